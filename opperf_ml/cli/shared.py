@@ -1,0 +1,55 @@
+"""Argument types and output that the subcommands share."""
+
+import argparse
+import json
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from opperf_ml.errors import UsageError
+
+
+def positive_int(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of at least 1")
+    return int(text)
+
+
+def natural_int(text: str) -> int:
+    if not text.isdecimal() or int(text) >= 2**31:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 0 to {2**31 - 1}")
+    return int(text)
+
+
+def positive_float(text: str) -> float:
+    try:
+        number = float(text)
+    except ValueError:
+        number = math.nan
+    if not 0 < number < math.inf:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive number")
+    return number
+
+
+def assignments(words: Iterable[str]) -> dict[str, str]:
+    """Words such as `m=128` as a mapping."""
+    pairs: dict[str, str] = {}
+    for word in words:
+        name, equals, value = word.partition("=")
+        if not equals:
+            raise UsageError(f"{word!r} is not of the form field=value, as in m=128")
+        if pairs.setdefault(name.strip().lower(), value) != value:
+            raise UsageError(f"{name} is given twice")
+    return pairs
+
+
+def report(args: argparse.Namespace, result: Any, text: str) -> None:
+    """Print `result` as JSON under --json, and `text` otherwise."""
+    print(json.dumps(result, indent=2) if args.json else text)
+
+
+def columns(rows: Sequence[Sequence[object]]) -> str:
+    """Rows as aligned text. The first row is the header."""
+    cells = [[str(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)

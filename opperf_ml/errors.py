@@ -1,0 +1,52 @@
+"""Every error a user can cause or cure. The command line prints these as one line and exits with 2."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class OpperfError(Exception):
+    """Base class of all opperf-ml errors."""
+
+
+class ShapeError(OpperfError, ValueError):
+    """An op, a field or a value that is not allowed."""
+
+
+class HardwareError(OpperfError, ValueError):
+    """A chip that is unknown or ambiguous, or a profile that cannot be used."""
+
+
+class DataError(OpperfError, ValueError):
+    """A file, or a set of measurements, that cannot be used."""
+
+
+class BundleError(OpperfError):
+    """A saved model that is damaged or comes from a newer version."""
+
+
+class StoreError(OpperfError):
+    """The measurement store cannot be read or written."""
+
+
+class DeviceError(OpperfError):
+    """A device that cannot be opened or cannot run the work."""
+
+
+class UnmeasuredError(OpperfError):
+    """A strict predictor was asked about something that was never measured on its chip."""
+
+
+class UsageError(OpperfError, ValueError):
+    """Arguments that are out of range or do not go together."""
+
+
+class MissingExtraError(OpperfError, ImportError):
+    """An optional dependency is not installed."""
+
+
+class UnmeasuredWarning(UserWarning):
+    """An answer is `transferred` or `analytical`."""
+
+
+def nearest_name(name: str, known: Iterable[str]) -> str:
+    return difflib.get_close_matches(name.lower(), list(known), n=1, cutoff=0)[0]

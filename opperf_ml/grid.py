@@ -1,0 +1,83 @@
+"""Shapes to measure: candidates from the theory grid, and dense held-out sweeps."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from opperf_ml.errors import ShapeError
+from opperf_ml.hardware import Hardware
+from opperf_ml.ops import Family, Shape
+
+UNALIGNED_SHARE = 0.25
+
+
+def candidates(
+    family: Family, hardware: Hardware, seed: int, fixed: Mapping[str, Any] | None = None, draws: int = 20_000
+) -> list[Shape]:
+    """Distinct valid shapes of the grid, with `fixed` fields (a dtype, say) set. A quarter are unaligned neighbours."""
+    rng = np.random.default_rng(seed)
+    columns = family.grid(rng, draws)
+    moved = rng.random(draws) < UNALIGNED_SHARE
+    factors = _neighbour_factors(rng, draws)  # One factor a shape, so that lengths that were equal stay equal.
+    for name in family.tokens:
+        columns[name] = np.where(moved, _neighbours(columns[name], factors), columns[name])
+    return _distinct(family, _valid_shapes(family, hardware, columns, fixed or {}))
+
+
+def holdout_sweeps(
+    family: Family,
+    hardware: Hardware,
+    allowed: Callable[[Shape], bool],
+    fixed: Mapping[str, Any] | None = None,
+    sweeps: int = 4,
+) -> list[Shape]:
+    """Whole sweeps along `family.sweep`, unaligned values included, at several settings of the other fields.
+
+    They depend on no seed, so runs are scored on the same shapes. The caller must keep them out of training.
+    """
+    rng = np.random.default_rng(2**31 - 1)
+    values = np.array(family.sweep_values)
+    if family.sweep in family.tokens:
+        values = np.union1d(values, _neighbours(values, _neighbour_factors(rng, len(values))))
+    found: dict[str, list[list[Shape]]] = {}
+    for anchor in _valid_shapes(family, hardware, family.grid(rng, 300), fixed or {}):
+        # A prompt's query grows with its context.
+        tied = [name for name in family.tokens if anchor[name] == anchor[family.sweep] > 1]
+        columns = dict.fromkeys((family.sweep, *tied), values)
+        rest = {name: value for name, value in anchor.items() if name not in columns}
+        sweep = [shape for shape in _valid_shapes(family, hardware, columns, rest) if allowed(shape)]
+        found.setdefault(family.regime(anchor), []).append(sweep)
+    by_regime = [_long_sweeps(group) for group in found.values()]
+    turns = -(-sweeps // max(len(by_regime), 1))
+    return _distinct(family, (shape for group in by_regime for sweep in group[:turns] for shape in sweep))
+
+
+def _long_sweeps(sweeps: list[list[Shape]]) -> list[list[Shape]]:
+    """Those that the device can run most of, in the order drawn: the very longest would all be tiny shapes."""
+    longest = max(map(len, sweeps))
+    return [sweep for sweep in sweeps if len(sweep) >= 0.7 * longest]
+
+
+def _neighbour_factors(rng: np.random.Generator, count: int) -> np.ndarray:
+    return np.exp(rng.uniform(-0.35, 0.35, count))
+
+
+def _neighbours(values: np.ndarray, factors: np.ndarray) -> np.ndarray:
+    return np.maximum(np.rint(values * factors), 1).astype(np.int64)
+
+
+def _valid_shapes(
+    family: Family, hardware: Hardware, columns: Mapping[str, np.ndarray], fixed: Mapping[str, Any]
+) -> Iterator[Shape]:
+    for name, value in family.named(fixed).items():
+        family.fields[family.names.index(name)].encode(value)  # A bad fixed value is an error, not an empty grid.
+    for values in dict.fromkeys(zip(*(column.tolist() for column in columns.values()), strict=True)):
+        try:
+            yield family.shape({**dict(zip(columns, values, strict=True)), **fixed}, hardware)
+        except ShapeError:
+            continue  # The product of the axes holds invalid shapes, such as heads that do not divide.
+
+
+def _distinct(family: Family, shapes: Iterator[Shape]) -> list[Shape]:
+    return list({family.key(shape): shape for shape in shapes}.values())

@@ -1,0 +1,85 @@
+"""Finding a chip's profile by name."""
+
+import dataclasses
+import json
+import logging
+import os
+import re
+from functools import cache
+from pathlib import Path
+
+from opperf_ml.errors import HardwareError, nearest_name
+from opperf_ml.hardware.host import host_profile
+from opperf_ml.hardware.profile import Hardware, canonical_name
+from opperf_ml.home import Home
+
+__all__ = ["Hardware", "find_profile", "known_profiles", "profile_or_placeholder"]
+
+log = logging.getLogger(__name__)
+
+_BRANDS = re.compile(r"^(?:(?:huawei|ascend|nvidia|amd|instinct|radeon)[\s_-]*)+")
+
+
+def known_profiles(home: Home | None = None) -> dict[str, Hardware]:
+    """The built-in profiles, overridden and extended by the JSON files in the home's `hardware` folder."""
+    own = [_read_profile(path) for path in sorted(home.profiles.glob("*.json"))] if home else []
+    return {**_built_in(), "cpu": host_profile(), **{profile.name: profile for profile in own}}
+
+
+def find_profile(name: str | os.PathLike[str], home: Home | None = None) -> Hardware | None:
+    """The profile for a name, a runtime name or the path of a JSON file; None if the name has none."""
+    if str(name).lower().endswith(".json"):
+        return _read_profile(Path(name))
+    return _match(str(name), known_profiles(home))
+
+
+def profile_or_placeholder(name: str, home: Home | None = None) -> Hardware:
+    """For commands that bring their own data, where a chip needs no profile."""
+    if profile := find_profile(name, home):
+        return profile
+    name = canonical_name(name)
+    known = known_profiles(home)
+    nearest = known[nearest_name(name, known)]
+    log.warning("%s has no profile (the nearest name is %s), so its rates are fitted from the data", name, nearest.name)
+    if _key(name)[:3] != _key(nearest.name)[:3]:
+        return Hardware(name, vendor="ascend" if name.startswith("ascend") else "other", profiled=False)
+    # A variant of a known chip: its cores and buffers are the best guess at the tiling, but its peaks bind nothing.
+    return dataclasses.replace(
+        nearest, name=name, aliases=(), profiled=False, fp16_tflops=0, fp32_tflops=0, int8_tops=0, fp8_tflops=0
+    )
+
+
+@cache
+def _built_in() -> dict[str, Hardware]:
+    profiles = {}
+    for path in sorted(Path(__file__).parent.glob("*.json")):
+        vendor = json.loads(path.read_bytes())
+        for chip in vendor["chips"]:
+            profiles[chip["name"]] = Hardware.from_mapping({**vendor["shared"], **chip}, path.name)
+    return profiles
+
+
+def _read_profile(path: Path) -> Hardware:
+    try:
+        figures = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise HardwareError(f"cannot read the hardware profile {path}: {error}") from error
+    if not isinstance(figures, dict):
+        raise HardwareError(f"{path}: a hardware profile is one JSON object")
+    base = {}
+    if like := figures.pop("like", None):
+        if not (parent := _match(str(like), _built_in())):
+            raise HardwareError(f"{path}: like is {like!r}; did you mean {nearest_name(str(like), _built_in())!r}?")
+        base = dataclasses.asdict(parent) | {"aliases": ()}
+    return Hardware.from_mapping({**base, "name": path.stem, **figures}, str(path))
+
+
+def _match(name: str, profiles: dict[str, Hardware]) -> Hardware | None:
+    wanted = _key(name)
+    matches = (p for p in reversed(profiles.values()) if wanted in map(_key, (p.name, *p.aliases)))
+    return next(matches, None)
+
+
+def _key(name: str) -> str:
+    """Whole names, less brand and punctuation: 910B4 must not match 910B4-1."""
+    return re.sub(r"[\s_-]", "", _BRANDS.sub("", name.strip().lower()))

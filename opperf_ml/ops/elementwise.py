@@ -1,0 +1,111 @@
+"""Row-wise vector ops on [tokens, hidden]."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numba.extending import register_jitable
+
+from opperf_ml.dtypes import result_bytes
+from opperf_ml.fields import DTYPE, Choice, sizes
+from opperf_ml.hardware.profile import Chip
+from opperf_ml.ops import axes
+from opperf_ml.ops.family import Family, Weight
+from opperf_ml.tiling.rounding import alignment, cdiv, round_up
+
+KINDS = ("add", "mul", "rms_norm", "add_rms_norm", "swiglu", "rope", "softmax", "quant", "pad")
+# By kind: tensors of [tokens, hidden] read or written, and vector operations per element.
+_TENSORS = (3.0, 3.0, 2.0, 4.0, 3.0, 2.0, 2.0, 1.5, 2.0)
+_OPERATIONS = (1.0, 1.0, 5.0, 6.0, 7.0, 4.0, 8.0, 5.0, 1.0)
+_PAD = KINDS.index("pad")
+
+
+class Elementwise(NamedTuple):
+    kind: float
+    tokens: float
+    hidden: float
+    dtype: float
+
+
+class Terms(NamedTuple):
+    vector_us: float
+    memory_us: float
+    spill_us: float
+    row_us: float
+    waves_us: float
+
+
+class Features(NamedTuple):
+    tokens: float
+    hidden: float
+    bytes_over_l2: float
+    core_use: float
+    row_fill: float
+    hidden_alignment: float
+
+
+@register_jitable
+def variant(s: Elementwise) -> int:
+    return int(s.kind)
+
+
+@register_jitable
+def work(s: Elementwise) -> tuple[float, float]:
+    rows = (s.tokens + round_up(s.tokens, 16)) / 2 if s.kind == _PAD else s.tokens
+    return 0.0, _TENSORS[int(s.kind)] * rows * s.hidden * result_bytes(s.dtype)
+
+
+@register_jitable
+def describe(s: Elementwise, chip: Chip) -> tuple[Terms, Features]:
+    moved = work(s)[1]
+    waves = cdiv(s.tokens, chip.vector_cores)
+    row_us = s.hidden * _OPERATIONS[int(s.kind)] * chip.vector_cores / chip.vector_rate
+    terms = Terms(
+        vector_us=waves * row_us,
+        memory_us=moved / chip.memory_rate,
+        spill_us=moved / chip.memory_rate * min(max(2 * moved / chip.l2_bytes - 1, 0.0), 1.0),
+        row_us=row_us,
+        waves_us=waves * 100 / chip.clock_mhz,
+    )
+    features = Features(
+        tokens=s.tokens,
+        hidden=s.hidden,
+        bytes_over_l2=moved / chip.l2_bytes,
+        core_use=s.tokens / (waves * chip.vector_cores),
+        row_fill=s.hidden / round_up(s.hidden, 1024),
+        hidden_alignment=alignment(s.hidden, 4096),
+    )
+    return terms, features
+
+
+def _grid(rng: np.random.Generator, count: int) -> dict[str, np.ndarray]:
+    columns = axes.draw(rng, count, kind=KINDS, tokens=axes.TOKENS, hidden=axes.WIDTHS)
+    columns["tokens"] = np.where(columns["kind"] == "pad", rng.choice(axes.PAD_TOKENS, count), columns["tokens"])
+    return columns
+
+
+FAMILY = Family(
+    name="elementwise",
+    fields=(
+        Choice("kind", required=True, options=KINDS, spellings={"rmsnorm": "rms_norm", "addrmsnorm": "add_rms_norm"}),
+        *sizes("tokens", "hidden"),
+        DTYPE,
+    ),
+    record=Elementwise,
+    work=work,
+    describe=describe,
+    weights={
+        "vector_us": Weight(1),
+        "memory_us": Weight(1, limit="memory"),
+        "spill_us": Weight(0),
+        "row_us": Weight(0),
+        "waves_us": Weight(0),
+    },
+    features=Features._fields,
+    grid=_grid,
+    sweep="tokens",
+    sweep_values=axes.TOKENS,
+    tokens=("tokens",),
+    variants=KINDS,
+    variant=variant,
+    on_vector_units=True,
+)

@@ -1,0 +1,153 @@
+"""What the rest of the product knows about an op family."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+from numba.extending import register_jitable
+
+from opperf_ml.dtypes import DTYPES
+from opperf_ml.errors import ShapeError, nearest_name
+from opperf_ml.fields import Field, Shape
+from opperf_ml.hardware import Hardware
+
+
+class Rule(NamedTuple):
+    """A condition between fields. `allowed` may name other fields in braces."""
+
+    field: str
+    allowed: str
+
+
+class Weight(NamedTuple):
+    """What a work term is expected to cost before any measurement, in multiples of its time at peak rate."""
+
+    overlapped: float  # Inside the roofline's maximum.
+    serial: float = 0.0  # Added on top of it.
+    limit: str = ""  # "compute" or "memory": divided by the profile's efficiency of that name.
+
+
+class Stage(NamedTuple):
+    name: str
+    flops: float
+    bytes: float
+
+
+@register_jitable
+def no_broken_rule(shape: Any) -> int:
+    return -1
+
+
+@register_jitable
+def single_variant(shape: Any) -> int:
+    return 0
+
+
+@dataclass(frozen=True, eq=False)
+class Family:
+    """One op family.
+
+    `work`, `describe`, `broken_rule` and `variant` take a `record` of floats. They run both as
+    plain Python and compiled, so training, serving and `explain` share one definition.
+    """
+
+    name: str
+    fields: tuple[Field, ...]  # Required ones first, in the order of a shape tuple.
+    record: Any  # A NamedTuple class with the same fields.
+    work: Callable[[Any], tuple[float, float]]  # -> least FLOPs on the matrix units, least bytes moved
+    describe: Callable[[Any, Any], tuple[Any, Any]]  # (record, Chip) -> work terms in us, positive features
+    weights: Mapping[str, Weight]  # One per work term, in order. The first two are arithmetic and memory.
+    features: tuple[str, ...]
+    grid: Callable[[np.random.Generator, int], dict[str, np.ndarray]]  # Draws from the theory grid, by column.
+    sweep: str  # The field that varies most at run time; held-out grids and plots run along it.
+    sweep_values: tuple[int, ...]
+    tokens: tuple[str, ...] = ()  # Fields that a scheduler sets to any value, so unaligned ones are offered too.
+    rules: tuple[Rule, ...] = ()
+    broken_rule: Callable[[Any], int] = no_broken_rule  # -> index into `rules`, or -1
+    variants: tuple[str, ...] = ("",)  # Cases that run different kernels. With the dtype, they make a regime.
+    variant: Callable[[Any], int] = single_variant
+    derived_defaults: Callable[[Shape, Hardware], Shape] | None = None  # May read choices only, never sizes.
+    on_vector_units: bool = False
+    presets: Mapping[str, Shape] = field(default_factory=dict)
+    stages: Callable[[Any], list[Stage]] | None = None
+    tiling: Callable[[Any, Any], dict[str, Any]] | None = None  # Tiling in full, for `explain`.
+
+    @cached_property
+    def names(self) -> tuple[str, ...]:
+        return tuple(each.name for each in self.fields)
+
+    @cached_property
+    def required(self) -> tuple[str, ...]:
+        return tuple(each.name for each in self.fields if each.required)
+
+    @cached_property
+    def regimes(self) -> tuple[str, ...]:
+        dtypes = DTYPES if "dtype" in self.names else ("",)
+        return tuple(f"{variant}-{dtype}".strip("-") for variant in self.variants for dtype in dtypes)
+
+    def shape(self, given: Mapping[str, Any] | Sequence[Any] | str, hardware: Hardware) -> Shape:
+        """Check a mapping, a tuple or a preset's name, and return every field with its canonical value."""
+        values = self.named(given)
+        shape: Shape = {}
+        for each in self.fields:
+            if not each.is_absent(values.get(each.name)):
+                shape[each.name] = each.decode(each.encode(values[each.name]))
+            elif each.required:
+                raise ShapeError(f"{each.name} is missing; {self.name} needs {', '.join(self.required)}")
+        shape = {**self.defaults(shape, hardware), **shape}
+        broken = self.broken_rule(self.as_record(shape))
+        if broken >= 0:
+            name, allowed = self.rules[broken]
+            raise ShapeError(f"{name} is {shape[name]!r}; it must be {allowed.format(**shape)}")
+        return {name: shape[name] for name in self.names}
+
+    def named(self, given: Mapping[str, Any] | Sequence[Any] | str) -> Mapping[str, Any]:
+        if isinstance(given, str) and given in self.presets:
+            return self.presets[given]
+        if isinstance(given, Mapping):
+            for name in given:
+                if name not in self.names:
+                    raise ShapeError(
+                        f"{self.name} has no field {name!r} (nearest: {nearest_name(str(name), self.names)});"
+                        f" its fields are {', '.join(self.names)}"
+                    )
+            return given
+        is_row = isinstance(given, tuple | list) or (isinstance(given, np.ndarray) and given.ndim == 1)
+        if not is_row or len(given) != len(self.required):
+            presets = f", or one of {', '.join(self.presets)}" if self.presets else ""
+            raise ShapeError(
+                f"shape is {given!r:.80}; {self.name} takes ({', '.join(self.required)}) or a dict of fields{presets}"
+            )
+        return dict(zip(self.required, given, strict=True))
+
+    def defaults(self, chosen: Shape, hardware: Hardware) -> Shape:
+        """The default of every optional field, given the choices (dtype, kind) made so far."""
+        fixed = {each.name: each.default for each in self.fields if not each.required}
+        if "dtype" in fixed:
+            fixed["dtype"] = hardware.default_dtype
+        derived = self.derived_defaults({**fixed, **chosen}, hardware) if self.derived_defaults else {}
+        return {**fixed, **derived}
+
+    def key(self, shape: Shape) -> tuple[Any, ...]:
+        """A hashable identity for a complete shape."""
+        return tuple(shape[name] for name in self.names)
+
+    def as_record(self, shape: Shape) -> Any:
+        return self.record(*(float(each.encode(shape[each.name])) for each in self.fields))
+
+    def encode(self, shapes: Iterable[Shape]) -> np.ndarray:
+        """Complete shapes as float64 codes, [shapes, fields]."""
+        return np.array([self.as_record(shape) for shape in shapes], dtype=np.float64).reshape(-1, len(self.fields))
+
+    def decode(self, codes: Iterable[float]) -> Shape:
+        return {each.name: each.decode(int(code)) for each, code in zip(self.fields, codes, strict=True)}
+
+    def regime(self, shape: Shape) -> str:
+        return f"{self.variants[self.variant(self.as_record(shape))]}-{shape.get('dtype', '')}".strip("-")
+
+    def fastest_possible_us(self, shape: Shape, hardware: Hardware) -> float:
+        """The time at the chip's peak arithmetic rate; 0 where no peak is listed."""
+        peak = hardware.peak_flops_per_us(shape.get("dtype", "bf16"))
+        return self.work(self.as_record(shape))[0] / peak if peak else 0.0

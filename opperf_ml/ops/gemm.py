@@ -1,0 +1,212 @@
+"""Matrix products: `batch` times [m, k] x [k, n]."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numba.extending import register_jitable
+
+from opperf_ml.dtypes import DTYPES, W8A8, is_quantised, operand_bytes, result_bytes
+from opperf_ml.fields import DTYPE, Choice, Flag, Shape, Size, sizes
+from opperf_ml.hardware.profile import ASCEND, Chip, Hardware, matrix_rate
+from opperf_ml.ops import axes
+from opperf_ml.ops.family import Family, Weight
+from opperf_ml.tiling.cann import cann_buffering, cann_plan, converted_bytes
+from opperf_ml.tiling.gpu import gpu_plan
+from opperf_ml.tiling.plan import Product
+from opperf_ml.tiling.ppmatmul import PpProblem, pp_loops, pp_tile
+from opperf_ml.tiling.rounding import alignment, cdiv, round_up
+
+_LOAD_BYTES_PER_CYCLE = 64.0  # From L2 into one core.
+_STEP_CYCLES = 200.0
+
+
+class Gemm(NamedTuple):
+    m: float
+    n: float
+    k: float
+    dtype: float
+    batch: float
+    trans_a: float
+    trans_b: float
+    bias: float
+    weight_format: float
+
+
+class Terms(NamedTuple):
+    cube_us: float
+    memory_us: float
+    ideal_cube_us: float
+    spill_us: float
+    l1_load_us: float
+    k_loop_us: float
+    output_us: float
+    input_us: float
+    conversion_us: float
+
+
+class Features(NamedTuple):
+    m: float
+    n: float
+    k: float
+    batch: float
+    weight_over_l2: float
+    bytes_over_l2: float
+    output_elements: float
+    intensity: float
+    m0: float
+    n0: float
+    k0: float
+    m_loop: float
+    n_loop: float
+    k_loop: float
+    block_dim: float
+    waves: float
+    core_use: float
+    tail_fill: float
+    template: float
+    m_alignment: float
+    n_alignment: float
+    k_alignment: float
+    layout: float
+
+
+@register_jitable
+def work(s: Gemm) -> tuple[float, float]:
+    moved = operand_bytes(s.dtype) * s.k * (s.m + s.n) + result_bytes(s.dtype) * s.m * s.n
+    return 2 * s.batch * s.m * s.n * s.k, s.batch * moved
+
+
+@register_jitable
+def _product(s: Gemm) -> Product:
+    flags = s.trans_a > 0, s.trans_b > 0, s.weight_format > 0, s.bias > 0
+    return Product(s.batch, s.m, s.n, s.k, operand_bytes(s.dtype), flags[0], flags[1], flags[2], flags[3])
+
+
+@register_jitable
+def _pp_problem(p: Product, chip: Chip) -> PpProblem:
+    return PpProblem(
+        int(p.batch), int(p.m), int(p.k), int(p.n), p.element_bytes == 1, p.trans_a, p.trans_b, p.bias,
+        int(chip.cores), int(chip.l2_bytes), int(chip.l0c_bytes),
+    )  # fmt: skip
+
+
+@register_jitable
+def describe(s: Gemm, chip: Chip) -> tuple[Terms, Features]:
+    p = _product(s)
+    rate = matrix_rate(chip, s.dtype)
+    flops, moved = work(s)
+    weight_bytes = s.batch * s.n * s.k * p.element_bytes
+    input_bytes = s.batch * s.m * s.k * (5.0 if s.dtype == W8A8 else p.element_bytes)  # Quantising reads twice.
+    output_bytes = s.batch * s.m * s.n * result_bytes(s.dtype)
+    if chip.vendor == ASCEND:
+        plan = cann_plan(p, chip)
+        buffers = cann_buffering(p, chip, plan)
+        pp = pp_tile(_pp_problem(p, chip))
+        m0, n0, k0 = float(pp[0]), float(pp[1]), float(pp[2])
+        step_depth = plan.tile_k * min(buffers.step_ka, buffers.step_kb)
+        resident = buffers.a_full_load or buffers.b_full_load
+        template = 8.0 if plan.split_k > 1 else 4.0 if buffers.split_k_in_core else 2.0 if resident else 1.0
+        converted = converted_bytes(p)
+    else:
+        plan = gpu_plan(p, chip, rate)
+        m0, n0, k0 = plan.tile_m, plan.tile_n, plan.tile_k
+        step_depth, template = 4 * k0, plan.split_k
+        # Rows that are not multiples of 16 bytes rule out vector loads.
+        converted = (input_bytes + weight_bytes) * (alignment(s.k * p.element_bytes, 16) < 16)
+    depth = round_up(s.k / plan.split_k, 32 / p.element_bytes)
+    m_loop, n_loop = cdiv(s.m, m0), cdiv(s.n, n0)
+    terms = Terms(
+        cube_us=plan.waves * chip.cores * 2 * plan.tile_m * plan.tile_n * depth / rate,
+        memory_us=moved / chip.memory_rate,
+        ideal_cube_us=flops / rate,
+        spill_us=flops / rate * max(1 - chip.l2_bytes / moved, 0.0),
+        l1_load_us=plan.waves
+        * (plan.tile_m + plan.tile_n)
+        * depth
+        * p.element_bytes
+        / (_LOAD_BYTES_PER_CYCLE * chip.clock_mhz),
+        k_loop_us=plan.waves * cdiv(depth, step_depth) * _STEP_CYCLES / chip.clock_mhz,
+        output_us=output_bytes * plan.split_k / chip.memory_rate,
+        input_us=input_bytes / chip.memory_rate,
+        conversion_us=2 * converted / chip.memory_rate,
+    )
+    features = Features(
+        m=s.m,
+        n=s.n,
+        k=s.k,
+        batch=s.batch,
+        weight_over_l2=weight_bytes / chip.l2_bytes,
+        bytes_over_l2=moved / chip.l2_bytes,
+        output_elements=s.m * s.n,
+        intensity=flops / moved,
+        m0=m0,
+        n0=n0,
+        k0=k0,
+        m_loop=m_loop,
+        n_loop=n_loop,
+        k_loop=cdiv(s.k, k0),
+        block_dim=min(s.batch * m_loop * n_loop, chip.cores),
+        waves=plan.waves,
+        core_use=plan.tasks / (plan.waves * chip.cores),
+        tail_fill=s.m * s.n / (round_up(s.m, plan.tile_m) * round_up(s.n, plan.tile_n)),
+        template=template,
+        m_alignment=alignment(s.m, 16),
+        n_alignment=alignment(s.n, 4096),
+        k_alignment=alignment(s.k, 4096),
+        layout=1 + s.trans_a + 2 * s.trans_b + 4 * s.weight_format + 0.5 * s.bias,
+    )
+    return terms, features
+
+
+def _tiling(s: Gemm, chip: Chip) -> dict[str, Any]:
+    p = _product(s)
+    if chip.vendor != ASCEND:
+        return {"wave model": gpu_plan(p, chip, matrix_rate(chip, s.dtype))._asdict()}
+    plan = cann_plan(p, chip)
+    cann = plan._asdict() | cann_buffering(p, chip, plan)._asdict() | {"converted_bytes": converted_bytes(p)}
+    return {"PpMatmul": pp_loops(_pp_problem(p, chip)), "CANN rules": cann}
+
+
+def _layout(shape: Shape, hardware: Hardware) -> Shape:
+    """vLLM-Ascend keeps quantised weights as [k, n] in NZ; every other weight is a linear layer's [n, k]."""
+    packed = hardware.vendor == "ascend" and is_quantised(DTYPES.index(shape["dtype"]))
+    return {"trans_b": not packed, "weight_format": "nz" if packed else "nd"}
+
+
+def _grid(rng: np.random.Generator, count: int) -> dict[str, np.ndarray]:
+    return axes.draw(rng, count, m=axes.GEMM_ROWS, n=axes.WIDTHS, k=axes.WIDTHS)
+
+
+FAMILY = Family(
+    name="gemm",
+    fields=(
+        *sizes("m", "n", "k"),
+        DTYPE,
+        Size("batch", 1),
+        Flag("trans_a", False),
+        Flag("trans_b"),
+        Flag("bias", False),
+        Choice("weight_format", options=("nd", "nz"), spellings={"fractal_nz": "nz"}),
+    ),
+    record=Gemm,
+    work=work,
+    describe=describe,
+    weights={
+        "cube_us": Weight(1, limit="compute"),
+        "memory_us": Weight(1, limit="memory"),
+        "ideal_cube_us": Weight(0),
+        "spill_us": Weight(0),
+        "l1_load_us": Weight(0.7),
+        "k_loop_us": Weight(0),
+        "output_us": Weight(0),
+        "input_us": Weight(0),
+        "conversion_us": Weight(0, 0.5),
+    },
+    features=Features._fields,
+    grid=_grid,
+    sweep="m",
+    sweep_values=axes.GEMM_ROWS,
+    tokens=("m",),
+    derived_defaults=_layout,
+    tiling=_tiling,
+)

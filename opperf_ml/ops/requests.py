@@ -1,0 +1,22 @@
+"""What the attention-like families share: a batch of requests, each with new tokens over a longer context."""
+
+from typing import Any
+
+from numba.extending import register_jitable
+
+from opperf_ml.fields import sizes
+from opperf_ml.ops.family import Rule
+
+REQUEST_FIELDS = sizes("batch", "q_len", "kv_len", "heads")
+LENGTH_RULE = Rule("kv_len", "at least q_len ({q_len}), because it includes the new tokens")
+PHASES = ("decode", "prefill")
+
+
+@register_jitable
+def broken_length_rule(s: Any) -> int:
+    return 0 if s.kv_len < s.q_len else -1
+
+
+@register_jitable
+def phase(s: Any) -> int:
+    return 0 if s.q_len == 1 else 1

@@ -1,0 +1,157 @@
+"""The measurement store: one SQLite file in the home, which several processes can share."""
+
+import json
+import sqlite3
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from datetime import datetime, timezone
+from pathlib import Path
+from typing import Any
+
+from opperf_ml.errors import StoreError
+from opperf_ml.fields import Shape
+
+FORMAT_VERSION = 1
+
+_SCHEMA = (
+    """CREATE TABLE measurements (
+        id INTEGER PRIMARY KEY, hardware TEXT NOT NULL, op TEXT NOT NULL, shape TEXT NOT NULL,
+        latency_us REAL NOT NULL, spread REAL, repeats INTEGER NOT NULL, method TEXT NOT NULL,
+        device TEXT NOT NULL, software TEXT NOT NULL, role TEXT NOT NULL, origin TEXT NOT NULL,
+        flag TEXT NOT NULL, details TEXT NOT NULL, recorded_at TEXT NOT NULL,
+        UNIQUE (hardware, op, shape, method, software, origin))""",
+    """CREATE TABLE failures (
+        hardware TEXT NOT NULL, op TEXT NOT NULL, shape TEXT NOT NULL, method TEXT NOT NULL, software TEXT NOT NULL,
+        role TEXT NOT NULL, kind TEXT NOT NULL, reason TEXT NOT NULL, recorded_at TEXT NOT NULL,
+        PRIMARY KEY (hardware, op, shape, method, software))""",
+)
+
+
+@dataclass(frozen=True)
+class Measurement:
+    op: str
+    shape: Shape  # Complete: every field, with its defaults filled in.
+    latency_us: float
+    method: str  # How it was timed, cache mode included. One model takes one method.
+    spread: float | None = None  # Interquartile range of the repeats over their median.
+    repeats: int = 1
+    device: str = ""
+    software: Mapping[str, str] = field(default_factory=dict)
+    role: str = "train"  # Or "holdout": never shown to sampling, tuning or fitting.
+    origin: str = ""  # The digest of the file it was imported from; empty if measured here.
+    flag: str = ""  # Why training leaves it out, if it does.
+    details: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Failure:
+    op: str
+    shape: Shape
+    method: str
+    kind: str
+    reason: str
+    software: Mapping[str, str] = field(default_factory=dict)
+    role: str = "train"
+
+
+class Store:
+    """Every write is one transaction, on disk before the call returns."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def add(self, hardware: str, measurements: Iterable[Measurement]) -> int:
+        """Store all of the rows or none, and return how many were new. A row clears its shape's failure."""
+        added = 0
+        with self._writing() as database:
+            for row in measurements:
+                key = (hardware, row.op, _text(row.shape), row.method, _text(row.software))
+                rest = (row.latency_us, row.spread, row.repeats, row.device, row.role, row.origin, row.flag)
+                added += database.execute(
+                    "INSERT INTO measurements (hardware, op, shape, method, software, latency_us, spread, repeats,"
+                    " device, role, origin, flag, details, recorded_at) VALUES (?,?,?,?,?,?,?,?,?,?,?,?,?,?)"
+                    " ON CONFLICT DO NOTHING",
+                    (*key, *rest, _text(row.details), _now()),
+                ).rowcount
+                database.execute(
+                    "DELETE FROM failures WHERE (hardware, op, shape, method, software) = (?,?,?,?,?)", key
+                )
+        return added
+
+    def add_failure(self, hardware: str, failure: Failure) -> None:
+        key = (hardware, failure.op, _text(failure.shape), failure.method, _text(failure.software))
+        with self._writing() as database:
+            values = (*key, failure.role, failure.kind, failure.reason, _now())
+            database.execute("INSERT OR REPLACE INTO failures VALUES (?,?,?,?,?,?,?,?,?)", values)
+
+    def measurements(self, hardware: str, op: str) -> list[Measurement]:
+        """Oldest first, flagged and held-out rows included."""
+        rows = self._read(
+            "SELECT op, shape, latency_us, method, spread, repeats, device, software, role, origin, flag, details"
+            " FROM measurements WHERE hardware = ? AND op = ? ORDER BY id",
+            (hardware, op),
+        )
+        return [Measurement(**row) for row in rows]
+
+    def failures(self, hardware: str, op: str) -> list[Failure]:
+        rows = self._read(
+            "SELECT op, shape, method, kind, reason, software, role FROM failures"
+            " WHERE hardware = ? AND op = ? ORDER BY rowid",
+            (hardware, op),
+        )
+        return [Failure(**row) for row in rows]
+
+    def contents(self) -> list[tuple[str, str]]:
+        """Each (hardware, op) that has a measurement or a failure."""
+        rows = self._read("SELECT hardware, op FROM measurements UNION SELECT hardware, op FROM failures ORDER BY 1, 2")
+        return [(row["hardware"], row["op"]) for row in rows]
+
+    def _read(self, query: str, values: tuple[str, ...] = ()) -> list[dict[str, Any]]:
+        if not self.path.exists():
+            return []
+        with self._connected() as database:
+            rows = database.execute(query, values).fetchall() if self._version(database) else []
+        nested = ("shape", "software", "details")
+        return [{key: json.loads(v) if key in nested else v for key, v in dict(row).items()} for row in rows]
+
+    @contextmanager
+    def _writing(self) -> Iterator[sqlite3.Connection]:
+        with self._connected(create=True) as database:
+            database.execute("BEGIN IMMEDIATE")
+            if not self._version(database):
+                for statement in (*_SCHEMA, f"PRAGMA user_version = {FORMAT_VERSION}"):
+                    database.execute(statement)
+            yield database
+            database.execute("COMMIT")
+
+    @contextmanager
+    def _connected(self, create: bool = False) -> Iterator[sqlite3.Connection]:
+        # The default rollback journal, not WAL: cluster homes are often on network file systems.
+        try:
+            if create:
+                self.path.parent.mkdir(parents=True, exist_ok=True)
+            database = sqlite3.connect(self.path, timeout=120, isolation_level=None)
+        except (OSError, sqlite3.Error) as error:
+            raise StoreError(f"cannot open the measurement store {self.path}: {error}") from error
+        try:
+            database.row_factory = sqlite3.Row
+            yield database
+        except sqlite3.Error as error:
+            raise StoreError(f"measurement store {self.path}: {error}. Rows stored earlier are untouched") from error
+        finally:
+            database.close()  # Rolls back whatever was not committed.
+
+    def _version(self, database: sqlite3.Connection) -> int:
+        version: int = database.execute("PRAGMA user_version").fetchone()[0]
+        if version > FORMAT_VERSION:
+            raise StoreError(f"{self.path} has format {version}, from a newer opperf-ml; upgrade to open it")
+        return version
+
+
+def _text(mapping: Mapping[str, Any]) -> str:
+    return json.dumps(dict(mapping), sort_keys=True, separators=(",", ":"))
+
+
+def _now() -> str:
+    return datetime.now(timezone.utc).isoformat(timespec="seconds")

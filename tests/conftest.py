@@ -1,0 +1,52 @@
+import json
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from opperf_ml import cli
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """The folder with `data/` and `reference/`, which are not part of the repository."""
+    folder = os.environ.get("OPPERF_ML_SHARED")
+    if folder and (Path(folder) / "data").is_dir():
+        return Path(folder).resolve()
+    reason = "needs the public measurements: set OPPERF_ML_SHARED to the folder that holds data/ and reference/"
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+@pytest.fixture(autouse=True)
+def home(tmp_path, monkeypatch):
+    """Every test gets an empty home."""
+    monkeypatch.setenv("OPPERF_ML_HOME", str(tmp_path / "home"))
+    for name in ("OPPERF_ML_HARDWARE", "MLFLOW_TRACKING_URI"):
+        monkeypatch.delenv(name, raising=False)
+    return tmp_path / "home"
+
+
+class Outcome:
+    def __init__(self, status, out, err):
+        self.status, self.out, self.err = status, out, err
+
+    @property
+    def json(self):
+        assert self.status == 0, self.err
+        return json.loads(self.out)
+
+
+@pytest.fixture
+def run(capsys):
+    """Run the command in this process."""
+
+    def run(*words):
+        capsys.readouterr()
+        status = cli.main([str(word) for word in words])
+        return Outcome(status, *capsys.readouterr())
+
+    return run
