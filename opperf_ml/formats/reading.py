@@ -1,0 +1,69 @@
+"""Finding measurement files, and recognising each by its columns."""
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+from opperf_ml.errors import DataError
+from opperf_ml.formats import table
+from opperf_ml.formats.sheet import PARQUET_SUFFIXES, Sheet, open_sheet
+from opperf_ml.formats.tally import Layout, Reading, merge_repeats, tally
+from opperf_ml.hardware import Hardware
+from opperf_ml.ops import get_family
+
+PathLike = str | os.PathLike[str]
+
+_SUFFIXES = (".csv", ".tsv", *PARQUET_SUFFIXES)
+_KNOWN_COLUMNS = table.COLUMNS
+
+
+def read_measurements(paths: PathLike | Iterable[PathLike], hardware: Hardware, op: str | None = None) -> Reading:
+    """Read files and folders in any known format, keeping the rows of `op`, or of every op."""
+    op = op and get_family(op).name
+    given = [Path(paths)] if isinstance(paths, str | os.PathLike) else [Path(path) for path in paths]
+    reading = Reading()
+    for path, is_named in _files(given):
+        recognised = False
+        try:
+            with open_sheet(path, _KNOWN_COLUMNS) as sheet:
+                layout = _layout(sheet, op)
+                recognised = True
+                tally(sheet, layout, hardware, op, reading)
+        except DataError as error:
+            # A profiler's folder holds many other tables. A file that breaks half-way is another matter.
+            if is_named or recognised:
+                raise
+            reading.skipped_files.append(str(error))
+    reading.rows = merge_repeats(reading.file_rows)
+    if not reading.rows:
+        causes = "; ".join(note.strip() for note in reading.losses()[:5]).replace(":; ", ": ")
+        names = ", ".join(map(str, given))
+        raise DataError(
+            f"no usable {op + ' ' if op else ''}rows in {names:.300}: {causes or 'no rows under the header'}"
+        )
+    return reading
+
+
+def _layout(sheet: Sheet, op: str | None) -> Layout:
+    return table.layout(sheet, op)
+
+
+def _files(given: list[Path]) -> list[tuple[Path, bool]]:
+    """Each file once, and whether it was named or only found in a folder."""
+    files: dict[Path, tuple[Path, bool]] = {}
+    for path in given:
+        if not path.is_dir():
+            files[path.resolve()] = path, True
+            continue
+        found = [
+            each
+            for each in sorted(path.rglob("*"))
+            if each.suffix.lower() in _SUFFIXES
+            and each.is_file()
+            and not any(part.startswith(".") for part in each.relative_to(path).parts)
+        ]
+        if not found:
+            raise DataError(f"{path} holds no CSV or Parquet file")
+        for each in found:
+            files.setdefault(each.resolve(), (each, False))
+    return list(files.values())

@@ -1,0 +1,141 @@
+"""A CSV or Parquet file as a header and a stream of numbered rows."""
+
+import csv
+import re
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any
+
+from opperf_ml import extras
+from opperf_ml.errors import DataError
+from opperf_ml.formats.numerals import decimal_mark
+
+Row = Sequence[Any]
+
+PARQUET_SUFFIXES = (".parquet", ".pq")
+_DELIMITERS = ",;\t|"
+_HEADER_WITHIN_LINES = 100
+_LOOK_AHEAD_ROWS = 2000
+
+
+def column_key(title: str) -> str:
+    """`Latency (us)`, `LATENCY_US` and `latency-µs` are one column."""
+    return re.sub(r"[\W_]+", "_", re.sub("[\u00b5\u03bc]", "u", title.lower())).strip("_")
+
+
+def is_blank(cell: Any) -> bool:
+    return cell is None or (isinstance(cell, str) and not cell.strip())
+
+
+@dataclass
+class Sheet:
+    path: Path
+    header: list[str]
+    rows: Iterator[tuple[int, Row]]  # Numbered. A row is as long as the header, or longer if it overflows.
+    delimiter: str = ""  # Empty for Parquet.
+
+    def __post_init__(self) -> None:
+        self.keys = [column_key(title) for title in self.header]
+
+    def has(self, *keys: str) -> bool:
+        return all(key in self.keys for key in keys)
+
+    def find(self, *keys: str) -> int | None:
+        """The position of the first of these columns that the file has."""
+        for key in keys:
+            if self.keys.count(key) > 1:
+                raise DataError(f"{self.path} has {self.keys.count(key)} columns named {key}; keep one")
+            if key in self.keys:
+                return self.keys.index(key)
+        return None
+
+    def positions(self, keys: Iterable[str]) -> dict[str, int]:
+        """Where those of the columns are that the file has."""
+        return {key: position for key in keys if (position := self.find(key)) is not None}
+
+    def decimal_mark(self, columns: Iterable[int]) -> str | None:
+        ahead = list(islice(self.rows, _LOOK_AHEAD_ROWS))
+        self.rows = chain(ahead, self.rows)
+        return decimal_mark((row[column] for column in columns for _, row in ahead), self.delimiter)
+
+    def check_width(self, row: Row) -> None:
+        if len(row) > len(self.header):
+            raise DataError(
+                f"it has {len(row)} cells under {len(self.header)} titles; is there an unquoted {self.delimiter!r}?"
+            )
+
+    def place(self, number: int) -> str:
+        return f"{self.path}, {'line' if self.delimiter else 'row'} {number}"
+
+
+@contextmanager
+def open_sheet(path: Path, known: Collection[str]) -> Iterator[Sheet]:
+    """The header is the line near the top that names the most `known` columns."""
+    if not path.exists():
+        raise DataError(f"{path} does not exist")
+    if path.is_dir():
+        raise DataError(f"{path} is a folder; name a CSV or Parquet file")
+    with path.open(encoding="utf-8-sig", newline="") as text:
+        start = text.buffer.peek(64)  # type: ignore[attr-defined]
+        if start.startswith(b"version https://git-lfs"):
+            raise DataError(f"{path} is a Git LFS pointer, not the data; run `git lfs pull` in its repository")
+        if start.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")):
+            raise DataError(f"{path} is a workbook or an archive; save or unpack it as CSV")
+        if start.startswith(b"PAR1"):
+            with _parquet_sheet(path) as sheet:
+                yield sheet
+            return
+        try:
+            yield _text_sheet(path, text, known)
+        except UnicodeDecodeError as error:
+            raise DataError(f"{path} is not UTF-8 text; save it as CSV UTF-8") from error
+
+
+def _text_sheet(path: Path, lines: Iterator[str], known: Collection[str]) -> Sheet:
+    top = list(islice(lines, _HEADER_WITHIN_LINES))
+    choices = [(index, delimiter) for index, line in enumerate(top) if line.strip() for delimiter in _DELIMITERS]
+    if not choices:
+        raise DataError(f"{path} is empty")
+
+    def titles(choice: tuple[int, str]) -> list[str]:
+        line = top[choice[0]][: csv.field_size_limit()].replace("\0", "")
+        return next(csv.reader([line], delimiter=choice[1], skipinitialspace=True))
+
+    index, delimiter = max(choices, key=lambda choice: len({column_key(t) for t in titles(choice)} & set(known)))
+    header = titles((index, delimiter))
+    reader = csv.reader(chain(top[index + 1 :], lines), delimiter=delimiter, skipinitialspace=True, strict=True)
+    return Sheet(path, header, _text_rows(path, header, reader, lambda: index + 1 + reader.line_num), delimiter)
+
+
+def _text_rows(
+    path: Path, header: list[str], reader: Iterator[list[str]], lines_read: Callable[[], int]
+) -> Iterator[tuple[int, Row]]:
+    width, line = len(header), lines_read() + 1
+    try:
+        for row in reader:
+            is_comment = len(row) < width and row and row[0].startswith("#")
+            if any(map(str.strip, row)) and not is_comment and row != header:  # Joined files repeat their header.
+                if len(row) != width and not any(map(str.strip, row[width:])):
+                    row = (row + [""] * width)[:width]
+                yield line, row
+            line = lines_read() + 1
+    except csv.Error as error:
+        raise DataError(f"{path}, line {line}: not valid CSV ({error}); look for a stray or missing quote") from error
+
+
+@contextmanager
+def _parquet_sheet(path: Path) -> Iterator[Sheet]:
+    extras.require("train", f"reading {path}", "pyarrow")
+    import pyarrow
+    import pyarrow.parquet
+
+    try:
+        with pyarrow.parquet.ParquetFile(path) as file:
+            batches = ([column.to_pylist() for column in batch.columns] for batch in file.iter_batches(8192))
+            rows = chain.from_iterable(zip(*columns, strict=True) for columns in batches)
+            yield Sheet(path, file.schema_arrow.names, enumerate(rows, 1))
+    except (pyarrow.ArrowException, OSError) as error:
+        raise DataError(f"{path} is a damaged Parquet file: {error}") from error

@@ -1,0 +1,204 @@
+"""What the readers found: measurements, and an account of every row that did not become one."""
+
+import hashlib
+import statistics
+from array import array
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from opperf_ml.errors import DataError, ShapeError
+from opperf_ml.fields import Shape
+from opperf_ml.formats.sheet import Row, Sheet
+from opperf_ml.hardware import Hardware
+from opperf_ml.ops import FAMILIES
+from opperf_ml.store import Measurement
+
+PREDICTED = "predicted by opperf-ml"  # Marks exported rows, in every format.
+_LISTED_ROWS = 10
+_LISTED_KINDS = 8
+_LISTED_FILES = 10
+
+
+class Skipped(Exception):
+    """A sound row that is not a measurement of one of our ops. The message says why."""
+
+
+class Case(NamedTuple):
+    """What a row measured, and how."""
+
+    op: str
+    fields: Mapping[str, Any]
+    method: str
+    software: Mapping[str, str] = {}
+    role: str = "train"
+    assumed: str = ""  # A convention that stood in for something that the file does not record.
+
+
+class Layout(NamedTuple):
+    """How to read the rows of one file. `case` and `latency_us` raise Skipped, DataError or ShapeError."""
+
+    label: Callable[[Row], str]  # The kernel type, or else the op.
+    case: Callable[[Row], Case]
+    latency_us: Callable[[Row], float]
+    identity: Callable[[Row], Hashable] | None = None  # The cells that `case` reads, where rows repeat a lot.
+
+
+@dataclass
+class Reading:
+    file_rows: list[Measurement] = field(default_factory=list)  # Repeats are merged within each file only.
+    taken: Counter[tuple[str, str]] = field(default_factory=Counter)  # By (label, op).
+    skipped: Counter[tuple[str, str]] = field(default_factory=Counter)  # By (label, reason).
+    assumed: Counter[str] = field(default_factory=Counter)
+    unusable: int = 0
+    unusable_examples: list[str] = field(default_factory=list)
+    skipped_files: list[str] = field(default_factory=list)
+    rows: list[Measurement] = field(default_factory=list)  # Repeats are merged across files too.
+
+    def notes(self) -> list[str]:
+        """What was taken and what was left, for the user to read."""
+        notes = []
+        for op, labels in _grouped(self.taken).items():
+            shapes = sum(row.op == op for row in self.rows)
+            kinds = "" if list(labels) == [op] else f": {_listing(labels)}"
+            notes.append(f"took {_count(labels.total(), 'row')} as {_count(shapes, f'{op} shape')}{kinds}")
+        notes += [f"assumed for {_count(rows, 'row')}: {what}" for what, rows in self.assumed.items()]
+        return notes + self.losses()
+
+    def losses(self) -> list[str]:
+        notes = [
+            f"skipped {_count(labels.total(), 'row')} ({reason}): {_listing(labels)}"
+            for reason, labels in _grouped(self.skipped).items()
+        ]
+        notes += [f"skipped a file: {why}" for why in self.skipped_files[:_LISTED_FILES]]
+        if len(self.skipped_files) > _LISTED_FILES:
+            notes.append(f"skipped {_count(len(self.skipped_files) - _LISTED_FILES, 'more file')}")
+        if self.unusable:
+            first = f" (the first {_LISTED_ROWS} follow)" if self.unusable > _LISTED_ROWS else ""
+            notes.append(f"left out {_count(self.unusable, 'unusable row')}{first}:")
+            notes += [f"  {example}" for example in self.unusable_examples]
+        return notes
+
+
+class _Repeats(NamedTuple):
+    case: Case
+    shape: Shape
+    fastest_us: float
+    latencies: "array[float]"
+
+
+def tally(sheet: Sheet, layout: Layout, hardware: Hardware, op: str | None, reading: Reading) -> None:
+    """Add a file's rows to `reading`, in one pass that keeps 8 bytes for each repeat of a shape."""
+    found: dict[Hashable, _Repeats] = {}
+
+    def repeats_of(row: Row) -> _Repeats:
+        case = layout.case(row)
+        if op not in (None, case.op):
+            raise Skipped(f"not {op}")
+        family = FAMILIES[case.op]
+        shape = family.shape(case.fields, hardware)
+        repeats = _Repeats(case, shape, family.fastest_possible_us(shape, hardware), array("d"))
+        known = found.setdefault(_identity(case, shape), repeats)
+        return known._replace(case=case)
+
+    lookup = _remembering(repeats_of, layout.identity) if layout.identity else repeats_of
+    for number, row in sheet.rows:
+        try:
+            sheet.check_width(row)
+            case, _, fastest_us, latencies = lookup(row)
+            latency_us = layout.latency_us(row)
+            if latency_us < fastest_us:
+                raise DataError(
+                    f"{latency_us:g} us is faster than the peak of {hardware.name} allows ({fastest_us:.4g} us);"
+                    " check the unit and the hardware name"
+                )
+        except Skipped as reason:
+            reading.skipped[layout.label(row), str(reason)] += 1
+        except (DataError, ShapeError) as error:
+            reading.unusable += 1
+            if len(reading.unusable_examples) < _LISTED_ROWS:
+                reading.unusable_examples.append(f"{sheet.place(number)}: {error}")
+        else:
+            latencies.append(latency_us)
+            reading.taken[layout.label(row), case.op] += 1
+            if case.assumed:
+                reading.assumed[case.assumed] += 1
+    reading.file_rows += [_measurement(repeats) for repeats in found.values() if repeats.latencies]
+
+
+def merge_repeats(rows: Iterable[Measurement]) -> list[Measurement]:
+    """One row, at the median, for each shape, method, software and role."""
+    groups: dict[Hashable, list[Measurement]] = {}
+    for row in rows:
+        groups.setdefault(_identity(row, row.shape), []).append(row)
+    return [group[0] if len(group) == 1 else _merged(group) for group in groups.values()]
+
+
+def _merged(group: list[Measurement]) -> Measurement:
+    distinct = {(row.origin, row.latency_us): row for row in group}.values()  # One run may be saved in two files.
+    if len(distinct) == 1:
+        return group[0]
+    latencies = sorted(row.latency_us for row in distinct)
+    repeats = sum(row.repeats for row in distinct)
+    origin = _digest(group[0].role, latencies)
+    return replace(group[0], latency_us=statistics.median(latencies), repeats=repeats, spread=None, origin=origin)
+
+
+def _identity(row: Case | Measurement, shape: Shape) -> Hashable:
+    return row.op, FAMILIES[row.op].key(shape), row.method, tuple(sorted(row.software.items())), row.role
+
+
+def _remembering(convert: Callable[[Row], _Repeats], identity: Callable[[Row], Hashable]) -> Callable[[Row], _Repeats]:
+    """A profile calls the same few kernels over and over, so each is converted once."""
+
+    @lru_cache(maxsize=100_000)
+    def memory(_: Hashable) -> list[_Repeats | str]:
+        return []
+
+    def lookup(row: Row) -> _Repeats:
+        outcome = memory(identity(row))
+        if not outcome:
+            try:
+                outcome.append(convert(row))
+            except Skipped as reason:
+                outcome.append(str(reason))
+        if isinstance(outcome[0], str):
+            raise Skipped(outcome[0])
+        return outcome[0]
+
+    return lookup
+
+
+def _measurement(repeats: _Repeats) -> Measurement:
+    case, latencies = repeats.case, sorted(repeats.latencies)
+    median, spread = statistics.median(latencies), None
+    if len(latencies) >= 4:
+        low, _, high = statistics.quantiles(latencies, method="inclusive")
+        spread = (high - low) / median
+    origin = _digest(case.role, latencies)
+    return Measurement(
+        case.op, repeats.shape, median, case.method, spread, len(latencies), "", case.software, case.role, origin
+    )
+
+
+def _digest(role: str, latencies: Sequence[float]) -> str:
+    """Of the times themselves, so that a file saved again, renamed or extended adds only what is new."""
+    return hashlib.sha256(role.encode() + array("d", latencies).tobytes()).hexdigest()[:16]
+
+
+def _grouped(counts: Counter[tuple[str, str]]) -> dict[str, Counter[str]]:
+    groups: dict[str, Counter[str]] = {}
+    for (label, group), rows in counts.most_common():
+        groups.setdefault(group, Counter())[label] = rows
+    return groups
+
+
+def _listing(labels: Counter[str]) -> str:
+    listed = ", ".join(f"{label:.60} {rows:,}" for label, rows in labels.most_common(_LISTED_KINDS))
+    return listed + (f" and {len(labels) - _LISTED_KINDS} more types" if len(labels) > _LISTED_KINDS else "")
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
