@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from opperf_ml.errors import DataError
-from opperf_ml.formats import table
+from opperf_ml.formats import aiconfigurator, aiconfigurator_npu, msmodeling, profiler, table
 from opperf_ml.formats.sheet import PARQUET_SUFFIXES, Sheet, open_sheet
 from opperf_ml.formats.tally import Layout, Reading, merge_repeats, tally
 from opperf_ml.hardware import Hardware
@@ -14,7 +14,8 @@ from opperf_ml.ops import get_family
 PathLike = str | os.PathLike[str]
 
 _SUFFIXES = (".csv", ".tsv", *PARQUET_SUFFIXES)
-_KNOWN_COLUMNS = table.COLUMNS
+_OTHER_TOOLS = (aiconfigurator, aiconfigurator_npu, profiler, msmodeling)  # The more particular columns first.
+_KNOWN_COLUMNS = table.COLUMNS.union(*(tool.COLUMNS for tool in _OTHER_TOOLS))
 
 
 def read_measurements(paths: PathLike | Iterable[PathLike], hardware: Hardware, op: str | None = None) -> Reading:
@@ -45,6 +46,9 @@ def read_measurements(paths: PathLike | Iterable[PathLike], hardware: Hardware, 
 
 
 def _layout(sheet: Sheet, op: str | None) -> Layout:
+    for tool in () if sheet.has("latency_us") else _OTHER_TOOLS:
+        if layout := tool.layout(sheet):
+            return layout
     return table.layout(sheet, op)
 
 

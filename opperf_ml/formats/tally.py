@@ -46,6 +46,18 @@ class Layout(NamedTuple):
     identity: Callable[[Row], Hashable] | None = None  # The cells that `case` reads, where rows repeat a lot.
 
 
+def refusing_predictions(sheet: Sheet, case: Callable[[Row], Case]) -> Callable[[Row], Case]:
+    """`case`, for every row but those that `export` predicted."""
+    source = sheet.find("source")
+
+    def measured_case(row: Row) -> Case:
+        if source is not None and PREDICTED in str(row[source]).lower():
+            raise Skipped(f"{PREDICTED}, not measured")
+        return case(row)
+
+    return measured_case
+
+
 @dataclass
 class Reading:
     file_rows: list[Measurement] = field(default_factory=list)  # Repeats are merged within each file only.

@@ -1,0 +1,41 @@
+"""Ascend profiles: torch_npu's `kernel_details.csv` and msprof's `op_summary_*.csv`."""
+
+from operator import itemgetter
+
+from opperf_ml.errors import DataError
+from opperf_ml.formats import tensors
+from opperf_ml.formats.kernels import kernel_case
+from opperf_ml.formats.numerals import positive_time
+from opperf_ml.formats.sheet import Row, Sheet
+from opperf_ml.formats.tally import Case, Layout, Skipped
+from opperf_ml.formats.tensors import CallCells, clean
+
+METHOD = "profiler"
+_TYPE, _DURATION = ("type", "op_type"), ("duration_us", "task_duration_us")
+COLUMNS = {*_TYPE, *_DURATION, *tensors.KEYS, "name", "op_name"}
+
+
+def layout(sheet: Sheet) -> Layout | None:
+    kernel, duration = sheet.find(*_TYPE), sheet.find(*_DURATION)
+    if kernel is None or duration is None:
+        return None
+    if not sheet.has("input_shapes"):
+        raise DataError(
+            f"{sheet.path} is a profile without shapes (Level0). Profile again with experimental_config="
+            "_ExperimentalConfig(profiler_level=ProfilerLevel.Level1, aic_metrics=AiCMetrics.PipeUtilization)"
+        )
+    call_of, hf32 = CallCells(sheet), sheet.positions(["hf32_eligible"]).values()
+    mark = sheet.decimal_mark([duration])
+
+    def case(row: Row) -> Case:
+        found = kernel_case(clean(row[kernel]), row, call_of, METHOD)
+        if found.op == "gemm" and found.fields["dtype"] == "fp32" and any(clean(row[i]).upper() == "YES" for i in hf32):
+            raise Skipped("computed in HF32, not fp32")
+        return found
+
+    return Layout(
+        label=lambda row: clean(row[kernel]) or "N/A",
+        case=case,
+        latency_us=lambda row: positive_time(row[duration], mark, sheet.header[duration]),
+        identity=itemgetter(kernel, *call_of.positions.values(), *hf32),
+    )
