@@ -4,8 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from opperf_ml.errors import DataError
-from opperf_ml.fields import Size
-from opperf_ml.formats.numerals import plain_number, positive_time
+from opperf_ml.formats.numerals import positive_time, whole_number
 from opperf_ml.formats.sheet import Row, Sheet
 from opperf_ml.formats.table import in_microseconds
 from opperf_ml.formats.tally import Case, Layout, Skipped, refusing_predictions
@@ -29,7 +28,7 @@ class _Cells:
     def size(self, key: str, default: int | None = None) -> int:
         if default is not None and key not in self._positions:
             return default
-        return Size(key, least=0, most=2**40).encode(plain_number(self._cell(key), self._mark, key))
+        return whole_number(self._cell(key), self._mark, key)
 
     def dtype(self, key: str) -> str:
         if self.text(key) not in DTYPES:

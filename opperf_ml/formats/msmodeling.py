@@ -6,10 +6,9 @@ from itertools import pairwise
 from typing import Any
 
 from opperf_ml.errors import DataError
-from opperf_ml.fields import Size
 from opperf_ml.formats import tensors
 from opperf_ml.formats.kernels import kernel_case
-from opperf_ml.formats.numerals import plain_number, positive_time
+from opperf_ml.formats.numerals import positive_time, whole_number
 from opperf_ml.formats.sheet import Row, Sheet
 from opperf_ml.formats.tally import Case, Layout, Skipped, refusing_predictions
 from opperf_ml.formats.tensors import Call, CallCells, clean, whole_numbers
@@ -56,10 +55,7 @@ def _collectives(sheet: Sheet, kernel: str, mark: str | None) -> Callable[[Row],
     def case(row: Row) -> Case:
         if not kinds:
             raise Skipped("the file is not named after one of our collectives, as in hcom_allReduce_.csv")
-        size, ranks, tier = (
-            Size(key, least=0, most=2**40).encode(plain_number(row[position], mark, key))
-            for key, position in positions.items()
-        )
+        size, ranks, tier = (whole_number(row[position], mark, key) for key, position in positions.items())
         if tier == 0:
             raise Skipped("across machines, whose number is not recorded")
         fields = {"kind": kinds[0], "bytes": size * ranks if kinds[0] in SHARDED else size, "ranks": ranks}

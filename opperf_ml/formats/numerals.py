@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from opperf_ml.errors import DataError
+from opperf_ml.fields import Size
 
 _EITHER_WAY = re.compile(r"[1-9]\d{0,2}[.,]\d{3}")
 _DECIMALS = re.compile(r"(?:[\d\s']+|[\d,]+(?=\.)|[\d.]+(?=,))([.,])\d+(?:[eE][+-]?\d+)?")
@@ -29,6 +30,8 @@ def plain_number(cell: Any, mark: str | None, name: str) -> Any:
     if not isinstance(cell, str) or cell.isdigit():
         return cell
     text = cell.strip()
+    if mark == "." and text.replace(".", "", 1).isdigit():
+        return text
     if mark is None:
         if _EITHER_WAY.fullmatch(text):
             raise DataError(
@@ -39,6 +42,12 @@ def plain_number(cell: Any, mark: str | None, name: str) -> Any:
     if _GROUPED[mark].fullmatch(text):
         text = re.sub(rf"[^\d{mark}]", "", text)
     return text.replace(",", ".") if mark == "," else text
+
+
+def whole_number(cell: Any, mark: str | None, name: str) -> int:
+    if type(cell) is int and cell >= 0:
+        return cell
+    return Size(name, least=0, most=2**40).encode(plain_number(cell, mark, name))
 
 
 def positive_time(cell: Any, mark: str | None, name: str) -> float:

@@ -11,6 +11,7 @@ import numpy as np
 
 from opperf_ml.errors import DataError, ShapeError
 from opperf_ml.fields import Shape
+from opperf_ml.formats.completing import Completer
 from opperf_ml.formats.sheet import Row, column_key, is_blank, open_sheet
 from opperf_ml.formats.table import MICROSECONDS, FieldCells
 from opperf_ml.formats.writing import Column, is_parquet, write_columns
@@ -30,7 +31,7 @@ class ShapeTable:
 
 def read_shapes(path: str | os.PathLike[str], family: Family, hardware: Hardware) -> ShapeTable:
     """Every row must be a valid shape, because every row is owed an answer."""
-    shapes, rows = [], []
+    shapes, rows, complete = [], [], Completer(family, hardware)
     with open_sheet(Path(path), family.names) as sheet:
         fields = FieldCells(sheet, family, sheet.decimal_mark(sheet.positions(MICROSECONDS).values()))
         op_column = sheet.find("op")
@@ -40,7 +41,7 @@ def read_shapes(path: str | os.PathLike[str], family: Family, hardware: Hardware
                 op = family.name if op_column is None else column_key(str(row[op_column]))
                 if op != family.name and op in FAMILIES:
                     raise DataError(f"op is {op}, but {family.name} was asked for")
-                shapes.append(family.shape(fields(row), hardware))
+                shapes.append(complete(fields(row))[0])
             except (DataError, ShapeError) as error:
                 raise type(error)(f"{sheet.place(number)}: {error}") from error
             rows.append(row)

@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,7 @@ _HEADER_WITHIN_LINES = 100
 _LOOK_AHEAD_ROWS = 2000
 
 
+@lru_cache(maxsize=4096)
 def column_key(title: str) -> str:
     """`Latency (us)`, `LATENCY_US` and `latency-µs` are one column."""
     return re.sub(r"[\W_]+", "_", re.sub("[\u00b5\u03bc]", "u", title.lower())).strip("_")

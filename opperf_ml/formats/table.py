@@ -20,7 +20,7 @@ METHOD = "table"  # For rows that do not say how they were timed.
 MICROSECONDS = {"latency_us": 1.0, "latency_ms": 1e3, "latency_s": 1e6, "latency_ns": 1e-3}
 COLUMNS = {*MICROSECONDS, "latency", "op", *(name for family in FAMILIES.values() for name in family.names)}
 
-_ROLES = {"": "train", "train": "train", "holdout": "holdout"}
+_HELD_OUT = ("holdout", "hold-out", "held-out", "held out", "test")
 
 
 class FieldCells:
@@ -74,7 +74,7 @@ def layout(sheet: Sheet, op: str | None) -> Layout:
             raise Skipped(f"not {op}")
         if name not in readers:
             raise DataError(f"op is {name}, which needs the columns {', '.join(FAMILIES[name].required)}")
-        role = _ROLES.get(column_key(text(row, "role")).replace("_", ""), "train")
+        role = "holdout" if text(row, "role").lower() in _HELD_OUT else "train"
         return Case(name, readers[name](row), text(row, "method") or METHOD, _software(text(row, "software")), role)
 
     return Layout(op_of, case, lambda row: in_microseconds(positive_time(row[time_column], mark, unit), unit))

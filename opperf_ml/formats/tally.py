@@ -1,6 +1,7 @@
 """What the readers found: measurements, and an account of every row that did not become one."""
 
 import hashlib
+import math
 import statistics
 from array import array
 from collections import Counter
@@ -9,8 +10,10 @@ from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+from opperf_ml.dtypes import DTYPES
 from opperf_ml.errors import DataError, ShapeError
 from opperf_ml.fields import Shape
+from opperf_ml.formats.completing import Completer
 from opperf_ml.formats.sheet import Row, Sheet
 from opperf_ml.hardware import Hardware
 from opperf_ml.ops import FAMILIES
@@ -104,16 +107,18 @@ class _Repeats(NamedTuple):
 def tally(sheet: Sheet, layout: Layout, hardware: Hardware, op: str | None, reading: Reading) -> None:
     """Add a file's rows to `reading`, in one pass that keeps 8 bytes for each repeat of a shape."""
     found: dict[Hashable, _Repeats] = {}
+    completers = {name: Completer(family, hardware) for name, family in FAMILIES.items()}
+    peaks = {dtype: hardware.peak_flops_per_us(dtype) or math.inf for dtype in DTYPES}
 
     def repeats_of(row: Row) -> _Repeats:
         case = layout.case(row)
         if op not in (None, case.op):
             raise Skipped(f"not {op}")
-        family = FAMILIES[case.op]
-        shape = family.shape(case.fields, hardware)
-        repeats = _Repeats(case, shape, family.fastest_possible_us(shape, hardware), array("d"))
+        shape, record = completers[case.op](case.fields)
+        fastest_us = FAMILIES[case.op].work(record)[0] / peaks[shape.get("dtype", "bf16")]
+        repeats = _Repeats(case, shape, fastest_us, array("d"))
         known = found.setdefault(_identity(case, shape), repeats)
-        return known._replace(case=case)
+        return known if known is repeats else repeats._replace(latencies=known.latencies)
 
     lookup = _remembering(repeats_of, layout.identity) if layout.identity else repeats_of
     for number, row in sheet.rows:
@@ -155,11 +160,17 @@ def _merged(group: list[Measurement]) -> Measurement:
     latencies = sorted(row.latency_us for row in distinct)
     repeats = sum(row.repeats for row in distinct)
     origin = _digest(group[0].role, latencies)
-    return replace(group[0], latency_us=statistics.median(latencies), repeats=repeats, spread=None, origin=origin)
+    return replace(group[0], latency_us=_median(latencies), repeats=repeats, spread=None, origin=origin)
 
 
 def _identity(row: Case | Measurement, shape: Shape) -> Hashable:
-    return row.op, FAMILIES[row.op].key(shape), row.method, tuple(sorted(row.software.items())), row.role
+    return (
+        row.op,
+        tuple(map(shape.get, FAMILIES[row.op].names)),
+        row.method,
+        tuple(sorted(row.software.items())),
+        row.role,
+    )
 
 
 def _remembering(convert: Callable[[Row], _Repeats], identity: Callable[[Row], Hashable]) -> Callable[[Row], _Repeats]:
@@ -185,7 +196,7 @@ def _remembering(convert: Callable[[Row], _Repeats], identity: Callable[[Row], H
 
 def _measurement(repeats: _Repeats) -> Measurement:
     case, latencies = repeats.case, sorted(repeats.latencies)
-    median, spread = statistics.median(latencies), None
+    median, spread = _median(latencies), None
     if len(latencies) >= 4:
         low, _, high = statistics.quantiles(latencies, method="inclusive")
         spread = (high - low) / median
@@ -193,6 +204,11 @@ def _measurement(repeats: _Repeats) -> Measurement:
     return Measurement(
         case.op, repeats.shape, median, case.method, spread, len(latencies), "", case.software, case.role, origin
     )
+
+
+def _median(latencies: Sequence[float]) -> float:
+    """Rounded, so that the mean of a middle pair is 31.94 and not 31.939999999999998."""
+    return latencies[0] if len(latencies) == 1 else float(f"{statistics.median(latencies):.12g}")
 
 
 def _digest(role: str, latencies: Sequence[float]) -> str:
