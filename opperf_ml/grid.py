@@ -1,6 +1,6 @@
 """Shapes to measure: candidates from the theory grid, and dense held-out sweeps."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -28,35 +28,49 @@ def candidates(
 def holdout_sweeps(
     family: Family,
     hardware: Hardware,
-    allowed: Callable[[Shape], bool],
+    allowed: Callable[[Sequence[Shape]], Sequence[bool]],
     fixed: Mapping[str, Any] | None = None,
     sweeps: int = 4,
 ) -> list[Shape]:
     """Whole sweeps along `family.sweep`, unaligned values included, at several settings of the other fields.
 
     They depend on no seed, so runs are scored on the same shapes. The caller must keep them out of training.
+    `allowed` says which shapes of a batch the device can run.
     """
     rng = np.random.default_rng(2**31 - 1)
     values = np.array(family.sweep_values)
     if family.sweep in family.tokens:
         values = np.union1d(values, _neighbours(values, _neighbour_factors(rng, len(values))))
-    found: dict[str, list[list[Shape]]] = {}
-    for anchor in _valid_shapes(family, hardware, family.grid(rng, 300), fixed or {}):
-        # A prompt's query grows with its context.
-        tied = [name for name in family.tokens if anchor[name] == anchor[family.sweep] > 1]
-        columns = dict.fromkeys((family.sweep, *tied), values)
-        rest = {name: value for name, value in anchor.items() if name not in columns}
-        sweep = [shape for shape in _valid_shapes(family, hardware, columns, rest) if allowed(shape)]
-        found.setdefault(family.regime(anchor), []).append(sweep)
-    by_regime = [_long_sweeps(group) for group in found.values()]
-    turns = -(-sweeps // max(len(by_regime), 1))
-    return _distinct(family, (shape for group in by_regime for sweep in group[:turns] for shape in sweep))
+    else:
+        values = values * 3 // 2  # Between the grid's own values, of which training could spare no whole line.
+
+    def runnable(anchors: Sequence[Shape], points: np.ndarray) -> list[list[Shape]]:
+        lines = [_line(family, hardware, anchor, points) for anchor in anchors]
+        verdicts = iter(allowed([shape for line in lines for shape in line]))
+        return [[shape for shape in line if next(verdicts)] for line in lines]
+
+    anchors = list(_valid_shapes(family, hardware, family.grid(rng, 400), fixed or {}))
+    lengths: dict[str, list[tuple[Shape, int]]] = {}
+    for anchor, outline in zip(anchors, runnable(anchors, values[:: max(len(values) // 8, 1)]), strict=True):
+        if outline:
+            lengths.setdefault(family.regime(outline[-1]), []).append((anchor, len(outline)))
+    turns = -(-sweeps // max(len(lengths), 1))
+    chosen = [anchor for group in lengths.values() for anchor in _far_reaching(group)[:turns]]
+    return _distinct(family, (shape for line in runnable(chosen, values) for shape in line))
 
 
-def _long_sweeps(sweeps: list[list[Shape]]) -> list[list[Shape]]:
+def _line(family: Family, hardware: Hardware, anchor: Shape, values: np.ndarray) -> list[Shape]:
+    # A prompt's query grows with its context.
+    tied = [name for name in family.tokens if anchor[name] == anchor[family.sweep] > 1]
+    columns = dict.fromkeys((family.sweep, *tied), values)
+    rest = {name: value for name, value in anchor.items() if name not in columns}
+    return list(_valid_shapes(family, hardware, columns, rest))
+
+
+def _far_reaching(lengths: list[tuple[Shape, int]]) -> list[Shape]:
     """Those that the device can run most of, in the order drawn: the very longest would all be tiny shapes."""
-    longest = max(map(len, sweeps))
-    return [sweep for sweep in sweeps if len(sweep) >= 0.7 * longest]
+    longest = max(length for _, length in lengths)
+    return [anchor for anchor, length in lengths if length >= 0.7 * longest]
 
 
 def _neighbour_factors(rng: np.random.Generator, count: int) -> np.ndarray:

@@ -25,6 +25,9 @@ _SCHEMA = (
         hardware TEXT NOT NULL, op TEXT NOT NULL, shape TEXT NOT NULL, method TEXT NOT NULL, software TEXT NOT NULL,
         role TEXT NOT NULL, kind TEXT NOT NULL, reason TEXT NOT NULL, recorded_at TEXT NOT NULL,
         PRIMARY KEY (hardware, op, shape, method, software))""",
+    """CREATE TABLE calibrations (
+        hardware TEXT NOT NULL, op TEXT NOT NULL, method TEXT NOT NULL, software TEXT NOT NULL,
+        name TEXT NOT NULL, value TEXT NOT NULL, PRIMARY KEY (hardware, op, method, software, name))""",
 )
 
 
@@ -84,6 +87,21 @@ class Store:
         with self._writing() as database:
             values = (*key, failure.role, failure.kind, failure.reason, _now())
             database.execute("INSERT OR REPLACE INTO failures VALUES (?,?,?,?,?,?,?,?,?)", values)
+
+    def add_calibration(
+        self, hardware: str, op: str, method: str, software: Mapping[str, str], figures: Mapping[str, Any]
+    ) -> None:
+        """Keep what the sampler learnt of a device's speed. The first value of each name stands."""
+        rows = [(hardware, op, method, _text(software), name, json.dumps(value)) for name, value in figures.items()]
+        with self._writing() as database:
+            database.executemany("INSERT INTO calibrations VALUES (?,?,?,?,?,?) ON CONFLICT DO NOTHING", rows)
+
+    def calibration(self, hardware: str, op: str, method: str, software: Mapping[str, str]) -> dict[str, Any]:
+        rows = self._read(
+            "SELECT name, value FROM calibrations WHERE (hardware, op, method, software) = (?,?,?,?)",
+            (hardware, op, method, _text(software)),
+        )
+        return {row["name"]: json.loads(row["value"]) for row in rows}
 
     def measurements(self, hardware: str, op: str) -> list[Measurement]:
         """Oldest first, flagged and held-out rows included."""

@@ -1,0 +1,144 @@
+"""Keeping every station busy, and getting each result into the store at once."""
+
+import logging
+import math
+import time
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from dataclasses import dataclass
+
+from opperf_ml.errors import DeviceError
+from opperf_ml.measure import protocol
+from opperf_ml.measure.jobs import Job, Method
+from opperf_ml.measure.ledger import Ledger
+from opperf_ml.measure.protocol import Message
+from opperf_ml.measure.worker import Station, WorkerLost
+from opperf_ml.store import Failure, Measurement
+
+log = logging.getLogger(__name__)
+
+SHAPES_PER_PROFILE = 24
+CONTROL_EVERY_S = 30.0
+_PARSING_S = 600.0
+_DRIFT = {"cpu": 0.25, "cuda": 0.1, "npu": 0.1}
+# A station is given up when its failures in a row add up to _PATIENCE. The slow kinds count for more.
+_PATIENCE = 12
+_SEVERITY = {protocol.HANG: 4, protocol.FAULT: 2, protocol.POISONED: 2, protocol.CRASH: 2, protocol.PROFILE: 6}
+
+
+@dataclass
+class Control:
+    """A shape that is timed again now and then, and what it took when the op was first measured."""
+
+    job: Job
+    latency_us: float
+
+
+@dataclass
+class _Post:
+    station: Station
+    strikes: int = 0
+    next_control: float = 0.0
+    drift: float | None = None  # The control's last time over its first.
+    warned: bool = False
+
+
+class Dispatcher:
+    def __init__(
+        self, stations: Sequence[Station], ledger: Ledger, method: Method, timeout_s: float, control: Control | None
+    ) -> None:
+        self.busy_s = 0.0  # Over all stations.
+        self._posts = [_Post(station) for station in stations]
+        self._ledger, self._method, self._timeout_s, self._control = ledger, method, timeout_s, control
+
+    def run(
+        self, supply: Callable[[int], list[Job]], deadline: float = math.inf, may_give_up: bool = True
+    ) -> Iterator[Measurement | Failure]:
+        """Measure what `supply(most)` gives until it has no more, yielding each outcome once it is stored."""
+        size = SHAPES_PER_PROFILE if self._method.timer == "profiler" else 1
+        again: deque[list[Job]] = deque()
+        running: dict[Future[tuple[Message, float]], tuple[_Post, list[Job]]] = {}
+        threads = ThreadPoolExecutor(len(self._posts))
+        try:
+            while True:
+                for post in self._posts:
+                    idle = all(post is not busy for busy, _ in running.values())
+                    if idle and time.monotonic() < deadline and (jobs := again.popleft() if again else supply(size)):
+                        running[threads.submit(self._measure, post, jobs)] = post, jobs
+                if not running:
+                    return
+                for done in wait(running, return_when=FIRST_COMPLETED).done:
+                    post, jobs = running.pop(done)
+                    try:
+                        reply, seconds = done.result()
+                    except WorkerLost as error:
+                        again.append(jobs)
+                        self._retire(post, str(error))
+                        continue
+                    self.busy_s += seconds
+                    if "failure" in reply and len(jobs) > 1:  # Halving finds the shape that spoils a profile.
+                        again.extendleft([jobs[len(jobs) // 2 :], jobs[: len(jobs) // 2]])
+                        continue
+                    outcomes = self._record(post, jobs, reply)
+                    yield from outcomes
+                    if may_give_up:
+                        self._judge(post, outcomes)
+        finally:
+            for post, _ in running.values():
+                post.station.close()
+            threads.shutdown()
+
+    def _measure(self, post: _Post, jobs: list[Job]) -> tuple[Message, float]:
+        began = time.monotonic()
+        if self._control and began >= post.next_control:
+            self._time_control(post, self._control)
+        limit_s = self._timeout_s + (_PARSING_S + 5 * len(jobs)) * (self._method.timer == "profiler")
+        reply = post.station.request(self._method.order(self._ledger.family.name, jobs), limit_s)
+        return reply, time.monotonic() - began
+
+    def _time_control(self, post: _Post, control: Control) -> None:
+        order = probing(self._method).order(self._ledger.family.name, [control.job])
+        reply = post.station.request(order, self._timeout_s)
+        post.next_control = time.monotonic() + CONTROL_EVERY_S
+        if "failure" in reply:
+            log.warning("warning: the control shape failed on %s: %s", post.station.label, reply["failure"]["reason"])
+            return
+        post.drift = reply["timings"][0]["latency_us"] / control.latency_us
+        drifted = abs(math.log(post.drift)) > math.log1p(_DRIFT[post.station.info.kind])
+        if drifted and not post.warned:
+            log.warning(
+                "warning: a control shape on %s now takes %.2f times what it first took. Either now or then, the"
+                " device was busy or ran at another clock", post.station.label, post.drift,
+            )  # fmt: skip
+        post.warned |= drifted
+
+    def _record(self, post: _Post, jobs: list[Job], reply: Message) -> list[Measurement | Failure]:
+        outcomes = []
+        for job, result in zip(jobs, reply.get("timings", [reply]), strict=True):
+            if post.drift and "details" in result:
+                result["details"]["control_drift"] = round(post.drift, 3)
+            outcomes.append(self._ledger.record(job, result, f"{post.station.label} ({post.station.info.chip})"))
+        return outcomes
+
+    def _judge(self, post: _Post, outcomes: list[Measurement | Failure]) -> None:
+        why = ""
+        for outcome in outcomes:
+            if isinstance(outcome, Failure):
+                post.strikes, why = post.strikes + _SEVERITY.get(outcome.kind, 1), f"{outcome.kind}: {outcome.reason}"
+            else:
+                post.strikes, why = (post.strikes + 1 if outcome.flag else 0), outcome.flag
+        if post.strikes >= _PATIENCE:
+            self._retire(post, f"shape after shape fails on {post.station.label}. The last: {why}")
+
+    def _retire(self, post: _Post, why: str) -> None:
+        post.station.close()
+        self._posts = [other for other in self._posts if other is not post]
+        if not self._posts:
+            raise DeviceError(f"stopped early: {why}. What was measured is stored; `opperf-ml doctor` may tell more")
+        log.warning("warning: going on with %d other device(s): %s", len(self._posts), why)
+
+
+def probing(method: Method) -> Method:
+    """The method for probes and controls. A profile of one shape would take longer to parse than it is worth."""
+    return Method("eager", method.cache) if method.timer == "profiler" else method

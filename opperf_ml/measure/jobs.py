@@ -1,0 +1,102 @@
+"""Shapes as a device sees them: whether it can run each, and at what cost in time and memory."""
+
+import statistics
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from opperf_ml.errors import DeviceError
+from opperf_ml.features import describe
+from opperf_ml.hardware import Hardware
+from opperf_ml.hardware.profile import GIB
+from opperf_ml.measure.protocol import Message
+from opperf_ml.measure.repeats import seconds_to_measure
+from opperf_ml.measure.worker import START_LIMIT_S, Station
+from opperf_ml.ops import Family, Shape
+
+_MEMORY_SHARE = {"npu": 0.7, "cuda": 0.7, "cpu": 0.4}
+_PROBE_US = 1000.0
+
+
+@dataclass(frozen=True)
+class Job:
+    shape: Shape
+    regime: str
+    objection: str  # Why the device cannot run it; empty if it can.
+    memory_bytes: float
+    moved_bytes: float
+    nominal_us: float  # From the work terms and the profile alone.
+    role: str = "train"
+
+
+@dataclass(frozen=True)
+class Method:
+    timer: str
+    cache: str
+
+    def __str__(self) -> str:
+        return f"{self.timer}-{self.cache}"
+
+    def order(self, op: str, jobs: Sequence[Job], action: str = "measure") -> Message:
+        common = {"op": op, "timer": self.timer, "cache": self.cache}
+        own = [{"shape": job.shape, "memory_bytes": job.memory_bytes, "moved_bytes": job.moved_bytes} for job in jobs]
+        return {"do": action, "jobs": [{**common, **each} for each in own]}
+
+
+def screen(station: Station, family: Family, hardware: Hardware, shapes: Sequence[Shape]) -> list[Job]:
+    reply = station.request({"do": "screen", "op": family.name, "shapes": list(shapes)}, START_LIMIT_S)
+    if "failure" in reply:
+        raise DeviceError(f"{station.label} cannot take {family.name}: {reply['failure']['reason']}")
+    described = describe(family, hardware, family.encode(shapes))
+    overlapped, serial = np.array([weight[:2] for weight in family.weights.values()], dtype=float).T
+    nominal_us = (described.terms * overlapped).max(axis=1) + described.terms @ serial + hardware.launch_us
+    room = _MEMORY_SHARE[station.info.kind] * station.info.memory_bytes
+    too_large = f"it needs more than {room / GIB:.0f} GiB"
+    regimes = [family.regimes[index] for index in described.regimes]
+    rows = zip(shapes, regimes, reply["objections"], reply["memory_bytes"], described.bytes, nominal_us, strict=True)
+    return [
+        Job(shape, regime, objection or too_large * (memory > room), memory, float(moved), float(nominal))
+        for shape, regime, objection, memory, moved, nominal in rows
+    ]
+
+
+@dataclass(frozen=True)
+class Costs:
+    """Expected times, from a few probes on the device. Sampling never reads a model, which may have seen test rows."""
+
+    hardware: Hardware
+    on_cpu: bool
+    slowness: Mapping[str, float] = field(default_factory=dict)  # Measured over nominal time, by regime.
+
+    def latency_us(self, job: Job) -> float:
+        return job.nominal_us * (self.slowness.get(job.regime) or statistics.median(self.slowness.values() or [1.0]))
+
+    def filling_us(self, job: Job) -> float:
+        return job.memory_bytes / (self.hardware.bandwidth_tb_s * 1e6)
+
+    def seconds(self, job: Job) -> float:
+        """Device time to measure it."""
+        return seconds_to_measure(self.latency_us(job), self.on_cpu) + 4 * self.filling_us(job) / 1e6
+
+    def affordable(self, job: Job, max_latency_us: float) -> bool:
+        return not job.objection and max(self.latency_us(job), self.filling_us(job)) <= max_latency_us
+
+
+def probes(jobs: Sequence[Job], each: int = 3) -> list[Job]:
+    """For each regime in turn, runnable shapes that are quick but past the launch cost, and differ in intensity."""
+    by_regime: dict[str, list[Job]] = {}
+    for job in jobs:
+        if not job.objection:
+            by_regime.setdefault(job.regime, []).append(job)
+    chosen: list[tuple[int, Job]] = []
+    for group in by_regime.values():
+        near = sorted(group, key=lambda job: abs(np.log(job.nominal_us / _PROBE_US)))[: max(len(group) // 20, each)]
+        near = sorted(sorted(near, key=lambda job: job.memory_bytes)[: max(len(near) * 2 // 3, each)], key=_intensity)
+        places = dict.fromkeys(int(len(near) * (turn + 0.5) / each) for turn in range(each))
+        chosen += enumerate(near[place] for place in places)
+    return [job for _, job in sorted(chosen, key=lambda pair: pair[0])]
+
+
+def _intensity(job: Job) -> float:
+    return job.nominal_us / job.moved_bytes

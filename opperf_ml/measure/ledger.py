@@ -1,0 +1,87 @@
+"""One op's rows in the store, for one chip, timing method and software."""
+
+import fcntl
+import hashlib
+import json
+import logging
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from opperf_ml.errors import StoreError
+from opperf_ml.hardware import Hardware
+from opperf_ml.measure.jobs import Job
+from opperf_ml.measure.protocol import Message
+from opperf_ml.ops import Family
+from opperf_ml.store import Failure, Measurement, Store
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Ledger:
+    store: Store
+    family: Family
+    hardware: Hardware
+    method: str
+    software: Mapping[str, str]
+
+    def rows(self) -> list[Measurement]:
+        """Measured here, not imported. Flagged and held-out rows are included."""
+        rows = self.store.measurements(self.hardware.name, self.family.name)
+        return [row for row in rows if self._is_own(row) and not row.origin]
+
+    def failures(self) -> list[Failure]:
+        return [row for row in self.store.failures(self.hardware.name, self.family.name) if self._is_own(row)]
+
+    def record(self, job: Job, reply: Message, device: str) -> Measurement | Failure:
+        op = self.family.name
+        if "failure" in reply:
+            failure = Failure(op, job.shape, self.method, **reply["failure"], software=self.software, role=job.role)
+            self.store.add_failure(self.hardware.name, failure)
+            return failure
+        fastest_us = self.family.fastest_possible_us(job.shape, self.hardware)
+        flag = f"faster than the peak of {self.hardware.name} allows ({fastest_us:.4g} us)"
+        row = Measurement(
+            op, job.shape, method=self.method, device=device, software=self.software, role=job.role,
+            flag=flag * (reply["latency_us"] < fastest_us), **reply,
+        )  # fmt: skip
+        self.store.add(self.hardware.name, [row])
+        return row
+
+    def calibration(self) -> Message:
+        return self.store.calibration(self.hardware.name, self.family.name, self.method, self.software)
+
+    def keep_calibration(self, figures: Message) -> None:
+        self.store.add_calibration(self.hardware.name, self.family.name, self.method, self.software, figures)
+
+    def mention_others(self) -> None:
+        rows = self.store.measurements(self.hardware.name, self.family.name)
+        others = Counter((row.method, row.origin != "") for row in rows if row.origin or not self._is_own(row))
+        for (method, imported), count in others.items():
+            why = "were not measured here" if imported else "have other software" if method == self.method else ""
+            log.info("%d stored rows (%s) %s, so this run does not use them", count, method, why or "were timed so")
+
+    @contextmanager
+    def exclusive(self, dtype: str) -> Iterator[None]:
+        """Two processes with the same job take turns, and the second finds it done. The lock dies with its holder."""
+        job = json.dumps([self.hardware.name, self.family.name, self.method, self.software, dtype], sort_keys=True)
+        path = self.store.path.with_name("locks") / hashlib.sha256(job.encode()).hexdigest()[:16]
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            lock = path.open("a")
+        except OSError as error:
+            raise StoreError(f"cannot write to the home {self.store.path.parent}: {error}") from error
+        with lock:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                log.info("another process is measuring the same %s shapes in this home; waiting", self.family.name)
+                fcntl.flock(lock, fcntl.LOCK_EX)
+            except OSError as error:
+                log.info("this file system has no locks (%s), so do not run the same command twice at once", error)
+            yield
+
+    def _is_own(self, row: Measurement | Failure) -> bool:
+        return row.method == self.method and row.software == self.software

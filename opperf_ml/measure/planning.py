@@ -1,0 +1,154 @@
+"""What a run could measure on its devices, and what that would cost."""
+
+import dataclasses
+import logging
+import statistics
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from opperf_ml import formats, grid
+from opperf_ml.errors import DeviceError
+from opperf_ml.measure.dispatch import Control, probing
+from opperf_ml.measure.jobs import Costs, Job, Method, probes, screen
+from opperf_ml.measure.ledger import Ledger
+from opperf_ml.measure.options import DEFAULT_BUDGET, Options
+from opperf_ml.measure.team import Team
+from opperf_ml.measure.worker import Station
+from opperf_ml.ops import Shape
+
+log = logging.getLogger(__name__)
+
+_MAX_LATENCY_MS = {"npu": 1000.0, "cuda": 1000.0, "cpu": 15.0}
+_MODEL_SHARE = 0.6  # Of all importance, for the shapes of --model.
+_HOPELESS_PROBES = 3
+
+
+@dataclass(frozen=True)
+class Plan:
+    candidates: list[Job]
+    importance: list[float] | None
+    holdout: list[Job]
+    costs: Costs
+    control: Control | None
+
+
+@dataclass(frozen=True)
+class Planner:
+    station: Station
+    ledger: Ledger
+    method: Method
+    options: Options
+    keeps_calibration: bool = True
+
+    def plan(self) -> Plan:
+        family, hardware, options = self.ledger.family, self.ledger.hardware, self.options
+        fixed = {"dtype": options.dtype} if options.dtype and "dtype" in family.names else {}
+        limit_us = 1e3 * (options.max_latency_ms or _MAX_LATENCY_MS[self.station.info.kind])
+        shapes = grid.candidates(family, hardware, options.seed, fixed)
+        for layout in self.station.layouts() if isinstance(self.station, Team) else ():
+            shapes += grid.candidates(family, hardware, options.seed, {**fixed, **layout})
+        favoured = self._model_shapes()
+        offered = formats.read_shapes(options.shapes, family, hardware).shapes if options.shapes else shapes
+        jobs = self._screen([*favoured, *offered])
+        self._account_for_limits(jobs, by_name=bool(options.shapes))
+        costs, control = self._calibrate(self._screen(shapes) + jobs if options.shapes else jobs)
+
+        def allowed(shapes: Sequence[Shape]) -> list[bool]:
+            return [costs.affordable(job, limit_us) for job in screen(self.station, family, hardware, shapes)]
+
+        sweeps = min(max(round((options.budget or DEFAULT_BUDGET) / 75), 1), 4)
+        held = grid.holdout_sweeps(family, hardware, allowed, fixed, sweeps) if options.holdout else []
+        held_keys = {family.key(shape) for shape in held}
+        if options.shapes:  # What was asked for by name is measured however slow, and is never held out.
+            candidates = [job for job in jobs if not job.objection]
+            held_keys -= {family.key(job.shape) for job in candidates}
+        else:
+            candidates = [j for j in jobs if costs.affordable(j, limit_us) and family.key(j.shape) not in held_keys]
+        if not candidates:
+            raise DeviceError(
+                f"no {family.name} shape is expected within {limit_us / 1e3:g} ms; raise --max-latency-ms"
+            )
+        holdout = [
+            dataclasses.replace(j, role="holdout") for j in self._screen(held) if family.key(j.shape) in held_keys
+        ]
+        return Plan(candidates, self._importance(candidates, favoured), holdout, costs, control)
+
+    def _screen(self, shapes: Sequence[Shape]) -> list[Job]:
+        distinct = {self.ledger.family.key(shape): shape for shape in shapes}
+        return screen(self.station, self.ledger.family, self.ledger.hardware, list(distinct.values()))
+
+    def _model_shapes(self) -> list[Shape]:
+        if not self.options.model:
+            return []
+        from opperf_ml.llm import model_shapes
+
+        hardware, op = self.ledger.hardware, self.ledger.family.name
+        runs = [model_shapes(self.options.model, tp, hardware, self.options.dtype) for tp in self.options.tp]
+        return [shape for run in runs for own_op, shape in run if own_op == op]
+
+    def _importance(self, candidates: Sequence[Job], favoured: Sequence[Shape]) -> list[float] | None:
+        family = self.ledger.family
+        keys = {family.key(shape) for shape in favoured}
+        marks = [family.key(job.shape) in keys for job in candidates]
+        if self.options.model:
+            log.info(
+                "%s runs %d %s shapes, of which %d fit the device",
+                self.options.model,
+                len(keys),
+                family.name,
+                sum(marks),
+            )
+        if not any(marks):
+            return None
+        weight = max(_MODEL_SHARE / (1 - _MODEL_SHARE) * (len(marks) - sum(marks)) / sum(marks), 3.0)
+        return [weight if mark else 1.0 for mark in marks]
+
+    def _account_for_limits(self, jobs: Sequence[Job], by_name: bool) -> None:
+        objections = Counter(job.objection for job in jobs if job.objection)
+        if objections.total() == len(jobs):
+            causes = "; ".join(cause for cause, _ in objections.most_common(3))
+            raise NothingToMeasure(f"{self.station.label} cannot run these {self.ledger.family.name} shapes: {causes}")
+        for cause, count in objections.most_common(None if by_name else 3):
+            if by_name or count > 0.1 * len(jobs):
+                log.info("leaving out %d of %d shapes: %s", count, len(jobs), cause)
+
+    def _calibrate(self, jobs: Sequence[Job]) -> tuple[Costs, Control | None]:
+        """Probes run once and are kept, so that the same command makes the same plan again."""
+        kept = self.ledger.calibration()
+        ratios: dict[str, list[float]] = {}
+        controls, failures = [], []
+        for job in probes([job for job in jobs if job.regime not in kept]):
+            order = probing(self.method).order(self.ledger.family.name, [job])
+            reply = self.station.request(order, self.options.timeout_s)
+            ratios.setdefault(job.regime, [])
+            if "failure" in reply:
+                failures.append((job, reply))
+                if len(failures) >= max(_HOPELESS_PROBES, len(ratios) + 1) and not controls:
+                    break
+                continue
+            timing = reply["timings"][0]
+            ratios[job.regime].append(timing["latency_us"] / job.nominal_us)
+            controls.append((timing["spread"], {"shape": job.shape, "latency_us": timing["latency_us"]}))
+        if failures and not controls and not any(job.regime in kept for job in jobs):
+            for job, reply in failures if self.keeps_calibration else ():
+                self.ledger.record(job, reply, self.station.label)
+            raise DeviceError(
+                "stopped early: the first {count} shapes all failed on {label}. The last: {kind}: {reason}".format(
+                    count=len(failures), label=self.station.label, **failures[-1][1]["failure"]
+                )
+            )
+        found = {regime: statistics.median(own) for regime, own in ratios.items() if own}
+        steadiest = {"control": min(controls, key=lambda pair: pair[0])[1]} if controls else {}
+        if found and self.keeps_calibration:
+            self.ledger.keep_calibration({**found, **steadiest})
+        figures = {**found, **steadiest, **kept}
+        control = figures.pop("control", None)
+        costs = Costs(self.ledger.hardware, self.station.info.kind == "cpu", figures)
+        if control is None or (job := self._screen([control["shape"]])[0]).objection:
+            return costs, None
+        return costs, Control(job, control["latency_us"])
+
+
+class NothingToMeasure(DeviceError):
+    """The device can run none of an op's shapes."""

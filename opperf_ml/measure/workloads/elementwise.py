@@ -1,0 +1,126 @@
+"""Row-wise vector ops on [tokens, hidden]."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from opperf_ml.fields import Shape
+from opperf_ml.measure.workloads.bench import (
+    FLOATS,
+    HALVES,
+    Bench,
+    Case,
+    Workload,
+    activation_type,
+    dtype_objection,
+    element_bytes,
+    quantise_rows,
+)
+
+_EPSILON = 1e-6
+_PLAIN: dict[str, Callable[..., Any]] = {
+    "add": torch.add,
+    "mul": torch.mul,
+    "softmax": lambda x: x.softmax(-1),
+    "pad": lambda x: functional.pad(x, (0, 0, 0, -len(x) % 16)),
+}
+_RESULTS: dict[str, Callable[[Any], Tensor]] = {
+    "add_rms_norm": lambda outputs: torch.cat([outputs[0], outputs[-1]]),
+    "quant": lambda outputs: outputs[0].float() * outputs[1].view(-1, 1),
+    "rope": lambda outputs: torch.cat(outputs, dim=2).flatten(2)[0],
+}
+
+
+def _rope_heads(hidden: int) -> tuple[int, int, int]:
+    """Query heads, key heads and their size. Most models have about four query heads to a key head."""
+    size = 128 if hidden % 128 == 0 and hidden > 128 else 64
+    key_heads = max(hidden // size // 5, 1)
+    return hidden // size - key_heads, key_heads, size
+
+
+def _constants(bench: Bench, shape: Shape) -> tuple[Tensor, ...]:
+    """Gamma; or for rope, cosines and sines."""
+    dtype = activation_type(shape)
+    if shape["kind"] != "rope":
+        return (bench.normal("gamma", (shape["hidden"],), dtype),)
+    half = (1, shape["tokens"], 1, _rope_heads(shape["hidden"])[2] // 2)
+    angles = bench.normal("angles", half, torch.float32).repeat(1, 1, 1, 2)
+    return angles.cos().to(dtype), angles.sin().to(dtype)
+
+
+def _case(bench: Bench, shape: Shape, calls: dict[str, Callable[..., Any]]) -> Case:
+    kind, tokens, hidden = shape["kind"], shape["tokens"], shape["hidden"]
+    sizes: list[tuple[int, ...]] = [(tokens, 2 * hidden if kind == "swiglu" else hidden)]
+    if kind in ("add", "mul", "add_rms_norm"):
+        sizes *= 2
+    elif kind == "rope":
+        *heads, size = _rope_heads(hidden)
+        sizes = [(1, tokens, count, size) for count in heads]
+    return Case(
+        {**_PLAIN, **calls}[kind],
+        lambda: tuple(
+            bench.normal(name, size, activation_type(shape)) for name, size in zip("xy", sizes, strict=False)
+        ),
+        _RESULTS.get(kind, lambda output: output),
+    )
+
+
+def _npu(bench: Bench, shape: Shape) -> Case:
+    ops, constants = bench.ops, _constants(bench, shape)
+    calls: dict[str, Callable[..., Any]] = {
+        "rms_norm": lambda x: ops.npu_rms_norm(x, *constants, _EPSILON)[0],
+        "add_rms_norm": lambda x, residual: ops.npu_add_rms_norm(x, residual, *constants, _EPSILON),
+        "swiglu": ops.npu_swiglu,
+        "rope": lambda query, key: ops.npu_apply_rotary_pos_emb(query, key, *constants, layout="BSND"),
+        "quant": ops.npu_dynamic_quant,
+    }
+    return _case(bench, shape, calls)
+
+
+def _portable(bench: Bench, shape: Shape) -> Case:
+    hidden, constants = shape["hidden"], _constants(bench, shape)
+
+    def norm(x: Tensor) -> Tensor:
+        return functional.rms_norm(x, (hidden,), constants[0], _EPSILON)
+
+    def add_norm(x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
+        total = x + residual
+        return norm(total), total
+
+    def rotate(x: Tensor) -> Tensor:
+        (cosines, sines), (first, second) = constants, x.chunk(2, dim=-1)
+        return torch.addcmul(x * cosines, torch.cat([-second, first], dim=-1), sines)
+
+    calls: dict[str, Callable[..., Any]] = {
+        "rms_norm": norm,
+        "add_rms_norm": add_norm,
+        "swiglu": lambda x: functional.silu(x[:, :hidden]) * x[:, hidden:],
+        "rope": lambda query, key: (rotate(query), rotate(key)),
+        "quant": quantise_rows,
+    }
+    return _case(bench, shape, calls)
+
+
+def _objection(bench: Bench, shape: Shape) -> str:
+    if shape["kind"] == "rope" and (shape["hidden"] % 64 or shape["hidden"] < 128):
+        return "rope takes a hidden of two or more whole heads of 64 or 128"
+    return dtype_objection(shape, HALVES if bench.on_npu and shape["kind"] == "quant" else tuple(FLOATS))
+
+
+def _memory_bytes(bench: Bench, shape: Shape) -> float:
+    return (shape["tokens"] + 16) * shape["hidden"] * element_bytes(shape) * (4 if bench.on_npu else 5)
+
+
+WORKLOAD = Workload(
+    _npu,
+    _portable,
+    _objection,
+    _memory_bytes,
+    examples=tuple(
+        {"kind": kind, "tokens": 7, "hidden": 640, "dtype": "bf16"}
+        for kind in ("add", "mul", "rms_norm", "add_rms_norm", "swiglu", "rope", "softmax", "quant", "pad")
+    ),
+)
