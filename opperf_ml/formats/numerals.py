@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 from collections.abc import Iterable
 from typing import Any
 
@@ -29,7 +30,7 @@ def plain_number(cell: Any, mark: str | None, name: str) -> Any:
     """The cell as `float` reads it, if it is a number. Anything else comes back as it is."""
     if not isinstance(cell, str) or cell.isdigit():
         return cell
-    text = cell.strip()
+    text = unicodedata.normalize("NFKC", cell).strip()
     if mark == "." and text.replace(".", "", 1).isdigit():
         return text
     if mark is None:

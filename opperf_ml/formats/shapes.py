@@ -32,7 +32,7 @@ class ShapeTable:
 def read_shapes(path: str | os.PathLike[str], family: Family, hardware: Hardware) -> ShapeTable:
     """Every row must be a valid shape, because every row is owed an answer."""
     shapes, rows, complete = [], [], Completer(family, hardware)
-    with open_sheet(Path(path), family.names) as sheet:
+    with open_sheet(Path(path), (*family.names, *MICROSECONDS)) as sheet:
         fields = FieldCells(sheet, family, sheet.decimal_mark(sheet.positions(MICROSECONDS).values()))
         op_column = sheet.find("op")
         for number, row in sheet.rows:

@@ -2,6 +2,7 @@
 
 import csv
 import re
+import unicodedata
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -18,6 +19,7 @@ Row = Sequence[Any]
 
 PARQUET_SUFFIXES = (".parquet", ".pq")
 _DELIMITERS = ",;\t|"
+_TOTALS = ("total", "totals", "grand total", "合计", "总计")
 _HEADER_WITHIN_LINES = 100
 _LOOK_AHEAD_ROWS = 2000
 
@@ -25,7 +27,13 @@ _LOOK_AHEAD_ROWS = 2000
 @lru_cache(maxsize=4096)
 def column_key(title: str) -> str:
     """`Latency (us)`, `LATENCY_US` and `latency-µs` are one column."""
-    return re.sub(r"[\W_]+", "_", re.sub("[\u00b5\u03bc]", "u", title.lower())).strip("_")
+    return re.sub(r"[\W_]+", "_", unicodedata.normalize("NFKC", title).lower().replace("\u03bc", "u")).strip("_")
+
+
+def _keys(header: Iterable[str], known: Collection[str]) -> list[str]:
+    """`kvHeads` is kv_heads, and `Top K` is topk."""
+    joined = {key.replace("_", ""): key for key in known}
+    return [joined.get(key.replace("_", ""), key) for key in map(column_key, header)]
 
 
 def is_blank(cell: Any) -> bool:
@@ -37,10 +45,8 @@ class Sheet:
     path: Path
     header: list[str]
     rows: Iterator[tuple[int, Row]]  # Numbered. A row is as long as the header, or longer if it overflows.
+    keys: list[str]  # The header in our own spelling.
     delimiter: str = ""  # Empty for Parquet.
-
-    def __post_init__(self) -> None:
-        self.keys = [column_key(title) for title in self.header]
 
     def has(self, *keys: str) -> bool:
         return all(key in self.keys for key in keys)
@@ -61,7 +67,13 @@ class Sheet:
     def decimal_mark(self, columns: Iterable[int]) -> str | None:
         ahead = list(islice(self.rows, _LOOK_AHEAD_ROWS))
         self.rows = chain(ahead, self.rows)
-        return decimal_mark((row[column] for column in columns for _, row in ahead), self.delimiter)
+        cells = [row[column] for column in columns for _, row in ahead]
+        mark = decimal_mark(cells, self.delimiter)
+        if mark or any("," in str(cell) for cell in cells):
+            return mark
+        # Points in other columns settle it too. Commas do not: a profile separates sizes with them.
+        points = (cell for _, row in ahead for cell in row if isinstance(cell, str) and "." in cell)
+        return decimal_mark(points, ";")
 
     def check_width(self, row: Row) -> None:
         if len(row) > len(self.header):
@@ -87,7 +99,7 @@ def open_sheet(path: Path, known: Collection[str]) -> Iterator[Sheet]:
         if start.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")):
             raise DataError(f"{path} is a workbook or an archive; save or unpack it as CSV")
         if start.startswith(b"PAR1"):
-            with _parquet_sheet(path) as sheet:
+            with _parquet_sheet(path, known) as sheet:
                 yield sheet
             return
         try:
@@ -106,10 +118,11 @@ def _text_sheet(path: Path, lines: Iterator[str], known: Collection[str]) -> She
         line = top[choice[0]][: csv.field_size_limit()].replace("\0", "")
         return next(csv.reader([line], delimiter=choice[1], skipinitialspace=True))
 
-    index, delimiter = max(choices, key=lambda choice: len({column_key(t) for t in titles(choice)} & set(known)))
+    index, delimiter = max(choices, key=lambda choice: len({*_keys(titles(choice), known)} & {*known}))
     header = titles((index, delimiter))
     reader = csv.reader(chain(top[index + 1 :], lines), delimiter=delimiter, skipinitialspace=True, strict=True)
-    return Sheet(path, header, _text_rows(path, header, reader, lambda: index + 1 + reader.line_num), delimiter)
+    rows = _text_rows(path, header, reader, lambda: index + 1 + reader.line_num)
+    return Sheet(path, header, rows, _keys(header, known), delimiter)
 
 
 def _text_rows(
@@ -118,8 +131,8 @@ def _text_rows(
     width, line = len(header), lines_read() + 1
     try:
         for row in reader:
-            is_comment = len(row) < width and row and row[0].startswith("#")
-            if any(map(str.strip, row)) and not is_comment and row != header:  # Joined files repeat their header.
+            is_remark = row and (row[0].lower() in _TOTALS or (len(row) < width and row[0].startswith("#")))
+            if any(map(str.strip, row)) and not is_remark and row != header:  # Joined files repeat their header.
                 if len(row) != width and not any(map(str.strip, row[width:])):
                     row = (row + [""] * width)[:width]
                 yield line, row
@@ -129,7 +142,7 @@ def _text_rows(
 
 
 @contextmanager
-def _parquet_sheet(path: Path) -> Iterator[Sheet]:
+def _parquet_sheet(path: Path, known: Collection[str]) -> Iterator[Sheet]:
     extras.require("train", f"reading {path}", "pyarrow")
     import pyarrow
     import pyarrow.parquet
@@ -138,6 +151,7 @@ def _parquet_sheet(path: Path) -> Iterator[Sheet]:
         with pyarrow.parquet.ParquetFile(path) as file:
             batches = ([column.to_pylist() for column in batch.columns] for batch in file.iter_batches(8192))
             rows = chain.from_iterable(zip(*columns, strict=True) for columns in batches)
-            yield Sheet(path, file.schema_arrow.names, enumerate(rows, 1))
+            header = file.schema_arrow.names
+            yield Sheet(path, header, enumerate(rows, 1), _keys(header, known))
     except (pyarrow.ArrowException, OSError) as error:
         raise DataError(f"{path} is a damaged Parquet file: {error}") from error

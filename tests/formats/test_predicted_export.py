@@ -1,0 +1,129 @@
+import importlib
+import os
+from dataclasses import replace
+from types import SimpleNamespace
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from opperf_ml.errors import DataError, UsageError
+from opperf_ml.formats import aiconfigurator_export, msmodeling_export, read_measurements
+from opperf_ml.formats.dense_grid import where
+from opperf_ml.formats.predicted import predict_grids
+from opperf_ml.hardware import find_profile
+from opperf_ml.ops import FAMILIES
+
+DATABASES = {"msmodeling": msmodeling_export, "aiconfigurator": aiconfigurator_export}
+TABLES = [(name, op) for name, database in DATABASES.items() for op in database.EXPRESSIBLE]
+
+
+def made_up(op, columns):
+    """Depends on every size, and is far above any roofline, so a swapped or misread column shows."""
+    weights = {name: index + 1 for index, name in enumerate(FAMILIES[op].names)}
+    sizes = {name: np.asarray(column) for name, column in columns.items() if name not in ("dtype", "kind")}
+    latency_us = 1e7 + sum(weights[name] * 1e3 * np.sqrt(column) for name, column in sizes.items())
+    return SimpleNamespace(predicted_us=latency_us, source=np.full(np.shape(latency_us), "model"))
+
+
+def thinned(grid, rows=150):
+    keep = np.random.default_rng(0).permutation(len(grid.latency_us))[:rows]
+    return replace(grid, columns=where(grid.columns, keep), latency_us=grid.latency_us[keep], source=grid.source[keep])
+
+
+@pytest.mark.parametrize(("name", "op"), TABLES)
+def test_predicted_rows_are_refused_and_would_otherwise_read_back(tmp_path, chip, name, op):
+    database, family = DATABASES[name], FAMILIES[op]
+    grids = [thinned(grid) for grid in predict_grids(made_up, database.EXPRESSIBLE, op, None)]
+    files = database.write(tmp_path, grids, chip)
+    with pytest.raises(DataError, match=f"skipped {sum(files.values()):,} rows .predicted by opperf-ml"):
+        read_measurements([tmp_path], chip)
+
+    for path in files:
+        if path.suffix == ".csv":
+            pd.read_csv(path, dtype=str).drop(columns="Source").to_csv(path, index=False)
+        else:
+            pd.read_parquet(path).drop(columns="source").to_parquet(path)
+    expected = {}
+    for grid in grids:
+        for shape, latency_us, _ in grid:
+            fields = {key: value for key, value in {**shape, "dtype": grid.dtype}.items() if key in family.names}
+            expected[family.key(family.shape(fields, chip))] = latency_us
+    read_back = {family.key(row.shape): row.latency_us for row in read_measurements([tmp_path], chip).rows}
+    assert read_back == pytest.approx(expected, abs=0.001)
+
+
+def test_an_export_replaces_its_own_files_but_never_measurements(tmp_path, chip, write):
+    grids = [thinned(grid) for grid in predict_grids(made_up, msmodeling_export.EXPRESSIBLE, "gemm", None)]
+    assert msmodeling_export.write(tmp_path, grids, chip) == msmodeling_export.write(tmp_path, grids, chip)
+    measured = write("Input Shapes,Average Duration(us)\n1,2\n", "theirs/QuantBatchMatmulV3.csv")
+    with pytest.raises(DataError, match="did not predict"):
+        msmodeling_export.write(measured.parent, grids, chip)
+    assert list(measured.parent.iterdir()) == [measured] and measured.read_text().endswith("1,2\n")
+
+
+def test_what_is_not_named_is_what_the_model_was_trained_on(caplog):
+    def trained_on_w8a8_gemm(op, columns):
+        answers = made_up(op, columns)
+        if op != "gemm" or columns["dtype"][0] != "w8a8":
+            answers.source = np.full(len(answers.source), "analytical")
+        return answers
+
+    def chosen(database, op, dtype):
+        return [(grid.op, grid.dtype) for grid in predict_grids(trained_on_w8a8_gemm, database.EXPRESSIBLE, op, dtype)]
+
+    assert chosen(aiconfigurator_export, None, None) == [("gemm", "w8a8")]
+    assert chosen(aiconfigurator_export, "moe", None) == [("moe", "bf16")] and "estimate" in caplog.text
+    with pytest.raises(DataError, match="no model"):
+        chosen(msmodeling_export, None, None)
+    with pytest.raises(UsageError, match="no table for moe"):
+        chosen(msmodeling_export, "moe", None)
+    with pytest.raises(UsageError, match="no w8a8 rows for gemm"):
+        chosen(msmodeling_export, "gemm", "w8a8")
+
+
+@pytest.fixture(scope="module")
+def peer():
+    """The real aiconfigurator-core."""
+    load = importlib.import_module if os.environ.get("CI") else pytest.importorskip
+    sdk = {
+        name: load(f"aiconfigurator_core.sdk.{name}") for name in ("common", "engine", "operations", "perf_database")
+    }
+
+    def open_system(folder, system):
+        database = sdk["perf_database"].get_database_view(
+            system, "vllm", "0.24.0", systems_paths=str(folder), database_mode="SILICON", shared_layer=False
+        )
+        engine = sdk["engine"].EngineHandle.for_database(database, systems_path=str(folder))
+
+        def query_us(op, is_context=True, batch_size=1, s=1, **more):
+            ops = sdk["engine"].build_ops_json([op])
+            return 1e3 * engine.evaluate_ops_json(ops, is_context=is_context, batch_size=batch_size, s=s, **more)[0][1]
+
+        return query_us
+
+    return SimpleNamespace(open=open_system, **sdk)
+
+
+def test_aiconfigurator_answers_from_every_exported_table(peer, tmp_path):
+    grids = predict_grids(made_up, aiconfigurator_export.EXPRESSIBLE, None, "bf16")
+    aiconfigurator_export.write(tmp_path, grids, find_profile("ascend-910b3"))
+    query_us, ops, modes = peer.open(tmp_path, "ascend_910b3"), peer.operations, peer.common
+    cache, arithmetic = modes.KVCacheQuantMode.bfloat16, modes.FMHAQuantMode.bfloat16
+    product = ops.GEMM("x", 1.0, 4096, 7168, modes.GEMMQuantMode.bfloat16)
+    prefill = ops.ContextAttention("x", 1.0, 32, 8, cache, arithmetic)
+    decode, latent = ops.GenerationAttention("x", 1.0, 32, 8, cache), ops.GenerationMLA("x", 1.0, 16, cache)
+    layer = ops.MoE("x", 1.0, 7168, 2048, 8, 256, 2, 4, modes.MoEQuantMode.bfloat16, "power_law_1.01", 1)
+    gather = ops.NCCL("x", 1.0, "all_gather", 4096, 4, modes.CommQuantMode.half)
+
+    def ours(op, *sizes, tolerance=1e-9):
+        names = [name for name in FAMILIES[op].names if name != "kind"]
+        return pytest.approx(made_up(op, dict(zip(names, sizes, strict=False))).predicted_us, rel=tolerance)
+
+    assert query_us(product, x=96) == ours("gemm", 96, 4096, 7168)
+    assert query_us(latent, False, 4, 512) == ours("mla", 4, 1, 512, 16)
+    assert query_us(layer, x=64) == ours("moe", 64, 7168, 1024, 256, 8, 4)
+    assert query_us(gather, x=8) == ours("collective", 2 * 8 * 4096, 4)
+    # It adds RoPE and the cache write to prefill, and averages decode over neighbouring lengths.
+    assert query_us(prefill, True, 4, 512) == ours("attention", 4, 512, 512, 32, 8, 128, tolerance=1e-5)
+    assert query_us(decode, False, 4, 512) == ours("attention", 4, 1, 512, 32, 8, 128, tolerance=1e-4)
