@@ -19,10 +19,14 @@ EXPRESSIBLE = {
     "moe": ("bf16", "fp8", "fp8_block"),
     "collective": ("",),
 }
-NEXT_STEP = "pass {folder} to AIConfigurator as a systems path, with backend vllm and version 0.24.0"
+NEXT_STEP = (
+    "pass {folder} to AIConfigurator as a systems path, with backend vllm and version 0.24.0."
+    " Models on several devices need the comm tables, which --op collective estimates if they are not listed above"
+)
 
 # AIConfigurator 0.12 answers for listed back ends and versions only, so these are labels and no more.
 _BACKEND, _VERSION, _NCCL_VERSION = "vllm", "0.24.0", "2.27.3"
+_NCCL_PLACE = f"comm/nccl/{_NCCL_VERSION}"
 _QUANT_MODES = {ours: theirs for theirs, ours in DTYPES.items()}
 _NCCL_NAMES = {ours: theirs for theirs, ours in COLLECTIVES.items()}
 _Row = tuple[str, str, Record]  # The table's name, the op's name, and the cells.
@@ -34,7 +38,7 @@ def write(folder: Path, grids: Sequence[PredictedGrid], hardware: Hardware) -> d
     system = hardware.name.replace("-", "_")
     files: dict[Path, list[Record]] = {}
     for grid in grids:
-        place = f"comm/nccl/{_NCCL_VERSION}" if grid.op == "collective" else f"{grid.op}/{_BACKEND}/{_VERSION}"
+        place = _NCCL_PLACE if grid.op == "collective" else f"{grid.op}/{_BACKEND}/{_VERSION}"
         tables: dict[str, list[Record]] = {}
         for shape, latency_us, mark in grid:
             table, op_name, cells = _ROWS[grid.op](shape, _QUANT_MODES.get(grid.dtype, ""))
@@ -43,6 +47,7 @@ def write(folder: Path, grids: Sequence[PredictedGrid], hardware: Hardware) -> d
             tables.setdefault(table, []).append(record)
         for table, records in tables.items():
             files.setdefault(folder / "data" / system / place / f"{table}_perf.parquet", []).extend(records)
+    _add_custom_all_reduce(files, folder / "data" / system)
     check_replaceable(folder, list(files))
     for path, records in files.items():
         write_columns(path, by_column(records))
@@ -50,6 +55,16 @@ def write(folder: Path, grids: Sequence[PredictedGrid], hardware: Hardware) -> d
         _write_unless_present(place_folder / "collection_meta.yaml", _collection(place_folder))
     _write_unless_present(folder / f"{system}.yaml", _system(system, hardware))
     return {path: len(records) for path, records in files.items()}
+
+
+def _add_custom_all_reduce(files: dict[Path, list[Record]], data: Path) -> None:
+    """Tensor parallelism asks this table, not NCCL's, for its all-reduce."""
+    if records := files.get(data / _NCCL_PLACE / "nccl_perf.parquet"):
+        files[data / "comm" / _BACKEND / _VERSION / "custom_allreduce_perf.parquet"] = [
+            {**record, "allreduce_dtype": "bfloat16", "backend": "vllm_graph"}
+            for record in records
+            if record["op_name"] == "all_reduce"
+        ]
 
 
 def _write_unless_present(path: Path, content: Mapping[str, Any]) -> None:

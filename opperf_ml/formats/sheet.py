@@ -68,12 +68,13 @@ class Sheet:
         ahead = list(islice(self.rows, _LOOK_AHEAD_ROWS))
         self.rows = chain(ahead, self.rows)
         cells = [row[column] for column in columns for _, row in ahead]
-        mark = decimal_mark(cells, self.delimiter)
-        if mark or any("," in str(cell) for cell in cells):
+        if mark := decimal_mark(cells, self.delimiter):
             return mark
-        # Points in other columns settle it too. Commas do not: a profile separates sizes with them.
-        points = (cell for _, row in ahead for cell in row if isinstance(cell, str) and "." in cell)
-        return decimal_mark(points, ";")
+        # Other columns can confirm the sign that these use. A comma counts only after a zero: 8,128 may be a shape.
+        sign = "0," if any("," in str(cell) for cell in cells) else "."
+        others = (cell for _, row in ahead for cell in row if isinstance(cell, str) and sign in cell)
+        confirmed = decimal_mark((cell for cell in others if sign == "." or cell.startswith(sign)), ";")
+        return confirmed if confirmed == sign[-1] else None
 
     def check_width(self, row: Row) -> None:
         if len(row) > len(self.header):

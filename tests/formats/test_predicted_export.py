@@ -124,6 +124,7 @@ def test_aiconfigurator_answers_from_every_exported_table(peer, tmp_path):
     assert query_us(latent, False, 4, 512) == ours("mla", 4, 1, 512, 16)
     assert query_us(layer, x=64) == ours("moe", 64, 7168, 1024, 256, 8, 4)
     assert query_us(gather, x=8) == ours("collective", 2 * 8 * 4096, 4)
+    assert query_us(ops.CustomAllReduce("x", 1.0, 4096, 4), x=8) == ours("collective", 2 * 8 * 4096, 4)
     # It adds RoPE and the cache write to prefill, and averages decode over neighbouring lengths.
     assert query_us(prefill, True, 4, 512) == ours("attention", 4, 512, 512, 32, 8, 128, tolerance=1e-5)
     assert query_us(decode, False, 4, 512) == ours("attention", 4, 1, 512, 32, 8, 128, tolerance=1e-4)

@@ -1,8 +1,13 @@
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from opperf_ml.errors import DataError
-from opperf_ml.formats import read_measurements
+from opperf_ml.formats import kernels, read_measurements
+from opperf_ml.formats.tally import Skipped
+from opperf_ml.formats.tensors import Call, Tensor
 from opperf_ml.hardware import find_profile
+from opperf_ml.ops import FAMILIES
 
 NZ_WEIGHT, ALL_NZ = {"formats": "ND;FRACTAL_NZ"}, {"formats": "FRACTAL_NZ;FRACTAL_NZ", "output_formats": "FRACTAL_NZ"}
 
@@ -113,8 +118,8 @@ def test_repeated_calls_of_op_summary_merge_and_hf32_is_left_out(read, tensor_ti
 
 def test_a_semicolon_profile_takes_its_decimal_mark_from_any_column(read):
     titles = "Input Shapes;Input Data Types;Input Formats;Output Shapes;Output Data Types;Output Formats"
-    text = f"Type;Duration(us);{titles};aiv_time(us)\nSwiGlu;3.120;9,160;FLOAT;ND;9,80;FLOAT;ND;2.5\n"
-    assert read(text).rows[0].latency_us == 3.12
+    text = f"Type;Duration(us);{titles};aiv_time(us)\nSwiGlu;3.120;9,160;FLOAT;ND;9,80;FLOAT;ND;0.5\n"
+    assert read(text).rows[0].latency_us == read(text.replace(".", ",")).rows[0].latency_us == 3.12
 
 
 def test_the_two_files_of_one_run_give_the_same_rows(shared, chip):
@@ -135,3 +140,19 @@ def test_every_row_of_a_real_profile_is_accounted_for(shared, run_name):
 def test_a_level0_profile_gets_the_setting_that_records_shapes(shared, chip):
     with pytest.raises(DataError, match=r"profiler_level=ProfilerLevel\.Level1, aic_metrics="):
         read_measurements([shared / "data/raw/profiler/level0"], chip)
+
+
+@given(
+    st.sampled_from(sorted(kernels._CONVERTERS)),
+    st.lists(st.lists(st.sampled_from([-1, 0, 1, 2, 16, 16, 32]), max_size=5), min_size=2, max_size=5),
+    st.sampled_from(["ND", "FRACTAL_NZ"]),
+)
+@settings(max_examples=400)
+def test_any_tensors_give_a_valid_shape_or_a_reason(kernel, shapes, layout):
+    output, *inputs = (Tensor(tuple(dims), "bf16", layout) for dims in shapes)
+    try:
+        case = kernels.kernel_case(kernel, [], lambda row: Call(inputs, [output]), "profiler")
+    except (Skipped, DataError) as reason:
+        assert str(reason)
+    else:
+        assert FAMILIES[case.op].shape(case.fields, find_profile("ascend-910b2"))["dtype"] == "bf16"
