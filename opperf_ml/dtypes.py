@@ -1,6 +1,6 @@
 """Element types, their spellings and their sizes. Compiled code knows a dtype by its index."""
 
-from numba.extending import register_jitable
+from opperf_ml.jit import jitable
 
 DTYPES = ("bf16", "fp16", "fp32", "int8", "w8a8", "fp8", "fp8_block")
 BF16, FP16, FP32, INT8, W8A8, FP8, FP8_BLOCK = range(len(DTYPES))
@@ -15,18 +15,18 @@ SPELLINGS = {
 }
 
 
-@register_jitable
+@jitable
 def is_quantised(dtype: float) -> bool:
     return dtype >= INT8
 
 
-@register_jitable
+@jitable
 def operand_bytes(dtype: float) -> float:
     """Size of one element of a matrix product's inputs."""
     return 1.0 if is_quantised(dtype) else 4.0 if dtype == FP32 else 2.0
 
 
-@register_jitable
+@jitable
 def result_bytes(dtype: float) -> float:
     """Size of one activation element: quantised products still return 16 bits."""
     return 4.0 if dtype == FP32 else 2.0

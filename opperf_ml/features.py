@@ -5,17 +5,12 @@ from functools import cache
 from typing import Any
 
 import numpy as np
-from numba import carray, types
-from numba.extending import intrinsic
-from numba.np.unsafe.ndarray import to_fixed_tuple
 
 from opperf_ml.hardware.profile import Chip, Hardware
 from opperf_ml.jit import compile_now
 from opperf_ml.ops import Family
+from opperf_ml.serving.pointers import C_FUNCTION, call, doubles, load
 
-_DOUBLES = types.CPointer(types.float64)
-_KERNEL = types.int64(_DOUBLES, _DOUBLES, _DOUBLES)
-CHIP_FIGURES = len(Chip._fields)
 WORK_FIGURES = 2  # A kernel writes the least FLOPs and bytes, then the work terms, then the features.
 
 
@@ -55,14 +50,14 @@ def kernel(family: Family) -> Any:
     """
     record, broken_rule, variant = family.record, family.broken_rule, family.variant
     work, describe_one = family.work, family.describe
-    fields, dtypes = len(family.fields), len(family.regimes) // len(family.variants)
+    dtypes = len(family.regimes) // len(family.variants)
     dtype_field = family.names.index("dtype") if dtypes > 1 else 0
 
     def describe_shape(codes: Any, figures: Any, out: Any) -> int:
-        shape = record(*to_fixed_tuple(carray(codes, fields), fields))
+        shape = load(record, codes, 0)
         if broken_rule(shape) >= 0:
             return -1
-        terms, features = describe_one(shape, Chip(*to_fixed_tuple(carray(figures, CHIP_FIGURES), CHIP_FIGURES)))
+        terms, features = describe_one(shape, load(Chip, figures, 0))
         out[0], out[1] = work(shape)
         for index in range(len(terms)):
             out[WORK_FIGURES + index] = terms[index]
@@ -70,28 +65,13 @@ def kernel(family: Family) -> Any:
             out[WORK_FIGURES + len(terms) + index] = features[index]
         return variant(shape) * dtypes + int(codes[dtype_field]) % dtypes
 
-    return compile_now(describe_shape, _KERNEL, name=family.name, as_c=True)
-
-
-@intrinsic
-def call_kernel(typing_context: Any, address: Any, codes: Any, chip: Any, out: Any) -> Any:
-    """Call a family's kernel with three contiguous float64 arrays."""
-
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        from llvmlite import ir
-
-        arrays = zip(signature.args[1:], arguments[1:], strict=True)
-        pointers = [context.make_array(kind)(context, builder, value).data for kind, value in arrays]
-        function = ir.FunctionType(ir.IntType(64), [pointer.type for pointer in pointers])
-        return builder.call(builder.inttoptr(arguments[0], function.as_pointer()), pointers)
-
-    return types.int64(types.int64, codes, chip, out), generate
+    return compile_now(describe_shape, C_FUNCTION, name=family.name, as_c=True)
 
 
 @cache
 def _describe_rows() -> Any:
     def describe_rows(address: int, codes: np.ndarray, chip: np.ndarray, out: np.ndarray, regimes: np.ndarray) -> None:
         for row in range(len(codes)):
-            regimes[row] = call_kernel(address, codes[row], chip, out[row])
+            regimes[row] = call(address, doubles(codes, row * codes.shape[1]), chip, doubles(out, row * out.shape[1]))
 
     return compile_now(describe_rows, "void(int64, float64[:, ::1], float64[::1], float64[:, ::1], int64[::1])")

@@ -4,12 +4,34 @@ import hashlib
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numba
+from numba.extending import register_jitable
 
 _PACKAGE = Path(__file__).parent
-_COMPILED_SOURCES = ("dtypes.py", "features.py", "hardware/profile.py", "ops/*.py", "tiling/*.py", "serving/*.py")
+_COMPILED_SOURCES = (
+    "dtypes.py",
+    "features.py",
+    "hardware/profile.py",
+    "model/roofline.py",
+    "model/calibration.py",
+    "model/trees.py",
+    "ops/*.py",
+    "tiling/*.py",
+    "serving/calls.py",
+    "serving/engine.py",
+    "serving/layout.py",
+    "serving/pointers.py",
+    "serving/vectors.py",
+    "llm/kernels.py",
+)
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def jitable(function: Function) -> Function:
+    """Leave `function` as plain Python, and let compiled code call it too. It must not allocate arrays."""
+    return register_jitable(no_cfunc_wrapper=True, _nrt=False, error_model="numpy", forceinline=True)(function)
 
 
 @cache
@@ -26,7 +48,7 @@ def compile_now(
     # the other files that are compiled in, and `name` keeps closures of one function apart.
     function.__qualname__ = f"{name or function.__name__}_{_source_digest()}"
     decorator = numba.cfunc if as_c else numba.njit
-    options = {"error_model": "numpy", **options}
+    options = {"error_model": "numpy", "_nrt": False, **options}
     try:
         return decorator(signature, cache=True, **options)(function)
     except (RuntimeError, OSError):  # No cache folder can be written: a read-only install and home.

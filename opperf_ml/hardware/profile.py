@@ -7,10 +7,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from numba.extending import register_jitable
-
 from opperf_ml.dtypes import FP32, is_quantised
 from opperf_ml.errors import HardwareError, nearest_name
+from opperf_ml.jit import jitable
 
 VENDORS = ("ascend", "nvidia", "amd", "cpu", "other")
 ASCEND, CPU = VENDORS.index("ascend"), VENDORS.index("cpu")
@@ -42,7 +41,7 @@ class Chip(NamedTuple):
     network_latency_us: float
 
 
-@register_jitable
+@jitable
 def matrix_rate(chip: Chip, dtype: float) -> float:
     """FLOPs per microsecond of the matrix units."""
     return chip.int8_rate if is_quantised(dtype) else chip.fp32_rate if dtype == FP32 else chip.fp16_rate
@@ -102,6 +101,11 @@ class Hardware:
         listed = {"fp32": self.fp32_tflops, "int8": self.int8_tops, "w8a8": self.int8_tops}
         peak = self.fp8_tflops if dtype.startswith("fp8") else listed.get(dtype, self.fp16_tflops)
         return peak * 1e6 or None
+
+    def ceiling_flops_per_us(self, dtype: str) -> float:
+        """A rate that no prediction may beat: the listed peak, else that of the nearest faster type."""
+        narrow = dtype in ("int8", "w8a8", "fp8", "fp8_block")
+        return self.peak_flops_per_us(dtype) or self.peak_flops_per_us("int8" if narrow else "fp16") or math.inf
 
     def chip(self) -> Chip:
         """Where a peak is unknown this gives a nominal rate, which training then scales."""

@@ -3,14 +3,14 @@
 from typing import Any, NamedTuple
 
 import numpy as np
-from numba.extending import register_jitable
 
 from opperf_ml.dtypes import operand_bytes, result_bytes
 from opperf_ml.fields import DTYPE, Flag, Size, sizes
 from opperf_ml.hardware.profile import Chip, matrix_rate
+from opperf_ml.jit import jitable
 from opperf_ml.ops import axes
 from opperf_ml.ops.family import Family, Rule, Weight
-from opperf_ml.ops.requests import LENGTH_RULE, PHASES, REQUEST_FIELDS, phase
+from opperf_ml.ops.requests import LENGTH_RULE, PHASES, REQUEST_FIELDS, paged_phase
 from opperf_ml.tiling.attention import QUERY_BLOCK, divide_attention, visible_pairs
 from opperf_ml.tiling.rounding import alignment, cdiv, round_up
 
@@ -40,9 +40,14 @@ class Terms(NamedTuple):
     tasks_us: float
     query_output_us: float
     requests_us: float
+    cache_rows_us: float
+    core_spill_us: float
+    strided_spill_us: float
+    pipeline_fill_us: float
 
 
 class Features(NamedTuple):
+    kv_over_l2: float
     batch: float
     q_len: float
     kv_len: float
@@ -51,20 +56,22 @@ class Features(NamedTuple):
     head_dim: float
     group: float
     keys_seen: float
-    kv_over_l2: float
     query_over_l2: float
     tasks: float
     kv_splits: float
     core_use: float
     kv_row_alignment: float
+    task_rows: float
+    grouped: float
+    context_over_query: float
 
 
-@register_jitable
+@jitable
 def broken_rule(s: Attention) -> int:
     return 0 if s.causal and s.kv_len < s.q_len else 1 if s.heads % s.kv_heads else -1
 
 
-@register_jitable
+@jitable
 def _pairs_and_keys(s: Attention) -> tuple[float, float]:
     """Per request and head: the scores computed, and the keys read."""
     reach = min(s.window, s.kv_len) if s.window else s.kv_len
@@ -72,14 +79,14 @@ def _pairs_and_keys(s: Attention) -> tuple[float, float]:
     return pairs, min(s.kv_len, reach + s.q_len - 1)
 
 
-@register_jitable
+@jitable
 def work(s: Attention) -> tuple[float, float]:
     pairs, keys = _pairs_and_keys(s)
     elements = keys * s.kv_heads * operand_bytes(s.dtype) + s.q_len * s.heads * result_bytes(s.dtype)
     return 4 * s.batch * s.heads * pairs * s.head_dim, 2 * s.batch * elements * s.head_dim
 
 
-@register_jitable
+@jitable
 def describe(s: Attention, chip: Chip) -> tuple[Terms, Features]:
     pairs, keys = _pairs_and_keys(s)
     split = divide_attention(chip, s.batch, s.q_len, keys, s.heads, s.kv_heads)
@@ -94,16 +101,23 @@ def describe(s: Attention, chip: Chip) -> tuple[Terms, Features]:
     core_scores = turns * round_up(split.rows, 16) * task_keys
     # Whole steps at each end of a diagonal, which on average wastes half a step.
     steps = cdiv(task_keys, split.key_step) if s.q_len <= QUERY_BLOCK else max(task_keys / split.key_step + 0.375, 1.0)
+    core_stream_us = turns * task_keys * key_bytes / (_CORE_BYTES_PER_CYCLE * chip.clock_mhz)
+    first_step_keys = min(visible_pairs(s.q_len, keys, split.key_step) / s.q_len, task_keys)
     terms = Terms(
         cube_us=4 * core_scores * s.head_dim * chip.cores / matrix_rate(chip, s.dtype),
         memory_us=(kv_bytes + query_bytes) / chip.memory_rate,
         softmax_us=8 * turns * split.rows * task_keys * chip.cores / chip.vector_rate,
-        core_stream_us=turns * task_keys * key_bytes / (_CORE_BYTES_PER_CYCLE * chip.clock_mhz),
-        spill_us=max(kv_bytes + query_bytes - chip.l2_bytes, 0.0) / chip.memory_rate,
+        core_stream_us=core_stream_us,
+        spill_us=kv_bytes / chip.memory_rate,
         key_steps_us=turns * steps * _STEP_CYCLES / chip.clock_mhz,
         tasks_us=turns * _STEP_CYCLES / chip.clock_mhz,
         query_output_us=query_bytes / chip.memory_rate,
         requests_us=0.1 * s.batch,
+        cache_rows_us=0.1 * s.batch * s.kv_heads,
+        core_spill_us=core_stream_us,
+        strided_spill_us=core_stream_us * (s.kv_heads > 1),  # One head's keys are then not contiguous.
+        # In a task's first step the matrix and vector units wait for each other.
+        pipeline_fill_us=8 * turns * split.rows * first_step_keys * chip.cores / chip.vector_rate,
     )
     features = Features(
         batch=s.batch,
@@ -120,6 +134,9 @@ def describe(s: Attention, chip: Chip) -> tuple[Terms, Features]:
         kv_splits=split.kv_splits,
         core_use=split.tasks * split.kv_splits / (split.waves * chip.cores),
         kv_row_alignment=alignment(s.kv_heads * s.head_dim, 8192),
+        task_rows=split.rows,
+        grouped=1.0 + (s.heads > s.kv_heads),
+        context_over_query=s.kv_len / s.q_len,
     )
     return terms, features
 
@@ -146,20 +163,26 @@ FAMILY = Family(
         "memory_us": Weight(1, limit="memory"),
         "softmax_us": Weight(0.5),
         "core_stream_us": Weight(0.5),
-        "spill_us": Weight(0),
+        "spill_us": Weight(0, past_cliff=True),
         "key_steps_us": Weight(0),
         "tasks_us": Weight(0, 1),
         "query_output_us": Weight(0),
         "requests_us": Weight(0),
+        "cache_rows_us": Weight(0),
+        "core_spill_us": Weight(0, past_cliff=True),
+        "strided_spill_us": Weight(0, past_cliff=True),
+        "pipeline_fill_us": Weight(0),
     },
     features=Features._fields,
     grid=_grid,
     sweep="kv_len",
     sweep_values=axes.LENGTHS,
     tokens=("kv_len", "q_len"),
+    ranged="context_over_query",
     rules=(LENGTH_RULE, Rule("kv_heads", "a divisor of heads ({heads})")),
     broken_rule=broken_rule,
     variants=PHASES,
-    variant=phase,
+    variant=paged_phase,
+    streams_cold=True,
     tiling=_tiling,
 )

@@ -3,10 +3,10 @@
 from typing import NamedTuple
 
 import numpy as np
-from numba.extending import register_jitable
 
 from opperf_ml.fields import Choice, Size
 from opperf_ml.hardware.profile import Chip
+from opperf_ml.jit import jitable
 from opperf_ml.ops import axes
 from opperf_ml.ops.family import Family, Rule, Weight
 
@@ -30,31 +30,33 @@ class Terms(NamedTuple):
     network_us: float
     hops_us: float
     short_protocol_us: float
+    bulk_setup_us: float
+    bulk_hops_us: float
 
 
 class Features(NamedTuple):
-    bytes: float
+    bytes_over_short: float
     ranks: float
     nodes: float
     bytes_per_rank: float
 
 
-@register_jitable
+@jitable
 def broken_rule(s: Collective) -> int:
     return 0 if s.nodes > s.ranks else -1
 
 
-@register_jitable
+@jitable
 def variant(s: Collective) -> int:
     return int(s.kind)
 
 
-@register_jitable
+@jitable
 def work(s: Collective) -> tuple[float, float]:
     return 0.0, s.bytes
 
 
-@register_jitable
+@jitable
 def describe(s: Collective, chip: Chip) -> tuple[Terms, Features]:
     passes = 2.0 if s.kind == _ALL_REDUCE else 1.0
     local = s.ranks / s.nodes
@@ -71,8 +73,12 @@ def describe(s: Collective, chip: Chip) -> tuple[Terms, Features]:
         hops_us=passes * (local_hops * chip.link_latency_us + (s.nodes - 1) * chip.network_latency_us),
         # Short messages use a low-latency protocol that moves less per cycle.
         short_protocol_us=link_us / (1 + s.bytes / (_SHORT_MESSAGE_BYTES * s.ranks)),
+        bulk_setup_us=10 * chip.link_latency_us,
+        bulk_hops_us=10 * local_hops * chip.link_latency_us,
     )
-    return terms, Features(bytes=s.bytes, ranks=s.ranks, nodes=s.nodes, bytes_per_rank=s.bytes / s.ranks)
+    return terms, Features(
+        bytes_over_short=s.bytes / _SHORT_MESSAGE_BYTES, ranks=s.ranks, nodes=s.nodes, bytes_per_rank=s.bytes / s.ranks
+    )
 
 
 def _grid(rng: np.random.Generator, count: int) -> dict[str, np.ndarray]:
@@ -96,6 +102,8 @@ FAMILY = Family(
         "network_us": Weight(0, 1 / _LINK_EFFICIENCY),
         "hops_us": Weight(0, 1),
         "short_protocol_us": Weight(0),
+        "bulk_setup_us": Weight(0, past_cliff=True),
+        "bulk_hops_us": Weight(0, past_cliff=True),
     },
     features=Features._fields,
     grid=_grid,

@@ -3,11 +3,11 @@
 from typing import NamedTuple
 
 import numpy as np
-from numba.extending import register_jitable
 
 from opperf_ml.dtypes import result_bytes
 from opperf_ml.fields import DTYPE, Choice, sizes
 from opperf_ml.hardware.profile import Chip
+from opperf_ml.jit import jitable
 from opperf_ml.ops import axes
 from opperf_ml.ops.family import Family, Weight
 from opperf_ml.tiling.rounding import alignment, cdiv, round_up
@@ -32,45 +32,50 @@ class Terms(NamedTuple):
     spill_us: float
     row_us: float
     waves_us: float
+    paired_waves_us: float
+    paired_rows_us: float
 
 
 class Features(NamedTuple):
+    bytes_over_l2: float
     tokens: float
     hidden: float
-    bytes_over_l2: float
     core_use: float
     row_fill: float
     hidden_alignment: float
 
 
-@register_jitable
+@jitable
 def variant(s: Elementwise) -> int:
     return int(s.kind)
 
 
-@register_jitable
+@jitable
 def work(s: Elementwise) -> tuple[float, float]:
     rows = (s.tokens + round_up(s.tokens, 16)) / 2 if s.kind == _PAD else s.tokens
     return 0.0, _TENSORS[int(s.kind)] * rows * s.hidden * result_bytes(s.dtype)
 
 
-@register_jitable
+@jitable
 def describe(s: Elementwise, chip: Chip) -> tuple[Terms, Features]:
     moved = work(s)[1]
     waves = cdiv(s.tokens, chip.vector_cores)
+    paired_waves = cdiv(waves, 2.0)  # Two rows in flight on a core: double buffering, or two resident blocks.
     row_us = s.hidden * _OPERATIONS[int(s.kind)] * chip.vector_cores / chip.vector_rate
     terms = Terms(
         vector_us=waves * row_us,
         memory_us=moved / chip.memory_rate,
-        spill_us=moved / chip.memory_rate * min(max(2 * moved / chip.l2_bytes - 1, 0.0), 1.0),
+        spill_us=moved / chip.memory_rate,
         row_us=row_us,
         waves_us=waves * 100 / chip.clock_mhz,
+        paired_waves_us=paired_waves * 1000 / chip.clock_mhz,
+        paired_rows_us=paired_waves * row_us,
     )
     features = Features(
         tokens=s.tokens,
         hidden=s.hidden,
         bytes_over_l2=moved / chip.l2_bytes,
-        core_use=s.tokens / (waves * chip.vector_cores),
+        core_use=s.tokens / (2 * paired_waves * chip.vector_cores),
         row_fill=s.hidden / round_up(s.hidden, 1024),
         hidden_alignment=alignment(s.hidden, 4096),
     )
@@ -96,9 +101,11 @@ FAMILY = Family(
     weights={
         "vector_us": Weight(1),
         "memory_us": Weight(1, limit="memory"),
-        "spill_us": Weight(0),
+        "spill_us": Weight(0, past_cliff=True),
         "row_us": Weight(0),
         "waves_us": Weight(0),
+        "paired_waves_us": Weight(0),
+        "paired_rows_us": Weight(0),
     },
     features=Features._fields,
     grid=_grid,

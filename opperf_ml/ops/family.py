@@ -6,12 +6,12 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
-from numba.extending import register_jitable
 
 from opperf_ml.dtypes import DTYPES
 from opperf_ml.errors import ShapeError, nearest_name
 from opperf_ml.fields import Field, Shape
 from opperf_ml.hardware import Hardware
+from opperf_ml.jit import jitable
 
 
 class Rule(NamedTuple):
@@ -27,6 +27,7 @@ class Weight(NamedTuple):
     overlapped: float  # Inside the roofline's maximum.
     serial: float = 0.0  # Added on top of it.
     limit: str = ""  # "compute" or "memory": divided by the profile's efficiency of that name.
+    past_cliff: bool = False  # Counts only once the first feature passes a fitted threshold.
 
 
 class Stage(NamedTuple):
@@ -35,12 +36,12 @@ class Stage(NamedTuple):
     bytes: float
 
 
-@register_jitable
+@jitable
 def no_broken_rule(shape: Any) -> int:
     return -1
 
 
-@register_jitable
+@jitable
 def single_variant(shape: Any) -> int:
     return 0
 
@@ -59,17 +60,22 @@ class Family:
     work: Callable[[Any], tuple[float, float]]  # -> least FLOPs on the matrix units, least bytes moved
     describe: Callable[[Any, Any], tuple[Any, Any]]  # (record, Chip) -> work terms in us, positive features
     weights: Mapping[str, Weight]  # One per work term, in order. The first two are arithmetic and memory.
-    features: tuple[str, ...]
+    features: tuple[str, ...]  # The first places the cliff, which is expected near 1.
     grid: Callable[[np.random.Generator, int], dict[str, np.ndarray]]  # Draws from the theory grid, by column.
     sweep: str  # The field that varies most at run time; held-out grids and plots run along it.
     sweep_values: tuple[int, ...]
     tokens: tuple[str, ...] = ()  # Fields that a scheduler sets to any value, so unaligned ones are offered too.
+    noisy: tuple[str, ...] = ()  # Features that say how much a measurement scatters.
+    ranged: str = ""  # A feature that must, like the fields, be in its measured range for an answer to be `model`.
+    streams_cold: bool = False  # In a real step its weights or cache come from memory, past the cliff.
     rules: tuple[Rule, ...] = ()
     broken_rule: Callable[[Any], int] = no_broken_rule  # -> index into `rules`, or -1
     variants: tuple[str, ...] = ("",)  # Cases that run different kernels. With the dtype, they make a regime.
     variant: Callable[[Any], int] = single_variant
     derived_defaults: Callable[[Shape, Hardware], Shape] | None = None  # May read choices only, never sizes.
     on_vector_units: bool = False
+    # Memory efficiency by vendor and variant, where it is known better than the profile's default.
+    efficiencies: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
     presets: Mapping[str, Shape] = field(default_factory=dict)
     stages: Callable[[Any], list[Stage]] | None = None
     tiling: Callable[[Any, Any], dict[str, Any]] | None = None  # Tiling in full, for `explain`.
@@ -89,19 +95,22 @@ class Family:
 
     def shape(self, given: Mapping[str, Any] | Sequence[Any] | str, hardware: Hardware) -> Shape:
         """Check a mapping, a tuple or a preset's name, and return every field with its canonical value."""
-        values = self.named(given)
-        shape: Shape = {}
-        for each in self.fields:
-            if not each.is_absent(values.get(each.name)):
-                shape[each.name] = each.decode(each.encode(values[each.name]))
-            elif each.required:
-                raise ShapeError(f"{each.name} is missing; {self.name} needs {', '.join(self.required)}")
+        shape = self.canonical(given)
+        for name in self.required:
+            if name not in shape:
+                raise ShapeError(f"{name} is missing; {self.name} needs {', '.join(self.required)}")
         shape = {**self.defaults(shape, hardware), **shape}
         broken = self.broken_rule(self.as_record(shape))
         if broken >= 0:
             name, allowed = self.rules[broken]
             raise ShapeError(f"{name} is {shape[name]!r}; it must be {allowed.format(**shape)}")
         return {name: shape[name] for name in self.names}
+
+    def canonical(self, given: Mapping[str, Any] | Sequence[Any] | str) -> Shape:
+        """The fields that are given, each checked on its own."""
+        values = self.named(given)
+        present = (each for each in self.fields if not each.is_absent(values.get(each.name)))
+        return {each.name: each.decode(each.encode(values[each.name])) for each in present}
 
     def named(self, given: Mapping[str, Any] | Sequence[Any] | str) -> Mapping[str, Any]:
         if isinstance(given, str) and given in self.presets:

@@ -3,11 +3,11 @@
 from typing import Any, NamedTuple
 
 import numpy as np
-from numba.extending import register_jitable
 
 from opperf_ml.dtypes import DTYPES, W8A8, is_quantised, operand_bytes, result_bytes
 from opperf_ml.fields import DTYPE, Choice, Flag, Shape, Size, sizes
 from opperf_ml.hardware.profile import ASCEND, Chip, Hardware, matrix_rate
+from opperf_ml.jit import jitable
 from opperf_ml.ops import axes
 from opperf_ml.ops.family import Family, Weight
 from opperf_ml.tiling.cann import cann_buffering, cann_plan, converted_bytes
@@ -18,6 +18,7 @@ from opperf_ml.tiling.rounding import alignment, cdiv, round_up
 
 _LOAD_BYTES_PER_CYCLE = 64.0  # From L2 into one core.
 _STEP_CYCLES = 200.0
+_CONFLICT_STRIDE = 32768  # Bytes.
 
 
 class Gemm(NamedTuple):
@@ -42,14 +43,21 @@ class Terms(NamedTuple):
     output_us: float
     input_us: float
     conversion_us: float
+    weight_stream_us: float
+    weight_reload_us: float
+    overflow_us: float
+    partial_block_us: float
+    stride_conflict_us: float
+    core_start_us: float
+    rows_us: float
 
 
 class Features(NamedTuple):
+    weight_over_l2: float
     m: float
     n: float
     k: float
     batch: float
-    weight_over_l2: float
     bytes_over_l2: float
     output_elements: float
     intensity: float
@@ -64,25 +72,26 @@ class Features(NamedTuple):
     core_use: float
     tail_fill: float
     template: float
+    full_block: float
     m_alignment: float
     n_alignment: float
     k_alignment: float
     layout: float
 
 
-@register_jitable
+@jitable
 def work(s: Gemm) -> tuple[float, float]:
     moved = operand_bytes(s.dtype) * s.k * (s.m + s.n) + result_bytes(s.dtype) * s.m * s.n
     return 2 * s.batch * s.m * s.n * s.k, s.batch * moved
 
 
-@register_jitable
+@jitable
 def _product(s: Gemm) -> Product:
     flags = s.trans_a > 0, s.trans_b > 0, s.weight_format > 0, s.bias > 0
     return Product(s.batch, s.m, s.n, s.k, operand_bytes(s.dtype), flags[0], flags[1], flags[2], flags[3])
 
 
-@register_jitable
+@jitable
 def _pp_problem(p: Product, chip: Chip) -> PpProblem:
     return PpProblem(
         int(p.batch), int(p.m), int(p.k), int(p.n), p.element_bytes == 1, p.trans_a, p.trans_b, p.bias,
@@ -90,7 +99,7 @@ def _pp_problem(p: Product, chip: Chip) -> PpProblem:
     )  # fmt: skip
 
 
-@register_jitable
+@jitable
 def describe(s: Gemm, chip: Chip) -> tuple[Terms, Features]:
     p = _product(s)
     rate = matrix_rate(chip, s.dtype)
@@ -115,20 +124,30 @@ def describe(s: Gemm, chip: Chip) -> tuple[Terms, Features]:
         converted = (input_bytes + weight_bytes) * (alignment(s.k * p.element_bytes, 16) < 16)
     depth = round_up(s.k / plan.split_k, 32 / p.element_bytes)
     m_loop, n_loop = cdiv(s.m, m0), cdiv(s.n, n0)
+    load_rate = _LOAD_BYTES_PER_CYCLE * chip.clock_mhz
+    load_us = plan.waves * (plan.tile_m + plan.tile_n) * depth * p.element_bytes / load_rate
+    wide_tile_us = 256 * depth * p.element_bytes / load_rate
     terms = Terms(
         cube_us=plan.waves * chip.cores * 2 * plan.tile_m * plan.tile_n * depth / rate,
         memory_us=moved / chip.memory_rate,
         ideal_cube_us=flops / rate,
         spill_us=flops / rate * max(1 - chip.l2_bytes / moved, 0.0),
-        l1_load_us=plan.waves
-        * (plan.tile_m + plan.tile_n)
-        * depth
-        * p.element_bytes
-        / (_LOAD_BYTES_PER_CYCLE * chip.clock_mhz),
+        l1_load_us=load_us,
         k_loop_us=plan.waves * cdiv(depth, step_depth) * _STEP_CYCLES / chip.clock_mhz,
         output_us=output_bytes * plan.split_k / chip.memory_rate,
         input_us=input_bytes / chip.memory_rate,
         conversion_us=2 * converted / chip.memory_rate,
+        weight_stream_us=weight_bytes / chip.memory_rate,
+        # A second row of tiles fetches a weight again that the cache cannot hold.
+        weight_reload_us=weight_bytes / chip.memory_rate * min(max(s.m / 128 - 1, 0.0), 1.0),
+        overflow_us=moved / chip.memory_rate * min(max(2 * moved / chip.l2_bytes - 1, 0.0), 1.0),
+        # Fewer rows than one block run a kernel with wide tiles, and so on fewer cores.
+        partial_block_us=(s.m < 16) * (s.n > 32 * chip.cores) * wide_tile_us,
+        # Rows a large power of two apart fall on the same memory channels.
+        stride_conflict_us=(alignment(s.k * p.element_bytes, _CONFLICT_STRIDE) == _CONFLICT_STRIDE) * wide_tile_us,
+        # Starting a core takes time, and row-wise stages start one more for each row until all are busy.
+        core_start_us=10 * s.m / (s.m + chip.vector_cores),
+        rows_us=s.batch * s.m / chip.vector_cores * _STEP_CYCLES / chip.clock_mhz,
     )
     features = Features(
         m=s.m,
@@ -150,9 +169,10 @@ def describe(s: Gemm, chip: Chip) -> tuple[Terms, Features]:
         core_use=plan.tasks / (plan.waves * chip.cores),
         tail_fill=s.m * s.n / (round_up(s.m, plan.tile_m) * round_up(s.n, plan.tile_n)),
         template=template,
+        full_block=1.0 + (s.m >= 16),
         m_alignment=alignment(s.m, 16),
-        n_alignment=alignment(s.n, 4096),
-        k_alignment=alignment(s.k, 4096),
+        n_alignment=alignment(s.n, 256),
+        k_alignment=max(alignment(s.k, 16384) / 4096, 1.0) * alignment(s.k, 128),
         layout=1 + s.trans_a + 2 * s.trans_b + 4 * s.weight_format + 0.5 * s.bias,
     )
     return terms, features
@@ -201,12 +221,20 @@ FAMILY = Family(
         "output_us": Weight(0),
         "input_us": Weight(0),
         "conversion_us": Weight(0, 0.5),
+        "weight_stream_us": Weight(0, past_cliff=True),
+        "weight_reload_us": Weight(0, past_cliff=True),
+        "overflow_us": Weight(1),
+        "partial_block_us": Weight(0),
+        "stride_conflict_us": Weight(0),
+        "core_start_us": Weight(0),
+        "rows_us": Weight(0),
     },
     features=Features._fields,
     grid=_grid,
     sweep="m",
     sweep_values=axes.GEMM_ROWS,
     tokens=("m",),
+    streams_cold=True,
     derived_defaults=_layout,
     tiling=_tiling,
 )

@@ -3,11 +3,11 @@
 from typing import NamedTuple
 
 import numpy as np
-from numba.extending import register_jitable
 
 from opperf_ml.dtypes import is_quantised
 from opperf_ml.fields import DTYPE, sizes
 from opperf_ml.hardware.profile import ASCEND, Chip
+from opperf_ml.jit import jitable
 from opperf_ml.ops import axes, gemm
 from opperf_ml.ops.family import Family
 from opperf_ml.ops.gemm import Gemm
@@ -23,18 +23,18 @@ class GroupedGemm(NamedTuple):
     dtype: float
 
 
-@register_jitable
+@jitable
 def _as_batched(s: GroupedGemm, weight_nz: bool) -> Gemm:
     """The groups' tiles share one pool of cores, as a batched product's do. Weights are [groups, k, n]."""
     return Gemm(s.m, s.n, s.k, s.dtype, s.groups, 0.0, 0.0, 0.0, 1.0 if weight_nz else 0.0)
 
 
-@register_jitable
+@jitable
 def work(s: GroupedGemm) -> tuple[float, float]:
     return gemm_work(_as_batched(s, False))
 
 
-@register_jitable
+@jitable
 def describe(s: GroupedGemm, chip: Chip) -> tuple[gemm.Terms, gemm.Features]:
     return describe_gemm(_as_batched(s, chip.vendor == ASCEND and is_quantised(s.dtype)), chip)
 

@@ -3,11 +3,11 @@
 from typing import NamedTuple
 
 import numpy as np
-from numba.extending import register_jitable
 
 from opperf_ml.dtypes import operand_bytes
 from opperf_ml.fields import DTYPE, Size
 from opperf_ml.hardware.profile import ASCEND, Chip, matrix_rate
+from opperf_ml.jit import jitable
 from opperf_ml.ops import axes, deepseek
 from opperf_ml.ops.family import Family, Stage, Weight
 from opperf_ml.ops.requests import LENGTH_RULE, PHASES, REQUEST_FIELDS, broken_length_rule, phase
@@ -39,31 +39,31 @@ class Terms(NamedTuple):
 
 
 class Features(NamedTuple):
+    keys_over_l2: float
     batch: float
     q_len: float
     kv_len: float
     heads: float
     head_dim: float
     tokens: float
-    batch_keys: float
     keys_seen: float
     past_topk: float
     core_use: float
 
 
-@register_jitable
+@jitable
 def _key_bytes(s: Indexer) -> float:
     return s.batch * s.kv_len * s.head_dim * operand_bytes(s.dtype)
 
 
-@register_jitable
+@jitable
 def work(s: Indexer) -> tuple[float, float]:
     tokens = s.batch * s.q_len
     moved = _key_bytes(s) + tokens * (s.heads * (s.head_dim + 1) * operand_bytes(s.dtype) + 4 * min(s.topk, s.kv_len))
     return 2 * s.batch * visible_pairs(s.q_len, s.kv_len, s.kv_len) * s.heads * s.head_dim, moved
 
 
-@register_jitable
+@jitable
 def describe(s: Indexer, chip: Chip) -> tuple[Terms, Features]:
     tokens = s.batch * s.q_len
     keys = visible_pairs(s.q_len, s.kv_len, s.kv_len) / s.q_len
@@ -94,7 +94,7 @@ def describe(s: Indexer, chip: Chip) -> tuple[Terms, Features]:
         heads=s.heads,
         head_dim=s.head_dim,
         tokens=tokens,
-        batch_keys=s.batch * s.kv_len,
+        keys_over_l2=_key_bytes(s) / chip.l2_bytes,
         keys_seen=keys,
         past_topk=2.0 if s.kv_len > s.topk else 1.0,
         core_use=tasks * splits / (waves * chip.cores),

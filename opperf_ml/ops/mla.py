@@ -3,14 +3,14 @@
 from typing import Any, NamedTuple
 
 import numpy as np
-from numba.extending import register_jitable
 
 from opperf_ml.dtypes import operand_bytes, result_bytes
 from opperf_ml.fields import DTYPE, Size
 from opperf_ml.hardware.profile import Chip, matrix_rate
+from opperf_ml.jit import jitable
 from opperf_ml.ops import axes, deepseek
 from opperf_ml.ops.family import Family, Stage, Weight
-from opperf_ml.ops.requests import LENGTH_RULE, PHASES, REQUEST_FIELDS, broken_length_rule, phase
+from opperf_ml.ops.requests import LENGTH_RULE, PHASES, REQUEST_FIELDS, broken_length_rule, paged_phase
 from opperf_ml.tiling.attention import divide_latent, visible_pairs
 from opperf_ml.tiling.rounding import cdiv, round_up
 
@@ -36,36 +36,38 @@ class Terms(NamedTuple):
     tasks_us: float
     query_output_us: float
     merge_us: float
+    spill_us: float
 
 
 class Features(NamedTuple):
+    cache_over_l2: float
     batch: float
     q_len: float
     kv_len: float
     heads: float
     width: float
-    cache_over_l2: float
     query_rows: float
     tasks: float
     kv_splits: float
     core_use: float
+    key_tile_fill: float
 
 
-@register_jitable
+@jitable
 def _bytes(s: Mla) -> tuple[float, float]:
     """The cache, read once because values are a slice of the keys; and queries plus output."""
     cache = s.batch * s.kv_len * (s.kv_lora_rank + s.rope_dim) * operand_bytes(s.dtype)
     return cache, s.batch * s.q_len * s.heads * (2 * s.kv_lora_rank + s.rope_dim) * result_bytes(s.dtype)
 
 
-@register_jitable
+@jitable
 def work(s: Mla) -> tuple[float, float]:
     cache, queries = _bytes(s)
     pairs = s.batch * s.heads * visible_pairs(s.q_len, s.kv_len, s.kv_len)
     return 2 * pairs * (2 * s.kv_lora_rank + s.rope_dim), cache + queries
 
 
-@register_jitable
+@jitable
 def describe(s: Mla, chip: Chip) -> tuple[Terms, Features]:
     rate = matrix_rate(chip, s.dtype)
     cache, queries = _bytes(s)
@@ -81,6 +83,7 @@ def describe(s: Mla, chip: Chip) -> tuple[Terms, Features]:
         tasks_us=split.waves * _STEP_CYCLES / chip.clock_mhz,
         query_output_us=queries / chip.memory_rate,
         merge_us=(split.kv_splits > 1) * (1 + 2 * queries * split.kv_splits / chip.memory_rate),
+        spill_us=cache / chip.memory_rate,
     )
     features = Features(
         batch=s.batch,
@@ -93,6 +96,7 @@ def describe(s: Mla, chip: Chip) -> tuple[Terms, Features]:
         tasks=split.tasks,
         kv_splits=split.kv_splits,
         core_use=split.tasks * split.kv_splits / (split.waves * chip.cores),
+        key_tile_fill=1 + s.kv_len / round_up(s.kv_len, 64),
     )
     return terms, features
 
@@ -126,6 +130,7 @@ FAMILY = Family(
         "tasks_us": Weight(0, 1),
         "query_output_us": Weight(0),
         "merge_us": Weight(0, 1),
+        "spill_us": Weight(0, past_cliff=True),
     },
     features=Features._fields,
     grid=_grid,
@@ -135,7 +140,8 @@ FAMILY = Family(
     rules=(LENGTH_RULE,),
     broken_rule=broken_length_rule,
     variants=PHASES,
-    variant=phase,
+    variant=paged_phase,
+    streams_cold=True,
     presets=deepseek.presets(),
     stages=_stages,
     tiling=_tiling,

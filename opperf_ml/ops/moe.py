@@ -4,11 +4,11 @@ import math
 from typing import NamedTuple
 
 import numpy as np
-from numba.extending import register_jitable
 
 from opperf_ml.dtypes import operand_bytes, result_bytes
 from opperf_ml.fields import DTYPE, Size, sizes
 from opperf_ml.hardware.profile import Chip, matrix_rate
+from opperf_ml.jit import jitable
 from opperf_ml.ops import axes
 from opperf_ml.ops.family import Family, Rule, Weight
 from opperf_ml.tiling.rounding import alignment, cdiv, round_up
@@ -40,6 +40,7 @@ class Terms(NamedTuple):
 
 
 class Features(NamedTuple):
+    weights_over_l2: float
     tokens: float
     hidden: float
     intermediate: float
@@ -50,23 +51,23 @@ class Features(NamedTuple):
     rows_per_expert: float
     tokens_per_local_expert: float
     routed_rows: float
-    weights_over_l2: float
     waves: float
     intermediate_alignment: float
+    routing_scatter: float
 
 
-@register_jitable
+@jitable
 def broken_rule(s: Moe) -> int:
     return 0 if s.topk > s.experts else 1 if s.ep > s.experts else -1
 
 
-@register_jitable
+@jitable
 def _active_experts(s: Moe) -> float:
     """Local experts that get at least one token, when routing is uniform."""
     return s.experts / s.ep * (1 - (1 - s.topk / s.experts) ** s.tokens)
 
 
-@register_jitable
+@jitable
 def _tiles_per_expert(mean_rows: float) -> float:
     """Expected row tiles: row counts scatter about their mean, which rounds off each step of the staircase."""
     nearest = max(np.rint(mean_rows / _TILE_ROWS), 1.0)
@@ -74,7 +75,7 @@ def _tiles_per_expert(mean_rows: float) -> float:
     return nearest + 0.5 + 0.5 * math.tanh((mean_rows - nearest * _TILE_ROWS) / deviation)
 
 
-@register_jitable
+@jitable
 def work(s: Moe) -> tuple[float, float]:
     expert = 3 * s.hidden * s.intermediate
     rows = s.tokens * s.topk / s.ep
@@ -82,7 +83,7 @@ def work(s: Moe) -> tuple[float, float]:
     return 2 * rows * expert, moved
 
 
-@register_jitable
+@jitable
 def describe(s: Moe, chip: Chip) -> tuple[Terms, Features]:
     rate = matrix_rate(chip, s.dtype)
     routed = s.tokens * s.topk
@@ -95,6 +96,7 @@ def describe(s: Moe, chip: Chip) -> tuple[Terms, Features]:
     row_us = result_bytes(s.dtype) / chip.memory_rate
     up_waves = cdiv(row_tiles * cdiv(2 * s.intermediate, _TILE_COLUMNS), chip.cores)
     down_waves = cdiv(row_tiles * cdiv(s.hidden, _TILE_COLUMNS), chip.cores)
+    idle_share = max(1 - active * s.ep / s.experts, 0.0)
     terms = Terms(
         cube_us=2 * min(row_tiles * _TILE_ROWS, active * (2 * rows_each + 16)) * padded_expert / rate,
         weights_us=active * expert_bytes / chip.memory_rate,
@@ -120,6 +122,7 @@ def describe(s: Moe, chip: Chip) -> tuple[Terms, Features]:
         weights_over_l2=active * expert_bytes / chip.l2_bytes,
         waves=up_waves + down_waves,
         intermediate_alignment=alignment(s.intermediate, 128),
+        routing_scatter=1 + 10 * math.sqrt(idle_share * (1 - 1 / (s.ep * s.tokens)) / active),
     )
     return terms, features
 
@@ -159,6 +162,8 @@ FAMILY = Family(
     sweep="tokens",
     sweep_values=axes.EXPERT_TOKENS[:-1],
     tokens=("tokens",),
+    noisy=("routing_scatter",),
+    streams_cold=True,
     rules=(Rule("topk", "at most experts ({experts})"), Rule("ep", "at most experts ({experts})")),
     broken_rule=broken_rule,
 )

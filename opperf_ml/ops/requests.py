@@ -2,21 +2,27 @@
 
 from typing import Any
 
-from numba.extending import register_jitable
-
 from opperf_ml.fields import sizes
+from opperf_ml.jit import jitable
 from opperf_ml.ops.family import Rule
 
 REQUEST_FIELDS = sizes("batch", "q_len", "kv_len", "heads")
 LENGTH_RULE = Rule("kv_len", "at least q_len ({q_len}), because it includes the new tokens")
+_MOST_DRAFT_TOKENS = 8
 PHASES = ("decode", "prefill")
 
 
-@register_jitable
+@jitable
 def broken_length_rule(s: Any) -> int:
     return 0 if s.kv_len < s.q_len else -1
 
 
-@register_jitable
+@jitable
 def phase(s: Any) -> int:
     return 0 if s.q_len == 1 else 1
+
+
+@jitable
+def paged_phase(s: Any) -> int:
+    """Dense kernels verify a few draft tokens the way they decode one: by streaming the cache."""
+    return 0 if s.q_len == 1 or s.q_len <= _MOST_DRAFT_TOKENS < s.kv_len - s.q_len else 1

@@ -3,11 +3,11 @@
 from typing import NamedTuple
 
 import numpy as np
-from numba.extending import register_jitable
 
 from opperf_ml.dtypes import operand_bytes, result_bytes
 from opperf_ml.fields import DTYPE, Choice, Shape, Size
 from opperf_ml.hardware.profile import Chip, Hardware, matrix_rate
+from opperf_ml.jit import jitable
 from opperf_ml.ops import axes, deepseek, indexer
 from opperf_ml.ops.family import Family, Rule, Stage, Weight
 from opperf_ml.ops.requests import LENGTH_RULE, REQUEST_FIELDS, phase
@@ -60,6 +60,7 @@ class Terms(NamedTuple):
 
 
 class Features(NamedTuple):
+    cache_over_l2: float
     batch: float
     q_len: float
     kv_len: float
@@ -68,11 +69,10 @@ class Features(NamedTuple):
     keys_seen: float
     topk_fill: float
     past_topk: float
-    cache_over_l2: float
     core_use: float
 
 
-@register_jitable
+@jitable
 def broken_rule(s: SparseAttention) -> int:
     if s.kv_len < s.q_len:
         return 0
@@ -81,23 +81,23 @@ def broken_rule(s: SparseAttention) -> int:
     return -1
 
 
-@register_jitable
+@jitable
 def variant(s: SparseAttention) -> int:
     return 2 * int(s.kind) + phase(s)
 
 
-@register_jitable
+@jitable
 def _slots(s: SparseAttention) -> float:
     """Keys that one query may select."""
     return s.topk * s.select_block if s.kind == _NSA else s.topk
 
 
-@register_jitable
+@jitable
 def _compressed_length(s: SparseAttention, length: float) -> float:
     return max(round_down((length - s.compress_block) / s.compress_stride, 1) + 1, 0.0)
 
 
-@register_jitable
+@jitable
 def _branches(s: SparseAttention) -> Branches:
     selected = visible_pairs(s.q_len, s.kv_len, _slots(s))
     if s.kind != _NSA:
@@ -109,7 +109,7 @@ def _branches(s: SparseAttention) -> Branches:
     )
 
 
-@register_jitable
+@jitable
 def work(s: SparseAttention) -> tuple[float, float]:
     b = _branches(s)
     keys = min(b.selected, s.kv_len) + b.compressed_keys + b.window_keys
@@ -117,7 +117,7 @@ def work(s: SparseAttention) -> tuple[float, float]:
     return 2 * s.batch * s.heads * (b.selected + b.compressed + b.window) * _PAIR_WIDTH, s.batch * moved
 
 
-@register_jitable
+@jitable
 def describe(s: SparseAttention, chip: Chip) -> tuple[Terms, Features]:
     b = _branches(s)
     rate = matrix_rate(chip, s.dtype)
@@ -136,7 +136,7 @@ def describe(s: SparseAttention, chip: Chip) -> tuple[Terms, Features]:
         slots_us=us_per_key * _slots(s),  # Some kernels walk every slot, filled or not.
         tasks_us=waves * _TASK_CYCLES / chip.clock_mhz,
         query_output_us=tokens * s.heads * _PAIR_WIDTH * result_bytes(s.dtype) / chip.memory_rate,
-        spill_us=gather_us * max(1 - chip.l2_bytes / cache, 0.0),
+        spill_us=gather_us,
         selection_us=4 * s.batch * s.heads * b.compressed / chip.memory_rate,
     )
     features = Features(
@@ -213,7 +213,7 @@ FAMILY = Family(
         "slots_us": Weight(0),
         "tasks_us": Weight(0, 1),
         "query_output_us": Weight(0),
-        "spill_us": Weight(1, limit="memory"),
+        "spill_us": Weight(1, limit="memory", past_cliff=True),
         "selection_us": Weight(0, 1),
     },
     features=Features._fields,

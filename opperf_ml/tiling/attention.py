@@ -2,9 +2,8 @@
 
 from typing import NamedTuple
 
-from numba.extending import register_jitable
-
 from opperf_ml.hardware.profile import ASCEND, Chip
+from opperf_ml.jit import jitable
 from opperf_ml.tiling.rounding import cdiv, round_down, round_up
 
 QUERY_BLOCK = 128.0
@@ -20,7 +19,7 @@ class Division(NamedTuple):
     key_step: float
 
 
-@register_jitable
+@jitable
 def visible_pairs(q_len: float, kv_len: float, reach: float) -> float:
     """Query-key pairs under a causal mask, when a query sees at most `reach` keys."""
     cached = kv_len - q_len
@@ -28,7 +27,7 @@ def visible_pairs(q_len: float, kv_len: float, reach: float) -> float:
     return growing * cached + growing * (growing + 1) / 2 + (q_len - growing) * reach
 
 
-@register_jitable
+@jitable
 def divide_attention(chip: Chip, batch: float, q_len: float, kv_len: float, heads: float, kv_heads: float) -> Division:
     group = heads / kv_heads
     units = batch * kv_heads
@@ -42,6 +41,9 @@ def divide_attention(chip: Chip, batch: float, q_len: float, kv_len: float, head
         long = units <= 0.8 * chip.cores and kv_len >= key_step * chip.cores
         if q_len <= 16 and group * q_len <= QUERY_BLOCK and (few or long):
             splits = min(chip.cores / units, cdiv(kv_len, key_step))
+        if q_len * group == 1:  # One row gives the cube nothing to do: the vector cores share the keys evenly.
+            splits = max(min(chip.cores / units, cdiv(kv_len, key_step)), 1.0)
+            return Division(rows, tasks, splits, max(tasks * splits / chip.cores, 1.0), key_step)
     else:  # FlashAttention packs a group's heads into the query block, and splits the keys while cores idle.
         key_step = GPU_KEY_STEP
         tasks = units * cdiv(group * q_len, QUERY_BLOCK)
@@ -51,7 +53,7 @@ def divide_attention(chip: Chip, batch: float, q_len: float, kv_len: float, head
     return Division(rows, tasks, splits, cdiv(tasks * splits - 1e-6, chip.cores), key_step)
 
 
-@register_jitable
+@jitable
 def divide_latent(chip: Chip, batch: float, q_len: float, kv_len: float, heads: float) -> Division:
     """MLA deals out blocks of rows by keys in runs of equal price, so any row block may straddle cores."""
     block_rows, key_step = (256.0, ASCEND_KEY_STEP) if chip.vendor == ASCEND else (64.0, GPU_KEY_STEP)

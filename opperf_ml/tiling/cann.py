@@ -5,9 +5,8 @@ CANN's tuned-shape tables and its MatMulV2 tiler are closed, so this is a source
 
 from typing import NamedTuple
 
-from numba.extending import register_jitable
-
 from opperf_ml.hardware.profile import Chip
+from opperf_ml.jit import jitable
 from opperf_ml.tiling.plan import Plan, Product, make_plan
 from opperf_ml.tiling.rounding import cdiv, round_down, round_up
 
@@ -25,14 +24,14 @@ class Buffering(NamedTuple):
     split_k_in_core: bool
 
 
-@register_jitable
+@jitable
 def _needs_conversion(contiguous: float, element_bytes: float) -> bool:
     row_bytes = int(contiguous * element_bytes)
     exempt = row_bytes % 32 == 0 and (row_bytes < 256 or row_bytes == 384)
     return element_bytes < 4 and (contiguous > 65535 or not (row_bytes % 256 == 0 or exempt))
 
 
-@register_jitable
+@jitable
 def converted_bytes(p: Product) -> float:
     """The alignment cliff: an ND operand whose rows are not multiples of 256 bytes is first rewritten as NZ."""
     a = p.m if _needs_conversion(p.m if p.trans_a else p.k, p.element_bytes) else 0.0
@@ -40,7 +39,7 @@ def converted_bytes(p: Product) -> float:
     return p.batch * (a + b) * p.k * p.element_bytes
 
 
-@register_jitable
+@jitable
 def _large_tile(p: Product, chip: Chip) -> tuple[float, float]:
     if chip.l0c_bytes >= 262144:
         return 256.0, 256.0
@@ -54,7 +53,7 @@ def _large_tile(p: Product, chip: Chip) -> tuple[float, float]:
     return (256.0, 128.0) if tall else (128.0, 256.0)
 
 
-@register_jitable
+@jitable
 def _small_tile(p: Product, chip: Chip) -> tuple[float, float]:
     """Shrink each allowed tile until the cores are busy, and take the one that loads least."""
     best, least = (16.0, 16.0), 1e300
@@ -69,7 +68,7 @@ def _small_tile(p: Product, chip: Chip) -> tuple[float, float]:
     return best
 
 
-@register_jitable
+@jitable
 def _split_k_cores(p: Product, chip: Chip) -> float:
     few_tiles = p.batch * cdiv(p.m, 128) * cdiv(p.n, 128) < round_down(chip.cores / 2, 1)
     deep = p.k >= _SPLIT_K_DEPTH * chip.cores and (p.trans_a or not p.trans_b)
@@ -79,7 +78,7 @@ def _split_k_cores(p: Product, chip: Chip) -> float:
     return 1.0
 
 
-@register_jitable
+@jitable
 def cann_plan(p: Product, chip: Chip) -> Plan:
     tile_m, tile_n = _large_tile(p, chip)
     split_k = _split_k_cores(p, chip)
@@ -95,7 +94,7 @@ def cann_plan(p: Product, chip: Chip) -> Plan:
     return make_plan(p, chip.cores, tile_m, tile_n, tile_k, split_k)
 
 
-@register_jitable
+@jitable
 def cann_buffering(p: Product, chip: Chip, plan: Plan) -> Buffering:
     """Each operand gets half of L1, double buffered."""
     slice_bytes = plan.tile_k * p.element_bytes

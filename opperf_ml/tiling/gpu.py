@@ -2,10 +2,9 @@
 
 from typing import NamedTuple
 
-from numba.extending import register_jitable
-
 from opperf_ml.errors import UsageError
 from opperf_ml.hardware.profile import Chip
+from opperf_ml.jit import jitable
 from opperf_ml.tiling.plan import Plan, Product, make_plan
 from opperf_ml.tiling.rounding import cdiv, round_down
 
@@ -21,7 +20,7 @@ class Tile(NamedTuple):
     lds_bytes: int
 
 
-@register_jitable
+@jitable
 def lds_bytes(m: float, n: float, k: float, element_bytes: float) -> float:
     return element_bytes * k * (m + n)
 
@@ -40,7 +39,7 @@ def enumerate_tiles(instruction: tuple[int, int, int], element_bytes: int, lds: 
     ]
 
 
-@register_jitable
+@jitable
 def gpu_plan(p: Product, chip: Chip, flops_per_us: float) -> Plan:
     """Of the power-of-two tiles that fit the LDS twice over, the one whose waves end first."""
     tile_k = _K_STEP_BYTES / p.element_bytes

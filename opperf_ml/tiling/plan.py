@@ -2,8 +2,7 @@
 
 from typing import NamedTuple
 
-from numba.extending import register_jitable
-
+from opperf_ml.jit import jitable
 from opperf_ml.tiling.rounding import cdiv
 
 
@@ -30,7 +29,7 @@ class Plan(NamedTuple):
     waves: float
 
 
-@register_jitable
+@jitable
 def make_plan(p: Product, cores: float, tile_m: float, tile_n: float, tile_k: float, split_k: float) -> Plan:
     tasks = p.batch * cdiv(p.m, tile_m) * cdiv(p.n, tile_n) * split_k
     return Plan(tile_m, tile_n, tile_k, split_k, tasks, cdiv(tasks, cores))

@@ -3,7 +3,8 @@
 from typing import NamedTuple
 
 import numpy as np
-from numba.extending import register_jitable
+
+from opperf_ml.jit import jitable
 
 _U32 = 0xFFFFFFFF
 _L1_BUDGET_BYTES = 262144
@@ -25,18 +26,18 @@ class PpProblem(NamedTuple):
     l0c_bytes: int
 
 
-@register_jitable
+@jitable
 def _cdiv(size: int, step: int) -> int:
     return (size + step - 1) // step
 
 
-@register_jitable
+@jitable
 def _inner_limit(size: int) -> int:
     """The reference rounds to 16 * 2^ceil(ln(blocks)), with the natural logarithm: these are its steps."""
     return 16 if size <= 16 else 32 if size <= 32 else 64 if size <= 112 else 128 if size <= 320 else 256
 
 
-@register_jitable
+@jitable
 def _tile_cost(p: PpProblem, m0: int, n0: int) -> np.float32:
     columns = _cdiv(p.n, n0)
     active = min((p.batch * _cdiv(p.m, m0) * columns) & _U32, p.cores)
@@ -46,7 +47,7 @@ def _tile_cost(p: PpProblem, m0: int, n0: int) -> np.float32:
     return np.float32(1 / (alpha * n0)) + np.float32(1 / (beta * m0))
 
 
-@register_jitable
+@jitable
 def _base_tile(p: PpProblem) -> tuple[int, int]:
     widest = 512 if p.int8 else 256
     m_is_outer = p.m >= p.n
@@ -74,7 +75,7 @@ def _base_tile(p: PpProblem) -> tuple[int, int]:
     return best
 
 
-@register_jitable
+@jitable
 def _rebalance_single_row(p: PpProblem, n0: int) -> tuple[int, int]:
     m0 = _cdiv(p.m, 16) * 16
     widest = p.l0c_bytes // (4 * m0)
@@ -85,7 +86,7 @@ def _rebalance_single_row(p: PpProblem, n0: int) -> tuple[int, int]:
     return m0, width if 4 * m0 * width < p.l0c_bytes and m0 + width < 512 else n0
 
 
-@register_jitable
+@jitable
 def _k_depth(p: PpProblem, m0: int, n0: int) -> int:
     sides = m0 + n0
     if p.int8 and (p.trans_a or not p.trans_b):
@@ -97,7 +98,7 @@ def _k_depth(p: PpProblem, m0: int, n0: int) -> int:
     return k0 & -512 if k0 > 512 else k0
 
 
-@register_jitable
+@jitable
 def pp_tile(p: PpProblem) -> tuple[int, int, int]:
     """(m0, n0, k0)."""
     m0, n0 = _base_tile(p)

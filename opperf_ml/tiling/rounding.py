@@ -1,25 +1,26 @@
 """Rounding for sizes held as floats, which cannot overflow however large their products grow."""
 
 import numpy as np
-from numba.extending import register_jitable
+
+from opperf_ml.jit import jitable
 
 
-@register_jitable
+@jitable
 def cdiv(size: float, step: float) -> float:
     return np.ceil(size / step)
 
 
-@register_jitable
+@jitable
 def round_up(size: float, step: float) -> float:
     return np.ceil(size / step) * step
 
 
-@register_jitable
+@jitable
 def round_down(size: float, step: float) -> float:
     return np.floor(size / step) * step
 
 
-@register_jitable
+@jitable
 def alignment(size: float, most: int) -> float:
     """The largest power of two, up to `most`, that divides `size`."""
     whole = int(size) | most

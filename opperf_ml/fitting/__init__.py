@@ -1,0 +1,1 @@
+"""Fitting the parts of a model. Needs SciPy; the trees need XGBoost."""

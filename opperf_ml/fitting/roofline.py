@@ -1,0 +1,115 @@
+"""Fit the roofline's positive coefficients to log latency, with a robust loss and a weak prior."""
+
+import numpy as np
+from scipy.optimize import least_squares
+
+from opperf_ml.features import Description
+from opperf_ml.model.roofline import HOST_POWER, Roofline
+
+NOISE = 0.04  # Log errors beyond this count linearly.
+UNEXPECTED_WEIGHT = 0.02  # Prior for a term that is not expected to matter.
+PRIOR = 1.0
+_MOST_ROWS = 2000
+_STEEPEST = 16.0
+# Parameters are logarithms: the overlapped weights, the serial weights, then these.
+_FLOOR, _LAUNCH, _HOST, _POWER, _CLIFF, _STEEPNESS = range(-6, 0)
+_PRIOR_WIDTHS = (2.0, 2.0, 2.0, 0.7, 1.5, 0.5)
+
+
+def fit_roofline(
+    shapes: Description, latency_us: np.ndarray, prior: Roofline, *, starts: int = 6, firmness: float = 1.0
+) -> Roofline:
+    """`firmness` scales the prior: above 1 for a prior that was itself fitted to measurements."""
+    rng = np.random.default_rng(0)
+    rows = rng.permutation(len(shapes))[:_MOST_ROWS]
+    problem = _Problem(shapes[rows], np.log(latency_us[rows]), prior, firmness)
+    fits = [
+        least_squares(
+            problem.residuals,
+            problem.guess(start, rng),
+            problem.jacobian,
+            max_nfev=50,
+            ftol=1e-4,
+            x_scale=1.0,
+            method="lm",
+        )
+        for start in range(starts)
+    ]
+    return problem.roofline(min(fits, key=lambda fit: fit.cost).x)
+
+
+class _Problem:
+    def __init__(self, shapes: Description, log_us: np.ndarray, prior: Roofline, firmness: float) -> None:
+        self.shapes, self.log_us, self.gated = shapes, log_us, prior.gated
+        weights = np.concatenate([prior.overlapped, prior.serial])
+        expected = weights > 0
+        scalars = [
+            prior.floor_us,
+            prior.launch_us,
+            prior.host_us,
+            prior.power - 1,
+            np.exp(prior.cliff),
+            prior.steepness,
+        ]
+        self.centre = np.log([*np.where(expected, weights, UNEXPECTED_WEIGHT), *scalars])
+        self.stiffness = PRIOR * firmness / np.array([*np.where(expected, 1.0, 2.0), *_PRIOR_WIDTHS])
+        # A chip may be far from its profile, or have none: move the prior to the data's level first.
+        by_size = (log_us - np.log(self.roofline(self.centre).time_us(shapes)))[np.argsort(log_us)]
+        third = -(-len(by_size) // 3)
+        self.centre[:_FLOOR] += np.median(by_size[-third:])
+        self.centre[_FLOOR:_POWER] += np.median(by_size[:third])
+
+    def guess(self, start: int, rng: np.random.Generator) -> np.ndarray:
+        """The prior, then starts that try a host floor and cliffs at other places: the loss has several minima."""
+        logs = self.centre.copy()
+        if start:
+            logs[:_FLOOR] += rng.normal(0, 0.5, len(logs[:_FLOOR]))
+            logs[:_FLOOR] += np.tile(self.gated, 2) * 2
+            logs[_CLIFF] += (0.0, -2.0, -1.0)[start % 3]
+        if start % 2:
+            logs[_HOST] = np.quantile(self.log_us, 0.1)
+            logs[_FLOOR:_HOST] -= 0.5
+        return logs
+
+    def roofline(self, logs: np.ndarray) -> Roofline:
+        logs = np.clip(logs, -25, 25)
+        values = np.exp(logs)
+        overlapped, serial = np.split(values[:_FLOOR], 2)
+        floor_us, launch_us, host_us, power, _, steepness = map(float, values[_FLOOR:])
+        power, steepness = min(1 + power, _STEEPEST), min(steepness, _STEEPEST)
+        return Roofline(
+            overlapped, serial, self.gated, floor_us, launch_us, host_us, power, float(logs[_CLIFF]), steepness
+        )
+
+    def residuals(self, logs: np.ndarray) -> np.ndarray:
+        error = (np.log(self.roofline(logs).time_us(self.shapes)) - self.log_us) / NOISE
+        soft_l1 = error * np.sqrt(2 / (1 + np.sqrt(1 + error**2)))
+        return np.concatenate([soft_l1, (logs - self.centre) * self.stiffness])
+
+    def jacobian(self, logs: np.ndarray) -> np.ndarray:
+        roof = self.roofline(logs)
+        terms = roof.active_terms(self.shapes)
+        scaled = np.column_stack([terms * roof.overlapped, np.full(len(terms), roof.floor_us)])
+        largest = scaled.max(axis=1)
+        powers = (scaled / largest[:, None]) ** roof.power
+        total = powers.sum(axis=1)
+        norm, shares = largest * total ** (1 / roof.power), powers / total[:, None]
+        overlapped, serial = norm[:, None] * shares, terms * roof.serial
+        entropy = -(shares * np.log(np.maximum(shares, 1e-300))).sum(axis=1)
+        by_gate = ((overlapped[:, :-1] + serial) @ roof.gated) * (1 - roof.gate(self.shapes)) * roof.steepness
+        device_us = roof.launch_us + norm + serial.sum(axis=1)
+        host_excess = (roof.host_us / device_us) ** HOST_POWER
+
+        slopes = np.empty((len(terms), len(logs)))  # Of the device time at first.
+        slopes[:, :_FLOOR] = np.hstack([overlapped[:, :-1], serial])
+        slopes[:, _FLOOR] = overlapped[:, -1]
+        slopes[:, _LAUNCH] = roof.launch_us
+        slopes[:, _HOST] = host_excess * device_us
+        slopes[:, _POWER] = -norm * entropy * (roof.power - 1) / roof.power**2 * (roof.power < _STEEPEST)
+        slopes[:, _CLIFF] = -by_gate
+        slopes[:, _STEEPNESS] = by_gate * (self.shapes.features[:, 0] - roof.cliff) * (roof.steepness < _STEEPEST)
+        error = (np.log(device_us) + np.log1p(host_excess) / HOST_POWER - self.log_us) / NOISE
+        root = np.sqrt(1 + error**2)
+        softening = np.sqrt((1 + root) / 2) / root
+        slopes *= (softening / (NOISE * device_us * (1 + host_excess)))[:, None]
+        return np.vstack([slopes, np.diag(self.stiffness)])

@@ -1,0 +1,39 @@
+"""How far off an answer may be: a scale that depends on the shape, and conformal quantiles in units of it."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+LEVELS = np.linspace(0, 1, 201)
+LOW_LEVEL, HIGH_LEVEL = 0.05, 0.95
+NEAR = 0.004  # Added to the distance to the nearest centre, so that measured shapes do not get zero width.
+# Outside the measured range nothing can be calibrated. These are added to the scale, a mean absolute log error.
+SCALE_PER_LOG_OUTSIDE = 0.035
+UNSEEN_SETTING_DISTANCE = 3.0  # What a flag or option that was never measured counts as.
+
+
+def laplace_quantiles() -> np.ndarray:
+    levels = np.clip(LEVELS, 0.0005, 0.9995)
+    return -np.sign(levels - 0.5) * np.log(1 - 2 * np.abs(levels - 0.5))
+
+
+@dataclass(frozen=True)
+class Calibration:
+    """log scale = clip(level + slopes . inputs, least, most) + thinness * log(NEAR + distance to the nearest centre)"""
+
+    slopes: np.ndarray  # [inputs]
+    level: float
+    least: float
+    most: float
+    thinness: float
+    quantiles: np.ndarray  # Of log(measured / predicted) / scale, at LEVELS.
+
+    @classmethod
+    def assumed(cls, inputs: int, scale: float) -> "Calibration":
+        """For answers with no errors to learn from."""
+        level = float(np.log(scale))
+        return cls(np.zeros(inputs), level, level, level, 0.0, laplace_quantiles())
+
+    def scale(self, inputs: np.ndarray, nearest: np.ndarray) -> np.ndarray:
+        by_shape = np.clip(self.level + inputs @ self.slopes, self.least, self.most)
+        return np.exp(by_shape + self.thinness * np.log(NEAR + nearest))

@@ -1,0 +1,79 @@
+"""The roofline.
+
+    device = launch + p-norm(floor, work that overlaps) + work that does not
+    time   = soft maximum(device, host floor)
+
+Terms marked `past_cliff` count only once the family's first feature (a working set over the cache size, say)
+passes a fitted threshold.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from opperf_ml.features import Description
+from opperf_ml.hardware import Hardware
+from opperf_ml.jit import jitable
+from opperf_ml.ops import Family
+
+DERIVED_FEATURES = ("roofline", "compute_share", "memory_share", "past_cliff", "fixed_share")
+HOST_POWER = 8  # The engine takes this root as three square roots.
+
+
+@jitable
+def cliff_gate(position: np.ndarray, cliff: float, steepness: float) -> np.ndarray:
+    return 1 / (1 + np.exp(np.minimum(steepness * (cliff - position), 50.0)))
+
+
+@dataclass(frozen=True)
+class Roofline:
+    overlapped: np.ndarray  # [terms]
+    serial: np.ndarray  # [terms]
+    gated: np.ndarray  # [terms], 1 for those that count only past the cliff
+    floor_us: float
+    launch_us: float
+    host_us: float
+    power: float
+    cliff: float  # In the first feature's logarithm.
+    steepness: float
+
+    @classmethod
+    def analytical(cls, family: Family, hardware: Hardware, regime: str = "") -> "Roofline":
+        """From the profile's default efficiencies alone."""
+        memory = family.efficiencies.get(hardware.vendor, {}).get(regime.rpartition("-")[0], hardware.memory_efficiency)
+        efficiency = {"": 1.0, "compute": hardware.compute_efficiency, "memory": memory}
+        weights = family.weights.values()
+        launch_us = hardware.vector_launch_us if family.on_vector_units else hardware.launch_us
+        return cls(
+            overlapped=np.array([each.overlapped / efficiency[each.limit] for each in weights]),
+            serial=np.array([each.serial / efficiency[each.limit] for each in weights]),
+            gated=np.array([float(each.past_cliff) for each in weights]),
+            floor_us=launch_us / 4,
+            launch_us=launch_us,
+            host_us=launch_us / 2,
+            power=4.0,
+            cliff=0.0,
+            steepness=4.0,
+        )
+
+    def gate(self, shapes: Description) -> np.ndarray:
+        return cliff_gate(shapes.features[:, 0].astype(np.float64), self.cliff, self.steepness)
+
+    def active_terms(self, shapes: Description) -> np.ndarray:
+        return shapes.terms * (1 - self.gated + self.gated * self.gate(shapes)[:, None])
+
+    def time_us(self, shapes: Description) -> np.ndarray:
+        terms = self.active_terms(shapes)
+        scaled = np.column_stack([terms * self.overlapped, np.full(len(terms), self.floor_us)])
+        largest = scaled.max(axis=1)
+        norm = largest * ((scaled / largest[:, None]) ** self.power).sum(axis=1) ** (1 / self.power)
+        device_us = self.launch_us + norm + terms @ self.serial
+        return device_us * (1 + (self.host_us / device_us) ** HOST_POWER) ** (1 / HOST_POWER)
+
+    def inputs(self, shapes: Description) -> np.ndarray:
+        """What the corrections see: the features, then DERIVED_FEATURES."""
+        time_us = self.time_us(shapes)
+        shares = shapes.terms[:, :2] / time_us[:, None]
+        fixed_share = max(self.launch_us + self.floor_us, self.host_us) / time_us
+        derived = [np.log(time_us), shares, self.gate(shapes), fixed_share]
+        return np.column_stack([shapes.features, *derived]).astype(np.float32)

@@ -1,0 +1,201 @@
+"""Model bundles to answers."""
+
+import os
+import sys
+import threading
+import warnings
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from opperf_ml.errors import UnmeasuredError, UnmeasuredWarning, UsageError
+from opperf_ml.home import Home
+from opperf_ml.ops import FAMILIES, get_family
+from opperf_ml.serving import calls
+from opperf_ml.serving.binding import Binding
+from opperf_ml.serving.catalogue import Catalogue
+from opperf_ml.serving.layout import SOURCES, TRANSFERRED
+from opperf_ml.serving.served import ServedFamily
+
+GivenShape = Mapping[str, Any] | Sequence[Any] | str
+PathOrName = str | os.PathLike[str]
+
+_warned: set[tuple[str, str]] = set()
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """`low_us` to `high_us` is a 90% interval. `source` is model, extrapolated, transferred or analytical."""
+
+    predicted_us: float
+    low_us: float
+    high_us: float
+    source: str
+
+
+@dataclass(frozen=True)
+class Estimates:
+    """The fields of `Estimate`, as arrays."""
+
+    predicted_us: np.ndarray
+    low_us: np.ndarray
+    high_us: np.ndarray
+    source: np.ndarray
+
+
+class Predictor:
+    """Latency on one chip. Loading does all the compiling, and any thread may then call it."""
+
+    def __init__(
+        self, hardware: PathOrName | None = None, *, home: PathOrName | None = None, strict: bool = False
+    ) -> None:
+        """`hardware` is a name or a profile's path. With `strict`, transferred and analytical answers raise."""
+        self._home, self._strict = Home.find(home), strict
+        catalogue = Catalogue(self._home)
+        self._profile = catalogue.hardware(hardware)
+        self._given = hardware or self._profile.name
+        self._predict_one = calls.compiled().predict_one
+        self._bindings: weakref.WeakSet[Binding] = weakref.WeakSet()
+        self._binding_lock = threading.Lock()
+        self._served = self._load(catalogue)
+
+    @property
+    def hardware(self) -> str:
+        return self._profile.name
+
+    @property
+    def strict(self) -> bool:
+        return self._strict
+
+    def predict(self, op: str, shape: GivenShape, *, quantile: float | None = None) -> float:
+        """Microseconds. `shape` is a tuple of the required fields, or a dict of fields."""
+        try:
+            served = self._served[op]
+        except (KeyError, TypeError):
+            served = self._family(op)
+        level = 0.0 if quantile is None else checked_quantile(quantile)
+        try:
+            time_us = self._predict_one(served.address, level, served.codes(shape))
+        except OverflowError:
+            time_us = np.nan
+        if time_us > 0:
+            return time_us
+        if not time_us < 0:
+            served.checked_codes(shape)  # Raises, naming the field.
+        if self._strict or (served.family.name, self._profile.name) not in _warned:
+            self._notice(served, int(served.estimate_codes(np.array([served.codes(shape)]))[0, calls.SOURCE]))
+        return -time_us
+
+    def estimate(self, op: str, shape: GivenShape) -> Estimate:
+        served = self._family(op)
+        row = served.estimate_codes(np.array([served.checked_codes(shape)]))[0].tolist()
+        source = int(row[calls.SOURCE])
+        if self._strict:
+            self._notice(served, source)
+        return Estimate(row[calls.TIME], row[calls.LOW], row[calls.HIGH], SOURCES[source])
+
+    def predict_many(self, op: str, shapes: Any, *, quantile: float | None = None, threads: int = 1) -> np.ndarray:
+        """`shapes` is a DataFrame, or a dict whose values are arrays or single values."""
+        served = self._family(op)
+        if quantile is None:
+            times, source = served.predict_columns(shapes, _checked_threads(threads))
+        else:
+            rows = served.estimate_columns(shapes, checked_quantile(quantile), _checked_threads(threads))
+            times, source = rows[:, calls.TIME].copy(), int(rows[:, calls.SOURCE].max(initial=0))
+        self._notice(served, source)
+        return times
+
+    def estimate_many(self, op: str, shapes: Any, *, threads: int = 1) -> Estimates:
+        served = self._family(op)
+        rows = served.estimate_columns(shapes, 0.0, _checked_threads(threads))
+        sources = rows[:, calls.SOURCE].astype(np.intp)
+        if self._strict:
+            self._notice(served, int(sources.max(initial=0)))
+        names = np.array(SOURCES, dtype=object)[sources]
+        return Estimates(rows[:, calls.TIME], rows[:, calls.LOW], rows[:, calls.HIGH], names)
+
+    def bind(self, op: str, *, quantile: float | None = None, **fixed: Any) -> Callable[..., float]:
+        """A function of the required fields that are left, in their order. Binding takes up to 50 ms."""
+        if quantile is not None:
+            checked_quantile(quantile)
+        with self._binding_lock:
+            binding = Binding(self, self._family(op), fixed, quantile)
+            self._bindings.add(binding)
+        return binding.function()
+
+    def reload(self) -> None:
+        """Take up retrained models, in bound functions too. If this fails, the loaded ones stay."""
+        catalogue = Catalogue(self._home)
+        self._profile = catalogue.hardware(self._given)
+        served = self._load(catalogue)
+        with self._binding_lock:
+            self._served = served  # One assignment: a call in another thread sees the old models or the new.
+            for binding in list(self._bindings):
+                binding.tabulate(served[binding.op])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy loads the models afresh: addresses mean nothing in another process."""
+        return partial(Predictor, home=self._home.root, strict=self._strict), (self._given,)
+
+    def __repr__(self) -> str:
+        return f"Predictor({self.hardware!r})"
+
+    def _load(self, catalogue: Catalogue) -> dict[str, ServedFamily]:
+        profile = self._profile
+        return {op: ServedFamily(each, profile, catalogue.answerers(each, profile)) for op, each in FAMILIES.items()}
+
+    def _family(self, op: str) -> ServedFamily:
+        return self._served[get_family(op).name]
+
+    def _notice(self, served: ServedFamily, source: int) -> None:
+        notice_unmeasured(served.family.name, self.hardware, source, self._strict)
+
+
+def notice_unmeasured(op: str, hardware: str, source: int, strict: bool) -> None:
+    """Warn, once for each op and chip, of an answer that no measurement on the chip stands behind."""
+    if source < TRANSFERRED or (not strict and (op, hardware) in _warned):
+        return
+    message = (
+        f"{op} on {hardware} is {SOURCES[source]}, not measured; `opperf-ml train --op {op}` on the chip fixes that"
+    )
+    if strict:
+        raise UnmeasuredError(message)
+    _warned.add((op, hardware))
+    level, frame = 1, sys._getframe()
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith("opperf_ml."):
+        level, frame = level + 1, frame.f_back
+    warnings.warn(message, UnmeasuredWarning, stacklevel=level)
+
+
+def checked_quantile(quantile: Any) -> float:
+    if not ((quantile.__class__ is float or isinstance(quantile, Real)) and 0 < quantile < 1):
+        raise UsageError(f"quantile is {quantile!r}; it must be above 0 and below 1, such as 0.9")
+    return float(quantile)
+
+
+def _checked_threads(threads: Any) -> int:
+    if not (isinstance(threads, int) and threads >= 1):
+        raise UsageError(f"threads is {threads!r}; it must be a whole number of at least 1")
+    return threads
+
+
+_predictors: dict[Any, Predictor] = {}
+
+
+def _shared(hardware: PathOrName | None) -> Predictor:
+    return _predictors.get(hardware) or _predictors.setdefault(hardware, Predictor(hardware))
+
+
+def predict(op: str, shape: GivenShape, *, hardware: PathOrName | None = None, quantile: float | None = None) -> float:
+    """Microseconds, from a `Predictor` that is loaded on the first call for each `hardware`."""
+    return (_predictors.get(hardware) or _shared(hardware)).predict(op, shape, quantile=quantile)
+
+
+def estimate(op: str, shape: GivenShape, *, hardware: PathOrName | None = None) -> Estimate:
+    """The prediction with its 90% interval and its source."""
+    return _shared(hardware).estimate(op, shape)

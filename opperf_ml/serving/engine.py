@@ -1,0 +1,155 @@
+"""One shape to one answer, compiled. It mirrors the NumPy code in `model/`, and a test holds the two together."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from opperf_ml.features import WORK_FIGURES
+from opperf_ml.jit import jitable
+from opperf_ml.model.calibration import LEVELS, NEAR, SCALE_PER_LOG_OUTSIDE, UNSEEN_SETTING_DISTANCE
+from opperf_ml.model.roofline import DERIVED_FEATURES, HOST_POWER, cliff_gate
+from opperf_ml.model.trees import DEPTH, LEAVES, SPLITS
+from opperf_ml.serving import layout
+from opperf_ml.serving.layout import MOST_INPUTS, MOST_TERMS, PackedFamily, PackedLayer, PackedRegime
+from opperf_ml.serving.pointers import call, doubles, floats, integers, load, stack_doubles
+from opperf_ml.serving.vectors import kernel_sum
+
+_DESCRIPTION_SIZE = WORK_FIGURES + layout.MOST_TERMS + layout.MOST_INPUTS
+_DERIVED = len(DERIVED_FEATURES)
+_STEPS = len(LEVELS) - 1
+_MOST_SCALE = 1.0
+
+
+def answer(packed: Any, codes: Any, exchange: Any) -> int:
+    """Fill the exchange area and return the shape's regime, or -1 if the shape is invalid."""
+    family = load(PackedFamily, packed, 0)
+    fields, allowed = int(family.fields), doubles(family.allowed_at, 0)
+    for index in range(fields):
+        if not (allowed[index] <= codes[index] <= allowed[fields + index] and codes[index] == np.floor(codes[index])):
+            return -1
+    description, chip_at = stack_doubles(_DESCRIPTION_SIZE), family.chip_at
+    number = call(family.kernel_at, codes, chip_at, description)
+    if number < 0:
+        return -1
+    regime = load(PackedRegime, family.regimes_at, number)
+    inputs = floats(doubles(exchange, layout.INPUTS), 0)
+    last = int(regime.layers) - 1
+    correction = time_us = nearest = 0.0
+    for index in range(last + 1):
+        layer = load(PackedLayer, regime.layers_at, index)
+        if layer.chip_at != chip_at:
+            chip_at = layer.chip_at
+            call(family.kernel_at, codes, chip_at, description)
+        time_us = _fill_inputs(family, layer, description, inputs)
+        trend, nearest = _trend(layer, inputs)
+        correction += trend
+        if index < last or exchange[layout.WANTED] != layout.WANT_ALL_BUT_TREES:
+            correction += _trees(layer, inputs)
+    exchange[layout.FLOOR_US] = description[0] / regime.peak_flops_per_us
+    exchange[layout.TIME_US] = time_us * math.exp(correction)
+    exchange[layout.SOURCE] = regime.source
+    if exchange[layout.WANTED] == layout.WANT_SCALE:
+        outside = _distance_outside(family, regime, codes, inputs) if regime.source != layout.ANALYTICAL else 0.0
+        scale = _scale(family, regime, inputs, nearest) + regime.extra_scale + SCALE_PER_LOG_OUTSIDE * outside
+        exchange[layout.SCALE] = min(scale, _MOST_SCALE)
+        if outside > 0:
+            exchange[layout.SOURCE] = max(regime.source, layout.EXTRAPOLATED)
+    return number
+
+
+@jitable
+def time_at(family: PackedFamily, number: int, exchange: Any, quantile: float) -> float:
+    """The time at a quantile, from an exchange area filled under WANT_SCALE; for quantile 0, the prediction."""
+    time_us = exchange[layout.TIME_US]
+    if quantile > 0:
+        quantiles = doubles(load(PackedRegime, family.regimes_at, number).quantiles_at, 0)
+        step = min(int(quantile * _STEPS), _STEPS - 1)
+        between = quantile * _STEPS - step
+        time_us *= math.exp(exchange[layout.SCALE] * (quantiles[step] * (1 - between) + quantiles[step + 1] * between))
+    return max(time_us, exchange[layout.FLOOR_US])
+
+
+@jitable
+def _roofline_us(layer: PackedLayer, terms: Any, count: int, gate: float) -> float:
+    weights, scaled = doubles(layer.weights_at, 0), stack_doubles(MOST_TERMS)
+    largest, serial_us = layer.floor_us, layer.launch_us
+    for index in range(count):
+        term = terms[index] * (gate if weights[2 * count + index] else 1.0)
+        scaled[index] = term * weights[index]
+        largest = max(largest, scaled[index])
+        serial_us += term * weights[count + index]
+    scaled[count] = layer.floor_us
+    total = 0.0
+    for index in range(count + 1):
+        if scaled[index] > layer.negligible * largest:
+            total += (scaled[index] / largest) ** layer.power
+    device_us = serial_us + largest * total ** (1 / layer.power)
+    slower, faster = max(device_us, layer.host_us), min(device_us, layer.host_us)
+    return slower * math.sqrt(math.sqrt(math.sqrt(1 + (faster / slower) ** HOST_POWER)))
+
+
+@jitable
+def _fill_inputs(family: PackedFamily, layer: PackedLayer, description: Any, inputs: Any) -> float:
+    """Write the corrections' inputs, and return the roofline's time."""
+    count, features = int(family.terms), int(family.features)
+    terms = doubles(description, WORK_FIGURES)
+    for index in range(features):
+        inputs[index] = math.log(terms[count + index])
+    gate = cliff_gate(np.float64(inputs[0]), layer.cliff, layer.steepness)
+    time_us = _roofline_us(layer, terms, count, gate)
+    inputs[features] = math.log(time_us)
+    inputs[features + 1] = terms[0] / time_us
+    inputs[features + 2] = terms[1] / time_us
+    inputs[features + 3] = gate
+    inputs[features + 4] = max(layer.launch_us + layer.floor_us, layer.host_us) / time_us
+    return _roofline_us(layer, terms, count, 1.0) if layer.cold else time_us
+
+
+@jitable
+def _trend(layer: PackedLayer, inputs: Any) -> tuple[float, float]:
+    """The trend's value, and the distance to its nearest centre."""
+    if not layer.centre_blocks:
+        return 0.0, 0.0
+    columns, origin, scales = integers(layer.columns_at, 0), floats(layer.origin_at, 0), floats(layer.scales_at, 0)
+    point = floats(stack_doubles(MOST_INPUTS), 0)
+    for index in range(int(layer.dimensions)):
+        point[index] = (inputs[columns[index]] - origin[index]) * scales[index]
+    return kernel_sum(point, int(layer.dimensions), floats(layer.centres_at, 0), int(layer.centre_blocks))
+
+
+@jitable
+def _trees(layer: PackedLayer, inputs: Any) -> float:
+    total = np.float32(0)
+    for tree in range(int(layer.trees)):
+        columns, thresholds = integers(layer.tree_columns_at, tree * SPLITS), floats(layer.thresholds_at, tree * SPLITS)
+        node = 0
+        for _ in range(DEPTH):
+            node = 2 * node + 1 + (inputs[columns[node]] >= thresholds[node])
+        total += floats(layer.leaves_at, tree * LEAVES)[node - SPLITS]
+    return np.float64(total)
+
+
+@jitable
+def _scale(family: PackedFamily, regime: PackedRegime, inputs: Any, nearest: float) -> float:
+    slopes, level = doubles(regime.slopes_at, 0), regime.level
+    for index in range(int(family.features) + _DERIVED):
+        level += slopes[index] * inputs[index]
+    return math.exp(min(max(level, regime.least), regime.most) + regime.thinness * math.log(NEAR + nearest))
+
+
+@jitable
+def _distance_outside(family: PackedFamily, regime: PackedRegime, codes: Any, inputs: Any) -> float:
+    """How far the shape is from the measured range, in natural logarithms summed over its fields."""
+    fields, is_setting = int(family.fields), doubles(regime.settings_at, 0)
+    least, most = doubles(regime.range_at, 0), doubles(regime.range_at, fields + 1)
+    distance = 0.0
+    for index in range(fields):
+        code = codes[index]
+        edge = min(max(code, least[index]), most[index])
+        if edge != code:
+            distance += UNSEEN_SETTING_DISTANCE if is_setting[index] or not edge * code else abs(math.log(code / edge))
+    if family.ranged_feature >= 0:
+        value = inputs[int(family.ranged_feature)]
+        distance += max(least[fields] - value, value - most[fields], 0.0)
+    return distance

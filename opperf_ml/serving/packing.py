@@ -1,0 +1,121 @@
+"""Lay a family's models out in memory for the engine."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from opperf_ml.features import kernel
+from opperf_ml.fields import Size
+from opperf_ml.hardware import Hardware
+from opperf_ml.model.regime import Layer, RegimeModel
+from opperf_ml.model.trend import Trend
+from opperf_ml.ops import Family
+from opperf_ml.serving.calls import compiled
+from opperf_ml.serving.layout import PackedFamily, PackedLayer, PackedRegime
+from opperf_ml.serving.vectors import LANES
+
+_ALIGNMENT_BYTES = 64
+
+
+class Answerer(NamedTuple):
+    """The model that answers for a regime, and how far it can be trusted there."""
+
+    model: RegimeModel
+    source: int
+    extra_scale: float = 0.0
+    origin: str = ""
+
+
+class Packing:
+    """`address` is valid for as long as this object lives."""
+
+    def __init__(self, family: Family, hardware: Hardware, answerers: Sequence[Answerer], cold: bool = False) -> None:
+        """`answerers` has one entry for each of the family's regimes."""
+        self._family, self._hardware, self._cold = family, hardware, cold and family.streams_cold
+        self._arrays: list[np.ndarray] = []
+        self._chips: dict[Hardware, int] = {}
+        self._layers: dict[int, PackedLayer] = {}
+        self._settings_at = self._keep([not isinstance(each, Size) for each in family.fields])
+        regimes = [self._regime(name, each) for name, each in zip(family.regimes, answerers, strict=True)]
+        self.address = self._keep(
+            PackedFamily(
+                answer_at=compiled().engine.address,
+                kernel_at=kernel(family).address,
+                fields=len(family.fields),
+                terms=len(family.weights),
+                features=len(family.features),
+                ranged_feature=family.features.index(family.ranged) if family.ranged else -1,
+                chip_at=self._chip(min(answerers, key=lambda each: each.source).model.layers[0].hardware),
+                allowed_at=self._keep(np.transpose([each.codes for each in family.fields])),
+                regimes_at=self._keep(regimes),
+            )
+        )
+
+    def _keep(self, values: Any, dtype: Any = np.float64) -> int:
+        array = np.array(values, dtype=dtype, order="C")
+        self._arrays.append(array)
+        return array.ctypes.data
+
+    def _chip(self, hardware: Hardware) -> int:
+        if hardware not in self._chips:
+            self._chips[hardware] = self._keep(hardware.chip())
+        return self._chips[hardware]
+
+    def _regime(self, name: str, answerer: Answerer) -> PackedRegime:
+        model, calibration = answerer.model, answerer.model.calibration
+        for layer in model.layers:
+            if id(layer) not in self._layers:
+                self._layers[id(layer)] = self._layer(layer)
+        return PackedRegime(
+            layers_at=self._keep([self._layers[id(layer)] for layer in model.layers]),
+            layers=len(model.layers),
+            source=answerer.source,
+            peak_flops_per_us=self._hardware.ceiling_flops_per_us(name.rpartition("-")[2]),
+            range_at=self._keep(model.measured_range),
+            settings_at=self._settings_at,
+            extra_scale=answerer.extra_scale,
+            slopes_at=self._keep(calibration.slopes),
+            level=calibration.level,
+            least=calibration.least,
+            most=calibration.most,
+            thinness=calibration.thinness,
+            quantiles_at=self._keep(calibration.quantiles),
+        )
+
+    def _layer(self, layer: Layer) -> PackedLayer:
+        roofline, trend, trees = layer.roofline, layer.trend, layer.trees
+        return PackedLayer(
+            chip_at=self._chip(layer.hardware),
+            weights_at=self._keep([roofline.overlapped, roofline.serial, roofline.gated]),
+            floor_us=roofline.floor_us,
+            launch_us=roofline.launch_us,
+            host_us=roofline.host_us,
+            power=roofline.power,
+            negligible=1e-8 ** (1 / roofline.power),
+            cliff=roofline.cliff,
+            steepness=roofline.steepness,
+            cold=self._cold,
+            dimensions=len(trend.columns),
+            columns_at=self._keep(trend.columns, np.int32),
+            origin_at=self._keep(trend.origin, np.float32),
+            scales_at=self._keep(trend.scales, np.float32),
+            centre_blocks=-(-len(trend.weights) // LANES),
+            centres_at=self._centres(trend) if len(trend.weights) else 0,
+            trees=len(trees.leaves),
+            tree_columns_at=self._keep(trees.columns, np.int32),
+            thresholds_at=self._keep(trees.thresholds, np.float32),
+            leaves_at=self._keep(trees.leaves, np.float32),
+        )
+
+    def _centres(self, trend: Trend) -> int:
+        padding = -len(trend.weights) % LANES  # Copies of the last centre, with no weight.
+        rows = np.column_stack(
+            [np.pad(trend.centres, ((0, padding), (0, 0)), "edge"), np.pad(trend.weights, (0, padding))]
+        )
+        blocks = rows.reshape(-1, LANES, rows.shape[1]).transpose(0, 2, 1).ravel()
+        spare = _ALIGNMENT_BYTES // 4
+        start = self._keep(np.zeros(len(blocks) + spare), np.float32)
+        skipped = -start % _ALIGNMENT_BYTES // 4
+        self._arrays[-1][skipped : skipped + len(blocks)] = blocks
+        return start + 4 * skipped

@@ -1,0 +1,115 @@
+"""The two inner loops, written on LLVM vectors because the auto-vectoriser keeps neither in registers."""
+
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from opperf_ml.model.trees import LEAVES, SPLITS
+
+LANES = 32
+_FLOAT, _INDEX, _WORD = ir.FloatType(), ir.IntType(32), ir.IntType(64)
+_VECTOR = ir.VectorType(_FLOAT, LANES)
+_FLOATS, _INTEGERS = types.CPointer(types.float32), types.CPointer(types.int32)
+_FUSED = ("contract",)
+
+
+def _splat(builder: Any, value: Any) -> Any:
+    first = builder.insert_element(_VECTOR(ir.Undefined), value, _INDEX(0))
+    return builder.shuffle_vector(first, first, ir.VectorType(_INDEX, LANES)([0] * LANES))
+
+
+def _lanes_at(builder: Any, pointer: Any, row: Any) -> Any:
+    return builder.bitcast(builder.gep(pointer, [builder.mul(row, _WORD(LANES))]), _VECTOR.as_pointer())
+
+
+def _constant(value: float) -> Any:
+    return _VECTOR([value] * LANES)
+
+
+def _fold(builder: Any, vector: Any, combine: Any) -> Any:
+    width = LANES // 2
+    while width:
+        mask = ir.VectorType(_INDEX, width)
+        halves = [builder.shuffle_vector(vector, vector, mask(list(range(at, at + width)))) for at in (0, width)]
+        vector, width = combine(*halves), width // 2
+    return builder.fpext(builder.extract_element(vector, _INDEX(0)), ir.DoubleType())
+
+
+@intrinsic
+def kernel_sum(typing_context: Any, point: Any, dimensions: Any, centres: Any, blocks: Any) -> Any:
+    """(weighted sum of `model.trend.similarity`, least distance) over `centres`.
+
+    `centres` is [blocks, dimensions + 1, LANES]; the last row of a block holds its weights.
+    """
+    result = types.UniTuple(types.float64, 2)
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        point, dimensions, centres, blocks = arguments
+        root = cgutils.get_or_insert_function(
+            builder.module, ir.FunctionType(_VECTOR, [_VECTOR]), f"llvm.sqrt.v{LANES}f32"
+        )
+
+        def lesser(one: Any, other: Any) -> Any:
+            return builder.select(builder.fcmp_ordered("<", one, other), one, other)
+
+        total, least = (cgutils.alloca_once_value(builder, _constant(start)) for start in (0.0, 1e30))
+        with cgutils.for_range(builder, blocks) as block:
+            first_row = builder.mul(block.index, builder.add(dimensions, _WORD(1)))
+            squares = cgutils.alloca_once_value(builder, _constant(0.0))
+            with cgutils.for_range(builder, dimensions) as axis:
+                places = builder.load(_lanes_at(builder, centres, builder.add(first_row, axis.index)), align=4)
+                gap = builder.fsub(_splat(builder, builder.load(builder.gep(point, [axis.index]))), places)
+                builder.store(
+                    builder.fadd(builder.load(squares), builder.fmul(gap, gap, flags=_FUSED), flags=_FUSED), squares
+                )
+            distance = builder.call(root, [builder.load(squares)])
+            decay = builder.fdiv(_constant(1.0), builder.fadd(_constant(1.0), distance))
+            for _ in range(3):
+                decay = builder.fmul(decay, decay)
+            similarity = builder.fmul(decay, builder.fadd(_constant(1.0), builder.fmul(_constant(8.0), distance)))
+            weights = builder.load(_lanes_at(builder, centres, builder.add(first_row, dimensions)), align=4)
+            builder.store(builder.fadd(builder.load(total), builder.fmul(weights, similarity)), total)
+            builder.store(lesser(distance, builder.load(least)), least)
+        folded = [_fold(builder, builder.load(total), builder.fadd), _fold(builder, builder.load(least), lesser)]
+        return context.make_tuple(builder, result, folded)
+
+    return result(_FLOATS, types.int64, _FLOATS, types.int64), generate
+
+
+@intrinsic
+def tree_sums(
+    typing_context: Any, inputs: Any, trees: Any, columns: Any, thresholds: Any, leaves: Any, sums: Any
+) -> Any:
+    """Every tree on LANES rows at once. `inputs` is [inputs, LANES].
+
+    Testing all of a tree's nodes and blending its leaves is more work than one walk, but has no branch or gather.
+    """
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        inputs, trees, columns, thresholds, leaves, sums = arguments
+        total = cgutils.alloca_once_value(builder, _constant(0.0))
+        with cgutils.for_range(builder, trees) as tree:
+
+            def entry(array: Any, width: int, place: int) -> Any:
+                return builder.load(
+                    builder.gep(array, [builder.add(builder.mul(tree.index, _WORD(width)), _WORD(place))])
+                )
+
+            def value(node: int) -> Any:
+                if node >= SPLITS:
+                    return _splat(builder, entry(leaves, LEAVES, node - SPLITS))
+                below, above = value(2 * node + 1), value(2 * node + 2)
+                tested = builder.load(
+                    _lanes_at(builder, inputs, builder.sext(entry(columns, SPLITS, node), _WORD)), align=4
+                )
+                threshold = _splat(builder, entry(thresholds, SPLITS, node))
+                return builder.select(builder.fcmp_ordered(">", threshold, tested), below, above)
+
+            builder.store(builder.fadd(value(0), builder.load(total)), total)
+        builder.store(builder.load(total), _lanes_at(builder, sums, _WORD(0)), align=4)
+        return context.get_dummy_value()
+
+    return types.void(_FLOATS, types.int64, _INTEGERS, _FLOATS, _FLOATS, _FLOATS), generate
