@@ -8,7 +8,7 @@ from typing import Any
 from opperf_ml import extras, formats
 from opperf_ml.cli import sampling
 from opperf_ml.cli.shared import columns, natural_int, report
-from opperf_ml.errors import UsageError
+from opperf_ml.errors import DeviceError, UsageError
 from opperf_ml.hardware import profile_or_placeholder
 from opperf_ml.hardware.profile import MIB
 from opperf_ml.home import Home
@@ -47,8 +47,19 @@ def run(args: argparse.Namespace) -> None:
         _check_out(args)
     families = sampling.runnable_families(args, home) if every_op else [get_family(args.op)]
     action = _replay if args.replay else _preview if args.dry_run else _measure
-    results, texts = zip(*(action(args, family, home) for family in families), strict=True)
-    report(args, list(results) if every_op else results[0], "\n".join(texts))
+    outcomes, stopped = [], []
+    for family in families:
+        try:
+            outcomes.append(action(args, family, home))
+        except DeviceError as error:
+            if not every_op:
+                raise
+            log.warning("%s: %s", family.name, error)  # A run left alone goes on to the other ops.
+            stopped.append(family.name)
+    results = [result for result, _ in outcomes]
+    report(args, results if every_op else results[0], "\n".join(text for _, text in outcomes))
+    if stopped:
+        raise DeviceError(f"{', '.join(stopped)} stopped early; the reasons are above")
 
 
 def _check_out(args: argparse.Namespace) -> None:

@@ -4,7 +4,7 @@ import argparse
 import dataclasses
 import logging
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 from opperf_ml import extras, grid
 from opperf_ml.cli.shared import positive_float, positive_int
@@ -47,7 +47,7 @@ def add_sampling_arguments(parser: argparse.ArgumentParser) -> None:
     add("--model", metavar="CONFIG", help="favour the shapes that this config.json runs")
     add("--tp", type=_degrees, metavar="LIST", help="tensor-parallel sizes for --model, as in 1,2,4,8 (default: 1)")
     add("--shapes", metavar="FILE", help="measure the shapes of this table, not the grid's")
-    add("--max-latency-ms", type=positive_float, metavar="MS", help="skip slower shapes (default: 1000; CPU: 15)")
+    add("--max-latency-ms", type=positive_float, metavar="MS", help="skip slower shapes (default: 1000; CPU: 10)")
     add("--timeout-s", type=positive_float, metavar="S", help=f"limit for one shape (default: {DEFAULT_TIMEOUT_S:g})")
     add("--retry-failed", action="store_true", default=None, help="try only the shapes that failed before")
 
@@ -90,9 +90,11 @@ def runnable_families(args: argparse.Namespace, home: Home) -> list[Family]:
 def session(args: argparse.Namespace, family: Family, home: Home, holdout: bool) -> Iterator[Session]:
     options, devices = sampling_options(args, holdout), chosen_devices(args)
     extras.require("measure", "sampling", "sklearn", *([] if args.ray else ["torch"]))
-    if family.name == "collective" and not args.ray and devices == ["cpu"]:
-        devices = ["cpu:0", "cpu:1"]
-    with open_fleet(devices, args.ray) as fleet:
+    with ExitStack() as stack:
+        fleet = stack.enter_context(open_fleet(devices, args.ray))
+        if family.name == "collective" and fleet.info.device == "cpu" and not args.ray:
+            stack.close()  # A CPU can play two ranks.
+            fleet = stack.enter_context(open_fleet(["cpu:0", "cpu:1"]))
         yield Session(fleet, family, identify(fleet.info, args.hardware, home), Store(home.store), options)
 
 

@@ -108,7 +108,11 @@ def _open_cuda(index: int) -> Backend:
 
 
 def _open_cpu(device: str) -> Backend:
-    host, threads = host_profile(), torch.get_num_threads()
+    host = host_profile()
+    if "OMP_NUM_THREADS" not in os.environ:
+        # With no core to spare, any other process stalls a thread and the rest wait for it: tenfold noise.
+        torch.set_num_threads(max(min(torch.get_num_threads(), host.cores - 1), 1))
+    threads = torch.get_num_threads()
     chip = _found_in(Path("/proc/cpuinfo"), r"model name\s*:\s*(.+)")
     software = {"torch": str(torch.__version__), "processor": chip, "threads": str(threads)}
     memory, cache = int(host.memory_gib * GIB), int(host.l2_mib * MIB)

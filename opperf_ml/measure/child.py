@@ -99,6 +99,7 @@ class Handler:
     def _join_in(self, job: Message) -> Case | None:
         """None for a rank that has no part in the job."""
         if "members" not in job:
+            self._timer.agree = float
             return self._build(job)
         if (group := self._rank.group(tuple(job["members"]))) is None:
             return None

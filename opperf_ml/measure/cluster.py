@@ -79,6 +79,8 @@ class RemoteWorker:
 @contextmanager
 def cluster_workers(address: str, kind: str | None) -> Iterator[list[RemoteWorker]]:
     """A worker for each device of `kind`, by default the best kind there. A host's CPUs are one device."""
+    if address == "local":  # Ray would start a cluster that listens on every interface.
+        raise DeviceError("--ray takes the address of a running cluster, or auto. On one host, use --devices")
     extras.require("cluster", "--ray")
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     import ray

@@ -20,7 +20,6 @@ log = logging.getLogger(__name__)
 
 SHAPES_PER_PROFILE = 24
 CONTROL_EVERY_S = 30.0
-_PARSING_S = 600.0
 _DRIFT = {"cpu": 0.25, "cuda": 0.1, "npu": 0.1}
 # A station is given up when its failures in a row add up to _PATIENCE. The slow kinds count for more.
 _PATIENCE = 12
@@ -93,7 +92,7 @@ class Dispatcher:
         began = time.monotonic()
         if self._control and began >= post.next_control:
             self._time_control(post, self._control)
-        limit_s = self._timeout_s + (_PARSING_S + 5 * len(jobs)) * (self._method.timer == "profiler")
+        limit_s = self._method.time_limit_s(self._timeout_s, len(jobs))
         reply = post.station.request(self._method.order(self._ledger.family.name, jobs), limit_s)
         return reply, time.monotonic() - began
 

@@ -64,7 +64,7 @@ def open_fleet(devices: Sequence[str], ray_address: str | None = None) -> Iterat
         workers: Sequence[Station]
         if ray_address:
             kind = devices[0].partition(":")[0] if devices else None
-            workers = stack.enter_context(cluster_workers(ray_address, kind))
+            workers = [*stack.enter_context(cluster_workers(ray_address, kind))]
         else:
             extras.require("measure", "measuring", "torch")
             shared_cpu = len(devices) > 1 and devices[0].startswith("cpu")

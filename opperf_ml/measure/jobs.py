@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from opperf_ml.errors import DeviceError
+from opperf_ml.errors import DeviceError, UsageError
 from opperf_ml.features import describe
 from opperf_ml.hardware import Hardware
 from opperf_ml.hardware.profile import GIB
@@ -15,7 +15,9 @@ from opperf_ml.measure.repeats import seconds_to_measure
 from opperf_ml.measure.worker import START_LIMIT_S, Station
 from opperf_ml.ops import Family, Shape
 
+TOO_LARGE = "the shape needs more than"
 _MEMORY_SHARE = {"npu": 0.7, "cuda": 0.7, "cpu": 0.4}
+_PARSING_S = 600.0
 _PROBE_US = 1000.0
 
 
@@ -38,10 +40,25 @@ class Method:
     def __str__(self) -> str:
         return f"{self.timer}-{self.cache}"
 
+    def time_limit_s(self, timeout_s: float, shapes: int = 1) -> float:
+        return timeout_s + (_PARSING_S + 5 * shapes) * (self.timer == "profiler")
+
     def order(self, op: str, jobs: Sequence[Job], action: str = "measure") -> Message:
         common = {"op": op, "timer": self.timer, "cache": self.cache}
         own = [{"shape": job.shape, "memory_bytes": job.memory_bytes, "moved_bytes": job.moved_bytes} for job in jobs]
         return {"do": action, "jobs": [{**common, **each} for each in own]}
+
+
+def choose_method(kind: str, timer: str | None, cache: str, collective: bool = False) -> Method:
+    possible = ["eager"] if kind == "cpu" or collective else ["graph", "eager", *["profiler"] * (kind == "npu")]
+    if timer not in (None, *possible):
+        raise UsageError(f"--timer is {timer}; {'a collective' if collective else kind} takes {' or '.join(possible)}")
+    return Method(timer or possible[0], "warm" if collective else cache)
+
+
+def shape_text(family: Family, shape: Shape) -> str:
+    """The fields that differ from a fixed default, as the predict command takes them."""
+    return " ".join(f"{each.name}={shape[each.name]}" for each in family.fields if shape[each.name] != each.default)
 
 
 def screen(station: Station, family: Family, hardware: Hardware, shapes: Sequence[Shape]) -> list[Job]:
@@ -52,7 +69,7 @@ def screen(station: Station, family: Family, hardware: Hardware, shapes: Sequenc
     overlapped, serial = np.array([weight[:2] for weight in family.weights.values()], dtype=float).T
     nominal_us = (described.terms * overlapped).max(axis=1) + described.terms @ serial + hardware.launch_us
     room = _MEMORY_SHARE[station.info.kind] * station.info.memory_bytes
-    too_large = f"it needs more than {room / GIB:.0f} GiB"
+    too_large = f"{TOO_LARGE} {room / GIB:.0f} GiB"
     regimes = [family.regimes[index] for index in described.regimes]
     rows = zip(shapes, regimes, reply["objections"], reply["memory_bytes"], described.bytes, nominal_us, strict=True)
     return [

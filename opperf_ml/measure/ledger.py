@@ -1,6 +1,5 @@
 """One op's rows in the store, for one chip, timing method and software."""
 
-import fcntl
 import hashlib
 import json
 import logging
@@ -66,6 +65,8 @@ class Ledger:
     @contextmanager
     def exclusive(self, dtype: str) -> Iterator[None]:
         """Two processes with the same job take turns, and the second finds it done. The lock dies with its holder."""
+        import fcntl  # Not on Windows, where training from files must still import this module.
+
         job = json.dumps([self.hardware.name, self.family.name, self.method, self.software, dtype], sort_keys=True)
         path = self.store.path.with_name("locks") / hashlib.sha256(job.encode()).hexdigest()[:16]
         try:

@@ -10,16 +10,17 @@ from dataclasses import dataclass
 from opperf_ml import formats, grid
 from opperf_ml.errors import DeviceError
 from opperf_ml.measure.dispatch import Control, probing
-from opperf_ml.measure.jobs import Costs, Job, Method, probes, screen
+from opperf_ml.measure.jobs import TOO_LARGE, Costs, Job, Method, probes, screen
 from opperf_ml.measure.ledger import Ledger
 from opperf_ml.measure.options import DEFAULT_BUDGET, Options
+from opperf_ml.measure.protocol import Message
 from opperf_ml.measure.team import Team
 from opperf_ml.measure.worker import Station
 from opperf_ml.ops import Shape
 
 log = logging.getLogger(__name__)
 
-_MAX_LATENCY_MS = {"npu": 1000.0, "cuda": 1000.0, "cpu": 15.0}
+_MAX_LATENCY_MS = {"npu": 1000.0, "cuda": 1000.0, "cpu": 10.0}
 _MODEL_SHARE = 0.6  # Of all importance, for the shapes of --model.
 _HOPELESS_PROBES = 3
 
@@ -108,16 +109,17 @@ class Planner:
         objections = Counter(job.objection for job in jobs if job.objection)
         if objections.total() == len(jobs):
             causes = "; ".join(cause for cause, _ in objections.most_common(3))
-            raise NothingToMeasure(f"{self.station.label} cannot run these {self.ledger.family.name} shapes: {causes}")
+            raise DeviceError(f"{self.station.label} cannot run these {self.ledger.family.name} shapes: {causes}")
         for cause, count in objections.most_common(None if by_name else 3):
-            if by_name or count > 0.1 * len(jobs):
+            if by_name or (count > 0.1 * len(jobs) and not cause.startswith(TOO_LARGE)):
                 log.info("leaving out %d of %d shapes: %s", count, len(jobs), cause)
 
     def _calibrate(self, jobs: Sequence[Job]) -> tuple[Costs, Control | None]:
         """Probes run once and are kept, so that the same command makes the same plan again."""
         kept = self.ledger.calibration()
         ratios: dict[str, list[float]] = {}
-        controls, failures = [], []
+        controls: list[tuple[float, Message]] = []
+        failures: list[tuple[Job, Message]] = []
         for job in probes([job for job in jobs if job.regime not in kept]):
             order = probing(self.method).order(self.ledger.family.name, [job])
             reply = self.station.request(order, self.options.timeout_s)
@@ -148,7 +150,3 @@ class Planner:
         if control is None or (job := self._screen([control["shape"]])[0]).objection:
             return costs, None
         return costs, Control(job, control["latency_us"])
-
-
-class NothingToMeasure(DeviceError):
-    """The device can run none of an op's shapes."""

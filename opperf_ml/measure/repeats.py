@@ -15,7 +15,7 @@ class Pace(NamedTuple):
     cap_us: float  # Device time after which repeating stops, stable or not.
 
 
-ACCELERATOR_PACE, CPU_PACE = Pace(sample_us=2_000, cap_us=500_000), Pace(sample_us=5_000, cap_us=100_000)
+ACCELERATOR_PACE, CPU_PACE = Pace(sample_us=2_000, cap_us=500_000), Pace(sample_us=5_000, cap_us=80_000)
 
 
 def seconds_to_measure(latency_us: float, on_cpu: bool) -> float:

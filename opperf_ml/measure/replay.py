@@ -23,7 +23,7 @@ def replay(
     if not usable:
         raise DataError(f"the table has no {options.dtype or 'training'} rows of {family.name} to replay")
     if len(methods := {(row.method, *sorted(row.software.items())) for row in usable}) > 1:
-        names = ", ".join(sorted({method[0] for method in methods}))
+        names = ", ".join(sorted({row.method for row in usable}))
         raise DataError(f"the table mixes {len(methods)} timing methods or software versions ({names}); replay one")
     # The mark keeps an import of the same table from counting as budget spent.
     rows = {family.key(row.shape): dataclasses.replace(row, origin=f"replay:{row.origin}") for row in usable}

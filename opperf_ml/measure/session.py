@@ -11,12 +11,11 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 
-from opperf_ml.errors import UsageError
 from opperf_ml.hardware import Hardware
 from opperf_ml.measure.choosing import Chooser
 from opperf_ml.measure.dispatch import Dispatcher
 from opperf_ml.measure.fleet import Fleet, software_text
-from opperf_ml.measure.jobs import Job, Method, screen
+from opperf_ml.measure.jobs import Job, choose_method, screen, shape_text
 from opperf_ml.measure.ledger import Ledger
 from opperf_ml.measure.options import DEFAULT_BUDGET, OPEN_ENDED_BUDGET, Options
 from opperf_ml.measure.planning import Plan, Planner
@@ -49,7 +48,7 @@ class Session:
         together = family.name == "collective"
         self.stations: Sequence[Station] = [fleet.team()] if together else fleet.workers
         self.family, self.options = family, options
-        self.method = _method(fleet.info.kind, options, together)
+        self.method = choose_method(fleet.info.kind, options.timer, options.cache, together)
         self.ledger = Ledger(store, family, hardware, str(self.method), fleet.info.software)
         self._dtype = (options.dtype or hardware.default_dtype) if "dtype" in family.names else None
         self._measured = 0
@@ -181,19 +180,6 @@ class Session:
             if done == total or time.monotonic() - reported > _PROGRESS_EVERY_S:
                 log.info("  %d%s %s shapes", done, f" of {total}" * (total != OPEN_ENDED_BUDGET), what)
                 reported = time.monotonic()
-
-
-def shape_text(family: Family, shape: Shape) -> str:
-    """The fields that differ from a fixed default, as the predict command takes them."""
-    return " ".join(f"{each.name}={shape[each.name]}" for each in family.fields if shape[each.name] != each.default)
-
-
-def _method(kind: str, options: Options, together: bool) -> Method:
-    possible = ["eager"] if kind == "cpu" or together else ["graph", "eager", *["profiler"] * (kind == "npu")]
-    if options.timer not in (None, *possible):
-        what = "a collective" if together else f"a {kind} device"
-        raise UsageError(f"--timer is {options.timer}; {what} takes {' or '.join(possible)}")
-    return Method(options.timer or possible[0], "warm" if together else options.cache)
 
 
 def _latency(outcome: Measurement | Failure) -> float | None:

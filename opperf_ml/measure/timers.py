@@ -50,7 +50,7 @@ class Timer:
         """Warm up, and under a cold cache make the copies."""
         first = case.operands()
         first_us = self.elapsed_us(lambda: case.call(*first))  # Loads or compiles the kernel.
-        warm_ups = max(min(_WARM_UPS, int(self._pace.sample_us * 5 // first_us)), 1)
+        warm_ups = max(min(_WARM_UPS, int(self._pace.cap_us / 10 // first_us)), 1)
         call_us = self.elapsed_us(lambda: Rotation(case, [first], 0).run(warm_ups)) / warm_ups
         copies = 1
         if job["cache"] == "cold":

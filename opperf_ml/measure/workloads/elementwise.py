@@ -107,6 +107,10 @@ def _portable(bench: Bench, shape: Shape) -> Case:
 def _objection(bench: Bench, shape: Shape) -> str:
     if shape["kind"] == "rope" and (shape["hidden"] % 64 or shape["hidden"] < 128):
         return "rope takes a hidden of two or more whole heads of 64 or 128"
+    # The op holds five copies of a token's row, in fp32 unless it is fp16, in a core's 192 KiB buffer.
+    row_bytes = shape["hidden"] * (2 if shape["dtype"] == "fp16" else 4)
+    if shape["kind"] == "rope" and bench.on_npu and 5 * row_bytes > 190 * 1024:
+        return "npu_apply_rotary_pos_emb takes a hidden up to 9728 (19456 in fp16)"
     return dtype_objection(shape, HALVES if bench.on_npu and shape["kind"] == "quant" else tuple(FLOATS))
 
 
