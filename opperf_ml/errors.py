@@ -16,6 +16,10 @@ class HardwareError(OpperfError, ValueError):
     """A chip that is unknown or ambiguous, or a profile that cannot be used."""
 
 
+class ConfigError(OpperfError, ValueError):
+    """A model's config that cannot be read, or that describes work the step model does not cover."""
+
+
 class DataError(OpperfError, ValueError):
     """A file, or a set of measurements, that cannot be used."""
 
