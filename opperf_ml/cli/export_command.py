@@ -5,8 +5,8 @@ import os
 from collections import Counter
 from pathlib import Path
 
-import opperf_ml
 from opperf_ml.cli.shared import columns, report
+from opperf_ml.cli.step_options import add_step_arguments, export_profile_table
 from opperf_ml.errors import DataError, UsageError
 from opperf_ml.fields import DTYPE
 from opperf_ml.formats import aiconfigurator_export, merge_repeats, msmodeling_export, write_measurements
@@ -23,7 +23,7 @@ _DATABASES = {"msmodeling": msmodeling_export, "aiconfigurator": aiconfigurator_
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--format",
-        choices=("table", *_DATABASES),
+        choices=("table", *_DATABASES, "vllm-ascend"),
         type=str.lower,
         default="table",
         help="table (the default) holds the stored measurements; the others hold predictions",
@@ -34,9 +34,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--out", metavar="PATH", help="a CSV or Parquet file (default: stdout); a folder for a database"
     )
+    add_step_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> None:
+    if args.format == "vllm-ascend":
+        if args.op:
+            raise UsageError("--format vllm-ascend holds whole steps, so it takes --model and no --op")
+        export_profile_table(args)
+        return
+    if args.model or args.correction or args.tp != 1 or args.ep != 1:
+        raise UsageError("--model, --tp, --ep and --correction go with --format vllm-ascend")
     op = args.op and get_family(args.op).name
     dtype = args.dtype and DTYPE.decode(DTYPE.encode(args.dtype))
     (_export_table if args.format == "table" else _export_database)(args, Home.find(args.home), op, dtype)
@@ -79,19 +87,22 @@ def _stored_choice(store: Store, home: Home, hardware: str | None, op: str | Non
 def _export_database(args: argparse.Namespace, home: Home, op: str | None, dtype: str | None) -> None:
     if not args.out:
         raise UsageError(f"--format {args.format} needs --out, the folder to write")
-    database = _DATABASES[args.format]
-    predictor = opperf_ml.Predictor(args.hardware, home=home.root)
+    from opperf_ml.predict import Predictor  # Only here: exporting measurements needs no compiled code.
+    from opperf_ml.serving.catalogue import Catalogue
+
+    database, hardware = _DATABASES[args.format], Catalogue(home).hardware(args.hardware)
+    predictor = Predictor(args.hardware, home=home.root)
     grids = predict_grids(predictor.estimate_many, database.EXPRESSIBLE, op, dtype)
-    files = database.write(Path(args.out), grids, predictor.hardware)
+    files = database.write(Path(args.out), grids, hardware)
     sources = Counter(source for grid in grids for source in grid.source.tolist())
     result = {
-        "hardware": predictor.hardware.name,
+        "hardware": hardware.name,
         "files": {str(path): rows for path, rows in files.items()},
         "sources": dict(sources),
     }
     lines = [
         columns([("file", "rows"), *((path, f"{rows:,}") for path, rows in files.items())]),
-        f"Predicted for {predictor.hardware.name}: {', '.join(f'{n:,} {name}' for name, n in sources.most_common())}.",
+        f"Predicted for {hardware.name}: {', '.join(f'{n:,} {name}' for name, n in sources.most_common())}.",
         f"Next: {database.NEXT_STEP.format(folder=args.out)}.",
     ]
     report(args, result, "\n".join(lines))

@@ -69,3 +69,8 @@ def test_the_npu_collectors_files_export_as_the_published_tables(run, shared, tm
         exported = pd.read_csv(tmp_path / "out.csv")[published.columns]
         tables = (table.sort_values(list(published), ignore_index=True) for table in (exported, published))
         pd.testing.assert_frame_equal(*tables, rtol=1e-9)
+
+
+def test_step_options_go_with_the_scheduler_table_only(run):
+    assert "go with --format vllm-ascend" in run("export", "--tp", 2).err
+    assert "--model is missing" in run("export", "--format", "vllm-ascend").err

@@ -13,6 +13,7 @@ from opperf_ml.formats.dense_grid import where
 from opperf_ml.formats.predicted import predict_grids
 from opperf_ml.hardware import find_profile
 from opperf_ml.ops import FAMILIES
+from opperf_ml.predict import Predictor
 
 DATABASES = {"msmodeling": msmodeling_export, "aiconfigurator": aiconfigurator_export}
 TABLES = [(name, op) for name, database in DATABASES.items() for op in database.EXPRESSIBLE]
@@ -128,3 +129,22 @@ def test_aiconfigurator_answers_from_every_exported_table(peer, tmp_path):
     # It adds RoPE and the cache write to prefill, and averages decode over neighbouring lengths.
     assert query_us(prefill, True, 4, 512) == ours("attention", 4, 512, 512, 32, 8, 128, tolerance=1e-5)
     assert query_us(decode, False, 4, 512) == ours("attention", 4, 1, 512, 32, 8, 128, tolerance=1e-4)
+
+
+def test_the_command_gives_aiconfigurator_the_shipped_models_answers(peer, run, tmp_path):
+    result = run("export", "--format", "aiconfigurator", "--op", "gemm", "--out", tmp_path / "db", "--json").json
+    assert result["hardware"] == "ascend-910b2" and result["sources"]["model"] > 0
+    query_us, predictor = peer.open(tmp_path / "db", "ascend_910b2"), Predictor("ascend-910b2")
+    for mode, dtype in (("bfloat16", "bf16"), ("sq", "w8a8")):
+        op = peer.operations.GEMM("x", 1.0, 4096, 7168, peer.common.GEMMQuantMode[mode])
+        ours_us = predictor.predict("gemm", {"m": 96, "n": 4096, "k": 7168, "dtype": dtype})
+        assert query_us(op, x=96) == pytest.approx(ours_us, rel=1e-6)
+
+
+def test_the_command_marks_estimates_and_import_refuses_them(run, tmp_path):
+    words = ("export", "--format", "msmodeling", "--op", "collective", "--hardware", "ascend-910b4")
+    assert "needs --out" in run(*words).err
+    assert "estimate" in run(*words, "--out", tmp_path / "db").err
+    assert pd.read_csv(tmp_path / "db/hcom_allReduce_.csv").Source.str.startswith("predicted by opperf-ml (").all()
+    refusal = run("import", tmp_path / "db", "--hardware", "ascend-910b4")
+    assert refusal.status == 2 and "not measured" in refusal.err
