@@ -65,7 +65,7 @@ class Handler:
         return {"port": self._rank.listen(request["address"])}
 
     def join(self, request: Message) -> Message:
-        self._rank.join(request["address"], request["port"], request["rank"], request["ranks"])
+        self._rank.join(request["place"], request["rank"], request["ranks"])
         return {}
 
     def measure(self, request: Message) -> Message:

@@ -11,9 +11,18 @@ class Chooser:
     """Counts shapes that are out being measured, so that several devices never overrun the budget."""
 
     def __init__(
-        self, sampler: Sampler, budget: int, target_error: float | None, known: Iterable[tuple[Shape, float | None]]
+        self,
+        sampler: Sampler,
+        budget: int,
+        target_error: float | None,
+        known: Iterable[tuple[Shape, float | None]],
+        expected: int | None = None,
     ) -> None:
-        """`known` are the stored results, in order, with None for a shape that gave no usable time."""
+        """`known` are the stored results, in order, with None for a shape that gave no usable time.
+
+        `expected` is the likely total, where time or the target will end the run before the budget does.
+        """
+        self._most_at_once = expected or budget
         self._sampler, self._budget, self._target_error = sampler, budget, target_error
         self._asked: deque[Shape] = deque()
         self._out = self.measured = 0
@@ -34,7 +43,7 @@ class Chooser:
         if wanted <= 0 or self.on_target:
             return []
         if not self._asked:
-            self._asked.extend(self._sampler.ask(wanted))
+            self._asked.extend(self._sampler.ask(min(wanted, self._most_at_once)))
         shapes = [self._asked.popleft() for _ in range(min(most, wanted, len(self._asked)))]
         self._out += len(shapes)
         return shapes

@@ -2,8 +2,9 @@
 
 import logging
 import os
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
 from typing import Any
 
 from opperf_ml import extras
@@ -89,8 +90,10 @@ def cluster_workers(address: str, kind: str | None) -> Iterator[list[RemoteWorke
     try:
         ray.init(address=address, log_to_driver=False, logging_level=logging.ERROR)
     except (OSError, ValueError, RuntimeError, ImportError) as error:
-        raise DeviceError(f"cannot reach Ray at {address}: {error}. Start it with `ray start --head`") from error
-    try:
+        raise DeviceError(f"cannot join Ray at {address} (`ray start --head` starts it): {error}") from error
+    with ExitStack() as stack:
+        stack.enter_context(redirect_stdout(sys.stderr))  # Ray prints its warnings among our results.
+        stack.callback(ray.shutdown)
         totals = ray.cluster_resources()
         kind = kind or next((each for each, resource in _RESOURCES.items() if totals.get(resource)), "npu")
         workers: list[RemoteWorker] = []
@@ -109,5 +112,3 @@ def cluster_workers(address: str, kind: str | None) -> Iterator[list[RemoteWorke
         if not workers:
             raise DeviceError(f"the Ray cluster at {address} has no {_RESOURCES[kind]} resources")
         yield workers
-    finally:
-        ray.shutdown()

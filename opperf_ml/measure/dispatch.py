@@ -47,7 +47,7 @@ class Dispatcher:
     def __init__(
         self, stations: Sequence[Station], ledger: Ledger, method: Method, timeout_s: float, control: Control | None
     ) -> None:
-        self.busy_s = 0.0  # Over all stations.
+        self.busy_s = 0.0  # Over all stations, without the controls.
         self._posts = [_Post(station) for station in stations]
         self._ledger, self._method, self._timeout_s, self._control = ledger, method, timeout_s, control
 
@@ -89,9 +89,9 @@ class Dispatcher:
             threads.shutdown()
 
     def _measure(self, post: _Post, jobs: list[Job]) -> tuple[Message, float]:
-        began = time.monotonic()
-        if self._control and began >= post.next_control:
+        if self._control and time.monotonic() >= post.next_control:
             self._time_control(post, self._control)
+        began = time.monotonic()
         limit_s = self._method.time_limit_s(self._timeout_s, len(jobs))
         reply = post.station.request(self._method.order(self._ledger.family.name, jobs), limit_s)
         return reply, time.monotonic() - began

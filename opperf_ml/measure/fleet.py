@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from tempfile import TemporaryDirectory
 
 from opperf_ml import extras
 from opperf_ml.errors import DeviceError, UsageError
@@ -29,7 +30,8 @@ _VENDORS = {"npu": ("ascend",), "cuda": ("nvidia", "amd"), "cpu": ("cpu",)}
 class Fleet:
     workers: Sequence[Station]
     nodes: Sequence[str]  # Each worker's host.
-    address: str = "127.0.0.1"  # The first worker's.
+    address: str | None  # The first worker's, on a cluster.
+    cleanup: ExitStack
 
     @property
     def info(self) -> DeviceInfo:
@@ -38,7 +40,8 @@ class Fleet:
     def team(self) -> Team:
         if len(self.workers) < 2:
             raise UsageError("a collective needs two or more devices: pass --devices, as in npu:0-7, or --ray")
-        return Team(self.workers, self.nodes, self.address)
+        folder = self.cleanup.enter_context(TemporaryDirectory(prefix="opperf-ml-", ignore_cleanup_errors=True))
+        return Team(self.workers, self.nodes, self.address, folder)
 
 
 def device_names(text: str) -> list[str]:
@@ -84,7 +87,7 @@ def open_fleet(devices: Sequence[str], ray_address: str | None = None) -> Iterat
         for notice in dict.fromkeys(notice for worker in workers for notice in worker.info.notices):
             log.warning("warning: %s", notice)
         nodes = [getattr(worker, "node", "") for worker in workers]
-        yield Fleet(workers, nodes, getattr(workers[0], "address", Fleet.address))
+        yield Fleet(workers, nodes, getattr(workers[0], "address", None), stack)
 
 
 def _check_alike(workers: Sequence[Station]) -> None:

@@ -11,6 +11,7 @@ import torch
 from torch import distributed
 
 from opperf_ml.measure.backends import Backend
+from opperf_ml.measure.protocol import Message
 
 _LIBRARIES = {"npu": "hccl", "cuda": "nccl", "cpu": "gloo"}
 _PATIENCE = timedelta(minutes=30)  # The sampler's own limit on a request comes first.
@@ -29,14 +30,25 @@ class Rank:
         )
         return int(self._listener.getsockname()[1])
 
-    def join(self, address: str, port: int, rank: int, ranks: int) -> None:
-        if sys.platform == "linux" and ipaddress.ip_address(address).is_loopback:
+    def join(self, place: Message, rank: int, ranks: int) -> None:
+        """Ranks of one host meet in a `file`, and those of a cluster at an `address` and `port`."""
+        if sys.platform == "linux" and ("file" in place or ipaddress.ip_address(place["address"]).is_loopback):
             for library in ("GLOO", "NCCL"):
                 os.environ.setdefault(f"{library}_SOCKET_IFNAME", "lo")
-        descriptor = self._listener.detach() if self._listener else None
-        store = distributed.TCPStore(
-            address, port, ranks, rank == 0, _PATIENCE, master_listen_fd=descriptor, use_libuv=False
-        )
+        store: distributed.Store
+        if "file" in place:
+            store = distributed.FileStore(place["file"], ranks)
+        else:
+            descriptor = self._listener.detach() if self._listener else None
+            store = distributed.TCPStore(
+                place["address"],
+                place["port"],
+                ranks,
+                rank == 0,
+                _PATIENCE,
+                master_listen_fd=descriptor,
+                use_libuv=False,
+            )
         library = _LIBRARIES[self._backend.info.kind]
         distributed.init_process_group(library, store=store, rank=rank, world_size=ranks, timeout=_PATIENCE)
 

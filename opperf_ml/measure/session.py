@@ -158,16 +158,18 @@ class Session:
 
         known = [(row.shape, _latency(row)) for row in stored if row.role == "train" and counts(row.shape)]
         budget = expected = self._budget(plan)
+        if options.target_error:
+            expected = min(budget, max(DEFAULT_BUDGET, len(known)))
         cost_s = [plan.costs.seconds(job) for job in jobs.values()] if options.minutes else None
         if cost_s and options.minutes:
             in_time = 60 * options.minutes * len(self.stations) / statistics.median(cost_s)
-            expected = min(budget, len(known) + math.ceil(in_time))
+            expected = min(expected, len(known) + math.ceil(min(in_time, budget)))
         sampler = Sampler(
             self.family, self.ledger.hardware, [job.shape for job in jobs.values()], budget=expected,
-            seed=options.seed, strategy="random" if expected >= len(jobs) else options.strategy, cost_s=cost_s,
+            seed=options.seed, strategy=options.strategy, cost_s=cost_s,
             importance=[plan.importance[index] for index in kept] if plan.importance else None,
         )  # fmt: skip
-        chooser = Chooser(sampler, budget, target_error, known)
+        chooser = Chooser(sampler, budget, target_error, known, expected)
         return chooser, lambda most: [jobs[key(shape)] for shape in chooser.take(most)]
 
     def _follow(self, outcomes: Iterator[Measurement | Failure], what: str, done: int, total: int) -> None:

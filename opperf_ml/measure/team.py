@@ -1,5 +1,7 @@
 """Several workers acting as one station, for collectives."""
 
+import os
+import uuid
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 
@@ -11,8 +13,9 @@ from opperf_ml.measure.worker import START_LIMIT_S, Station
 class Team:
     """If one rank fails the others would wait for it for ever, so all are restarted."""
 
-    def __init__(self, workers: Sequence[Station], nodes: Sequence[str], address: str) -> None:
-        """`nodes` names each worker's host, and `address` is the first worker's."""
+    def __init__(self, workers: Sequence[Station], nodes: Sequence[str], address: str | None, folder: str) -> None:
+        """`nodes` names each worker's host, and `address` is the first worker's. Without one, they meet in `folder`."""
+        self._folder = folder
         self.label, self.info = f"{len(workers)} x {workers[0].info.kind}", workers[0].info
         self._workers, self._address, self._joined = workers, address, False
         self._ranks_by_node = [[r for r, own in enumerate(nodes) if own == node] for node in dict.fromkeys(nodes)]
@@ -56,12 +59,16 @@ class Team:
             worker.close()
 
     def _join(self) -> Message:
-        reply = self._workers[0].request({"do": "listen", "address": self._address}, START_LIMIT_S)
-        if "failure" in reply:
-            return reply
-        place = {"do": "join", "address": self._address, "port": reply["port"], "ranks": len(self._workers)}
-        self._joined = True
-        return self._ask_all([{**place, "rank": rank} for rank in range(len(self._workers))], START_LIMIT_S, 0)
+        if self._address is None:
+            place = {"file": os.path.join(self._folder, uuid.uuid4().hex)}
+        else:
+            reply = self._workers[0].request({"do": "listen", "address": self._address}, START_LIMIT_S)
+            if "failure" in reply:
+                return reply
+            place = {"address": self._address, **reply}
+        self._joined, ranks = True, len(self._workers)
+        orders = [{"do": "join", "place": place, "rank": rank, "ranks": ranks} for rank in range(ranks)]
+        return self._ask_all(orders, START_LIMIT_S, 0)
 
     def _ask_all(self, messages: Sequence[Message], timeout_s: float, speaker: int) -> Message:
         with ThreadPoolExecutor(len(self._workers)) as threads:

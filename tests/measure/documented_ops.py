@@ -1,0 +1,157 @@
+"""The torch_npu ops in plain torch, as their documentation describes them.
+
+They assert what torch_npu's shape functions let through, and show that the Ascend workloads pose the same
+problems as the portable ones, which `doctor` relies on. They say nothing of what a real kernel does.
+"""
+
+import itertools
+
+import torch
+from torch.nn import functional
+
+
+def npu_format_cast(weight, acl_format):
+    assert weight.is_contiguous()
+    packed = weight.clone()
+    packed.acl_format = acl_format
+    return packed
+
+
+def get_npu_format(tensor):
+    return getattr(tensor, "acl_format", 2)
+
+
+def npu_dynamic_quant(x):
+    scales = x.float().abs().amax(-1) / 127
+    return (x / scales[:, None]).round().to(torch.int8), scales
+
+
+def npu_quant_matmul(x, weight, scale, *, pertoken_scale, bias, output_dtype):
+    assert x.dtype == weight.dtype == torch.int8 and get_npu_format(weight) == 29
+    product = x.float() @ weight.float() * scale * pertoken_scale[:, None]
+    return (product if bias is None else product + bias).to(output_dtype)
+
+
+def npu_grouped_matmul(x, weight, *, split_item, group_type, group_list_type, group_list, **scaling):
+    (rows,), (weights,) = x, weight
+    assert (split_item, group_type, group_list.dtype) == (2, 0, torch.int64) and rows.dtype == weights.dtype
+    assert len(group_list) > 1 or group_list_type == 0
+    counts = group_list if group_list_type else group_list.diff(prepend=torch.zeros(1, dtype=torch.int64))
+    pairs = zip(rows.float().split(counts.tolist()), weights.float(), strict=True)
+    product = torch.cat([piece @ own for piece, own in pairs])
+    if scaling:
+        assert get_npu_format(weights) == 29
+        product *= scaling["scale"][0].repeat_interleave(counts, 0) * scaling["per_token_scale"][0][:, None]
+    return [product.to(scaling.get("output_dtype", rows.dtype))]
+
+
+def npu_swiglu(x):
+    gate, value = x.chunk(2, -1)
+    return functional.silu(gate) * value
+
+
+def npu_moe_token_unpermute(*, permuted_tokens, sorted_indices, probs):
+    assert len(permuted_tokens) == len(sorted_indices) == probs.numel() and sorted_indices.min() >= 0
+    return (permuted_tokens[sorted_indices].view(*probs.shape, -1) * probs[..., None]).sum(1)
+
+
+def npu_rms_norm(x, gamma, epsilon):
+    return functional.rms_norm(x, x.shape[-1:], gamma, epsilon), None
+
+
+def npu_add_rms_norm(x, residual, gamma, epsilon):
+    return *npu_rms_norm(x + residual, gamma, epsilon), x + residual
+
+
+def npu_apply_rotary_pos_emb(query, key, cos, sin, layout):
+    assert layout == "BSND" and query.shape[3] in (64, 128) and cos.shape == (*key.shape[:2], 1, key.shape[3])
+    half = query.shape[3] // 2
+    return tuple(x.copy_(x * cos + torch.cat([-x[..., half:], x[..., :half]], -1) * sin) for x in (query, key))
+
+
+def _npu_reshape_and_cache(*, key, value, key_cache, value_cache, slot_indices):
+    assert slot_indices.dtype == torch.int32 and key_cache.shape[2:] == key.shape[1:]
+    key_cache.flatten(0, 1)[slot_indices], value_cache.flatten(0, 1)[slot_indices] = key, value
+
+
+def _split(packed, running_sums):
+    ends = [0, *map(int, running_sums)]
+    assert ends[-1] == len(packed)
+    return [packed[start:end] for start, end in itertools.pairwise(ends)]
+
+
+def _gathered(pool, table, lengths):
+    assert pool.is_contiguous() and pool.shape[1] == 128
+    assert table.dtype == torch.int32 and len(table.unique()) == table.numel() <= len(pool)
+    assert all(-(-int(length) // 128) == table.shape[1] for length in lengths)
+    return [pool[pages].flatten(0, 1)[:length] for pages, length in zip(table, lengths, strict=True)]
+
+
+def _attend(queries, keys, values, scale, sparse_mode=0, mask=None, behind=2**30):
+    """Lists by request of [tokens, heads, width]."""
+    if sparse_mode:
+        assert mask.dtype == torch.int8 and torch.equal(mask.bool(), torch.ones(2048, 2048).triu(1).bool())
+    outputs = []
+    for query, key, value in zip(queries, keys, values, strict=True):
+        key, value = (x.view(len(x), key[0].numel() // query.shape[2], -1).float() for x in (key, value))
+        key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
+        age = torch.arange(len(key) - len(query), len(key))[:, None] - torch.arange(len(key))
+        hidden = ((age < 0) & (sparse_mode >= 3)) | ((age > behind) & (sparse_mode == 4))
+        scores = (torch.einsum("qhd,khd->hqk", query.float(), key) * scale).masked_fill(hidden, -torch.inf)
+        outputs.append(torch.einsum("hqk,khd->qhd", scores.softmax(-1), value).to(query.dtype))
+    return torch.cat(outputs)
+
+
+def npu_fused_infer_attention_score(*, query, key, value, block_table=None, atten_mask=None, **o):
+    assert o["input_layout"] == "TND" and query.shape[1] == o["num_heads"] and o.get("next_tokens", 0) == 0
+    assert key.dim() == 3 and key[0].numel() % (o["num_key_value_heads"] * query.shape[2]) == 0
+    lengths = o["actual_seq_lengths_kv"]
+    cached = [_split(x, lengths) if block_table is None else _gathered(x, block_table, lengths) for x in (key, value)]
+    queries = _split(query, o["actual_seq_lengths"])
+    return _attend(queries, *cached, o["scale"], o["sparse_mode"], atten_mask, o.get("pre_tokens", 2**30)), None
+
+
+def npu_fused_infer_attention_score_v2(query, key, value, *, query_rope, key_rope, input_layout, **o):
+    whole = torch.cat([query, query_rope], -1)
+    queries = whole.transpose(1, 2) if input_layout == "BNSD_NBSD" else _split(whole, o["actual_seq_qlen"])
+    pools = (torch.cat([key, key_rope], -1).squeeze(1), value.squeeze(1))
+    cached = [_gathered(pool, o["block_table"], o["actual_seq_kvlen"]) for pool in pools]
+    output = _attend(queries, *cached, o["softmax_scale"], o["sparse_mode"], o["atten_mask"]).transpose(0, 1)
+    return output.unsqueeze(2) if input_layout == "BNSD_NBSD" else output, None
+
+
+def _tokens(query, ends, pool, table, lengths):
+    """(row, the keys that it sees) for each query."""
+    assert ends.dtype == lengths.dtype == torch.int32
+    for rows, keys in zip(_split(range(len(query)), ends), _gathered(pool, table, lengths), strict=True):
+        yield from ((row, keys[: len(keys) - (rows[-1] - row), 0]) for row in rows)
+
+
+def npu_lightning_indexer(*, query, key, weights, actual_seq_lengths_query, actual_seq_lengths_key, **o):
+    indices = torch.full((len(query), 1, o["sparse_count"]), -1, dtype=torch.int32)
+    for row, keys in _tokens(query, actual_seq_lengths_query, key, o["block_table"], actual_seq_lengths_key):
+        scores = weights[row].float() @ (query[row].float() @ keys.float().T).relu()
+        indices[row, 0, : len(keys)] = scores.argsort(descending=True)[: o["sparse_count"]]
+    return indices, None
+
+
+def npu_sparse_flash_attention(*, query, key, value, query_rope, key_rope, sparse_indices, **o):
+    assert o["attention_mode"] == 2 and sparse_indices.dtype == torch.int32 and value is key
+    whole, pool, outputs = torch.cat([query, query_rope], -1), torch.cat([key, key_rope], -1), []
+    for row, keys in _tokens(query, o["actual_seq_lengths_query"], pool, o["block_table"], o["actual_seq_lengths_kv"]):
+        valid, padding = sparse_indices[row, 0, : len(keys)], sparse_indices[row, 0, len(keys) :]
+        assert (valid >= 0).all() and (padding == -1).all()
+        outputs.append(_attend([whole[row : row + 1]], [keys[valid]], [keys[valid, :512]], o["scale_value"]))
+    return torch.cat(outputs), None, None
+
+
+def npu_nsa_compress_attention_infer(query, key, value, scale, heads, kv_heads, size, count, *_, **o):
+    cached = [_gathered(pool, o["block_table"], o["actual_cmp_seq_kvlen"]) for pool in (key, value)]
+    return _attend(query.split(1), *cached, scale), torch.arange(count).int().expand(len(query), kv_heads, count)
+
+
+def npu_nsa_select_attention_infer(query, key, value, blocks, scale, heads, kv_heads, size, count, page, **o):
+    chosen = (blocks[:, 0, :, None] * size + torch.arange(size)).flatten(1)
+    cached = [_gathered(pool, o["block_table"], o["actual_seq_kvlen"]) for pool in (key, value)]
+    selected = [[rows[own] for rows, own in zip(each, chosen, strict=True)] for each in cached]
+    return _attend(query, *selected, scale).unsqueeze(1)

@@ -1,0 +1,109 @@
+"""The Ascend workloads against the documented meaning and limits of the ops that they call."""
+
+from types import SimpleNamespace
+
+import pytest
+
+from opperf_ml.measure.workloads import Bench, workload_for
+from tests.measure import documented_ops
+from tests.measure.examples import NPU_ABILITIES, complete, distance, npu_examples, result_of
+
+NPU = Bench("cpu", documented_ops, NPU_ABILITIES)
+ATTENTION = {"batch": 2, "q_len": 1, "kv_len": 300, "heads": 8, "kv_heads": 2, "head_dim": 128}
+LATENT = {"batch": 2, "q_len": 1, "kv_len": 4096, "heads": 16}
+NSA = {**LATENT, "kind": "nsa"}
+MOE = {"tokens": 4, "hidden": 64, "intermediate": 32, "experts": 8, "topk": 2}
+EDGES = [
+    ("attention", {**ATTENTION, "window": 40}),
+    ("attention", {**ATTENTION, "q_len": 20, "window": 40}),
+    ("attention", {**ATTENTION, "q_len": 300, "causal": False}),
+    ("attention", {**ATTENTION, "kv_len": 1}),
+    ("indexer", {**LATENT, "q_len": 9, "kv_len": 9}),
+    ("sparse_attention", {**LATENT, "q_len": 20, "kv_len": 20, "topk": 8}),
+    ("moe", {**MOE, "ep": 8}),
+    ("gemm", {"m": 3, "n": 32, "k": 16, "weight_format": "nz"}),
+]
+
+
+@pytest.mark.parametrize(("op", "shape"), npu_examples() + [(op, complete(op, given)) for op, given in EDGES])
+def test_poses_the_same_problem_as_the_cpu(op, shape):
+    workload = workload_for(op)
+    assert workload.objection(NPU, shape) == ""
+    reference = (workload.npu_reference or workload.portable)(Bench("cpu"), {**shape, "dtype": "fp32"})
+    assert distance(result_of(workload.npu(NPU, shape)), result_of(reference)) < workload.tolerance
+
+
+@pytest.mark.parametrize(
+    ("op", "given", "timed"),
+    [
+        ("gemm", {"m": 4, "n": 32, "k": 32, "dtype": "w8a8"}, "dynamic_quant quant_matmul"),
+        ("gemm", {"m": 4, "n": 32, "k": 32, "dtype": "int8"}, "quant_matmul"),
+        ("moe", MOE, "grouped_matmul swiglu grouped_matmul moe_token_unpermute"),
+        ("moe", {**MOE, "dtype": "w8a8"}, "dynamic_quant grouped_matmul swiglu dynamic_quant grouped_matmul"
+         " moe_token_unpermute"),
+        ("attention", ATTENTION, "reshape_and_cache fused_infer_attention_score"),
+        ("attention", {**ATTENTION, "q_len": 2}, "fused_infer_attention_score"),
+        ("mla", LATENT, "fused_infer_attention_score_v2"),
+        ("indexer", LATENT, "lightning_indexer"),
+        ("sparse_attention", LATENT, "sparse_flash_attention"),
+    ],
+)  # fmt: skip
+def test_times_what_a_latency_covers(op, given, timed):
+    called = []
+
+    def noting(name):
+        return lambda *args, **kwargs: (called.append(name), getattr(documented_ops, name)(*args, **kwargs))[1]
+
+    ops = SimpleNamespace(**{name: noting(name) for name in dir(documented_ops) if "npu" in name})
+    case = workload_for(op).npu(Bench("cpu", ops), complete(op, given))
+    operands = case.operands()
+    called.clear()
+    case.call(*operands)
+    assert [name.split("npu_")[1] for name in called] == timed.split()
+
+
+@pytest.mark.parametrize(
+    ("op", "given", "field", "within", "beyond"),
+    [
+        ("gemm", {"m": 1, "k": 64, "dtype": "w8a8"}, "n", 65535, 65536),
+        ("gemm", {"m": 1, "n": 64, "k": 64}, "dtype", "int8", "fp8"),
+        ("grouped_gemm", {"m": 1, "n": 64, "k": 64}, "groups", 1024, 1025),
+        ("moe", MOE, "intermediate", 32767, 32768),
+        ("attention", ATTENTION, "head_dim", 192, 64),
+        ("attention", ATTENTION, "heads", 128, 130),
+        ("attention", {**ATTENTION, "kv_heads": 8}, "heads", 256, 264),
+        ("attention", ATTENTION, "batch", 4096, 4097),
+        ("attention", ATTENTION, "dtype", "fp16", "fp32"),
+        ("mla", LATENT, "heads", 128, 48),
+        ("mla", LATENT, "q_len", 16, 17),
+        ("mla", LATENT, "kv_lora_rank", 512, 256),
+        ("indexer", LATENT, "heads", 64, 65),
+        ("indexer", LATENT, "topk", 2048, 2049),
+        ("indexer", LATENT, "head_dim", 128, 64),
+        ("sparse_attention", LATENT, "heads", 128, 24),
+        ("sparse_attention", NSA, "heads", 16, 32),
+        ("sparse_attention", NSA, "batch", 20, 21),
+        ("sparse_attention", NSA, "q_len", 1, 2),
+        ("sparse_attention", NSA, "kv_len", 2064, 2063),
+        ("sparse_attention", NSA, "kv_len", 65552, 65568),
+        ("sparse_attention", NSA, "topk", 64, 65),
+        ("sparse_attention", NSA, "select_block", 32, 40),
+        ("elementwise", {"kind": "rope", "tokens": 1}, "hidden", 9728, 9856),
+        ("elementwise", {"kind": "rope", "tokens": 1}, "hidden", 192, 200),
+    ],
+)
+def test_documented_limits(op, given, field, within, beyond):
+    objection = workload_for(op).objection
+    assert not objection(NPU, complete(op, {**given, field: within}))
+    assert objection(NPU, complete(op, {**given, field: beyond}))
+
+
+def test_decode_without_nnal_names_the_cure():
+    assert "NNAL" in workload_for("attention").objection(Bench("cpu", documented_ops), complete("attention", ATTENTION))
+
+
+def test_a_cast_that_gives_nd_is_refused(monkeypatch):
+    monkeypatch.setattr(documented_ops, "npu_format_cast", lambda weight, acl_format: weight)
+    case = workload_for("gemm").npu(NPU, complete("gemm", {"m": 4, "n": 32, "k": 32, "dtype": "w8a8"}))
+    with pytest.raises(RuntimeError, match="FRACTAL_NZ"):
+        case.operands()

@@ -1,0 +1,200 @@
+"""What the sampler does with a device's answers. The workers are scripted."""
+
+import argparse
+import csv
+import json
+
+import pytest
+
+from opperf_ml.cli import sampling
+from opperf_ml.errors import UsageError
+from opperf_ml.home import Home
+from opperf_ml.measure import protocol
+from opperf_ml.measure.fleet import device_names
+from opperf_ml.ops import get_family
+from opperf_ml.sampler import Sampler
+from opperf_ml.store import Store
+
+SAMPLE = ("sample", "--op", "gemm", "--strategy", "random", "--json")
+
+
+def stored(home, hardware="ascend-910b2"):
+    return Store(home / "measurements.sqlite").measurements(hardware, "gemm")
+
+
+def collect(home, *words, holdout):
+    parser = argparse.ArgumentParser()
+    parser.set_defaults(hardware=None, seed=0)
+    sampling.add_sampling_arguments(parser)
+    return sampling.collect(parser.parse_args(words), get_family("gemm"), Home(home), holdout)
+
+
+def test_the_budget_is_a_total_for_each_dtype(run, script):
+    assert run(*SAMPLE, "--budget", 8).json["measured"] == 8
+    assert run(*SAMPLE, "--budget", 12, "--seed", 5).json["measured"] == 4
+    requests = len(script.journal)
+    assert run(*SAMPLE, "--budget", 12).json["measured"] == 0
+    assert len(script.journal) == requests
+    result = run(*SAMPLE, "--budget", 5, "--dtype", "W8A8").json
+    assert (result["measured"], result["train_shapes"]) == (5, 17)
+
+
+def test_held_out_sweeps_are_stable_unaligned_and_never_told(script, home, monkeypatch):
+    told, tell = [], Sampler.tell
+    monkeypatch.setattr(Sampler, "tell", lambda self, shape, us: (told.append(shape), tell(self, shape, us)))
+    first = collect(home, "--budget", "30", holdout=True)
+    held = [row.shape for row in first.holdout]
+    assert len(held) > 40 and any(shape["m"] > 32 and shape["m"] % 16 for shape in held)
+    again = collect(home, "--budget", "30", holdout=True)
+    assert (again.measured, again.train, again.holdout) == (0, first.train, first.holdout)
+    assert len(told) == 60 and not any(shape in held for shape in told)
+
+
+def test_a_shape_stored_for_training_is_never_held_out(run, script, home, tmp_path):
+    planned = run(*SAMPLE, "--budget", 1, "--dry-run", "--holdout-sweeps").json["shapes"]
+    m, n, k = (next(shape for shape in planned if shape["role"] == "holdout")[name] for name in "mnk")
+    (tmp_path / "one.csv").write_text(f"m,n,k\n{m},{n},{k}\n")
+    run(*SAMPLE, "--shapes", tmp_path / "one.csv")
+    got = collect(home, "--budget", "1", holdout=True)
+    assert len(got.holdout) == len(planned) - 2 and got.train[0].shape not in [row.shape for row in got.holdout]
+
+
+def test_methods_and_software_are_never_mixed(run, script):
+    run(*SAMPLE, "--budget", 4)
+    warm = run(*SAMPLE, "--budget", 3, "--cache", "warm")
+    assert warm.json["train_shapes"] == 3 and "4 stored rows (graph-cold)" in warm.err
+    script.set(cann="9.0.0")
+    newer = run(*SAMPLE, "--budget", 2)
+    assert newer.json["train_shapes"] == 2 and "other software" in newer.err
+
+
+def test_a_row_faster_than_peak_is_flagged_and_left_out(run, script, home, shapes_file):
+    script.set(impossible_m=[7])
+    outcome = run(*SAMPLE, "--shapes", shapes_file(5, 6, 7))
+    assert (outcome.json["train_shapes"], outcome.json["flagged"]) == (2, 1)
+    assert [row.shape["m"] for row in stored(home) if "peak" in row.flag] == [7]
+
+
+def test_the_control_shape_shows_drift(run, script, home):
+    assert "control shape" not in run(*SAMPLE, "--budget", 2).err
+    script.set(slowdown=1.3)
+    assert "takes 1.30 times" in run(*SAMPLE, "--budget", 4).err
+    assert [row.details["control_drift"] for row in stored(home)] == [1, 1, 1.3, 1.3]
+
+
+@pytest.mark.parametrize(("works_for", "most_requests"), [(0, 3), (6, 18)])
+def test_a_run_where_everything_fails_stops_early(run, script, home, works_for, most_requests):
+    script.set(works_for={"npu:0": works_for})
+    outcome = run(*SAMPLE)
+    assert outcome.status == 2 and "stopped early" in outcome.err and "as scripted" in outcome.err.splitlines()[-1]
+    assert len(script.journal) <= most_requests
+    assert Store(home / "measurements.sqlite").failures("ascend-910b2", "gemm")
+
+
+def test_failures_are_not_tried_again_unasked(run, script, shapes_file):
+    script.set(failing_m=[6])
+    assert len(run(*SAMPLE, "--shapes", shapes_file(5, 6, 7)).json["failures"]) == 1
+    requests = len(script.journal)
+    assert "--retry-failed" in run(*SAMPLE, "--shapes", shapes_file(5, 6, 7)).err
+    assert len(script.journal) == requests
+
+
+def test_devices_share_the_work_and_a_lost_one_is_made_up_for(run, script, home):
+    script.set(seconds=0.01, vanishes={"npu:1": 4}, works_for={"npu:2": 3})
+    outcome = run(*SAMPLE, "--devices", "npu:0-2", "--budget", 120)
+    assert outcome.json["train_shapes"] == 120 and outcome.err.count("going on with") == 2
+    assert {row.device.split()[0] for row in stored(home)} == {"npu:0", "npu:1", "npu:2"}
+
+
+def test_different_chips_are_refused(run, script, home):
+    script.set(chips={"npu:1": "Ascend910B4"})
+    outcome = run(*SAMPLE, "--devices", "npu:0,1")
+    assert outcome.status == 2 and "Ascend910B2" in outcome.err and "Ascend910B4" in outcome.err
+    assert not home.exists()
+
+
+def test_rows_are_not_filed_under_another_chips_name(run, script):
+    assert "npu:0 is ascend-910b2" in run(*SAMPLE, "--hardware", "h100-sxm").err
+    assert run(*SAMPLE, "--hardware", "rack-7", "--budget", 1).json["hardware"] == "rack-7"
+    script.set(chips={"npu:0": "Ascend910B9"})
+    unknown = run(*SAMPLE, "--budget", 1)
+    assert unknown.json["hardware"] == "ascend910b9" and "has no profile" in unknown.err
+
+
+def test_the_profiler_takes_many_shapes_and_isolates_a_bad_one(run, script, shapes_file):
+    script.set(failing_m=[9], kind=protocol.FAULT)
+    result = run(*SAMPLE, "--timer", "profiler", "--shapes", shapes_file(*range(1, 31))).json
+    assert result["train_shapes"] == 29 and [row["shape"]["m"] for row in result["failures"]] == [9]
+    assert max(len(request["shapes"]) for request in script.journal) == 24
+
+
+def test_minutes_end_the_run(run, script):
+    script.set(seconds=0.05)
+    outcome = run(*SAMPLE, "--minutes", 0.05)
+    assert 0 < outcome.json["measured"] <= 61 and "the time is up" in outcome.err
+
+
+def test_target_error_ends_the_run(run, script, monkeypatch):
+    told, tell = [], Sampler.tell
+    monkeypatch.setattr(Sampler, "tell", lambda self, shape, us: (told.append(shape), tell(self, shape, us)))
+    monkeypatch.setattr(Sampler, "fresh_error_pct", lambda self: 100 / len(told) if told else None)
+    assert run(*SAMPLE, "--target-error", 10).json["measured"] == 10
+
+
+def test_dry_run_lists_what_the_run_then_measures(run, script, home):
+    planned = run(*SAMPLE, "--budget", 20, "--dry-run", "--max-latency-ms", 2).json
+    assert not home.exists() and len(script.journal) == 3
+    assert all(0 < shape["expected_us"] <= 2000 and shape["memory_mib"] > 0 for shape in planned["shapes"])
+    run(*SAMPLE, "--budget", 20, "--max-latency-ms", 2)
+    for shape, row in zip(planned["shapes"], stored(home), strict=True):
+        assert row.shape.items() <= shape.items() and 1 / 3 < row.latency_us / shape["expected_us"] < 3
+
+
+def test_a_models_shapes_are_favoured(run, script, home, tmp_path):
+    config = {
+        "model_type": "llama", "hidden_size": 4000, "intermediate_size": 9000, "num_hidden_layers": 2,
+        "num_attention_heads": 40, "num_key_value_heads": 8, "vocab_size": 32000,
+    }  # fmt: skip
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    run("sample", "--op", "gemm", "--budget", 60, "--model", tmp_path / "config.json", "--tp", "1,2")
+    own = [row.shape for row in stored(home) if 4000 in (row.shape["n"], row.shape["k"])]
+    assert len(own) >= 20 and {9000, 4500} <= {shape["k"] for shape in own}
+
+
+def test_out_holds_the_rows_for_training_elsewhere(run, script, home, tmp_path):
+    run(*SAMPLE, "--budget", 6, "--out", tmp_path / "rows.csv")
+    with (tmp_path / "rows.csv").open() as file:
+        written = [(int(row["m"]), float(row["latency_us"])) for row in csv.DictReader(file)]
+    assert written == [(row.shape["m"], row.latency_us) for row in stored(home)]
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        (("--tp", "2"), "--model"),
+        (("--tp", "2,x", "--model", "c.json"), "'x'"),
+        (("--dtype", "int3"), "bf16"),
+        (("--dtype", "fp8"), "no such type"),
+        (("--device", "tpu:0"), "npu, cuda or cpu"),
+        (("--device", "npu:0", "--devices", "npu:1"), "--devices"),
+        (("--ray", "local"), "running cluster"),
+        (("--minutes", "nan"), "positive"),
+        (("--budget", "0"), "at least 1"),
+        (("--timeout-s", "1e12"), "at most"),
+        (("--max-latency-ms", "1e-9"), "raise --max-latency-ms"),
+        (("--shapes", "missing.csv"), "missing.csv"),
+        (("--out", "."), "folder"),
+        (("--op", "collective"), "two or more devices"),
+    ],
+)
+def test_mistakes_get_one_line(run, script, words, cause):
+    outcome = run(*SAMPLE, *words)
+    assert outcome.status == 2 and cause in outcome.err.splitlines()[-1]
+
+
+def test_device_lists():
+    assert device_names(" NPU:0-2, 5,npu:7") == ["npu:0", "npu:1", "npu:2", "npu:5", "npu:7"]
+    assert device_names("cuda") == ["cuda:0"]
+    for text in ("npu:3-1", "npu:0,0", "npu:0,cuda:1", "npu:0-999", "npu:", ""):
+        with pytest.raises(UsageError):
+            device_names(text)

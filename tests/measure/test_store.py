@@ -1,0 +1,72 @@
+import dataclasses
+import shutil
+import sqlite3
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+
+from opperf_ml.errors import StoreError
+from opperf_ml.store import Failure, Measurement, Store
+
+SOFTWARE = {"cann": "8.5.1"}
+ROW = Measurement(
+    "collective",
+    {"kind": "all_reduce", "bytes": 512, "ranks": 2, "nodes": 1},
+    12.5,
+    "eager-warm",
+    0.02,
+    10,
+    "npu:0",
+    SOFTWARE,
+    details={"copies": 1},
+)
+FAILURE = Failure("collective", {**ROW.shape, "bytes": 1024}, "eager-warm", "hang", "no answer", SOFTWARE)
+
+
+def sized(size):
+    return dataclasses.replace(ROW, shape={**ROW.shape, "bytes": size})
+
+
+@pytest.fixture
+def store(tmp_path):
+    """A copy of a store as format 1 wrote it."""
+    return Store(Path(shutil.copy(Path(__file__).parents[1] / "fixtures" / "store-v1.sqlite", tmp_path)))
+
+
+def test_format_1_still_reads(store):
+    assert store.measurements("chip", "collective") == [ROW]
+    assert store.failures("chip", "collective") == [FAILURE]
+    assert store.calibration("chip", "collective", "eager-warm", SOFTWARE) == {"all_reduce": 1.5}
+    assert store.contents() == [("chip", "collective")]
+
+
+def test_first_values_stand_and_a_row_clears_its_failure(store):
+    assert store.add("chip", [dataclasses.replace(ROW, latency_us=99), sized(1024)]) == 1
+    store.add_calibration("chip", "collective", "eager-warm", SOFTWARE, {"all_reduce": 9, "all_gather": 2})
+    assert store.measurements("chip", "collective") == [ROW, sized(1024)] and not store.failures("chip", "collective")
+    assert store.calibration("chip", "collective", "eager-warm", SOFTWARE) == {"all_reduce": 1.5, "all_gather": 2}
+
+
+def test_rows_are_added_all_or_none(store):
+    with pytest.raises(StoreError):
+        store.add("chip", [sized(2), dataclasses.replace(sized(4), latency_us=float("nan"))])
+    assert store.measurements("chip", "collective") == [ROW]
+
+
+def test_writers_can_race_to_make_a_store(tmp_path):
+    store = Store(tmp_path / "new" / "store.sqlite")
+    assert store.measurements("chip", "collective") == [] and not store.path.parent.exists()
+    with ThreadPoolExecutor(4) as threads:
+        assert sum(threads.map(lambda size: store.add("chip", [sized(size // 2)]), range(24))) == 12
+
+
+def test_a_newer_or_damaged_store_is_refused_and_left_alone(store):
+    with closing(sqlite3.connect(store.path)) as database:
+        database.execute("PRAGMA user_version = 2")
+    for content, cause in ((store.path.read_bytes(), "newer"), (b"junk" * 500, "not a database")):
+        store.path.write_bytes(content)
+        with pytest.raises(StoreError, match=cause):
+            store.add("chip", [sized(2)])
+        assert store.path.read_bytes() == content
