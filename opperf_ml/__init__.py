@@ -2,6 +2,7 @@
 
 from opperf_ml.errors import (
     BundleError,
+    ConfigError,
     HardwareError,
     OpperfError,
     ShapeError,
@@ -9,6 +10,7 @@ from opperf_ml.errors import (
     UnmeasuredWarning,
     UsageError,
 )
+from opperf_ml.llm import StepModel, StepPart
 
 # Importing the module first, then rebinding its name, leaves `opperf_ml.predict` as the function for good.
 from opperf_ml.predict import Estimate, Estimates, Predictor, estimate, predict
@@ -16,12 +18,15 @@ from opperf_ml.version import __version__
 
 __all__ = [
     "BundleError",
+    "ConfigError",
     "Estimate",
     "Estimates",
     "HardwareError",
     "OpperfError",
     "Predictor",
     "ShapeError",
+    "StepModel",
+    "StepPart",
     "UnmeasuredError",
     "UnmeasuredWarning",
     "UsageError",

@@ -16,6 +16,7 @@ def add_step_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--tp", type=positive_int, default=1, help="devices in tensor parallel (default: 1)")
     parser.add_argument("--ep", type=positive_int, default=1, help="devices that share out the experts (default: 1)")
     parser.add_argument("--correction", metavar="FILE", help="a correction saved by StepModel.save_correction")
+    parser.add_argument("--quantile", type=float, help="the time that this share of steps stays under, such as 0.9")
 
 
 def step_model(args: argparse.Namespace) -> "StepModel":
@@ -39,7 +40,7 @@ def export_profile_table(args: argparse.Namespace) -> None:
     if path and (path.is_dir() or not (path.suffix or path.exists())):
         path /= FILE_NAME
     step = step_model(args)
-    table = profile_table(step)
+    table = profile_table(step, args.quantile)
     write_columns(path, list(table.items()))
     if path:
         rows = len(table["cost"])

@@ -31,8 +31,7 @@ class Deployment:
         except ShapeError as error:
             raise UsageError(str(error)) from None
         _check_split(model, tp, ep)
-        stored = settings.get("torch_dtype") or settings.get("dtype")
-        plain = _spelled(stored) if stored and hardware.vendor != "cpu" else hardware.default_dtype
+        plain = _stored_type(settings, hardware)
         weights = _spelled(dtype) if dtype else _quantised_type(settings) or plain
         if not is_quantised(DTYPES.index(weights)):
             return cls(model, hardware, tp, ep, weights, weights)
@@ -48,6 +47,14 @@ class Deployment:
 def _spelled(dtype: Any) -> str:
     name = DTYPE.decode(DTYPE.encode(dtype))
     return "w8a8" if name == "int8" else name  # In a model, an int8 product always quantises its input first.
+
+
+def _stored_type(settings: Mapping[str, Any], hardware: Hardware) -> str:
+    stored = settings.get("torch_dtype") or settings.get("dtype")
+    try:
+        return _spelled(stored) if stored and hardware.vendor != "cpu" else hardware.default_dtype
+    except ShapeError as error:
+        raise ConfigError(f"the config's {error}") from None
 
 
 def _quantised_type(settings: Mapping[str, Any]) -> str | None:

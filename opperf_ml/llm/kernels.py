@@ -15,22 +15,23 @@ from opperf_ml.jit import compile_now, jitable
 from opperf_ml.serving import layout
 from opperf_ml.serving.engine import time_at
 from opperf_ml.serving.layout import EXCHANGE_SIZE, MOST_FIELDS, PackedFamily
-from opperf_ml.serving.pointers import call, doubles, load, stack_doubles
+from opperf_ml.serving.pointers import call, doubles, integers, load, stack_doubles
 from opperf_ml.tiling.attention import visible_pairs
+from opperf_ml.tiling.rounding import round_up
 
 DECODE, DRAFT, SHORT, LONG = range(4)
 GROUPS = 4
 GROUP_STARTS = (1.0, 2.0, 9.0, 129.0)  # The fewest new tokens: decodes, draft tokens, one query block, several.
 TOKENS, REQUESTS, KEYS, SCORES, ATTENDED = range(5)  # What sizes an operator.
-COUNT, NEW, CACHED, PAIRS, PAIRS_IN_REACH = range(5)  # A group's totals.
-TOTALS = 5
+COUNT, NEW, ROWS, CACHED, PAIRS, PAIRS_IN_REACH = range(6)  # A group's totals. ROWS is NEW with padding.
+TOTALS = 6
 LONGEST = 10_000_000.0  # New and cached tokens of one request.
 
 EXACT_TOKENS = 4096  # Past this the table has ROWS_PER_DOUBLING anchors, and the next one up is scaled down.
 ROWS_PER_DOUBLING = 128
 MOST_TABULATED = 2**20
 # The table's columns: the prediction, then these quantiles, which are interpolated in their log-odds.
-LEVELS = (0.0, 0.0005, 0.01, 0.05, 0.1, 0.25, 0.5, 0.75, 0.8, 0.9, 0.95, 0.99, 0.9995)
+LEVELS = (0.0, 0.0005, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 0.75, 0.8, 0.9, 0.95, 0.975, 0.99, 0.995, 0.9995)
 COLUMNS = len(LEVELS)
 
 # A correction: these figures, then a gain at each knot for steps that only decode, then those for other steps.
@@ -71,13 +72,21 @@ def group_of(new: float) -> int:
 
 
 @jitable
+def padded_rows(new: float) -> float:
+    """Attention kernels work through a long query in whole blocks of rows. Pricing it so also lets a search share
+    one attention time among neighbouring chunks."""
+    return new if new < GROUP_STARTS[LONG] else round_up(new, 16.0 if new <= 512 else 32.0 if new <= 1024 else 64.0)
+
+
+@jitable
 def add_request(totals: Any, new: float, cached: float, reach: float) -> None:
-    at = group_of(new) * TOTALS
+    at, rows = group_of(new) * TOTALS, padded_rows(new)
     totals[at + COUNT] += 1
     totals[at + NEW] += new
+    totals[at + ROWS] += rows
     totals[at + CACHED] += cached
-    totals[at + PAIRS] += visible_pairs(new, new + cached, LONGEST)
-    totals[at + PAIRS_IN_REACH] += visible_pairs(new, new + cached, reach)
+    totals[at + PAIRS] += visible_pairs(rows, rows + cached, LONGEST)
+    totals[at + PAIRS_IN_REACH] += visible_pairs(rows, rows + cached, reach)
 
 
 @jitable
@@ -95,7 +104,7 @@ def size_shape(op: PackedOperator, totals: Any, group: int, codes: Any) -> float
     if op.driver == ATTENDED:
         return _uniform_requests(op.reach, totals, group * TOTALS, codes)
     first, last = int(op.first_group), int(op.last_group)
-    size = total(totals, COUNT if op.driver == REQUESTS else NEW, first, last)
+    size = total(totals, COUNT if op.driver == REQUESTS else ROWS, first, last)
     if op.driver == KEYS:
         size += total(totals, CACHED, first, last)
     elif op.driver == SCORES and size:
@@ -116,13 +125,13 @@ def _uniform_requests(reach: float, totals: Any, at: int, codes: Any) -> float:
     count = totals[at + COUNT]
     if not count:
         return 0.0
-    new, pairs = totals[at + NEW] / count, totals[at + (PAIRS_IN_REACH if reach else PAIRS)] / count
+    new, pairs = totals[at + ROWS] / count, totals[at + (PAIRS_IN_REACH if reach else PAIRS)] / count
     cached = pairs / new - (new + 1) / 2
-    if reach and cached + new > reach - 1:
+    if reach and cached + new > reach - 1:  # Some queries see all the keys they may.
         unfilled = new * reach - pairs  # The first queries' shortfall in keys, which is a triangular number.
         if unfilled < 0.5 / count:
             cached = max(totals[at + CACHED] / count, reach - 1)
-        elif unfilled < new * (new + 1) / 2:
+        else:
             cached = reach - 0.5 - math.sqrt(0.25 + 2 * unfilled)
     codes[0], codes[1] = min(count, LONGEST), np.rint(new)
     codes[2] = min(codes[1] + max(np.rint(cached), 0.0), LONGEST)
@@ -199,12 +208,12 @@ def _copy(source: Any, target: Any, count: int) -> None:
 
 @jitable
 def _add_batch(step: PackedStep, batch: Any, requests: int, totals: Any) -> bool:
-    """`batch` holds every request's new tokens, then their cached tokens. False if one is invalid."""
+    """`batch` holds each request's new and cached tokens. False if one is invalid."""
     for index in range(_ALL_TOTALS):
         totals[index] = 0.0
     for index in range(requests):
-        new, cached = batch[index], batch[requests + index]
-        if not (new >= 1 and cached >= 0 and new + cached <= LONGEST and new == int(new) and cached == int(cached)):
+        new, cached = np.float64(batch[2 * index]), np.float64(batch[2 * index + 1])
+        if not (new >= 1 and cached >= 0 and new + cached <= LONGEST):
             return False
         add_request(totals, new, cached, step.reach)
     return True
@@ -220,10 +229,9 @@ def _price(step: PackedStep, totals: Any, quantile: float, times: Any, changed: 
     for index in range(int(step.operators)):
         op = load(PackedOperator, step.operators_at, index)
         attends, at = op.driver == ATTENDED, index * GROUPS
+        counts_changed = op.driver != REQUESTS and op.first_group <= changed <= op.last_group
         for group in range(GROUPS if attends else 1):
-            moved = (
-                group == changed if attends else op.driver != REQUESTS and op.first_group <= changed <= op.last_group
-            )
+            moved = group == changed if attends else counts_changed
             if not (moved or changed == _EVERY_GROUP):
                 continue
             times[at + group] = 0.0
@@ -234,8 +242,9 @@ def _price(step: PackedStep, totals: Any, quantile: float, times: Any, changed: 
                     pairs = totals[LONG * TOTALS + (PAIRS_IN_REACH if op.reach else PAIRS)]
                     times[at + group] = 0.98 * op.least_pair_us * pairs
                 continue
-            _copy(doubles(op.codes_at, 0), codes, np.int64(MOST_FIELDS))
-            if worth := size_shape(op, totals, group, codes):
+            _copy(doubles(op.codes_at, 0), codes, MOST_FIELDS)
+            worth = size_shape(op, totals, group, codes)
+            if worth:
                 family = load(PackedFamily, op.family_at, 0)
                 regime = call(family.answer_at, op.family_at, codes, exchange)
                 times[at + group] = worth * time_at(family, regime, exchange, quantile) if regime >= 0 else math.nan
@@ -249,10 +258,10 @@ def _price(step: PackedStep, totals: Any, quantile: float, times: Any, changed: 
 def _step_us(packed: int, correction: int, batch: int, requests: int, quantile: float) -> tuple[float, ...]:
     """The corrected time, then the tokens and the uncorrected times (others, attention). NaN for a bad request."""
     step, totals, times = load(PackedStep, packed, 0), stack_doubles(_ALL_TOTALS), stack_doubles(_ALL_TIMES)
-    if not _add_batch(step, doubles(batch, 0), requests, totals):
+    if not _add_batch(step, integers(batch, 0), requests, totals):
         return math.nan, 0.0, 0.0, 0.0
-    tokens = total(totals, NEW, np.int64(DECODE), np.int64(LONG))
-    other_us, attention_us = _price(step, totals, quantile, times, np.int64(_EVERY_GROUP), requests > 0)
+    tokens = total(totals, NEW, DECODE, LONG)
+    other_us, attention_us = _price(step, totals, quantile, times, _EVERY_GROUP, True)
     column, between = _column(quantile)
     other_us += _tabulated_us(step, tokens, column, between)
     time_us = corrected(doubles(correction, 0), tokens, float(requests), other_us, attention_us)
@@ -266,29 +275,33 @@ def _largest_chunk(
     """Try candidates from the top, skipping those that a lower bound rules out. -1 for a bad request."""
     step, correction = load(PackedStep, packed, 0), doubles(correction_at, 0)
     running, totals, times = stack_doubles(_ALL_TOTALS), stack_doubles(_ALL_TOTALS), stack_doubles(_ALL_TIMES)
-    if not _add_batch(step, doubles(batch, 0), requests, running):
+    if not _add_batch(step, integers(batch, 0), requests, running):
         return -1
-    running_tokens, count = total(running, NEW, np.int64(DECODE), np.int64(LONG)), requests + 1.0
+    running_tokens, count = total(running, NEW, DECODE, LONG), requests + 1.0
     column, between = _column(quantile)
     beyond_us = budget_us * (1 + 1e-9) / margin  # Rounding must not lift a bound over a budget that is just met.
     least_token_us = doubles(step.least_token_us_at, 0)[column] * correction[LEAST_GAIN]
     most = beyond_us / least_token_us - running_tokens
     chunk = limit if most >= limit else int(max(most, 0.0)) // align * align
-    priced_group = _EVERY_GROUP
+    priced_group, priced_rows, exact, other_us, attention_us = _EVERY_GROUP, 0.0, False, 0.0, 0.0
     while chunk > 0:
-        tokens, group = running_tokens + chunk, group_of(float(chunk))
+        tokens, group, rows = running_tokens + chunk, group_of(float(chunk)), padded_rows(float(chunk))
         tabulated_us = _tabulated_us(step, tokens, column, between)
-        if corrected(correction, tokens, count, tabulated_us, 0.0) <= beyond_us:
-            _copy(running, totals, np.int64(_ALL_TOTALS))
+        if rows != priced_rows:
+            exact, other_us, attention_us = False, 0.0, 0.0
+        # Tighten the time until it is over the budget or exact: the table alone, then a bound, then the operators.
+        while True:
+            time_us = corrected(correction, tokens, count, other_us + tabulated_us, attention_us)
+            if exact and time_us * margin <= budget_us:
+                return chunk
+            if exact or time_us > beyond_us:
+                break
+            _copy(running, totals, _ALL_TOTALS)
             add_request(totals, float(chunk), cached, step.reach)
-            changed, priced_group = group if group == priced_group else _EVERY_GROUP, group
-            for ask in (changed == _EVERY_GROUP, True):  # A bound first, where the other parts are known.
-                other_us, attention_us = _price(step, totals, quantile, times, changed, ask)
-                time_us = corrected(correction, tokens, count, other_us + tabulated_us, attention_us)
-                if ask and time_us * margin <= budget_us:
-                    return chunk
-                if ask or time_us > beyond_us:
-                    break
+            changed = group if group == priced_group else _EVERY_GROUP
+            exact = rows == priced_rows or changed == _EVERY_GROUP
+            other_us, attention_us = _price(step, totals, quantile, times, changed, exact)
+            priced_group, priced_rows = group, rows
         chunk = (chunk - 1) // align * align
     return 0
 
@@ -297,7 +310,7 @@ def _add_to_table(operator: int, anchors: np.ndarray, table: np.ndarray) -> None
     op = load(PackedOperator, operator, 0)
     family = load(PackedFamily, op.family_at, 0)
     codes, exchange = stack_doubles(MOST_FIELDS), stack_doubles(EXCHANGE_SIZE)
-    _copy(doubles(op.codes_at, 0), codes, np.int64(MOST_FIELDS))
+    _copy(doubles(op.codes_at, 0), codes, MOST_FIELDS)
     exchange[layout.WANTED] = layout.WANT_SCALE
     for row in range(1, len(anchors)):
         calls = op.calls * set_size(op, anchors[row], codes)

@@ -8,7 +8,7 @@ from opperf_ml.hardware import Hardware
 from opperf_ml.llm import kernels
 from opperf_ml.llm.config import GivenConfig, read_config
 from opperf_ml.llm.deployment import Deployment
-from opperf_ml.llm.kernels import ATTENDED, GROUPS, LONGEST, TOTALS, PackedOperator
+from opperf_ml.llm.kernels import ATTENDED, GROUPS, LONGEST, NEW, TOTALS, PackedOperator
 from opperf_ml.llm.operators import Operator, operators
 
 _DECODES = [(count, 1, context - 1) for count in (1, 4, 16, 32, 64, 128, 256) for context in (512, 2048, 8192)]
@@ -50,8 +50,17 @@ def calls_of(operator: Operator, totals: list[float]) -> Iterator[Call]:
     first, last = operator.groups
     for group in range(first, last + 1) if operator.driver == ATTENDED else (0,):
         codes = list(operator.family.as_record(operator.shape))
-        if worth := kernels.size_shape(as_record(operator), totals, group, codes):
+        if operator.tabulated:
+            worth = _size_as_tabulated(as_record(operator), kernels.total(totals, NEW, first, last), codes)
+        else:
+            worth = kernels.size_shape(as_record(operator), totals, group, codes)
+        if worth:
             yield Call(group, operator.family.decode(codes), float(worth))
+
+
+def _size_as_tabulated(op: PackedOperator, tokens: float, codes: list[float]) -> float:
+    anchor = kernels.table_row(tokens)[1]
+    return kernels.set_size(op, anchor, codes) * tokens / anchor if tokens else 0.0
 
 
 def as_record(operator: Operator, **packed: Any) -> PackedOperator:

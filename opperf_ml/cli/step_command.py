@@ -1,0 +1,70 @@
+"""`opperf-ml step`: a whole step's time, operator by operator."""
+
+import argparse
+import re
+from collections import defaultdict
+from dataclasses import asdict
+
+from opperf_ml.cli.shared import columns, report
+from opperf_ml.cli.step_options import add_step_arguments, step_model
+from opperf_ml.errors import UsageError
+from opperf_ml.model.calibration import HIGH_LEVEL, LOW_LEVEL
+
+_REQUESTS = re.compile(r"(?:(\d{1,9})[x*])?(\d{1,9})(?:\+(\d{1,9}))?", re.IGNORECASE)
+_MOST_REQUESTS = 100_000
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "requests",
+        nargs="+",
+        metavar="[COUNTx]NEW[+CACHED]",
+        help="the batch, in tokens: 32x1+1535 is 32 decodes at context 1,536, and 512 is a new prompt",
+    )
+    add_step_arguments(parser)
+    parser.add_argument("--hardware", help="a chip's name or profile (default: as in `predict`)")
+    parser.add_argument("--dtype", help="the weights' type (default: the config's)")
+
+
+def run(args: argparse.Namespace) -> None:
+    batch = _batch(args.requests)
+    step = step_model(args)
+    parts, predicted_us = step.breakdown(batch), step.predict(batch)
+    low_us, high_us = (step.predict(batch, quantile=level) for level in (LOW_LEVEL, HIGH_LEVEL))
+    sources: dict[str, float] = defaultdict(float)
+    for part in parts:
+        sources[part.source] += part.share
+    result = {
+        "hardware": step.hardware,
+        "tp": args.tp,
+        "ep": args.ep,
+        "dtype": step.dtype,
+        "predicted_us": predicted_us,
+        "low_us": low_us,
+        "high_us": high_us,
+        "sources": sources,
+        "operators": [asdict(part) for part in parts],
+    }
+    rows = [(p.name, p.op, p.calls, f"{p.time_us:,.1f}", f"{p.share:.1%}", p.source) for p in parts]
+    lines = [
+        f"{predicted_us:,.0f} us on {step.hardware} (tp {args.tp}, ep {args.ep}, {step.dtype});"
+        f" 90% interval {low_us:,.0f} to {high_us:,.0f} us",
+        columns([("operator", "op", "calls", "time_us", "share", "source"), *rows]),
+        "By source: " + ", ".join(f"{share:.0%} {source}" for source, share in sources.items()),
+    ]
+    if args.quantile is not None:
+        result.update(quantile=args.quantile, quantile_us=step.predict(batch, quantile=args.quantile))
+        lines[0] += f"; quantile {args.quantile:g} is {result['quantile_us']:,.0f} us"
+    report(args, result, "\n\n".join(lines))
+
+
+def _batch(words: list[str]) -> list[tuple[int, int]]:
+    batch: list[tuple[int, int]] = []
+    for word in words:
+        if not (match := _REQUESTS.fullmatch("".join(word.split()))):
+            raise UsageError(f"{word!r:.60} is not of the form [COUNTx]NEW[+CACHED], as in 32x1+1535 or 512")
+        count, new, cached = int(match[1] or 1), int(match[2]), int(match[3] or 0)
+        if not 1 <= count <= _MOST_REQUESTS - len(batch):
+            raise UsageError(f"{word!r}: a count is at least 1, and a batch has at most {_MOST_REQUESTS:,} requests")
+        batch += [(new, cached)] * count
+    return batch

@@ -1,0 +1,149 @@
+import json
+import math
+import random
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from opperf_ml import BundleError, UsageError
+
+SAVED = Path(__file__).parent / "fixtures" / "correction-v1.json"
+
+
+def traffic(count, seed=0):
+    rng = random.Random(seed)
+    prompts = ([(rng.randint(1, 2 ** rng.randint(5, 12)), 0)] * rng.randint(0, 1) for _ in range(count))
+    return [[(1, rng.randint(100, 4000))] * rng.randint(1, 100) + prompt for prompt in prompts]
+
+
+def teach(step, truth, count, noise=0.02, seed=0):
+    rng = random.Random(seed)
+    for batch in traffic(count, seed):
+        step.observe(batch, truth(batch) * rng.lognormvariate(0, noise))
+
+
+def ratios(step, truth, quantile=None):
+    return np.array([step.predict(batch, quantile=quantile) / truth(batch) for batch in traffic(200, seed=99)])
+
+
+def error(step, truth):
+    return np.abs(ratios(step, truth) - 1).mean()
+
+
+@pytest.fixture
+def engine(make):
+    operators = make()
+    return lambda batch: 1.3 * operators.predict(batch) + 2000
+
+
+def test_overhead_and_bias_are_learned(make, engine):
+    step = make()
+    assert error(step, engine) > 0.3
+    teach(step, engine, 100)
+    assert error(step, engine) < 0.015
+    *_, learned = parts = step.breakdown([(1, 500)])
+    assert (learned.source, step.observations) == ("observed", 100)
+    assert sum(part.time_us for part in parts) == pytest.approx(step.predict([(1, 500)]))
+
+
+def test_quantiles_come_from_the_residuals(make, engine):
+    step = make()
+    teach(step, engine, 600, noise=0.05)
+    for level, deviations in ((0.1, -1.28), (0.9, 1.28)):
+        margin = ratios(step, step.predict, level).mean()
+        assert margin == pytest.approx(math.exp(0.05 * deviations), abs=0.015)
+
+
+@pytest.mark.parametrize("factor", [1e-6, 0.5, 2, 30, 1e12])
+def test_an_outlier_is_shrugged_off(make, engine, factor):
+    step = make()
+    teach(step, engine, 200)
+    before = ratios(step, engine), ratios(step, engine, 0.9)
+    step.observe([(1, 1000)] * 30, factor * engine([(1, 1000)] * 30))
+    assert ratios(step, engine) == pytest.approx(before[0], rel=0.02)
+    assert ratios(step, engine, 0.9) == pytest.approx(before[1], rel=0.02)
+
+
+def test_a_warm_up_step_teaches_nothing(make):
+    step, batch = make(), [(512, 0)]
+    step.observe(batch, 30 * step.predict(batch))
+    assert step.predict(batch) == make().predict(batch)
+
+
+@pytest.mark.parametrize(("factor", "steps"), [(1.5, 30), (0.6, 30), (1.04, 150)])
+def test_drift_is_followed(make, engine, factor, steps):
+    step = make()
+    teach(step, engine, 500)
+    teach(step, lambda batch: factor * engine(batch), steps, seed=1)
+    assert error(step, lambda batch: factor * engine(batch)) < 0.02
+
+
+@pytest.mark.parametrize("factor", [1e-9, 1e9])
+def test_the_correction_is_bounded_and_recovers(make, factor):
+    step, operators = make(), make().predict
+    teach(step, lambda batch: factor * operators(batch), 300)
+    for batch in traffic(50):
+        assert operators(batch) / 8 <= step.predict(batch) <= 4.001 * operators(batch) + 10_000 + 50 * len(batch)
+    teach(step, operators, 200)
+    assert error(step, operators) < 0.03
+
+
+def test_more_cache_is_never_learned_to_be_faster(make):
+    step, operators, rng = make(), make().predict, random.Random(0)
+    for _ in range(500):
+        batch = [(1, rng.randint(500, 16_000))] * 64
+        step.observe(batch, 2 * operators([(1, 4000)] * 64) - 0.2 * batch[0][1])
+    assert step.predict([(1, 16_000)] * 64) > step.predict([(1, 500)] * 64)
+
+
+@pytest.mark.parametrize("measured", [0, -1.0, math.nan, math.inf, None, "12"])
+def test_a_bad_measurement_is_refused_and_changes_nothing(make, measured):
+    step = make()
+    with pytest.raises(UsageError, match="measured_us"):
+        step.observe([(1, 1)], measured)
+    assert step.observations == 0
+
+
+def test_a_saved_correction_goes_on_as_if_never_stopped(make, engine, tmp_path):
+    step, restored = make(), make()
+    teach(step, engine, 60)
+    step.save_correction(tmp_path / "new" / "correction.json")
+    restored.load_correction(tmp_path / "new" / "correction.json")
+    for each in (step, restored):
+        teach(each, engine, 10, seed=1)
+    assert ratios(restored, engine, 0.9) == pytest.approx(ratios(step, engine, 0.9), rel=1e-9)
+
+
+def test_version_1_still_loads(make):
+    """The file was taught that steps take 1.5 times their prediction, and 2 ms more."""
+    step = make()
+    step.load_correction(SAVED)
+    assert step.observations == 40
+    assert error(step, lambda batch: 1.5 * make().predict(batch) + 2000) < 0.03
+
+
+def test_another_deployments_correction_is_refused(make):
+    with pytest.raises(BundleError, match=r"learned with hardware 'ascend-910b2'.*'h100-sxm'"):
+        make(hardware="h100-sxm").load_correction(SAVED)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"version": 2}, "upgrade"),
+        ({"format": "other"}, "not a saved step correction"),
+        ({"state": [1.0]}, "wrong length"),
+        ({"residuals": [math.nan]}, "finite"),
+        ({"noise": -1}, "positive"),
+        ({"learned_for": {}}, "damaged"),
+        ({"run": None}, "cannot read"),
+    ],
+)
+def test_a_damaged_file_is_refused_and_loses_nothing(make, tmp_path, change, message):
+    (tmp_path / "bad.json").write_text(json.dumps({**json.loads(SAVED.read_text()), **change}))
+    step = make()
+    step.observe([(1, 1)], 3000)
+    with pytest.raises(BundleError, match=message):
+        step.load_correction(tmp_path / "bad.json")
+    assert step.observations == 1

@@ -1,0 +1,146 @@
+import math
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from opperf_ml import Predictor, ShapeError, StepModel, UnmeasuredError, UsageError
+from opperf_ml.llm import kernels, pricing
+from opperf_ml.serving.packing import Packing
+from opperf_ml.tiling.attention import visible_pairs
+from tests.llm.configs import CONFIGS, DENSE, WINDOWED
+
+new_tokens = st.one_of(st.integers(1, 10), st.integers(1, 200), st.integers(1, 9000))
+batches = st.lists(st.tuples(new_tokens, st.integers(0, 2000) | st.integers(0, 200_000)), min_size=1, max_size=12)
+
+
+def part(step, batch, name):
+    return next(each for each in step.breakdown(batch) if each.name == name)
+
+
+@pytest.mark.parametrize("hardware", ["ascend-910b2", "h100-sxm"])
+@pytest.mark.parametrize("name", CONFIGS)
+def test_the_breakdown_sums_to_the_prediction(make, name, hardware):
+    step = make(name, hardware)
+
+    @given(batches)
+    def check(batch):
+        assert sum(each.share for each in step.breakdown(batch)) == pytest.approx(1, rel=1e-9)
+        assert step.predict(batch[::-1]) == step.predict(batch)
+
+    check()
+
+
+@pytest.mark.parametrize("request_", [(1, 1535), (4, 700), (100, 0), (512, 3001)])
+def test_but_for_cold_caches_a_uniform_batch_is_the_sum_of_its_operators(monkeypatch, request_):
+    monkeypatch.setattr(pricing, "Packing", lambda *arguments, cold: Packing(*arguments))
+    step, predictor, batch = StepModel(WINDOWED, tp=2), Predictor(), [request_] * 6
+    parts = step.breakdown(batch)
+    shape = part(step, batch, "attention").shapes[0]
+    assert (shape["batch"], shape["q_len"], shape["kv_len"]) == (6, request_[0], sum(request_))
+    assert part(step, batch, "window attention").shapes == ({**shape, "window": 1024},)
+    assert [part(step, batch, name).shapes[0]["m"] for name in ("LM head", "mlp down")] == [6, 6 * request_[0]]
+    for quantile, tolerance in ((None, 1e-9), (0.9, 1e-9), (0.3, 0.02), (0.97, 0.02)):
+        expected = sum(each.calls * predictor.predict(each.op, *each.shapes, quantile=quantile) for each in parts)
+        assert step.predict(batch, quantile=quantile) == pytest.approx(expected, rel=tolerance)
+
+
+def test_a_cache_that_fits_in_l2_is_still_read_from_memory(make):
+    found = part(make(), [(1, 2047)] * 64, "attention")
+    assert found.time_us > found.calls * Predictor().predict("attention", *found.shapes)
+
+
+def test_a_mixed_batch_pays_one_attention_launch(make):
+    step, decodes, prompt = make(), [(1, 2000)] * 64, [(2048, 0)]
+    apart = [part(step, batch, "attention").time_us for batch in (decodes, prompt)]
+    launch_us = part(step, [(1, 127)], "attention").time_us
+    assert max(apart) < part(step, decodes + prompt, "attention").time_us < sum(apart) - launch_us / 2
+
+
+@pytest.mark.parametrize(
+    ("name", "operator", "reach"),
+    [("windowed", "attention", math.inf), ("windowed", "window attention", 1024), ("sparse", "sparse attention", 1024)],
+)
+def test_ragged_requests_keep_their_work(make, name, operator, reach):
+    step = make(name)
+
+    def pairs(new, cached):
+        return visible_pairs(new, new + cached, min(reach, new + cached))
+
+    @given(st.lists(st.tuples(st.integers(3, 60).map(lambda n: 64 * n), st.integers(0, 3000)), min_size=1, max_size=6))
+    def check(batch):
+        (s,) = part(step, batch, operator).shapes
+        found = s["batch"] * pairs(s["q_len"], s["kv_len"] - s["q_len"])
+        assert found == pytest.approx(sum(pairs(*request) for request in batch), rel=0.01)
+
+    check()
+
+
+def test_a_context_past_top_k_is_clipped_before_it_is_averaged(make):
+    (shape,) = part(make("sparse"), [(1, 99_999), (1, 199)], "sparse attention").shapes
+    assert shape["kv_len"] == (1024 + 200) / 2
+
+
+def test_mla_absorbs_for_decodes_and_expands_for_prefills(make):
+    sizes = {each.name: each.shapes for each in make("latent").breakdown([(1, 500)] * 3 + [(256, 1000)])}
+    assert [sizes["q absorption"][0]["m"], sizes["kv expansion"][0]["m"]] == [3, 1256]
+    assert [s["batch"] for s in sizes["latent attention"] + sizes["prefill attention"]] == [3, 1]
+
+
+def test_every_token_count_has_an_anchor_just_above_it():
+    for tokens in (*range(4090, 4200), 8191, 8192, 8193, 500_001, 2**20):
+        assert tokens <= kernels.table_row(float(tokens))[1] <= tokens * (1 + 1 / 128)
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+def test_the_largest_batches_get_an_answer(make, name):
+    step = make(name, "h100-sxm")
+    for batch in ([(10_000_000, 0)] * 300, [(1, 9_999_999)] * 20_000, [(129, 9_999_871), (5_000_001, 4_999_999)]):
+        assert step.predict([(1, 0)]) < step.predict(batch) < step.predict(batch, quantile=0.99) < math.inf
+
+
+def test_quantiles_rise(make):
+    times = [make().predict([(1, 900), (300, 0)], quantile=level) for level in np.linspace(0.0001, 0.9999, 97)]
+    assert times == sorted(times)
+    assert times[0] < make().predict([(1, 900), (300, 0)]) < times[-1]
+
+
+def test_a_batch_may_come_in_any_form(make):
+    step, batch = make(), [(1, 1535), (512, 0)]
+    forms = (tuple(batch), iter(batch), np.array(batch), np.array(batch, float), [list(np.array(r)) for r in batch])
+    assert {step.predict(each) for each in forms} == {step.predict(batch)}
+    assert (step.predict([]), step.breakdown([])) == (0, [])
+
+
+@pytest.mark.parametrize(
+    ("batch", "message"),
+    [
+        ([(1, 5), (0, 5)], "request 1: new tokens is 0"),
+        ([(1, -1)], "cached tokens is -1"),
+        ([(1.5, 0)], "new tokens is 1.5"),
+        ([(1, math.nan)], "cached tokens is nan"),
+        ([(2**40, 0)], "from 1 to 10,000,000"),
+        ([(9_000_000, 9_000_000)], "at most 10,000,000"),
+        ([(1, 2, 3), (4,)], "request 0 .* a pair"),
+        ((1, 1535), "request 0 is 1"),
+        (["12"], "a pair"),
+        (None, "the batch is None"),
+    ],
+)
+def test_a_bad_request_is_named(make, batch, message):
+    step = make()
+    calls = (step.predict, step.breakdown, lambda b: step.observe(b, 1e4))
+    for call in (*calls, lambda b: step.max_tokens_within(1e4, b, limit=5)):
+        with pytest.raises(ShapeError, match=message):
+            call(batch)
+
+
+def test_a_bad_quantile_is_refused(make):
+    with pytest.raises(UsageError, match="quantile is 90"):
+        make().predict([(1, 1)], quantile=90)
+
+
+def test_strict_refuses_at_load_rather_than_in_a_scheduler():
+    with pytest.raises(UnmeasuredError, match="mi210"):
+        StepModel(DENSE, "mi210", strict=True)
