@@ -2,8 +2,8 @@
 
     python experiments/sampler_overhead.py [--device npu:0] [--op gemm]
 
-Overhead is all of the command's wall time but the device's work on the sampled shapes: start-up, probes,
-control shapes, choosing and storing. Exits with 1 if it is 10% or more.
+Overhead is the command's wall time, less what any script would need: loading torch, opening the device and
+timing the shapes. So it is our own start-up, probes, control shapes, choosing and storing. Exits with 1 at 10%.
 """
 
 import argparse
@@ -29,6 +29,14 @@ def sample(args: argparse.Namespace, folder: Path, *words: object) -> tuple[dict
     began = time.perf_counter()
     done = subprocess.run([*command, "--home", tempfile.mkdtemp(dir=folder)], stdout=subprocess.PIPE, check=True)
     return json.loads(done.stdout), time.perf_counter() - began
+
+
+def opening_s(device: str | None) -> float:
+    """The time for a bare script to reach the device."""
+    script = f"import torch; torch.zeros(1, device={device!r}); import os; os._exit(0)"
+    began = time.perf_counter()
+    subprocess.run([sys.executable, "-c", script], check=True)
+    return time.perf_counter() - began
 
 
 def latencies(path: Path, fields: tuple[str, ...]) -> dict[tuple[str, ...], float]:
@@ -57,11 +65,14 @@ def main() -> bool:
             sample(args, folder, "--shapes", again, "--seed", seed, "--out", table)
             runs.append(latencies(table, fields))
 
-    overhead = 1 - result["device_s"] / wall_s
+    opening = min(opening_s(args.device) for _ in range(2))
+    overhead = 1 - (result["device_s"] + opening) / wall_s
     times = np.array([[run[shape] for run in runs] for shape in set.intersection(*map(set, runs))])
     spread = 100 * times.std(axis=1, ddof=1) / times.mean(axis=1)
     print(f"{result['measured']} {args.op} shapes on {result['hardware']}: {wall_s:.1f} s,", end=" ")
-    print(f"of which {result['device_s']:.1f} s measuring. Overhead {overhead:.1%}")
+    print(
+        f"of which {result['device_s']:.1f} s measuring and {opening:.1f} s opening the device. Overhead {overhead:.1%}"
+    )
     print(f"run-to-run standard deviation of {len(times)} shapes over {args.runs} runs:", end=" ")
     print(f"median {np.median(spread):.1f}%, p90 {np.quantile(spread, 0.9):.1f}%, worst {spread.max():.1f}%")
     return overhead >= OVERHEAD_LIMIT

@@ -13,7 +13,7 @@ UNALIGNED_SHARE = 0.25
 
 
 def candidates(
-    family: Family, hardware: Hardware, seed: int, fixed: Mapping[str, Any] | None = None, draws: int = 20_000
+    family: Family, hardware: Hardware, seed: int, fixed: Mapping[str, Any] | None = None, draws: int = 12_000
 ) -> list[Shape]:
     """Distinct valid shapes of the grid, with `fixed` fields (a dtype, say) set. A quarter are unaligned neighbours."""
     rng = np.random.default_rng(seed)

@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import importlib
 import logging
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -9,7 +10,9 @@ from contextlib import ExitStack, contextmanager
 from opperf_ml import extras, grid
 from opperf_ml.cli.shared import positive_float, positive_int
 from opperf_ml.errors import UsageError
+from opperf_ml.features import describe
 from opperf_ml.fields import DTYPE
+from opperf_ml.hardware.host import host_profile
 from opperf_ml.home import Home
 from opperf_ml.measure.fleet import device_names, identify, open_fleet
 from opperf_ml.measure.jobs import screen
@@ -91,7 +94,7 @@ def session(args: argparse.Namespace, family: Family, home: Home, holdout: bool)
     options, devices = sampling_options(args, holdout), chosen_devices(args)
     extras.require("measure", "sampling", "sklearn", *([] if args.ray else ["torch"]))
     with ExitStack() as stack:
-        fleet = stack.enter_context(open_fleet(devices, args.ray))
+        fleet = stack.enter_context(open_fleet(devices, args.ray, lambda: _load_early(family)))
         if family.name == "collective" and fleet.info.device == "cpu" and not args.ray:
             stack.close()  # A CPU can play two ranks.
             fleet = stack.enter_context(open_fleet(["cpu:0", "cpu:1"]))
@@ -119,6 +122,12 @@ def chosen_devices(args: argparse.Namespace) -> list[str]:
         raise UsageError("with --ray, --device names only a kind (npu, cuda or cpu): Ray hands out the devices")
     text = args.device if args.devices is None else args.devices
     return [] if text is None else device_names(text)
+
+
+def _load_early(family: Family) -> None:
+    """What choosing shapes needs takes seconds to load, which a device should not wait for."""
+    importlib.import_module("sklearn.cluster")
+    describe(family, host_profile(), family.encode([]))
 
 
 def _degrees(text: str) -> tuple[int, ...]:

@@ -5,8 +5,9 @@ import math
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
-from dataclasses import dataclass
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
+from queue import SimpleQueue
 
 from opperf_ml.errors import DeviceError
 from opperf_ml.measure import protocol
@@ -18,7 +19,10 @@ from opperf_ml.store import Failure, Measurement
 
 log = logging.getLogger(__name__)
 
+Outcome = Measurement | Failure
+
 SHAPES_PER_PROFILE = 24
+_AHEAD = 5
 CONTROL_EVERY_S = 30.0
 _DRIFT = {"cpu": 0.25, "cuda": 0.1, "npu": 0.1}
 # A station is given up when its failures in a row add up to _PATIENCE. The slow kinds count for more.
@@ -34,7 +38,7 @@ class Control:
     latency_us: float
 
 
-@dataclass
+@dataclass(eq=False)
 class _Post:
     station: Station
     strikes: int = 0
@@ -43,58 +47,100 @@ class _Post:
     warned: bool = False
 
 
+@dataclass
+class _Shift:
+    """What the threads of one `run` share."""
+
+    deadline: float
+    may_give_up: bool
+    called_off: bool = False
+    waiting: deque[list[Job]] = field(default_factory=deque)
+    events: SimpleQueue[Outcome | Future[None]] = field(default_factory=SimpleQueue)
+
+    def goes_on(self) -> bool:
+        return not self.called_off and time.monotonic() < self.deadline
+
+
 class Dispatcher:
     def __init__(
         self, stations: Sequence[Station], ledger: Ledger, method: Method, timeout_s: float, control: Control | None
     ) -> None:
-        self.busy_s = 0.0  # Over all stations, without the controls.
+        self._seconds: list[float] = []
         self._posts = [_Post(station) for station in stations]
         self._ledger, self._method, self._timeout_s, self._control = ledger, method, timeout_s, control
 
     def run(
         self, supply: Callable[[int], list[Job]], deadline: float = math.inf, may_give_up: bool = True
-    ) -> Iterator[Measurement | Failure]:
-        """Measure what `supply(most)` gives until it has no more, yielding each outcome once it is stored."""
-        size = SHAPES_PER_PROFILE if self._method.timer == "profiler" else 1
-        again: deque[list[Job]] = deque()
-        running: dict[Future[tuple[Message, float]], tuple[_Post, list[Job]]] = {}
+    ) -> Iterator[Outcome]:
+        """Measure what `supply(most)` gives until it has no more, yielding each outcome once it is stored.
+
+        Jobs are drawn a little ahead, so that no device waits while the sampler thinks.
+        """
+        size, ahead = (SHAPES_PER_PROFILE, SHAPES_PER_PROFILE) if self._method.timer == "profiler" else (1, _AHEAD)
+        shift, out = _Shift(deadline, may_give_up), 0
+        running: dict[Future[None], _Post] = {}
         threads = ThreadPoolExecutor(len(self._posts))
         try:
             while True:
+                while shift.goes_on() and out < ahead * len(self._posts) and (jobs := supply(size)):
+                    shift.waiting.append(jobs)
+                    out += len(jobs)
                 for post in self._posts:
-                    idle = all(post is not busy for busy, _ in running.values())
-                    if idle and time.monotonic() < deadline and (jobs := again.popleft() if again else supply(size)):
-                        running[threads.submit(self._measure, post, jobs)] = post, jobs
+                    if shift.waiting and shift.goes_on() and post not in running.values():
+                        running[work := threads.submit(self._work, post, shift)] = post
+                        work.add_done_callback(shift.events.put)
                 if not running:
                     return
-                for done in wait(running, return_when=FIRST_COMPLETED).done:
-                    post, jobs = running.pop(done)
-                    try:
-                        reply, seconds = done.result()
-                    except WorkerLost as error:
-                        again.append(jobs)
-                        self._retire(post, str(error))
-                        continue
-                    self.busy_s += seconds
-                    if "failure" in reply and len(jobs) > 1:  # Halving finds the shape that spoils a profile.
-                        again.extendleft([jobs[len(jobs) // 2 :], jobs[: len(jobs) // 2]])
-                        continue
-                    outcomes = self._record(post, jobs, reply)
-                    yield from outcomes
-                    if may_give_up:
-                        self._judge(post, outcomes)
+                event = shift.events.get()
+                if not isinstance(event, Future):
+                    out -= 1
+                    yield event
+                elif isinstance(error := event.exception(), WorkerLost):
+                    self._retire(running.pop(event), str(error))
+                else:
+                    del running[event]
+                    event.result()
         finally:
-            for post, _ in running.values():
+            shift.called_off = True
+            for post in running.values():
                 post.station.close()
             threads.shutdown()
 
-    def _measure(self, post: _Post, jobs: list[Job]) -> tuple[Message, float]:
+    @property
+    def busy_s(self) -> float:
+        """Time spent measuring, over all stations, without the controls."""
+        return sum(self._seconds)
+
+    def _work(self, post: _Post, shift: _Shift) -> None:
+        """On a thread of the station's own, until nothing is waiting."""
+        while shift.goes_on():
+            try:
+                jobs = shift.waiting.popleft()
+            except IndexError:
+                return
+            try:
+                reply = self._measure(post, jobs)
+            except WorkerLost:
+                shift.waiting.appendleft(jobs)
+                raise
+            if "failure" in reply and shift.called_off:  # We ended the worker ourselves.
+                return
+            if "failure" in reply and len(jobs) > 1:  # Halving finds the shape that spoils a profile.
+                shift.waiting.extendleft([jobs[len(jobs) // 2 :], jobs[: len(jobs) // 2]])
+                continue
+            outcomes = self._record(post, jobs, reply)
+            for outcome in outcomes:
+                shift.events.put(outcome)
+            if shift.may_give_up:
+                _judge(post, outcomes)
+
+    def _measure(self, post: _Post, jobs: list[Job]) -> Message:
         if self._control and time.monotonic() >= post.next_control:
             self._time_control(post, self._control)
-        began = time.monotonic()
-        limit_s = self._method.time_limit_s(self._timeout_s, len(jobs))
+        began, limit_s = time.monotonic(), self._method.time_limit_s(self._timeout_s, len(jobs))
         reply = post.station.request(self._method.order(self._ledger.family.name, jobs), limit_s)
-        return reply, time.monotonic() - began
+        self._seconds.append(time.monotonic() - began)
+        return reply
 
     def _time_control(self, post: _Post, control: Control) -> None:
         order = probing(self._method).order(self._ledger.family.name, [control.job])
@@ -112,7 +158,7 @@ class Dispatcher:
             )  # fmt: skip
         post.warned |= drifted
 
-    def _record(self, post: _Post, jobs: list[Job], reply: Message) -> list[Measurement | Failure]:
+    def _record(self, post: _Post, jobs: list[Job], reply: Message) -> list[Outcome]:
         outcomes = []
         for job, result in zip(jobs, reply.get("timings", [reply]), strict=True):
             if post.drift and "details" in result:
@@ -120,22 +166,23 @@ class Dispatcher:
             outcomes.append(self._ledger.record(job, result, f"{post.station.label} ({post.station.info.chip})"))
         return outcomes
 
-    def _judge(self, post: _Post, outcomes: list[Measurement | Failure]) -> None:
-        why = ""
-        for outcome in outcomes:
-            if isinstance(outcome, Failure):
-                post.strikes, why = post.strikes + _SEVERITY.get(outcome.kind, 1), f"{outcome.kind}: {outcome.reason}"
-            else:
-                post.strikes, why = (post.strikes + 1 if outcome.flag else 0), outcome.flag
-        if post.strikes >= _PATIENCE:
-            self._retire(post, f"shape after shape fails on {post.station.label}. The last: {why}")
-
     def _retire(self, post: _Post, why: str) -> None:
         post.station.close()
         self._posts = [other for other in self._posts if other is not post]
         if not self._posts:
             raise DeviceError(f"stopped early: {why}. What was measured is stored; `opperf-ml doctor` may tell more")
         log.warning("warning: going on with %d other device(s): %s", len(self._posts), why)
+
+
+def _judge(post: _Post, outcomes: list[Outcome]) -> None:
+    why = ""
+    for outcome in outcomes:
+        if isinstance(outcome, Failure):
+            post.strikes, why = post.strikes + _SEVERITY.get(outcome.kind, 1), f"{outcome.kind}: {outcome.reason}"
+        else:
+            post.strikes, why = (post.strikes + 1 if outcome.flag else 0), outcome.flag
+    if post.strikes >= _PATIENCE:
+        raise WorkerLost(f"shape after shape fails on {post.station.label}. The last: {why}")
 
 
 def probing(method: Method) -> Method:

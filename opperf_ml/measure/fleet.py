@@ -3,7 +3,7 @@
 import dataclasses
 import logging
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -61,8 +61,13 @@ def device_names(text: str) -> list[str]:
 
 
 @contextmanager
-def open_fleet(devices: Sequence[str], ray_address: str | None = None) -> Iterator[Fleet]:
-    """With no devices named, the best one here, or all of the best kind on the cluster."""
+def open_fleet(
+    devices: Sequence[str], ray_address: str | None = None, meanwhile: Callable[[], object] = object
+) -> Iterator[Fleet]:
+    """With no devices named, the best one here, or all of the best kind on the cluster.
+
+    `meanwhile` runs while the workers load torch.
+    """
     with ExitStack() as stack:
         workers: Sequence[Station]
         if ray_address:
@@ -76,13 +81,15 @@ def open_fleet(devices: Sequence[str], ray_address: str | None = None) -> Iterat
         threads_pool = stack.enter_context(ThreadPoolExecutor(len(workers)))
         for worker in workers:
             stack.callback(worker.close)
-        errors = [opening.exception() for opening in [threads_pool.submit(worker.open) for worker in workers]]
+        openings = [threads_pool.submit(worker.open) for worker in workers]
+        meanwhile()
+        errors = [opening.exception() for opening in openings]
         for error in filter(None, errors):
             # Devices that were named must all work. A cluster is used as far as it can be.
             if not (ray_address and isinstance(error, WorkerLost) and None in errors):
                 raise error
             log.warning("going on without a device: %s", error)
-        workers = [worker for worker, error in zip(workers, errors, strict=True) if error is None]
+        workers = [workers[place] for place, error in enumerate(errors) if error is None]
         _check_alike(workers)
         for notice in dict.fromkeys(notice for worker in workers for notice in worker.info.notices):
             log.warning("warning: %s", notice)

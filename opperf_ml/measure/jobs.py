@@ -18,7 +18,6 @@ from opperf_ml.ops import Family, Shape
 TOO_LARGE = "the shape needs more than"
 _MEMORY_SHARE = {"npu": 0.7, "cuda": 0.7, "cpu": 0.4}
 _PARSING_S = 600.0
-_PROBE_US = 1000.0
 
 
 @dataclass(frozen=True)
@@ -85,6 +84,7 @@ class Costs:
     hardware: Hardware
     on_cpu: bool
     slowness: Mapping[str, float] = field(default_factory=dict)  # Measured over nominal time, by regime.
+    broken: frozenset[str] = frozenset()  # Regimes in which every probe failed.
 
     def latency_us(self, job: Job) -> float:
         return job.nominal_us * (self.slowness.get(job.regime) or statistics.median(self.slowness.values() or [1.0]))
@@ -97,23 +97,5 @@ class Costs:
         return seconds_to_measure(self.latency_us(job), self.on_cpu) + 4 * self.filling_us(job) / 1e6
 
     def affordable(self, job: Job, max_latency_us: float) -> bool:
-        return not job.objection and max(self.latency_us(job), self.filling_us(job)) <= max_latency_us
-
-
-def probes(jobs: Sequence[Job], each: int = 3) -> list[Job]:
-    """For each regime in turn, runnable shapes that are quick but past the launch cost, and differ in intensity."""
-    by_regime: dict[str, list[Job]] = {}
-    for job in jobs:
-        if not job.objection:
-            by_regime.setdefault(job.regime, []).append(job)
-    chosen: list[tuple[int, Job]] = []
-    for group in by_regime.values():
-        near = sorted(group, key=lambda job: abs(np.log(job.nominal_us / _PROBE_US)))[: max(len(group) // 20, each)]
-        near = sorted(sorted(near, key=lambda job: job.memory_bytes)[: max(len(near) * 2 // 3, each)], key=_intensity)
-        places = dict.fromkeys(int(len(near) * (turn + 0.5) / each) for turn in range(each))
-        chosen += enumerate(near[place] for place in places)
-    return [job for _, job in sorted(chosen, key=lambda pair: pair[0])]
-
-
-def _intensity(job: Job) -> float:
-    return job.nominal_us / job.moved_bytes
+        runnable = not job.objection and job.regime not in self.broken
+        return runnable and max(self.latency_us(job), self.filling_us(job)) <= max_latency_us

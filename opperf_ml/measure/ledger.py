@@ -59,8 +59,8 @@ class Ledger:
         rows = self.store.measurements(self.hardware.name, self.family.name)
         others = Counter((row.method, row.origin != "") for row in rows if row.origin or not self._is_own(row))
         for (method, imported), count in others.items():
-            why = "were not measured here" if imported else "have other software" if method == self.method else ""
-            log.info("%d stored rows (%s) %s, so this run does not use them", count, method, why or "were timed so")
+            why = "come from a file" if imported else "have other software" if method == self.method else ""
+            log.info("this run leaves aside %d stored rows (%s), which %s", count, method, why or "have another method")
 
     @contextmanager
     def exclusive(self, dtype: str) -> Iterator[None]:

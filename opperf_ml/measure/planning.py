@@ -2,18 +2,17 @@
 
 import dataclasses
 import logging
-import statistics
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from opperf_ml import formats, grid
 from opperf_ml.errors import DeviceError
-from opperf_ml.measure.dispatch import Control, probing
-from opperf_ml.measure.jobs import TOO_LARGE, Costs, Job, Method, probes, screen
+from opperf_ml.measure.calibration import calibrate
+from opperf_ml.measure.dispatch import Control
+from opperf_ml.measure.jobs import TOO_LARGE, Costs, Job, Method, screen
 from opperf_ml.measure.ledger import Ledger
 from opperf_ml.measure.options import DEFAULT_BUDGET, Options
-from opperf_ml.measure.protocol import Message
 from opperf_ml.measure.team import Team
 from opperf_ml.measure.worker import Station
 from opperf_ml.ops import Shape
@@ -22,7 +21,6 @@ log = logging.getLogger(__name__)
 
 _MAX_LATENCY_MS = {"npu": 1000.0, "cuda": 1000.0, "cpu": 10.0}
 _MODEL_SHARE = 0.6  # Of all importance, for the shapes of --model.
-_HOPELESS_PROBES = 3
 
 
 @dataclass(frozen=True)
@@ -40,7 +38,7 @@ class Planner:
     ledger: Ledger
     method: Method
     options: Options
-    keeps_calibration: bool = True
+    stores: bool = True
 
     def plan(self) -> Plan:
         family, hardware, options = self.ledger.family, self.ledger.hardware, self.options
@@ -53,7 +51,8 @@ class Planner:
         offered = formats.read_shapes(options.shapes, family, hardware).shapes if options.shapes else shapes
         jobs = self._screen([*favoured, *offered])
         self._account_for_limits(jobs, by_name=bool(options.shapes))
-        costs, control = self._calibrate(self._screen(shapes) + jobs if options.shapes else jobs)
+        to_probe = self._screen(shapes) + jobs if options.shapes else jobs
+        costs, control = calibrate(self.station, self.ledger, self.method, to_probe, options.timeout_s, self.stores)
 
         def allowed(shapes: Sequence[Shape]) -> list[bool]:
             return [costs.affordable(job, limit_us) for job in screen(self.station, family, hardware, shapes)]
@@ -113,40 +112,3 @@ class Planner:
         for cause, count in objections.most_common(None if by_name else 3):
             if by_name or (count > 0.1 * len(jobs) and not cause.startswith(TOO_LARGE)):
                 log.info("leaving out %d of %d shapes: %s", count, len(jobs), cause)
-
-    def _calibrate(self, jobs: Sequence[Job]) -> tuple[Costs, Control | None]:
-        """Probes run once and are kept, so that the same command makes the same plan again."""
-        kept = self.ledger.calibration()
-        ratios: dict[str, list[float]] = {}
-        controls: list[tuple[float, Message]] = []
-        failures: list[tuple[Job, Message]] = []
-        for job in probes([job for job in jobs if job.regime not in kept]):
-            order = probing(self.method).order(self.ledger.family.name, [job])
-            reply = self.station.request(order, self.options.timeout_s)
-            ratios.setdefault(job.regime, [])
-            if "failure" in reply:
-                failures.append((job, reply))
-                if len(failures) >= max(_HOPELESS_PROBES, len(ratios) + 1) and not controls:
-                    break
-                continue
-            timing = reply["timings"][0]
-            ratios[job.regime].append(timing["latency_us"] / job.nominal_us)
-            controls.append((timing["spread"], {"shape": job.shape, "latency_us": timing["latency_us"]}))
-        if failures and not controls and not any(job.regime in kept for job in jobs):
-            for job, reply in failures if self.keeps_calibration else ():
-                self.ledger.record(job, reply, self.station.label)
-            raise DeviceError(
-                "stopped early: the first {count} shapes all failed on {label}. The last: {kind}: {reason}".format(
-                    count=len(failures), label=self.station.label, **failures[-1][1]["failure"]
-                )
-            )
-        found = {regime: statistics.median(own) for regime, own in ratios.items() if own}
-        steadiest = {"control": min(controls, key=lambda pair: pair[0])[1]} if controls else {}
-        if found and self.keeps_calibration:
-            self.ledger.keep_calibration({**found, **steadiest})
-        figures = {**found, **steadiest, **kept}
-        control = figures.pop("control", None)
-        costs = Costs(self.ledger.hardware, self.station.info.kind == "cpu", figures)
-        if control is None or (job := self._screen([control["shape"]])[0]).objection:
-            return costs, None
-        return costs, Control(job, control["latency_us"])

@@ -76,7 +76,7 @@ class Session:
 
     def preview(self) -> list[tuple[Job, float, float]]:
         """What `run` would measure, each with its expected latency and seconds. Nothing is stored."""
-        plan = Planner(self.stations[0], self.ledger, self.method, self.options, keeps_calibration=False).plan()
+        plan = Planner(self.stations[0], self.ledger, self.method, self.options, stores=False).plan()
         seconds_left = 60 * (self.options.minutes or math.inf) * len(self.stations)
 
         def within(jobs: Iterator[Job], seconds: float) -> Iterator[tuple[Job, float, float]]:

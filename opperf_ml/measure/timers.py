@@ -57,6 +57,8 @@ class Timer:
             held, info = sum(tensor.numel() * tensor.element_size() for tensor in first), self.backend.info
             touched = min(held, job["moved_bytes"])  # Idle experts and unselected keys flush nothing.
             spare_bytes = 0.7 * info.memory_bytes - job["memory_bytes"]
+            if not self.backend.runtime:  # A host's memory has other users.
+                spare_bytes = min(spare_bytes, 8 * info.cache_bytes)
             affordable = min(_MOST_CALLS, 1 + spare_bytes // held, max(self._pace.cap_us / 10 // call_us, 2))
             copies = max(int(min(math.ceil(2 * info.cache_bytes / touched), affordable)), 1)
         rotation = Rotation(case, [first, *(case.operands() for _ in range(copies - 1))], call_us)

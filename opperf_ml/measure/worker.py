@@ -26,7 +26,7 @@ _OVERRIDES = {
     "CUDA_LAUNCH_BLOCKING": "0",
 }
 # Keeps freed memory in the process, so that a CPU's times are not page faults.
-_KEEP_PAGES = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**31)}
+_KEEP_PAGES = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**29)}
 
 
 class WorkerLost(DeviceError):

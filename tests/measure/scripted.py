@@ -8,14 +8,24 @@ from pathlib import Path
 from opperf_ml.measure import protocol
 
 GIB = 2**30
+PACKAGE = [str(Path(protocol.__file__).parents[1])]
+
+
+def sizes(shape):
+    return [shape.get(name, 4096) for name in "mnk"]
+
+
+def matches(shape, fields):
+    return any(shape[name] == value for name, value in fields.items())
 
 
 class Script:
     def __init__(self, folder):
         self.folder = Path(folder)
-        self.entry = (
-            f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import Script; Script({str(folder)!r}).serve()"
-        )
+        # A bare package in place of opperf_ml's own spares each worker the import of Numba.
+        bare = f"sys.modules['opperf_ml'] = types.ModuleType(''); sys.modules['opperf_ml'].__path__ = {PACKAGE!r}"
+        serve = f"from {__name__} import Script; Script({str(folder)!r}).serve()"
+        self.entry = f"import sys, types; sys.path[:] = sys.argv[1:]; {bare}; {serve}"
         (self.folder / "journal").touch()
 
     def set(self, **settings):
@@ -40,13 +50,13 @@ class Script:
         if (self.folder / f"{self.device} is gone").exists():
             return protocol.failure(protocol.ERROR, "no such device")
         chip = settings.get("chips", {}).get(self.device, "Ascend910B2")
-        sizes = {"memory_bytes": 64 * GIB, "free_bytes": 60 * GIB, "cache_bytes": 192 * 2**20, "cores": 24}
+        room = {"memory_bytes": 64 * GIB, "free_bytes": 60 * GIB, "cache_bytes": 192 * 2**20, "cores": 24}
         software = {"cann": settings.get("cann", "8.5.1")}
-        return {"kind": "npu", "device": self.device, "chip": chip, "software": software, **sizes}
+        return {"kind": "npu", "device": self.device, "chip": chip, "software": software, **room}
 
     def screen(self, request, settings):
         shapes = request["shapes"]
-        memory = [2 * (s["m"] * s["k"] + s["n"] * s["k"] + s["m"] * s["n"]) for s in shapes]
+        memory = [2 * (m * k + n * k + m * n) for m, n, k in map(sizes, shapes)]
         return {"objections": ["no such type" * (s["dtype"] == "fp8") for s in shapes], "memory_bytes": memory}
 
     def measure(self, request, settings):
@@ -59,13 +69,14 @@ class Script:
             (self.folder / f"{self.device} is gone").touch()
             os._exit(3)
         working = self.requests <= settings.get("works_for", {}).get(self.device, 10**9)
-        if not working or any(shape["m"] in settings.get("failing_m", ()) for shape in shapes):
+        if not working or any(matches(shape, settings.get("failing", {})) for shape in shapes):
             return protocol.failure(settings.get("kind", protocol.OUT_OF_MEMORY), "as scripted")
         return {"timings": [self.timing(shape, settings) for shape in shapes]}
 
-    def timing(self, s, settings):
-        latency_us = 5 + max(2 * s["m"] * s["n"] * s["k"] / 250e6, 2 * s["n"] * s["k"] / 1.2e6)
-        latency_us *= 1e-9 if s["m"] in settings.get("impossible_m", ()) else settings.get("slowdown", 1)
+    def timing(self, shape, settings):
+        m, n, k = sizes(shape)
+        latency_us = 5 + max(2 * m * n * k / 250e6, 2 * n * k / 1.2e6)
+        latency_us *= 1e-9 if matches(shape, settings.get("impossible", {})) else settings.get("slowdown", 1)
         return {"latency_us": latency_us, "spread": 0.01, "repeats": 10, "details": {}}
 
 

@@ -69,7 +69,7 @@ def test_methods_and_software_are_never_mixed(run, script):
 
 
 def test_a_row_faster_than_peak_is_flagged_and_left_out(run, script, home, shapes_file):
-    script.set(impossible_m=[7])
+    script.set(impossible={"m": 7})
     outcome = run(*SAMPLE, "--shapes", shapes_file(5, 6, 7))
     assert (outcome.json["train_shapes"], outcome.json["flagged"]) == (2, 1)
     assert [row.shape["m"] for row in stored(home) if "peak" in row.flag] == [7]
@@ -91,8 +91,15 @@ def test_a_run_where_everything_fails_stops_early(run, script, home, works_for, 
     assert Store(home / "measurements.sqlite").failures("ascend-910b2", "gemm")
 
 
+def test_a_kernel_that_never_works_is_left_out_after_its_probes(run, script):
+    script.set(failing={"kind": "rope"})
+    outcome = run("sample", "--op", "elementwise", "--budget", 60, "--strategy", "random", "--holdout-sweeps", "--json")
+    assert outcome.json["train_shapes"] == 60 and "leaving out rope-bf16" in outcome.err
+    assert sum(request["shapes"][0]["kind"] == "rope" for request in script.journal) == 3
+
+
 def test_failures_are_not_tried_again_unasked(run, script, shapes_file):
-    script.set(failing_m=[6])
+    script.set(failing={"m": 6})
     assert len(run(*SAMPLE, "--shapes", shapes_file(5, 6, 7)).json["failures"]) == 1
     requests = len(script.journal)
     assert "--retry-failed" in run(*SAMPLE, "--shapes", shapes_file(5, 6, 7)).err
@@ -122,7 +129,7 @@ def test_rows_are_not_filed_under_another_chips_name(run, script):
 
 
 def test_the_profiler_takes_many_shapes_and_isolates_a_bad_one(run, script, shapes_file):
-    script.set(failing_m=[9], kind=protocol.FAULT)
+    script.set(failing={"m": 9}, kind=protocol.FAULT)
     result = run(*SAMPLE, "--timer", "profiler", "--shapes", shapes_file(*range(1, 31))).json
     assert result["train_shapes"] == 29 and [row["shape"]["m"] for row in result["failures"]] == [9]
     assert max(len(request["shapes"]) for request in script.journal) == 24
@@ -130,15 +137,15 @@ def test_the_profiler_takes_many_shapes_and_isolates_a_bad_one(run, script, shap
 
 def test_minutes_end_the_run(run, script):
     script.set(seconds=0.05)
-    outcome = run(*SAMPLE, "--minutes", 0.05)
-    assert 0 < outcome.json["measured"] <= 61 and "the time is up" in outcome.err
+    outcome = run(*SAMPLE, "--minutes", 0.03)
+    assert 0 < outcome.json["measured"] <= 37 and "the time is up" in outcome.err
 
 
 def test_target_error_ends_the_run(run, script, monkeypatch):
     told, tell = [], Sampler.tell
     monkeypatch.setattr(Sampler, "tell", lambda self, shape, us: (told.append(shape), tell(self, shape, us)))
     monkeypatch.setattr(Sampler, "fresh_error_pct", lambda self: 100 / len(told) if told else None)
-    assert run(*SAMPLE, "--target-error", 10).json["measured"] == 10
+    assert 10 <= run(*SAMPLE, "--target-error", 10).json["measured"] < 15  # Those already drawn are finished.
 
 
 def test_dry_run_lists_what_the_run_then_measures(run, script, home):

@@ -44,7 +44,8 @@ def grouped_attention(bench: Bench, query: Tensor, kv_len: int, causal: bool = T
     if "flash" in bench.abilities and reach == kv_len and dim <= 256 and query.dtype != torch.float32:
         from torch.nn.attention.bias import causal_lower_right
 
-        bias = causal_lower_right(q_len, kv_len)
+        bias = causal_lower_right(1, 2)  # At full size it would reserve 8 bytes of host memory for each score.
+        bias.seq_len_q, bias.seq_len_kv = q_len, kv_len
         return lambda keys, values: scaled_dot_product_attention(query, spread(keys), spread(values), bias)
 
     # A mask hides scores but does not skip them, so each block of queries gets only the keys in its reach.
