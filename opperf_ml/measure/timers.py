@@ -54,8 +54,8 @@ class Timer:
         call_us = self.elapsed_us(lambda: Rotation(case, [first], 0).run(warm_ups)) / warm_ups
         copies = 1
         if job["cache"] == "cold":
-            held, info = sum(tensor.numel() * tensor.element_size() for tensor in first), self.backend.info
-            touched = min(held, job["moved_bytes"])  # Idle experts and unselected keys flush nothing.
+            held, info = sum(tensor.untyped_storage().nbytes() for tensor in first), self.backend.info
+            touched = min(held, job["moved_bytes"])  # Idle experts, unselected keys and padding flush nothing.
             spare_bytes = 0.7 * info.memory_bytes - job["memory_bytes"]
             if not self.backend.runtime:  # A host's memory has other users.
                 spare_bytes = min(spare_bytes, 8 * info.cache_bytes)
