@@ -13,35 +13,16 @@ import statistics
 import time
 import warnings
 from collections.abc import Callable
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
-from typing import Any
 
-from aiconfigurator_core.sdk import common, engine, operations, perf_database
+from peer import peer_queries
 
 from opperf_ml import StepModel, UnmeasuredWarning
 
 MODELS = (("Qwen3-8B", 2, "bf16"), ("DeepSeek-V3", 16, "w8a8"), ("DeepSeek-V3.2", 16, "w8a8"))
 PEER_QUERIES = 1000
 Calls = list[Callable[[], object]]
-
-
-@cache
-def peer_engine() -> Any:
-    return engine.EngineHandle.for_database(perf_database.get_database("h100_sxm", "vllm", "0.24.0"))
-
-
-def peer_queries(rng: random.Random, count: int) -> Calls:
-    """New ones for each round, because the peer remembers its answers."""
-    handle = peer_engine()
-    queries = []
-    for _ in range(count):
-        n, k = (2 * rng.randrange(500, 6000) + 1 for _ in range(2))  # Odd, so never on its grid.
-        op = engine.build_ops_json([operations.GEMM("gemm", 1.0, n, k, common.GEMMQuantMode.bfloat16)])
-        queries.append(
-            partial(handle.evaluate_ops_json, op, is_context=True, batch_size=1, s=1, x=rng.randint(1, 8192))
-        )
-    return queries
 
 
 def step_calls(step: StepModel, rng: random.Random, count: int) -> dict[str, tuple[int, Calls]]:

@@ -9,7 +9,8 @@ import numpy as np
 from opperf_ml.hardware.profile import Chip, Hardware
 from opperf_ml.jit import compile_now
 from opperf_ml.ops import Family
-from opperf_ml.serving.pointers import C_FUNCTION, call, doubles, load
+from opperf_ml.serving.pointers import C_FUNCTION, call, doubles, floats, load
+from opperf_ml.serving.vectors import LANES, logarithms
 
 WORK_FIGURES = 2  # A kernel writes the least FLOPs and bytes, then the work terms, then the features.
 
@@ -28,6 +29,9 @@ class Description:
     def __len__(self) -> int:
         return len(self.codes)
 
+    def __add__(self, other: "Description") -> "Description":
+        return Description(*map(np.concatenate, zip(vars(self).values(), vars(other).values(), strict=True)))
+
     def __getitem__(self, rows: Any) -> "Description":
         return Description(*(array[rows] for array in vars(self).values()))
 
@@ -36,9 +40,12 @@ def describe(family: Family, hardware: Hardware, codes: np.ndarray) -> Descripti
     codes = np.array(codes, dtype=np.float64, order="C")
     first_feature = WORK_FIGURES + len(family.weights)
     out = np.ones((len(codes), first_feature + len(family.features)))
+    logs = np.ones((len(codes), LANES), np.float32)
     regimes = np.empty(len(codes), dtype=np.int64)
     _describe_rows()(kernel(family).address, codes, np.array(hardware.chip()), out, regimes)
-    features = np.log(out[:, first_feature:]).astype(np.float32)
+    logs[:, : len(family.features)] = out[:, first_feature:]
+    _log_rows()(logs)
+    features = logs[:, : len(family.features)]
     return Description(codes, regimes, out[:, 0], out[:, 1], out[:, WORK_FIGURES:first_feature], features)
 
 
@@ -75,3 +82,12 @@ def _describe_rows() -> Any:
             regimes[row] = call(address, doubles(codes, row * codes.shape[1]), chip, doubles(out, row * out.shape[1]))
 
     return compile_now(describe_rows, "void(int64, float64[:, ::1], float64[::1], float64[:, ::1], int64[::1])")
+
+
+@cache
+def _log_rows() -> Any:
+    def log_rows(rows: np.ndarray) -> None:
+        for row in range(len(rows)):
+            logarithms(floats(rows, row * LANES))
+
+    return compile_now(log_rows, "void(float32[:, ::1])")

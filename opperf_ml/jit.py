@@ -1,12 +1,17 @@
 """Compiling with Numba, through a cache that cannot go stale."""
 
 import hashlib
+import pickle
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
 
 import numba
+from numba.core.ccallback import CFunc
+from numba.core.registry import cpu_target
+from numba.core.runtime import rtsys
+from numba.core.sigutils import normalize_signature
 from numba.extending import register_jitable
 
 _PACKAGE = Path(__file__).parent
@@ -17,6 +22,7 @@ _COMPILED_SOURCES = (
     "model/roofline.py",
     "model/calibration.py",
     "model/trees.py",
+    "model/trend.py",
     "ops/*.py",
     "tiling/*.py",
     "serving/calls.py",
@@ -47,9 +53,31 @@ def compile_now(
     # Numba watches only the function's own file, and names the cache after the function. The digest covers
     # the other files that are compiled in, and `name` keeps closures of one function apart.
     function.__qualname__ = f"{name or function.__name__}_{_source_digest()}"
-    decorator = numba.cfunc if as_c else numba.njit
     options = {"error_model": "numpy", "_nrt": False, **options}
     try:
-        return decorator(signature, cache=True, **options)(function)
-    except (RuntimeError, OSError):  # No cache folder can be written: a read-only install and home.
-        return decorator(signature, **options)(function)
+        return _compile(function, signature, as_c, options, cached=True)
+    except (RuntimeError, OSError, EOFError, pickle.UnpicklingError):  # The cache is unwritable, or damaged.
+        return _compile(function, signature, as_c, options, cached=False)
+
+
+def _compile(function: Callable[..., Any], signature: Any, as_c: bool, options: dict[str, Any], cached: bool) -> Any:
+    compiled: Any
+    if as_c:
+        compiled = CFunc(function, normalize_signature(signature), locals={}, options=options)
+    else:
+        compiled = numba.njit(**options)(function)
+    if cached:
+        compiled.enable_caching()
+        _load_without_compiler(compiled)
+    compiled.compile(*([] if as_c else [signature]))
+    return compiled
+
+
+def _load_without_compiler(compiled: Any) -> None:
+    """Before it reads its cache Numba imports its whole compiler, and SciPy: half of the time to a first answer.
+
+    Cached code needs only the runtime. A Numba without this private method just takes the usual way.
+    """
+    if load := getattr(getattr(compiled, "_cache", None), "_load_overload", None):
+        rtsys.initialize(cpu_target.target_context)
+        compiled._cache.load_overload = load

@@ -173,7 +173,7 @@ def notice_unmeasured(op: str, hardware: str, source: int, strict: bool) -> None
 
 
 def checked_quantile(quantile: Any) -> float:
-    if not ((quantile.__class__ is float or isinstance(quantile, Real)) and 0 < quantile < 1):
+    if not ((quantile.__class__ is float or isinstance(quantile, Real)) and 0 < float(quantile) < 1):
         raise UsageError(f"quantile is {quantile!r}; it must be above 0 and below 1, such as 0.9")
     return float(quantile)
 

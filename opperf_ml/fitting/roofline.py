@@ -5,11 +5,12 @@ from scipy.optimize import least_squares
 
 from opperf_ml.features import Description
 from opperf_ml.model.roofline import HOST_POWER, Roofline
+from opperf_ml.ops import Family
 
 NOISE = 0.04  # Log errors beyond this count linearly.
 UNEXPECTED_WEIGHT = 0.02  # Prior for a term that is not expected to matter.
-PRIOR = 1.0
 _MOST_ROWS = 2000
+_LEVELLING_ROWS = 10  # With this many rows at one end, half of their offset from a fitted prior is believed.
 _STEEPEST = 16.0
 # Parameters are logarithms: the overlapped weights, the serial weights, then these.
 _FLOOR, _LAUNCH, _HOST, _POWER, _CLIFF, _STEEPNESS = range(-6, 0)
@@ -17,12 +18,19 @@ _PRIOR_WIDTHS = (2.0, 2.0, 2.0, 0.7, 1.5, 0.5)
 
 
 def fit_roofline(
-    shapes: Description, latency_us: np.ndarray, prior: Roofline, *, starts: int = 6, firmness: float = 1.0
+    family: Family,
+    shapes: Description,
+    latency_us: np.ndarray,
+    prior: Roofline,
+    *,
+    starts: int = 6,
+    firmness: float = 1.0,
 ) -> Roofline:
     """`firmness` scales the prior: above 1 for a prior that was itself fitted to measurements."""
     rng = np.random.default_rng(0)
     rows = rng.permutation(len(shapes))[:_MOST_ROWS]
-    problem = _Problem(shapes[rows], np.log(latency_us[rows]), prior, firmness)
+    noise = NOISE * np.exp(shapes.features[:, [family.features.index(name) for name in family.noisy]].sum(axis=1))
+    problem = _Problem(shapes[rows], np.log(latency_us[rows]), prior, firmness, noise[rows])
     fits = [
         least_squares(
             problem.residuals,
@@ -39,7 +47,10 @@ def fit_roofline(
 
 
 class _Problem:
-    def __init__(self, shapes: Description, log_us: np.ndarray, prior: Roofline, firmness: float) -> None:
+    def __init__(
+        self, shapes: Description, log_us: np.ndarray, prior: Roofline, firmness: float, noise: np.ndarray
+    ) -> None:
+        self.noise = noise
         self.shapes, self.log_us, self.gated = shapes, log_us, prior.gated
         weights = np.concatenate([prior.overlapped, prior.serial])
         expected = weights > 0
@@ -52,12 +63,13 @@ class _Problem:
             prior.steepness,
         ]
         self.centre = np.log([*np.where(expected, weights, UNEXPECTED_WEIGHT), *scalars])
-        self.stiffness = PRIOR * firmness / np.array([*np.where(expected, 1.0, 2.0), *_PRIOR_WIDTHS])
+        self.stiffness = firmness / np.array([*np.where(expected, 1.0, 2.0), *_PRIOR_WIDTHS])
         # A chip may be far from its profile, or have none: move the prior to the data's level first.
         by_size = (log_us - np.log(self.roofline(self.centre).time_us(shapes)))[np.argsort(log_us)]
         third = -(-len(by_size) // 3)
-        self.centre[:_FLOOR] += np.median(by_size[-third:])
-        self.centre[_FLOOR:_POWER] += np.median(by_size[:third])
+        trust = 1.0 if firmness == 1 else third / (third + _LEVELLING_ROWS)
+        self.centre[:_FLOOR] += trust * np.median(by_size[-third:])
+        self.centre[_FLOOR:_POWER] += trust * np.median(by_size[:third])
 
     def guess(self, start: int, rng: np.random.Generator) -> np.ndarray:
         """The prior, then starts that try a host floor and cliffs at other places: the loss has several minima."""
@@ -82,7 +94,7 @@ class _Problem:
         )
 
     def residuals(self, logs: np.ndarray) -> np.ndarray:
-        error = (np.log(self.roofline(logs).time_us(self.shapes)) - self.log_us) / NOISE
+        error = (np.log(self.roofline(logs).time_us(self.shapes)) - self.log_us) / self.noise
         soft_l1 = error * np.sqrt(2 / (1 + np.sqrt(1 + error**2)))
         return np.concatenate([soft_l1, (logs - self.centre) * self.stiffness])
 
@@ -108,8 +120,8 @@ class _Problem:
         slopes[:, _POWER] = -norm * entropy * (roof.power - 1) / roof.power**2 * (roof.power < _STEEPEST)
         slopes[:, _CLIFF] = -by_gate
         slopes[:, _STEEPNESS] = by_gate * (self.shapes.features[:, 0] - roof.cliff) * (roof.steepness < _STEEPEST)
-        error = (np.log(device_us) + np.log1p(host_excess) / HOST_POWER - self.log_us) / NOISE
+        error = (np.log(device_us) + np.log1p(host_excess) / HOST_POWER - self.log_us) / self.noise
         root = np.sqrt(1 + error**2)
         softening = np.sqrt((1 + root) / 2) / root
-        slopes *= (softening / (NOISE * device_us * (1 + host_excess)))[:, None]
+        slopes *= (softening / (self.noise * device_us * (1 + host_excess)))[:, None]
         return np.vstack([slopes, np.diag(self.stiffness)])

@@ -13,11 +13,11 @@ import numpy as np
 from opperf_ml.errors import BundleError, HardwareError, ShapeError
 from opperf_ml.files import replacing
 from opperf_ml.hardware import Hardware
-from opperf_ml.model.calibration import LEVELS, Calibration
+from opperf_ml.model.calibration import LEVELS, MOST_GRID_VALUES, Calibration
 from opperf_ml.model.regime import Layer, RegimeModel
 from opperf_ml.model.roofline import DERIVED_FEATURES, Roofline
 from opperf_ml.model.trees import LEAVES, SPLITS, Trees
-from opperf_ml.model.trend import MOST_CENTRES, Trend
+from opperf_ml.model.trend import DIMENSIONS, Trend
 from opperf_ml.ops import Family, get_family
 
 # A bundle's numbers mean something only with the terms and features they were fitted on. Changing a family's
@@ -102,22 +102,23 @@ def _is_sound(family: Family, model: RegimeModel) -> bool:
     calibration = model.calibration
     expected = [
         (model.measured_range, (2, len(family.fields) + 1)),
+        (model.grid, (len(family.fields), MOST_GRID_VALUES)),
         (calibration.slopes, (inputs,)),
         (calibration.quantiles, LEVELS.shape),
     ]
-    numbers = [model.measured_range, *vars(calibration).values()]
+    numbers = [model.measured_range, model.grid, *vars(calibration).values()]
     for layer in model.layers:
         roofline, trend, trees = layer.roofline, layer.trend, layer.trees
-        centres, dimensions, count = len(trend.weights), len(trend.columns), len(trees.leaves)
+        centres, count = len(trend.weights), len(trees.leaves)
         expected += [(each, terms) for each in (roofline.overlapped, roofline.serial, roofline.gated)]
-        expected += [(each, (dimensions,)) for each in (trend.columns, trend.origin, trend.scales)]
-        expected += [(trend.centres, (centres, dimensions)), (trend.weights, (centres,))]
+        expected += [(trend.origin, (inputs,)), (trend.projection, (inputs, DIMENSIONS))] if centres else []
+        expected += [(trend.centres, (centres, DIMENSIONS)), (trend.weights, (centres,))]
         expected += [(trees.columns, (count, SPLITS)), (trees.thresholds, (count, SPLITS))]
         expected += [(trees.leaves, (count, LEAVES))]
         numbers += [*vars(roofline).values(), *vars(trend).values(), *vars(trees).values()]
-        in_range = all(((each >= 0) & (each < inputs)).all() for each in (trend.columns, trees.columns))
+        in_range = ((trees.columns >= 0) & (trees.columns < inputs)).all()
         positive = min(roofline.floor_us, roofline.launch_us, roofline.power) > 0
-        if not (in_range and positive and centres <= MOST_CENTRES and dimensions <= inputs):
+        if not (in_range and positive):
             return False
     shapes_fit = all(array.shape == shape for array, shape in expected)
     return bool(model.layers) and shapes_fit and all(np.isfinite(each).all() for each in numbers)

@@ -9,6 +9,9 @@ LOW_LEVEL, HIGH_LEVEL = 0.05, 0.95
 NEAR = 0.004  # Added to the distance to the nearest centre, so that measured shapes do not get zero width.
 # Outside the measured range nothing can be calibrated. These are added to the scale, a mean absolute log error.
 SCALE_PER_LOG_OUTSIDE = 0.035
+# Nor can folds of a coarse grid say what happens between its values.
+SCALE_PER_LOG_GAP = 0.015
+MOST_GRID_VALUES = 24  # A size with more distinct values than this counts as densely measured.
 UNSEEN_SETTING_DISTANCE = 3.0  # What a flag or option that was never measured counts as.
 
 

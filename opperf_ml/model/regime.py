@@ -43,6 +43,7 @@ class RegimeModel:
     layers: tuple[Layer, ...]
     calibration: Calibration
     measured_range: np.ndarray  # [2, fields + 1]: least and greatest codes, then the family's ranged feature.
+    grid: np.ndarray  # [fields, MOST_GRID_VALUES]: a coarsely measured size's values, rising; else zeros.
     seen: np.ndarray = field(default_factory=lambda: np.zeros(0, np.uint32))  # Fingerprints of the training shapes.
     card: dict[str, Any] = field(default_factory=dict)  # Provenance and errors.
 

@@ -8,6 +8,7 @@ passes a fitted threshold.
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -21,7 +22,7 @@ HOST_POWER = 8  # The engine takes this root as three square roots.
 
 
 @jitable
-def cliff_gate(position: np.ndarray, cliff: float, steepness: float) -> np.ndarray:
+def cliff_gate(position: Any, cliff: float, steepness: float) -> Any:
     return 1 / (1 + np.exp(np.minimum(steepness * (cliff - position), 50.0)))
 
 
@@ -40,8 +41,12 @@ class Roofline:
     @classmethod
     def analytical(cls, family: Family, hardware: Hardware, regime: str = "") -> "Roofline":
         """From the profile's default efficiencies alone."""
-        memory = family.efficiencies.get(hardware.vendor, {}).get(regime.rpartition("-")[0], hardware.memory_efficiency)
-        efficiency = {"": 1.0, "compute": hardware.compute_efficiency, "memory": memory}
+        efficiency = {
+            "": 1.0,
+            "compute": hardware.compute_efficiency,
+            "memory": hardware.memory_efficiency,
+            "vector": family.vector_efficiency.get(hardware.vendor, {}).get(regime.rpartition("-")[0], 1.0),
+        }
         weights = family.weights.values()
         launch_us = hardware.vector_launch_us if family.on_vector_units else hardware.launch_us
         return cls(

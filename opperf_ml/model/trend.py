@@ -4,7 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-MOST_CENTRES = 512  # Bounds the time of one prediction.
+# These bound the time of one prediction: the centres then fit a first-level cache.
+MOST_CENTRES = 384
+DIMENSIONS = 16
 
 
 def similarity(distance: np.ndarray) -> np.ndarray:
@@ -25,19 +27,25 @@ def distances(points: np.ndarray, others: np.ndarray) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Trend:
-    columns: np.ndarray  # [dimensions], the inputs it uses
-    origin: np.ndarray  # [dimensions]
-    scales: np.ndarray  # [dimensions]
-    centres: np.ndarray  # [centres, dimensions], already shifted and scaled
+    origin: np.ndarray  # [inputs]
+    projection: np.ndarray  # [inputs, DIMENSIONS]
+    centres: np.ndarray  # [centres, DIMENSIONS], already projected
     weights: np.ndarray  # [centres]
+    swell: float = 0.0  # Residuals are larger, by exp(swell), where fixed costs are the whole time.
 
     @classmethod
     def none(cls) -> "Trend":
-        empty = np.zeros(0, np.float32)
-        return cls(np.zeros(0, np.int32), empty, empty, empty.reshape(0, 0), empty)
+        empty = np.zeros((0, DIMENSIONS), np.float32)
+        return cls(empty[:, 0], empty, empty, empty[:, 0])
 
     def points(self, inputs: np.ndarray) -> np.ndarray:
-        return (inputs[:, self.columns].astype(np.float64) - self.origin) * self.scales
+        if not len(self.origin):
+            return np.zeros((len(inputs), DIMENSIONS))
+        return (inputs.astype(np.float64) - self.origin) @ self.projection
+
+    def envelope(self, inputs: np.ndarray) -> np.ndarray:
+        return np.exp(self.swell * inputs[:, -1].astype(np.float64))
 
     def predict(self, inputs: np.ndarray) -> np.ndarray:
-        return similarity(distances(self.points(inputs), self.centres.astype(np.float64))) @ self.weights
+        basis = similarity(distances(self.points(inputs), self.centres.astype(np.float64)))
+        return self.envelope(inputs) * (basis @ self.weights)

@@ -16,6 +16,7 @@ from opperf_ml.tiling.rounding import alignment, cdiv, round_up
 
 _CORE_BYTES_PER_CYCLE = 32.0  # What one core can draw from memory.
 _STEP_CYCLES = 500.0
+_MERGE_CYCLES = 8000.0  # Flash decode waits for every core, then adds up their partial results.
 
 
 class Attention(NamedTuple):
@@ -36,13 +37,14 @@ class Terms(NamedTuple):
     softmax_us: float
     core_stream_us: float
     spill_us: float
+    strided_spill_us: float
     key_steps_us: float
     tasks_us: float
     query_output_us: float
     requests_us: float
     cache_rows_us: float
     core_spill_us: float
-    strided_spill_us: float
+    merge_us: float
     pipeline_fill_us: float
 
 
@@ -108,14 +110,16 @@ def describe(s: Attention, chip: Chip) -> tuple[Terms, Features]:
         memory_us=(kv_bytes + query_bytes) / chip.memory_rate,
         softmax_us=8 * turns * split.rows * task_keys * chip.cores / chip.vector_rate,
         core_stream_us=core_stream_us,
-        spill_us=kv_bytes / chip.memory_rate,
+        # With several KV heads, one head's keys are not contiguous, and they stream more slowly.
+        spill_us=kv_bytes / chip.memory_rate * (s.kv_heads == 1),
+        strided_spill_us=kv_bytes / chip.memory_rate * (s.kv_heads > 1),
         key_steps_us=turns * steps * _STEP_CYCLES / chip.clock_mhz,
         tasks_us=turns * _STEP_CYCLES / chip.clock_mhz,
         query_output_us=query_bytes / chip.memory_rate,
         requests_us=0.1 * s.batch,
         cache_rows_us=0.1 * s.batch * s.kv_heads,
-        core_spill_us=core_stream_us,
-        strided_spill_us=core_stream_us * (s.kv_heads > 1),  # One head's keys are then not contiguous.
+        core_spill_us=core_stream_us * (s.kv_heads > 1),
+        merge_us=(split.kv_splits > 1) * _MERGE_CYCLES / chip.clock_mhz,
         # In a task's first step the matrix and vector units wait for each other.
         pipeline_fill_us=8 * turns * split.rows * first_step_keys * chip.cores / chip.vector_rate,
     )
@@ -163,14 +167,15 @@ FAMILY = Family(
         "memory_us": Weight(1, limit="memory"),
         "softmax_us": Weight(0.5),
         "core_stream_us": Weight(0.5),
-        "spill_us": Weight(0, past_cliff=True),
+        "spill_us": Weight(1, past_cliff=True),
+        "strided_spill_us": Weight(1, past_cliff=True),
         "key_steps_us": Weight(0),
         "tasks_us": Weight(0, 1),
         "query_output_us": Weight(0),
         "requests_us": Weight(0),
         "cache_rows_us": Weight(0),
         "core_spill_us": Weight(0, past_cliff=True),
-        "strided_spill_us": Weight(0, past_cliff=True),
+        "merge_us": Weight(0, 1),
         "pipeline_fill_us": Weight(0),
     },
     features=Features._fields,

@@ -16,6 +16,13 @@ KINDS = ("add", "mul", "rms_norm", "add_rms_norm", "swiglu", "rope", "softmax", 
 # By kind: tensors of [tokens, hidden] read or written, and vector operations per element.
 _TENSORS = (3.0, 3.0, 2.0, 4.0, 3.0, 2.0, 2.0, 1.5, 2.0)
 _OPERATIONS = (1.0, 1.0, 5.0, 6.0, 7.0, 4.0, 8.0, 5.0, 1.0)
+# From a real profile (experiments/vector_efficiency.py). A kind that it lacks takes the figure of a like one.
+_ASCEND_EFFICIENCY = {
+    **dict.fromkeys(("add", "mul", "pad"), 0.04),
+    **dict.fromkeys(("rms_norm", "add_rms_norm", "softmax", "quant"), 0.11),
+    "rope": 0.07,
+    "swiglu": 0.18,
+}
 _PAD = KINDS.index("pad")
 
 
@@ -99,9 +106,9 @@ FAMILY = Family(
     work=work,
     describe=describe,
     weights={
-        "vector_us": Weight(1),
-        "memory_us": Weight(1, limit="memory"),
-        "spill_us": Weight(0, past_cliff=True),
+        "vector_us": Weight(1, limit="vector"),
+        "memory_us": Weight(0.5),  # Activations that fit the cache are still in it.
+        "spill_us": Weight(1, limit="memory", past_cliff=True),
         "row_us": Weight(0),
         "waves_us": Weight(0),
         "paired_waves_us": Weight(0),
@@ -115,4 +122,5 @@ FAMILY = Family(
     variants=KINDS,
     variant=variant,
     on_vector_units=True,
+    vector_efficiency={"ascend": _ASCEND_EFFICIENCY},
 )

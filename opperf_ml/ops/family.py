@@ -26,7 +26,7 @@ class Weight(NamedTuple):
 
     overlapped: float  # Inside the roofline's maximum.
     serial: float = 0.0  # Added on top of it.
-    limit: str = ""  # "compute" or "memory": divided by the profile's efficiency of that name.
+    limit: str = ""  # "compute", "memory" or "vector": divided by the efficiency of that name.
     past_cliff: bool = False  # Counts only once the first feature passes a fitted threshold.
 
 
@@ -74,8 +74,8 @@ class Family:
     variant: Callable[[Any], int] = single_variant
     derived_defaults: Callable[[Shape, Hardware], Shape] | None = None  # May read choices only, never sizes.
     on_vector_units: bool = False
-    # Memory efficiency by vendor and variant, where it is known better than the profile's default.
-    efficiencies: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
+    # The vector units' efficiency by vendor and variant, where it is known.
+    vector_efficiency: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
     presets: Mapping[str, Shape] = field(default_factory=dict)
     stages: Callable[[Any], list[Stage]] | None = None
     tiling: Callable[[Any, Any], dict[str, Any]] | None = None  # Tiling in full, for `explain`.

@@ -50,6 +50,7 @@ class Terms(NamedTuple):
     stride_conflict_us: float
     core_start_us: float
     rows_us: float
+    square_waves_us: float
 
 
 class Features(NamedTuple):
@@ -70,6 +71,7 @@ class Features(NamedTuple):
     block_dim: float
     waves: float
     core_use: float
+    square_core_use: float
     tail_fill: float
     template: float
     full_block: float
@@ -127,6 +129,8 @@ def describe(s: Gemm, chip: Chip) -> tuple[Terms, Features]:
     load_rate = _LOAD_BYTES_PER_CYCLE * chip.clock_mhz
     load_us = plan.waves * (plan.tile_m + plan.tile_n) * depth * p.element_bytes / load_rate
     wide_tile_us = 256 * depth * p.element_bytes / load_rate
+    square_tiles = s.batch * cdiv(s.m, 128.0) * cdiv(s.n, 128.0)
+    square_waves = cdiv(square_tiles, chip.cores)
     terms = Terms(
         cube_us=plan.waves * chip.cores * 2 * plan.tile_m * plan.tile_n * depth / rate,
         memory_us=moved / chip.memory_rate,
@@ -141,13 +145,15 @@ def describe(s: Gemm, chip: Chip) -> tuple[Terms, Features]:
         # A second row of tiles fetches a weight again that the cache cannot hold.
         weight_reload_us=weight_bytes / chip.memory_rate * min(max(s.m / 128 - 1, 0.0), 1.0),
         overflow_us=moved / chip.memory_rate * min(max(2 * moved / chip.l2_bytes - 1, 0.0), 1.0),
-        # Fewer rows than one block run a kernel with wide tiles, and so on fewer cores.
-        partial_block_us=(s.m < 16) * (s.n > 32 * chip.cores) * wide_tile_us,
+        # With ND weights, fewer rows than one block run a kernel with wide tiles, and so on fewer cores.
+        partial_block_us=(s.m < 16) * (s.n > 32 * chip.cores) * (1 - s.weight_format) * wide_tile_us,
         # Rows a large power of two apart fall on the same memory channels.
         stride_conflict_us=(alignment(s.k * p.element_bytes, _CONFLICT_STRIDE) == _CONFLICT_STRIDE) * wide_tile_us,
         # Starting a core takes time, and row-wise stages start one more for each row until all are busy.
         core_start_us=10 * s.m / (s.m + chip.vector_cores),
         rows_us=s.batch * s.m / chip.vector_cores * _STEP_CYCLES / chip.clock_mhz,
+        # A library may keep to the common 128 x 128 tile where the plan would not.
+        square_waves_us=square_waves * chip.cores * 2 * min(s.m, 128.0) * 128 * s.k / rate,
     )
     features = Features(
         m=s.m,
@@ -167,6 +173,7 @@ def describe(s: Gemm, chip: Chip) -> tuple[Terms, Features]:
         block_dim=min(s.batch * m_loop * n_loop, chip.cores),
         waves=plan.waves,
         core_use=plan.tasks / (plan.waves * chip.cores),
+        square_core_use=s.batch * cdiv(s.n, 128.0) * max(s.m / 128, 1.0) / (square_waves * chip.cores),
         tail_fill=s.m * s.n / (round_up(s.m, plan.tile_m) * round_up(s.n, plan.tile_n)),
         template=template,
         full_block=1.0 + (s.m >= 16),
@@ -228,6 +235,7 @@ FAMILY = Family(
         "stride_conflict_us": Weight(0),
         "core_start_us": Weight(0),
         "rows_us": Weight(0),
+        "square_waves_us": Weight(0),
     },
     features=Features._fields,
     grid=_grid,

@@ -32,6 +32,7 @@ class Terms(NamedTuple):
     memory_us: float
     vector_us: float
     key_steps_us: float
+    shared_steps_us: float
     tasks_us: float
     scores_us: float
     batch_scores_us: float
@@ -67,24 +68,25 @@ def work(s: Indexer) -> tuple[float, float]:
 def describe(s: Indexer, chip: Chip) -> tuple[Terms, Features]:
     tokens = s.batch * s.q_len
     keys = visible_pairs(s.q_len, s.kv_len, s.kv_len) / s.q_len
-    on_ascend = chip.vendor == ASCEND
-    block_rows, key_step = (512.0, 512.0) if on_ascend else (128.0, 256.0)
-    tasks = s.batch * cdiv(s.q_len * s.heads, block_rows)
-    # Decode shares out the keys; longer queries give each core whole blocks of rows.
-    splits = max(min(chip.cores / tasks, cdiv(keys, key_step)), 1.0) if s.q_len == 1 or on_ascend else 1.0
-    waves = cdiv(tasks * splits - 1e-6, chip.cores)
-    steps = cdiv(tasks * cdiv(keys, key_step), chip.cores) if s.q_len == 1 else waves * cdiv(keys / splits, key_step)
+    block_rows, key_step = (512.0, 512.0) if chip.vendor == ASCEND else (128.0, 256.0)
+    tasks = cdiv(tokens * s.heads, block_rows)
+    waves = cdiv(tasks, chip.cores)
+    # A block of rows walks the keys of every request that has a row in it.
+    requests_in_block = min(max(block_rows / (s.heads * s.q_len), 1.0), s.batch)
+    block_steps = cdiv(requests_in_block * keys, key_step)
+    step_us = _STEP_CYCLES / chip.clock_mhz
     scores = tokens * round_up(keys, key_step)
     beyond_topk = tokens * keys - s.batch * visible_pairs(s.q_len, s.kv_len, s.topk)
     terms = Terms(
         cube_us=2 * scores * s.heads * s.head_dim / matrix_rate(chip, s.dtype),
         memory_us=work(s)[1] / chip.memory_rate,
         vector_us=3 * tokens * keys * s.heads / chip.vector_rate,
-        key_steps_us=steps * _STEP_CYCLES / chip.clock_mhz,
-        tasks_us=waves * _STEP_CYCLES / chip.clock_mhz,
+        key_steps_us=waves * block_steps * step_us,
+        shared_steps_us=cdiv(tasks * block_steps, chip.cores) * step_us,  # Where the kernel splits the keys too.
+        tasks_us=waves * step_us,
         scores_us=4 * tokens * s.kv_len / chip.memory_rate,
-        # Ragged prefill kernels fill one score matrix whose columns span every request's keys.
-        batch_scores_us=4 * tokens * s.batch * s.kv_len / chip.memory_rate * (s.q_len > 1),
+        # Ragged kernels fill one score matrix whose columns span every request's keys.
+        batch_scores_us=4 * tokens * s.batch * s.kv_len / chip.memory_rate,
         selection_us=16 * beyond_topk / chip.vector_rate,
     )
     features = Features(
@@ -97,7 +99,7 @@ def describe(s: Indexer, chip: Chip) -> tuple[Terms, Features]:
         keys_over_l2=_key_bytes(s) / chip.l2_bytes,
         keys_seen=keys,
         past_topk=2.0 if s.kv_len > s.topk else 1.0,
-        core_use=tasks * splits / (waves * chip.cores),
+        core_use=tasks / (waves * chip.cores),
     )
     return terms, features
 
@@ -121,7 +123,8 @@ FAMILY = Family(
         "cube_us": Weight(1, limit="compute"),
         "memory_us": Weight(1, limit="memory"),
         "vector_us": Weight(1),
-        "key_steps_us": Weight(1),
+        "key_steps_us": Weight(0),
+        "shared_steps_us": Weight(1),
         "tasks_us": Weight(0, 1),
         "scores_us": Weight(0),
         "batch_scores_us": Weight(0),

@@ -1,6 +1,5 @@
 """A prediction with most of its fields fixed."""
 
-import math
 import time
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
@@ -10,14 +9,14 @@ import numpy as np
 from opperf_ml.errors import ShapeError
 from opperf_ml.fields import Size
 from opperf_ml.serving import calls, layout
-from opperf_ml.serving.served import ServedFamily
+from opperf_ml.serving.served import WHOLE_NUMBERS, ServedFamily
 
 if TYPE_CHECKING:
     from opperf_ml.predict import Predictor
 
 _MOST_TABULATED = 32768
-_TABULATING_S = 0.04
-_CHUNK = 512
+_TABULATING_S = 0.044
+_CHUNK = 256
 
 
 class Binding:
@@ -30,7 +29,9 @@ class Binding:
         self._predictor, self.op, self._quantile = predictor, family.name, quantile
         self._chosen = family.canonical(fixed)
         self._free = tuple(name for name in family.required if name not in self._chosen)
+        self._predict_one = calls.compiled().predict_one
         self.table: list[float] = []  # Indexed by the free size. 0 marks a value to ask the predictor about.
+        self._direct: tuple[ServedFamily, tuple[float, ...], tuple[float, ...]] | None = None
         self.tabulate(served)
 
     def function(self) -> Callable[..., float]:
@@ -38,8 +39,8 @@ class Binding:
 
         def bound(size: Any = None, /, *sizes: Any, **named: Any) -> float:
             table = self.table
-            if size.__class__ is int and 0 < size < len(table) and not (sizes or named):
-                return table[size] or self._ask((size,), named)
+            if size.__class__ in WHOLE_NUMBERS and not (sizes or named):
+                return (table[size] if 0 < size < len(table) else self._compute(size)) or self._ask((size,), named)
             return self._ask((size, *sizes) if size is not None else sizes, named)
 
         return bound
@@ -50,23 +51,30 @@ class Binding:
         if len(self._free) == 1 and isinstance(family.fields[column := family.names.index(self._free[0])], Size):
             chosen = self._chosen
             template = family.as_record({**family.defaults(chosen, served.hardware), **chosen, self._free[0]: 1})
+            padding = (0.0,) * (layout.MOST_FIELDS - len(template))
+            self._direct = served, template[:column], template[column + 1 :] + padding
             codes = np.tile(template, (_CHUNK, 1))
             while len(table) <= _MOST_TABULATED and time.perf_counter() < deadline:
                 codes[:, column] = np.arange(len(table), len(table) + _CHUNK)
-                table += self._answers(served, codes)
+                table += self._answers(served, codes, range(len(table), len(table) + _CHUNK))
         self.table = table
 
-    def _answers(self, served: ServedFamily, codes: np.ndarray) -> list[float]:
+    def _answers(self, served: ServedFamily, codes: np.ndarray, sizes: range) -> list[float]:
         if not self._quantile:
             out = np.empty(len(codes))
             invalid, source = calls.compiled().predict_rows(served.address, codes, out)
             if invalid < 0 and (source < layout.TRANSFERRED or not self._predictor.strict):
                 self._predictor._notice(served, int(source))
                 return out.tolist()
-        padding = (0.0,) * (layout.MOST_FIELDS - codes.shape[1])
-        one, quantile = calls.compiled().predict_one, self._quantile or 0.0
-        answers = (one(served.address, quantile, (*row, *padding)) for row in codes.tolist())
-        return [0.0 if math.isnan(each) or each < 0 else each for each in answers]
+        return [self._compute(size) for size in sizes]
+
+    def _compute(self, size: int) -> float:
+        """0 where the predictor has something to say: an invalid shape, or an answer that was never measured."""
+        if not self._direct or not 0 < size < 2**53:
+            return 0.0
+        served, before, after = self._direct
+        time_us = self._predict_one(served.address, self._quantile or 0.0, (*before, size, *after))
+        return time_us if time_us > 0 else 0.0
 
     def _ask(self, sizes: tuple[Any, ...], named: Mapping[str, Any]) -> float:
         shape = {**self._chosen, **named}

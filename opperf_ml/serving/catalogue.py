@@ -12,7 +12,7 @@ from opperf_ml.hardware import Hardware, find_profile, known_profiles
 from opperf_ml.hardware.profile import canonical_name
 from opperf_ml.home import Home
 from opperf_ml.model.bundle import Bundle
-from opperf_ml.model.calibration import Calibration
+from opperf_ml.model.calibration import MOST_GRID_VALUES, Calibration
 from opperf_ml.model.regime import Layer, RegimeModel
 from opperf_ml.model.roofline import DERIVED_FEATURES, Roofline
 from opperf_ml.model.shelf import Shelf
@@ -42,7 +42,7 @@ class Catalogue:
     def hardware(self, name: str | os.PathLike[str] | None = None) -> Hardware:
         """Any chip with a profile or a model; with no name, the default one."""
         if name is None:
-            name = os.environ.get("OPPERF_ML_HARDWARE") or self._only_accelerator()
+            name = self.default_name()
         if profile := find_profile(name, self.home):
             return profile
         canonical = canonical_name(str(name))
@@ -75,7 +75,9 @@ class Catalogue:
             if other.vendor == hardware.vendor and (bundle := self.bundle(other.name, family.name)):
                 yield bundle
 
-    def _only_accelerator(self) -> str:
+    def default_name(self) -> str:
+        if named := os.environ.get("OPPERF_ML_HARDWARE"):
+            return named
         trained = sorted(set(self._contents[-1]) - {"cpu"})
         if len(trained) > 1:
             raise HardwareError(
@@ -120,8 +122,8 @@ def answerers(family: Family, hardware: Hardware, own: Bundle | None, relatives:
 
 def analytical(family: Family, hardware: Hardware, regime: str) -> RegimeModel:
     layer = Layer(hardware, Roofline.analytical(family, hardware, regime))
-    no_range = np.zeros((2, len(family.fields) + 1))
-    return RegimeModel((layer,), Calibration.assumed(_inputs(family), _ANALYTICAL_SCALE), no_range)
+    no_range, no_grid = np.zeros((2, len(family.fields) + 1)), np.zeros((len(family.fields), MOST_GRID_VALUES))
+    return RegimeModel((layer,), Calibration.assumed(_inputs(family), _ANALYTICAL_SCALE), no_range, no_grid)
 
 
 def same_kernel(regime: str, bundle: Bundle) -> str | None:

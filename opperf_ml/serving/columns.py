@@ -38,26 +38,23 @@ class Columns:
     def codes(self, rows: slice) -> np.ndarray:
         """[rows, fields]. A value that cannot be read becomes NaN, which the engine refuses."""
         family = self._family
-        codes = np.empty((rows.stop - rows.start, len(family.fields)))
+        codes = np.empty((len(family.fields), rows.stop - rows.start))
         for index, each in enumerate(family.fields):
             values = self._columns.get(each.name)
-            codes[:, index] = _ABSENT if values is None else _encode(each, values[rows] if values.ndim else values)
+            codes[index] = _ABSENT if values is None else _encode(each, values[rows] if values.ndim else values)
         choices = [index for index, each in enumerate(family.fields) if isinstance(each, Choice)]
-        varying = [index for index in choices if np.ndim(self._columns.get(family.names[index]))]
-        groups = np.unique(codes[:, varying], axis=0, return_index=True)[1] if varying else [0]
+        varying = [index for index in choices if np.ndim(self._columns.get(family.names[index], 0))]
+        groups = np.unique(codes[varying], axis=1, return_index=True)[1] if varying else [0]
         for first in groups:  # Defaults depend on the choices: a quantised weight has another layout.
-            alike = (codes[:, varying] == codes[first, varying]).all(axis=1) if varying else True
-            chosen = {
-                family.names[index]: family.fields[index].decode(codes[first, index])
-                for index in choices
-                if codes[first, index] >= 0
-            }
+            alike = (codes[varying] == codes[varying, first, None]).all(axis=0) if varying else True
+            known = (index for index in choices if codes[index, first] >= 0)
+            chosen = {family.names[index]: family.fields[index].decode(codes[index, first]) for index in known}
             for name, default in family.defaults(chosen, self._hardware).items():
-                index = family.names.index(name)
-                np.copyto(
-                    codes[:, index], family.fields[index].encode(default), where=alike & (codes[:, index] == _ABSENT)
-                )
-        return codes
+                column = codes[index := family.names.index(name)]
+                column[alike & (column == _ABSENT) if name in self._columns or varying else ...] = family.fields[
+                    index
+                ].encode(default)
+        return codes.T.copy()
 
     def refusal(self, row: int) -> ShapeError:
         try:

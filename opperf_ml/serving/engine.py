@@ -7,17 +7,26 @@ import numpy as np
 
 from opperf_ml.features import WORK_FIGURES
 from opperf_ml.jit import jitable
-from opperf_ml.model.calibration import LEVELS, NEAR, SCALE_PER_LOG_OUTSIDE, UNSEEN_SETTING_DISTANCE
+from opperf_ml.model.calibration import (
+    LEVELS,
+    MOST_GRID_VALUES,
+    NEAR,
+    SCALE_PER_LOG_GAP,
+    SCALE_PER_LOG_OUTSIDE,
+    UNSEEN_SETTING_DISTANCE,
+)
 from opperf_ml.model.roofline import DERIVED_FEATURES, HOST_POWER, cliff_gate
 from opperf_ml.model.trees import DEPTH, LEAVES, SPLITS
+from opperf_ml.model.trend import DIMENSIONS
 from opperf_ml.serving import layout
 from opperf_ml.serving.layout import MOST_INPUTS, MOST_TERMS, PackedFamily, PackedLayer, PackedRegime
 from opperf_ml.serving.pointers import call, doubles, floats, integers, load, stack_doubles
-from opperf_ml.serving.vectors import kernel_sum
+from opperf_ml.serving.vectors import kernel_sum, logarithms, project
 
 _DESCRIPTION_SIZE = WORK_FIGURES + layout.MOST_TERMS + layout.MOST_INPUTS
 _DERIVED = len(DERIVED_FEATURES)
 _STEPS = len(LEVELS) - 1
+_TREE_GROUP = 32
 _MOST_SCALE = 1.0
 
 
@@ -42,7 +51,7 @@ def answer(packed: Any, codes: Any, exchange: Any) -> int:
             chip_at = layer.chip_at
             call(family.kernel_at, codes, chip_at, description)
         time_us = _fill_inputs(family, layer, description, inputs)
-        trend, nearest = _trend(layer, inputs)
+        trend, nearest = _trend(layer, inputs, int(family.features) + _DERIVED)
         correction += trend
         if index < last or exchange[layout.WANTED] != layout.WANT_ALL_BUT_TREES:
             correction += _trees(layer, inputs)
@@ -52,7 +61,7 @@ def answer(packed: Any, codes: Any, exchange: Any) -> int:
     if exchange[layout.WANTED] == layout.WANT_SCALE:
         outside = _distance_outside(family, regime, codes, inputs) if regime.source != layout.ANALYTICAL else 0.0
         scale = _scale(family, regime, inputs, nearest) + regime.extra_scale + SCALE_PER_LOG_OUTSIDE * outside
-        exchange[layout.SCALE] = min(scale, _MOST_SCALE)
+        exchange[layout.SCALE] = min(scale + SCALE_PER_LOG_GAP * _distance_off_grid(family, regime, codes), _MOST_SCALE)
         if outside > 0:
             exchange[layout.SOURCE] = max(regime.source, layout.EXTRAPOLATED)
     return number
@@ -94,8 +103,9 @@ def _fill_inputs(family: PackedFamily, layer: PackedLayer, description: Any, inp
     """Write the corrections' inputs, and return the roofline's time."""
     count, features = int(family.terms), int(family.features)
     terms = doubles(description, WORK_FIGURES)
-    for index in range(features):
-        inputs[index] = math.log(terms[count + index])
+    for index in range(MOST_INPUTS):
+        inputs[index] = terms[count + min(index, features - 1)]
+    logarithms(inputs)
     gate = cliff_gate(np.float64(inputs[0]), layer.cliff, layer.steepness)
     time_us = _roofline_us(layer, terms, count, gate)
     inputs[features] = math.log(time_us)
@@ -107,26 +117,33 @@ def _fill_inputs(family: PackedFamily, layer: PackedLayer, description: Any, inp
 
 
 @jitable
-def _trend(layer: PackedLayer, inputs: Any) -> tuple[float, float]:
+def _trend(layer: PackedLayer, inputs: Any, count: int) -> tuple[float, float]:
     """The trend's value, and the distance to its nearest centre."""
     if not layer.centre_blocks:
         return 0.0, 0.0
-    columns, origin, scales = integers(layer.columns_at, 0), floats(layer.origin_at, 0), floats(layer.scales_at, 0)
-    point = floats(stack_doubles(MOST_INPUTS), 0)
-    for index in range(int(layer.dimensions)):
-        point[index] = (inputs[columns[index]] - origin[index]) * scales[index]
-    return kernel_sum(point, int(layer.dimensions), floats(layer.centres_at, 0), int(layer.centre_blocks))
+    origin, projection = floats(layer.origin_at, 0), floats(layer.projection_at, 0)
+    point = floats(stack_doubles(DIMENSIONS), 0)
+    project(inputs, count, origin, projection, point)
+    value, nearest = kernel_sum(point, floats(layer.centres_at, 0), int(layer.centre_blocks))
+    return value * math.exp(layer.swell * inputs[count - 1]), nearest
 
 
 @jitable
 def _trees(layer: PackedLayer, inputs: Any) -> float:
+    """A group of trees goes down one level at a time, so that their loads overlap rather than wait on each other."""
+    columns, thresholds = integers(layer.tree_columns_at, 0), floats(layer.thresholds_at, 0)
+    leaves, nodes = floats(layer.leaves_at, 0), integers(stack_doubles(_TREE_GROUP), 0)
     total = np.float32(0)
-    for tree in range(int(layer.trees)):
-        columns, thresholds = integers(layer.tree_columns_at, tree * SPLITS), floats(layer.thresholds_at, tree * SPLITS)
-        node = 0
+    for first in range(0, int(layer.trees), _TREE_GROUP):
+        group = min(_TREE_GROUP, int(layer.trees) - first)
+        for tree in range(group):
+            nodes[tree] = 0
         for _ in range(DEPTH):
-            node = 2 * node + 1 + (inputs[columns[node]] >= thresholds[node])
-        total += floats(layer.leaves_at, tree * LEAVES)[node - SPLITS]
+            for tree in range(group):
+                split = (first + tree) * SPLITS + nodes[tree]
+                nodes[tree] = 2 * nodes[tree] + 1 + (inputs[columns[split]] >= thresholds[split])
+        for tree in range(group):
+            total += leaves[(first + tree) * LEAVES + nodes[tree] - SPLITS]
     return np.float64(total)
 
 
@@ -136,6 +153,20 @@ def _scale(family: PackedFamily, regime: PackedRegime, inputs: Any, nearest: flo
     for index in range(int(family.features) + _DERIVED):
         level += slopes[index] * inputs[index]
     return math.exp(min(max(level, regime.least), regime.most) + regime.thinness * math.log(NEAR + nearest))
+
+
+@jitable
+def _distance_off_grid(family: PackedFamily, regime: PackedRegime, codes: Any) -> float:
+    """How far the sizes are from the nearest values of a coarse grid that they lie within."""
+    ratio = 1.0
+    for index in range(int(family.fields)):
+        code, values = codes[index], doubles(regime.grid_at, index * MOST_GRID_VALUES)
+        if 0 < values[0] < code < values[MOST_GRID_VALUES - 1]:
+            above = 1
+            while values[above] < code:
+                above += 1
+            ratio *= min(values[above] / code, code / values[above - 1])
+    return math.log(ratio)
 
 
 @jitable

@@ -28,6 +28,7 @@ class PackedRegime(NamedTuple):
     source: float
     peak_flops_per_us: float
     range_at: float  # [2, fields + 1]
+    grid_at: float  # [fields, MOST_GRID_VALUES]
     settings_at: float  # [fields], 1 where a field is an option rather than a size
     extra_scale: float
     slopes_at: float
@@ -49,10 +50,9 @@ class PackedLayer(NamedTuple):
     cliff: float
     steepness: float
     cold: float  # 1 to charge the terms past the cliff, whatever the shape.
-    dimensions: float
-    columns_at: float
     origin_at: float
-    scales_at: float
+    projection_at: float
+    swell: float
     centre_blocks: float
     centres_at: float  # As `vectors.kernel_sum` takes them.
     trees: float

@@ -8,9 +8,10 @@ from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
-from numba import types
+from numba import extending, types
 from numba.core import cgutils
-from numba.extending import intrinsic
+
+intrinsic: Any = extending.intrinsic  # Its callers leave out the first argument, which no annotation can say.
 
 DOUBLES = types.CPointer(types.float64)
 C_FUNCTION = types.int64(DOUBLES, DOUBLES, DOUBLES)

@@ -14,7 +14,7 @@ from opperf_ml.serving.columns import Columns
 from opperf_ml.serving.layout import MOST_FIELDS
 from opperf_ml.serving.packing import Answerer, Packing
 
-_WHOLE_NUMBERS = frozenset((int, np.int64, np.int32, np.uint32, np.uint64))
+WHOLE_NUMBERS: Any = frozenset((int, np.int64, np.int32, np.uint32, np.uint64))
 _MOST_REMEMBERED = 512
 
 
@@ -31,6 +31,7 @@ class ServedFamily:
 
     def codes(self, shape: Any) -> tuple[Any, ...]:
         """The engine's argument. Sizes are passed unchecked, because the engine checks them faster."""
+        options: tuple[Any, ...]
         try:
             if shape.__class__ is tuple:
                 sizes, options = shape, ()
@@ -42,7 +43,7 @@ class ServedFamily:
             if self._kinds:
                 sizes = (self._kinds[sizes[0]], *sizes[1:])
             for size in sizes:
-                if size.__class__ not in _WHOLE_NUMBERS:
+                if size.__class__ not in WHOLE_NUMBERS:
                     return self.checked_codes(shape)
             codes = sizes + (self._tails.get(options) or self._remember(options, shape))
         except (KeyError, IndexError, TypeError):

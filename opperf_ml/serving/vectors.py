@@ -1,24 +1,27 @@
-"""The two inner loops, written on LLVM vectors because the auto-vectoriser keeps neither in registers."""
+"""The inner loops, written on LLVM vectors because the auto-vectoriser keeps none of them in registers."""
 
+import math
 from typing import Any
 
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.extending import intrinsic
 
 from opperf_ml.model.trees import LEAVES, SPLITS
+from opperf_ml.model.trend import DIMENSIONS
+from opperf_ml.serving.pointers import intrinsic
 
-LANES = 32
+LANES = 32  # Also the most inputs that a model may have.
 _FLOAT, _INDEX, _WORD = ir.FloatType(), ir.IntType(32), ir.IntType(64)
 _VECTOR = ir.VectorType(_FLOAT, LANES)
 _FLOATS, _INTEGERS = types.CPointer(types.float32), types.CPointer(types.int32)
+_ROOT_HALF_BITS = 0x3F3504F3
 _FUSED = ("contract",)
 
 
-def _splat(builder: Any, value: Any) -> Any:
+def _splat(builder: Any, value: Any, lanes: int = LANES) -> Any:
     first = builder.insert_element(_VECTOR(ir.Undefined), value, _INDEX(0))
-    return builder.shuffle_vector(first, first, ir.VectorType(_INDEX, LANES)([0] * LANES))
+    return builder.shuffle_vector(first, first, ir.VectorType(_INDEX, lanes)([0] * lanes))
 
 
 def _lanes_at(builder: Any, pointer: Any, row: Any) -> Any:
@@ -39,15 +42,57 @@ def _fold(builder: Any, vector: Any, combine: Any) -> Any:
 
 
 @intrinsic
-def kernel_sum(typing_context: Any, point: Any, dimensions: Any, centres: Any, blocks: Any) -> Any:
+def logarithms(typing_context: Any, values: Any) -> Any:
+    """Replace LANES positive floats by their logarithms. Training uses this too: a tree must see the same bits."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        place, words = _lanes_at(builder, arguments[0], _WORD(0)), ir.VectorType(_INDEX, LANES)
+        bits = builder.bitcast(builder.load(place, align=4), words)
+        exponent = builder.ashr(builder.sub(bits, words([_ROOT_HALF_BITS] * LANES)), words([23] * LANES))
+        mantissa = builder.bitcast(builder.sub(bits, builder.shl(exponent, words([23] * LANES))), _VECTOR)
+        # log m = 2 atanh((m - 1) / (m + 1)), whose series is short for m between 0.71 and 1.41.
+        ratio = builder.fdiv(builder.fsub(mantissa, _constant(1.0)), builder.fadd(mantissa, _constant(1.0)))
+        square, series = builder.fmul(ratio, ratio), _constant(2 / 9)
+        for power in (7, 5, 3, 1):
+            series = builder.fadd(builder.fmul(series, square), _constant(2 / power))
+        whole = builder.fmul(builder.sitofp(exponent, _VECTOR), _constant(math.log(2)))
+        builder.store(builder.fadd(whole, builder.fmul(series, ratio)), place, align=4)
+        return context.get_dummy_value()
+
+    return types.void(_FLOATS), generate
+
+
+@intrinsic
+def project(typing_context: Any, inputs: Any, count: Any, origin: Any, projection: Any, point: Any) -> Any:
+    """point = (inputs - origin) @ projection"""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        inputs, count, origin, projection, point = arguments
+        row = ir.VectorType(_FLOAT, DIMENSIONS)
+        rows, total = builder.bitcast(projection, row.as_pointer()), cgutils.alloca_once_value(builder, row(None))
+        with cgutils.for_range(builder, count) as loop:
+            offset = builder.fsub(*(builder.load(builder.gep(each, [loop.index])) for each in (inputs, origin)))
+            part = builder.fmul(
+                _splat(builder, offset, DIMENSIONS), builder.load(builder.gep(rows, [loop.index]), align=4)
+            )
+            builder.store(builder.fadd(builder.load(total), part), total)
+        builder.store(builder.load(total), builder.bitcast(point, row.as_pointer()), align=4)
+        return context.get_dummy_value()
+
+    return types.void(_FLOATS, types.int64, _FLOATS, _FLOATS, _FLOATS), generate
+
+
+@intrinsic
+def kernel_sum(typing_context: Any, point: Any, centres: Any, blocks: Any) -> Any:
     """(weighted sum of `model.trend.similarity`, least distance) over `centres`.
 
-    `centres` is [blocks, dimensions + 1, LANES]; the last row of a block holds its weights.
+    `centres` is [blocks, DIMENSIONS + 1, LANES]; the last row of a block holds its weights.
     """
     result = types.UniTuple(types.float64, 2)
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        point, dimensions, centres, blocks = arguments
+        point, centres, blocks = arguments
+        dimensions = _WORD(DIMENSIONS)
         root = cgutils.get_or_insert_function(
             builder.module, ir.FunctionType(_VECTOR, [_VECTOR]), f"llvm.sqrt.v{LANES}f32"
         )
@@ -76,7 +121,7 @@ def kernel_sum(typing_context: Any, point: Any, dimensions: Any, centres: Any, b
         folded = [_fold(builder, builder.load(total), builder.fadd), _fold(builder, builder.load(least), lesser)]
         return context.make_tuple(builder, result, folded)
 
-    return result(_FLOATS, types.int64, _FLOATS, types.int64), generate
+    return result(_FLOATS, _FLOATS, types.int64), generate
 
 
 @intrinsic

@@ -100,7 +100,7 @@ def cann_buffering(p: Product, chip: Chip, plan: Plan) -> Buffering:
     slice_bytes = plan.tile_k * p.element_bytes
     step_ka = max(round_down(chip.l1_bytes / 4 / (plan.tile_m * slice_bytes), 1), 1.0)
     step_kb = max(round_down(chip.l1_bytes / 4 / (plan.tile_n * slice_bytes), 1), 1.0)
-    wide = 6144 <= min(p.k, p.n) and max(p.k, p.n) < 65536 and int(p.k) % 128 == 0 and int(p.n) % 128 == 0
+    wide = min(p.k, p.n) >= 6144 and max(p.k, p.n) < 65536 and int(p.k) % 128 == 0 and int(p.n) % 128 == 0
     resident_a = wide and not p.trans_a and not p.weight_nz and p.m <= 256 and (9216 <= p.k <= 20480 or p.n < 16384)
     return Buffering(
         step_ka,

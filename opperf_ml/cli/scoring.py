@@ -1,0 +1,46 @@
+"""What `train` and `evaluate` share: reading rows, and showing scores."""
+
+import argparse
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+from opperf_ml import formats
+from opperf_ml.cli.shared import columns
+from opperf_ml.hardware import Hardware
+from opperf_ml.store import Measurement
+
+log = logging.getLogger(__name__)
+
+_HEADINGS = {
+    "mape_pct": "MAPE",
+    "median_pct": "median",
+    "p90_pct": "p90",
+    "worst_pct": "worst",
+    "coverage_pct": "in 90% interval",
+}
+
+
+def add_timing_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--only", metavar="TEXT", help="keep the rows whose timing method or software contains this")
+    add("--mix", action="store_true", help="allow rows of several timing methods or software versions")
+
+
+def read_files(paths: Sequence[str], hardware: Hardware, op: str | None) -> list[Measurement]:
+    reading = formats.read_measurements(paths, hardware, op)
+    for note in reading.notes():
+        log.info("%s", note)
+    return reading.rows
+
+
+def scores_text(summary: dict[str, Any], baselines: Sequence[str] = ()) -> str:
+    def line(name: str, figures: dict[str, Any]) -> list[object]:
+        return [name, figures["rows"], *(f"{figures[key]:.1f}%" for key in _HEADINGS)]
+
+    regimes = summary["by_regime"]
+    rows: list[list[object]] = [["", "shapes", *_HEADINGS.values()], line("opperf-ml", summary)]
+    rows += [line(f"  {name}", figures) for name, figures in regimes.items() if len(regimes) > 1]
+    blanks = [""] * (len(_HEADINGS) - 1)
+    rows += [[f"{name} alone", summary["rows"], f"{summary[f'{name}_mape_pct']:.1f}%", *blanks] for name in baselines]
+    return columns(rows)

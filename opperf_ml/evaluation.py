@@ -1,0 +1,70 @@
+"""Predictions beside measurements, and the figures that sum them up."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from opperf_ml.features import describe
+from opperf_ml.hardware import Hardware
+from opperf_ml.model.bundle import Bundle
+from opperf_ml.ops import Family
+from opperf_ml.rows import Rows
+from opperf_ml.serving import calls
+from opperf_ml.serving.catalogue import answerers
+from opperf_ml.serving.served import ServedFamily
+
+
+@dataclass(frozen=True)
+class Scores:
+    basis: str  # "held-out", "cross-validated" or "fresh"
+    family: Family
+    rows: Rows
+    regimes: np.ndarray  # Names.
+    predicted_us: np.ndarray
+    low_us: np.ndarray
+    high_us: np.ndarray
+    baselines_us: dict[str, np.ndarray] = field(default_factory=dict)
+
+    def figures(self, regime: str | None = None) -> dict[str, float]:
+        chosen = self.regimes == regime if regime is not None else slice(None)
+        measured, low, high = self.rows.latency_us[chosen], self.low_us[chosen], self.high_us[chosen]
+        errors = errors_pct(self.predicted_us[chosen], measured)
+        baselines = {
+            f"{name}_mape_pct": errors_pct(us[chosen], measured).mean() for name, us in self.baselines_us.items()
+        }
+        figures = {
+            "mape_pct": errors.mean(),
+            "median_pct": np.median(errors),
+            "p90_pct": np.quantile(errors, 0.9),
+            "worst_pct": errors.max(),
+            "coverage_pct": 100 * ((low <= measured) & (measured <= high)).mean(),
+            "width_pct": 100 * np.median((high - low) / self.predicted_us[chosen]),
+            **baselines,
+        }
+        return {"rows": len(errors), **{name: round(float(value), 3) for name, value in figures.items()}}
+
+    def by_regime(self) -> dict[str, dict[str, float]]:
+        return {name: self.figures(name) for name in np.unique(self.regimes).tolist()}
+
+    def summary(self) -> dict[str, object]:
+        return {"basis": self.basis, "digest": self.rows.digest(), **self.figures(), "by_regime": self.by_regime()}
+
+
+def errors_pct(predicted_us: np.ndarray, measured_us: np.ndarray) -> np.ndarray:
+    return 100 * np.abs(predicted_us / measured_us - 1)
+
+
+def serve_alone(bundle: Bundle) -> ServedFamily:
+    """The bundle with no shipped or other model behind it."""
+    return ServedFamily(bundle.family, bundle.hardware, answerers(bundle.family, bundle.hardware, bundle, []))
+
+
+def score(served: ServedFamily, rows: Rows, basis: str) -> Scores:
+    """Through the compiled path, so that what is scored is what is served."""
+    answers = served.estimate_codes(rows.codes)
+    regimes = regime_names(served.family, served.hardware, rows)
+    return Scores(basis, served.family, rows, regimes, *answers[:, [calls.TIME, calls.LOW, calls.HIGH]].T)
+
+
+def regime_names(family: Family, hardware: Hardware, rows: Rows) -> np.ndarray:
+    return np.array(family.regimes)[describe(family, hardware, rows.codes).regimes]

@@ -1,0 +1,65 @@
+"""Every intermediate behind one prediction."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from opperf_ml.features import describe
+from opperf_ml.ops import Shape
+from opperf_ml.serving import calls
+from opperf_ml.serving.layout import SOURCES
+from opperf_ml.serving.served import ServedFamily
+
+
+def explain(served: ServedFamily, shape: Shape) -> dict[str, Any]:
+    family, regime = served.family, served.family.regime(shape)
+    answerer = served.answerers[family.regimes.index(regime)]
+    *inherited, layer = answerer.model.layers
+    codes, record = family.encode([shape]), family.as_record(shape)
+    described = describe(family, layer.hardware, codes)
+    roofline, inputs = layer.roofline, layer.roofline.inputs(described)
+    active = roofline.active_terms(described)[0]
+    terms = {
+        name.removesuffix("_us"): {"at_peak_us": at_peak, "overlapped_us": overlapped, "serial_us": serial}
+        for name, at_peak, overlapped, serial in zip(
+            family.weights, described.terms[0].tolist(), (active * roofline.overlapped).tolist(),
+            (active * roofline.serial).tolist(), strict=True,
+        )
+    }  # fmt: skip
+    fixed = {"launch": roofline.launch_us + roofline.floor_us, "host": roofline.host_us}
+    costs = {**{name: each["overlapped_us"] + each["serial_us"] for name, each in terms.items()}, **fixed}
+    corrections = {"trend": layer.trend.predict(inputs)[0], "trees": layer.trees.predict(inputs)[0]}
+    if inherited:
+        corrections["inherited"] = sum(each.correction(family, codes)[0] for each in inherited)
+    answer = served.estimate_codes(codes)[0].tolist()
+    stages = family.stages(record) if family.stages else []
+    return {
+        "op": family.name,
+        "hardware": served.hardware.name,
+        "shape": shape,
+        "regime": regime,
+        "answered_by": answerer.origin,
+        "flops": float(described.flops[0]),
+        "bytes": float(described.bytes[0]),
+        "stages": [stage._asdict() for stage in stages],
+        "tiling": _plain(family.tiling(record, layer.hardware.chip())) if family.tiling else {},
+        "features": _plain(family.describe(record, layer.hardware.chip())[1]._asdict()),
+        "terms": terms,
+        "launch_us": fixed["launch"],
+        "host_floor_us": fixed["host"],
+        "limited_by": max(costs, key=costs.__getitem__),
+        "roofline_us": float(roofline.time_us(described)[0]),
+        "corrections_pct": {name: 100 * math.expm1(value) for name, value in corrections.items()},
+        "predicted_us": answer[calls.TIME],
+        "low_us": answer[calls.LOW],
+        "high_us": answer[calls.HIGH],
+        "source": SOURCES[int(answer[calls.SOURCE])],
+    }
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _plain(each) for name, each in value.items()}
+    value = value.item() if isinstance(value, np.generic) else value
+    return int(value) if isinstance(value, float) and value.is_integer() else value

@@ -1,0 +1,1 @@
+"""MLflow: the runs, their plots, and the UI."""

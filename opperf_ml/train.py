@@ -1,0 +1,161 @@
+"""Measurements to a model bundle."""
+
+import dataclasses
+import logging
+from dataclasses import dataclass
+from datetime import datetime, timezone
+
+import numpy as np
+from threadpoolctl import threadpool_limits
+
+from opperf_ml.baselines import interpolate_us
+from opperf_ml.errors import DataError
+from opperf_ml.evaluation import Scores, score, serve_alone
+from opperf_ml.features import Description, describe
+from opperf_ml.fields import Size
+from opperf_ml.fitting.folds import FOLDS, CrossValidation, final_layer, side_by_side
+from opperf_ml.fitting.intervals import RegimeErrors, calibrate
+from opperf_ml.fitting.tuning import Trial, tune
+from opperf_ml.hardware import Hardware
+from opperf_ml.model.bundle import Bundle
+from opperf_ml.model.calibration import HIGH_LEVEL, LEVELS, LOW_LEVEL, MOST_GRID_VALUES
+from opperf_ml.model.regime import RegimeModel, fingerprints
+from opperf_ml.model.roofline import Roofline
+from opperf_ml.ops import Family
+from opperf_ml.rows import Rows
+from opperf_ml.serving.catalogue import same_kernel
+from opperf_ml.version import __version__
+
+log = logging.getLogger(__name__)
+
+LEAST_ROWS, MOST_ROWS = 10, 200_000
+DEFAULT_TRIALS = 8
+
+
+@dataclass(frozen=True)
+class Training:
+    bundle: Bundle
+    rows: Rows
+    scores: Scores  # On the held-out rows if there were any, else `validation`.
+    validation: Scores
+    chosen: Trial
+    trials: list[Trial]
+
+
+def train(
+    family: Family,
+    hardware: Hardware,
+    rows: Rows,
+    *,
+    holdout: Rows | None = None,
+    base: Bundle | None = None,
+    seed: int = 0,
+    trials: int = DEFAULT_TRIALS,
+    baselines: bool = True,
+) -> Training:
+    """Fit on every one of `rows`. `holdout` is read only once the model is final; `base` is a model to adapt."""
+    if not LEAST_ROWS <= len(rows) <= MOST_ROWS:
+        raise DataError(
+            f"training {family.name} takes {LEAST_ROWS} to {MOST_ROWS:,} distinct shapes, and there are {len(rows):,}"
+        )
+    shapes = describe(family, hardware, rows.codes)
+    log.info("fitting %s for %s on %d shapes", family.name, hardware.name, len(rows))
+    with threadpool_limits(1):  # Threads in BLAS would make the last digits depend on the machine.
+        validation = CrossValidation(family, hardware, shapes, rows.latency_us, _bases(family, base), seed)
+        chosen, predicted_us, history = tune(validation, rows.latency_us, trials, seed)
+        models, bounds_us = _fit_models(family, hardware, shapes, rows, validation, chosen, predicted_us, seed)
+    names = np.array(family.regimes)[shapes.regimes]
+    scores = validated = Scores("cross-validated", family, rows, names, predicted_us, *bounds_us)
+    bundle = Bundle(family, hardware, models)
+    if holdout is not None:
+        scores = score(serve_alone(bundle), holdout, "held-out")
+    if baselines:
+        found = (
+            _held_out_baselines(bundle, validated, scores)
+            if holdout is not None
+            else _fold_baselines(validation, scores)
+        )
+        scores = dataclasses.replace(scores, baselines_us=found)
+    card = {
+        "trained_at": datetime.now(timezone.utc).isoformat(timespec="seconds"),
+        "version": __version__,
+        "timing": list(rows.timing),
+        "seed": seed,
+        "settings": chosen.settings,
+        "adapted_from": base.hardware.name if base else None,
+    }
+    for name, model in models.items():
+        scored = scores if name in scores.regimes else validated
+        error = {"basis": scored.basis, "digest": scored.rows.digest(), **scored.figures(name)}
+        model.card.update(card, rows=len(model.seen), rows_digest=rows[names == name].digest(), error=error)
+    return Training(bundle, rows, scores, validated, chosen, history)
+
+
+def _bases(family: Family, base: Bundle | None) -> dict[int, RegimeModel]:
+    if base is None:
+        return {}
+    donors = ((number, same_kernel(regime, base)) for number, regime in enumerate(family.regimes))
+    return {number: base.regimes[name] for number, name in donors if name}
+
+
+def _fit_models(
+    family: Family,
+    hardware: Hardware,
+    shapes: Description,
+    rows: Rows,
+    validation: CrossValidation,
+    chosen: Trial,
+    predicted_us: np.ndarray,
+    seed: int,
+) -> tuple[dict[str, RegimeModel], np.ndarray]:
+    """The regimes' models, and the [2, rows] interval around each out-of-fold prediction."""
+    errors, fits = np.log(rows.latency_us / predicted_us), validation.whole
+    members = {number: shapes.regimes == number for number in fits}
+    calibrated = calibrate(
+        {
+            number: RegimeErrors(fits[number].inputs, fits[number].fitted.trend, validation.folds[own], errors[own])
+            for number, own in members.items()
+        }
+    )
+    layers = side_by_side(lambda smooth: final_layer(hardware, smooth, chosen.settings, seed), fits.values())
+    ranged = shapes.features[:, family.features.index(family.ranged)] if family.ranged else np.zeros(len(rows))
+    ranges = np.column_stack([rows.codes, ranged])
+    models, bounds_us = {}, np.empty((2, len(rows)))
+    for (number, own), layer in zip(members.items(), layers, strict=True):
+        calibration, scales = calibrated[number]
+        reach = np.interp([LOW_LEVEL, HIGH_LEVEL], LEVELS, calibration.quantiles)
+        bounds_us[:, own] = predicted_us[own] * np.exp(np.outer(reach, scales))
+        models[family.regimes[number]] = RegimeModel(
+            layers=(*fits[number].inherited, layer),
+            calibration=calibration,
+            measured_range=np.array([ranges[own].min(axis=0), ranges[own].max(axis=0)]),
+            grid=_coarse_grid(family, rows.codes[own]),
+            seen=np.sort(fingerprints(rows.codes[own])),
+        )
+    return models, bounds_us
+
+
+def _coarse_grid(family: Family, codes: np.ndarray) -> np.ndarray:
+    grid = np.zeros((len(family.fields), MOST_GRID_VALUES))
+    for index, values in enumerate(map(np.unique, codes.T)):
+        # Where most values occur once or twice, the folds have already tested unseen ones.
+        if isinstance(family.fields[index], Size) and len(values) <= min(MOST_GRID_VALUES, len(codes) / 3):
+            grid[index] = np.pad(values, (0, MOST_GRID_VALUES - len(values)), "edge")
+    return grid
+
+
+def _held_out_baselines(bundle: Bundle, trained: Scores, held: Scores) -> dict[str, np.ndarray]:
+    shapes = describe(bundle.family, bundle.hardware, held.rows.codes)
+    roofline_us = Roofline.analytical(bundle.family, bundle.hardware).time_us(shapes)
+    for name, model in bundle.regimes.items():
+        roofline_us[held.regimes == name] = model.layers[-1].roofline.time_us(shapes[held.regimes == name])
+    interpolated_us = interpolate_us(trained.rows, trained.regimes, held.rows.codes, held.regimes)
+    return {"roofline": roofline_us, "interpolation": interpolated_us}
+
+
+def _fold_baselines(validation: CrossValidation, scores: Scores) -> dict[str, np.ndarray]:
+    rows, regimes, interpolated_us = scores.rows, scores.regimes, np.empty(len(scores.rows))
+    for fold in range(FOLDS):
+        out = validation.folds == fold
+        interpolated_us[out] = interpolate_us(rows[~out], regimes[~out], rows.codes[out], regimes[out])
+    return {"roofline": validation.roofline_us, "interpolation": interpolated_us}
