@@ -81,7 +81,7 @@ class Predictor:
         level = 0.0 if quantile is None else checked_quantile(quantile)
         try:
             time_us = self._predict_one(served.address, level, served.codes(shape))
-        except OverflowError:
+        except (OverflowError, TypeError):  # An integer too large for a double.
             time_us = np.nan
         if time_us > 0:
             return time_us

@@ -6,6 +6,7 @@ import pytest
 from hypothesis import settings
 
 from opperf_ml import cli
+from tests.made_up import CHIP, GEMM, gemm_rows
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
@@ -50,3 +51,11 @@ def run(capsys):
         return Outcome(status, *capsys.readouterr())
 
     return run
+
+
+@pytest.fixture(scope="session")
+def training():
+    """A GEMM model for the 910B3, from made-up rows."""
+    from opperf_ml.train import train
+
+    return train(GEMM, CHIP, gemm_rows(150), holdout=gemm_rows(400, seed=1), trials=1)

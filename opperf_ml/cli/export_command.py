@@ -43,8 +43,8 @@ def run(args: argparse.Namespace) -> None:
             raise UsageError("--format vllm-ascend holds whole steps, so it takes --model and no --op")
         export_profile_table(args)
         return
-    if args.model or args.correction or args.tp != 1 or args.ep != 1:
-        raise UsageError("--model, --tp, --ep and --correction go with --format vllm-ascend")
+    if args.model or args.correction or args.quantile or args.tp != 1 or args.ep != 1:
+        raise UsageError("--model, --tp, --ep, --quantile and --correction go with --format vllm-ascend")
     op = args.op and get_family(args.op).name
     dtype = args.dtype and DTYPE.decode(DTYPE.encode(args.dtype))
     (_export_table if args.format == "table" else _export_database)(args, Home.find(args.home), op, dtype)

@@ -11,6 +11,7 @@ from opperf_ml.model.trend import Trend, distances
 THINNESS = 0.3  # Prior for the exponent of the distance to the nearest measurement.
 _LEAST_ROWS_FOR_SLOPES = 15
 _PENALTIES = (10.0, 30.0, 100.0, 300.0, 1000.0)
+_GAINS = (1.0, 1.15, 1.3)
 _OWN_QUANTILE_ROWS = 150
 _SKEW_ROWS = 300  # With this many rows, half of the errors' skew is believed.
 _LEAST_SCALE = 0.002
@@ -55,7 +56,14 @@ def _fit_scale(regime: RegimeErrors, typical: float) -> tuple[Calibration, np.nd
     thinness = float(np.clip(THINNESS + slopes[-1], 0, 1))
     by_shape = raw[:, :-1] @ slopes[:-1]
     shape_left_out = left_out - target.mean() + origin @ slopes - slopes[-1] * thin
-    scales = np.exp(np.clip(shape_left_out, by_shape.min(), by_shape.max()) + thinness * thin)
+    shape_left_out = np.clip(shape_left_out, by_shape.min(), by_shape.max())
+
+    def laplace_loss(gain: float) -> float:
+        log_scales = gain * shape_left_out + thinness * thin
+        return log_scales.mean() + np.log((sizes / np.exp(log_scales)).mean() + 1e-300)
+
+    gain = min(_GAINS, key=laplace_loss)  # The penalty and the offset in the target both flatten the slopes.
+    slopes, by_shape, scales = gain * slopes, gain * by_shape, np.exp(gain * shape_left_out + thinness * thin)
     level = float(np.log(max((sizes / scales).mean(), _LEAST_SCALE / np.median(scales))))
     least, most = level + float(by_shape.min()), level + float(by_shape.max())
     return Calibration(slopes[:-1], level, least, most, thinness, laplace_quantiles()), scales * np.exp(level)

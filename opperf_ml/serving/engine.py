@@ -44,7 +44,7 @@ def answer(packed: Any, codes: Any, exchange: Any) -> int:
     regime = load(PackedRegime, family.regimes_at, number)
     inputs = floats(doubles(exchange, layout.INPUTS), 0)
     last = int(regime.layers) - 1
-    correction = time_us = nearest = 0.0
+    correction = trees = time_us = nearest = 0.0
     for index in range(last + 1):
         layer = load(PackedLayer, regime.layers_at, index)
         if layer.chip_at != chip_at:
@@ -52,11 +52,12 @@ def answer(packed: Any, codes: Any, exchange: Any) -> int:
             call(family.kernel_at, codes, chip_at, description)
         time_us = _fill_inputs(family, layer, description, inputs)
         trend, nearest = _trend(layer, inputs, int(family.features) + _DERIVED)
-        correction += trend
+        correction, trees = correction + trees + trend, 0.0
         if index < last or exchange[layout.WANTED] != layout.WANT_ALL_BUT_TREES:
-            correction += _trees(layer, inputs)
+            trees = _trees(layer, inputs)
     exchange[layout.FLOOR_US] = description[0] / regime.peak_flops_per_us
-    exchange[layout.TIME_US] = time_us * math.exp(correction)
+    # The last trees are a factor of their own, as in a batch, so that both give the same bits.
+    exchange[layout.TIME_US] = time_us * math.exp(correction) * math.exp(trees)
     exchange[layout.SOURCE] = regime.source
     if exchange[layout.WANTED] == layout.WANT_SCALE:
         outside = _distance_outside(family, regime, codes, inputs) if regime.source != layout.ANALYTICAL else 0.0

@@ -1,0 +1,256 @@
+import importlib
+import math
+import multiprocessing
+import os
+import pickle
+import subprocess
+import sys
+import threading
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import opperf_ml
+from opperf_ml import HardwareError, Predictor, ShapeError, UnmeasuredError, UnmeasuredWarning, UsageError
+from opperf_ml.hardware import find_profile
+from opperf_ml.model.bundle import Bundle
+from opperf_ml.model.shelf import Shelf
+
+SHAPE = (128, 4096, 7168)
+module = importlib.import_module("opperf_ml.predict")
+
+
+@pytest.fixture(scope="module")
+def shipped(tmp_path_factory):
+    return Predictor("ascend-910b2", home=tmp_path_factory.mktemp("empty"))
+
+
+def install(home, training, hardware):
+    Shelf(home / "models").install(Bundle(training.bundle.family, find_profile(hardware), training.bundle.regimes))
+
+
+def python(code, **environment):
+    done = subprocess.run([sys.executable, "-c", code], env=os.environ | environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout.strip()
+
+
+def test_every_way_of_giving_a_shape_agrees(shipped):
+    named = {"m": 128, "n": 4096, "k": 7168}
+    ways = [
+        list(SHAPE),
+        np.array(SHAPE),
+        (128.0, np.int32(4096), "7168"),
+        named,
+        {**named, "dtype": "BFloat16", "bias": None},
+    ]
+    assert {shipped.predict("GEMM", each) for each in ways} == {shipped.predict("gemm", SHAPE)}
+
+
+@pytest.mark.parametrize(
+    "m", [0, -1, 1.5, math.nan, math.inf, 10**7 + 1, pytest.param(10**400, id="huge"), True, "many", None, [1]]
+)
+def test_a_bad_size_is_refused_by_name_on_every_path(shipped, m):
+    calls = [
+        lambda: shipped.predict("gemm", (m, 4096, 7168)),
+        lambda: shipped.predict("gemm", {"m": m, "n": 4096, "k": 7168}),
+        lambda: shipped.estimate("gemm", (m, 4096, 7168)),
+        lambda: shipped.predict_many("gemm", {"m": pd.Series([m]), "n": 4096, "k": 7168}),
+        lambda: shipped.bind("gemm", n=4096, k=7168)(m),
+    ]
+    for call in calls:
+        with pytest.raises(ShapeError, match=r"\bm is"):
+            call()
+
+
+@pytest.mark.parametrize(
+    ("op", "shape", "message"),
+    [
+        ("gemn", SHAPE, "nearest: gemm"),
+        ("gemm", (1, 2), r"takes \(m, n, k\)"),
+        ("gemm", (1, 2, 3, 4), r"takes \(m, n, k\)"),
+        ("gemm", {"m": 1, "n": 2, "k": 3, "dtpye": "bf16"}, "nearest: dtype"),
+        ("gemm", {"m": 1, "n": 2, "k": 3, "dtype": "int4"}, "one of bf16"),
+        ("attention", (1, 9, 8, 8, 8, 128), r"kv_len is 8; it must be at least q_len \(9\)"),
+        ("attention", (1, 1, 8, 8, 3, 128), "divisor of heads"),
+        ("elementwise", ("gelu", 1, 1), "kind is 'gelu'"),
+        ("elementwise", (0, 1, 1), "kind is 0"),
+    ],
+)
+def test_a_bad_shape_says_what_is_allowed(shipped, op, shape, message):
+    shipped.predict("gemm", SHAPE)  # The quick path has then seen a good shape.
+    with pytest.raises(ShapeError, match=message):
+        shipped.predict(op, shape)
+
+
+@pytest.mark.parametrize("quantile", [0, 1, 90, math.nan, "high"])
+def test_a_bad_quantile_is_refused(shipped, quantile):
+    with pytest.raises(UsageError, match="quantile"):
+        shipped.predict("gemm", SHAPE, quantile=quantile)
+
+
+def test_quantiles_rise_through_the_prediction(shipped):
+    times = [shipped.predict("gemm", SHAPE, quantile=q) for q in (0.001, 0.05, 0.5, 0.9, 0.95, 0.999)]
+    answer = shipped.estimate("gemm", SHAPE)
+    assert times == sorted(set(times))
+    assert (times[1], times[2], times[4]) == pytest.approx((answer.low_us, answer.predicted_us, answer.high_us))
+    assert shipped.bind("gemm", n=4096, k=7168, quantile=0.9)(128) == times[3]
+    assert shipped.predict_many("gemm", dict(zip("mnk", SHAPE, strict=True)), quantile=0.9)[0] == times[3]
+
+
+def test_a_dataframe_with_blanks_and_other_columns(shipped):
+    frame = pd.DataFrame(
+        {"m": [1, 2, 3], "n": 512, "k": 512, "dtype": ["w8a8", None, "bf16"], "batch": [1, None, 4], "note": "x"}
+    )
+    expected = [{"m": 1, "dtype": "w8a8"}, {"m": 2}, {"m": 3, "batch": 4}]
+    assert shipped.predict_many("gemm", frame).tolist() == [
+        shipped.predict("gemm", {"n": 512, "k": 512, **each}) for each in expected
+    ]
+    assert shipped.predict_many("gemm", frame[:0]).shape == (0,)
+
+
+def test_batches_name_the_bad_row_and_refuse_ragged_columns(shipped):
+    sizes = np.ones(20_000, int)
+    sizes[17_000] = 0
+    with pytest.raises(ShapeError, match="row 17000: m is 0"):
+        shipped.predict_many("gemm", {"m": sizes, "n": 1, "k": 1}, threads=2)
+    with pytest.raises(ShapeError, match="equally long"):
+        shipped.predict_many("gemm", {"m": [1, 2], "n": [1, 2, 3], "k": 1})
+
+
+@pytest.mark.parametrize(
+    ("chip", "op", "shape", "source"),
+    [
+        ("ascend-910b2", "gemm", SHAPE, "model"),
+        ("ascend-910b2", "gemm", (128, 262_144, 7168), "extrapolated"),
+        ("ascend-910b2", "gemm", {"m": 128, "n": 4096, "k": 7168, "bias": True}, "extrapolated"),
+        ("ascend-910b2", "gemm", {"m": 128, "n": 4096, "k": 7168, "dtype": "fp16"}, "extrapolated"),
+        ("ascend-910b2", "attention", (1, 512, 512, 32, 8, 128), "model"),
+        ("ascend-910b2", "attention", (1, 512, 4096, 32, 8, 128), "extrapolated"),
+        ("ascend-910b4", "gemm", SHAPE, "transferred"),
+        ("ascend-910b2", "mla", "deepseek-decode", "analytical"),
+        ("mi300x", "gemm", SHAPE, "analytical"),
+    ],
+)
+def test_the_source_is_honest(chip, op, shape, source):
+    assert Predictor(chip).estimate(op, shape).source == source
+
+
+def test_intervals_widen_with_distance_from_the_data(shipped):
+    answers = [shipped.estimate("gemm", (4096, n, 4096)) for n in (4096, 32_768, 262_144)]
+    answers.append(Predictor("mi300x").estimate("gemm", (4096, 4096, 4096)))
+    widths = [each.high_us / each.low_us for each in answers]
+    assert widths == sorted(set(widths))
+
+
+def test_unmeasured_answers_warn_once_or_raise(monkeypatch):
+    monkeypatch.setattr(module, "_warned", set())
+    lenient, strict = Predictor("ascend-910b4"), Predictor("ascend-910b4", strict=True)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for _ in range(3):
+            lenient.predict("gemm", SHAPE)
+    assert [(each.category, each.filename) for each in caught] == [(UnmeasuredWarning, __file__)]
+    columns = dict(zip("mnk", SHAPE, strict=True))
+    for call in (strict.predict, strict.estimate, strict.predict_many, lambda op, _: strict.bind(op, n=1, k=1)(1)):
+        with pytest.raises(UnmeasuredError, match="transferred"):
+            call("gemm", columns)
+
+
+def test_the_default_hardware(home, training, monkeypatch):
+    install(home, training, "cpu")
+    assert Predictor().hardware == "ascend-910b2"
+    install(home, training, "ascend-910b3")
+    assert Predictor().hardware == "ascend-910b3"
+    install(home, training, "l40s")
+    with pytest.raises(HardwareError, match="ascend-910b3, l40s"):
+        Predictor()
+    monkeypatch.setenv("OPPERF_ML_HARDWARE", "L40S")
+    assert Predictor().hardware == "l40s"
+
+
+def test_the_home_wins_regime_by_regime(home, training, shipped):
+    install(home, training, "ascend-910b2")
+    own, quantised = Predictor("ascend-910b2"), {"m": 128, "n": 4096, "k": 7168, "dtype": "w8a8"}
+    assert own.predict("gemm", SHAPE) != shipped.predict("gemm", SHAPE)
+    assert own.estimate("gemm", quantised) == shipped.estimate("gemm", quantised)
+
+
+def test_reload_while_other_threads_predict(home, training):
+    predictor = Predictor("ascend-910b2")
+    bound, before, stop = predictor.bind("gemm", n=4096, k=7168), predictor.predict("gemm", SHAPE), threading.Event()
+
+    def keep_asking():
+        seen = set()
+        while not stop.is_set():
+            seen |= {
+                predictor.predict("gemm", SHAPE),
+                bound(128),
+                *predictor.predict_many("gemm", {"m": [128] * 99, "n": 4096, "k": 7168}),
+            }
+        return seen
+
+    with ThreadPoolExecutor(3) as pool:
+        askers = [pool.submit(keep_asking) for _ in range(3)]
+        try:
+            install(home, training, "ascend-910b2")
+            predictor.reload()
+        finally:
+            stop.set()
+    after = Predictor("ascend-910b2").predict("gemm", SHAPE)
+    assert bound(128) == predictor.predict("gemm", SHAPE) == after != before
+    assert set().union(*(each.result() for each in askers)) <= {before, after}
+
+
+def test_a_failed_reload_keeps_the_loaded_models(home, training):
+    install(home, training, "ascend-910b3")
+    predictor = Predictor()
+    before = predictor.predict("gemm", SHAPE)
+    (home / "models" / "ascend-910b3" / "gemm.npz").write_bytes(b"half a file")
+    with pytest.raises(opperf_ml.BundleError):
+        predictor.reload()
+    assert predictor.predict("gemm", SHAPE) == before
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_after_fork_and_after_pickling(shipped):
+    context = multiprocessing.get_context("fork")
+    answer = context.Value("d")
+    child = context.Process(target=lambda: setattr(answer, "value", shipped.predict("gemm", SHAPE)))
+    child.start()
+    child.join()
+    assert answer.value == pickle.loads(pickle.dumps(shipped)).predict("gemm", SHAPE) == shipped.predict("gemm", SHAPE)
+
+
+def test_prediction_is_a_quiet_guest():
+    code = """
+import sys, threading, warnings
+import opperf_ml.predict
+from numba.core import event
+from opperf_ml import Predictor, predict
+assert callable(predict)
+warnings.simplefilter("ignore")
+p = Predictor()
+with event.install_recorder("numba:compile") as compiles:
+    p.predict("gemm", (1, 2, 3), quantile=0.9), p.estimate("mla", "deepseek-mtp"), p.bind("gemm", n=2, k=3)(1)
+    p.predict_many("collective", {"kind": "all_reduce", "bytes": [1, 2], "ranks": 2})
+heavy = {"pandas", "sklearn", "xgboost", "mlflow", "torch", "optuna", "ray"} & set(sys.modules)
+print(len(compiles.buffer), threading.active_count(), heavy)
+"""
+    assert python(code) == "0 1 set()"
+
+
+def test_compiling_needs_no_writable_folder():
+    code = """
+from numba.core import caching
+def refuse(self): raise PermissionError("read-only file system")
+caching._CacheLocator.ensure_cache_path = refuse
+from opperf_ml.features import kernel
+from opperf_ml.ops import FAMILIES
+compiled = kernel(FAMILIES["collective"])
+print(compiled.address > 0, compiled.cache_hits)
+"""
+    assert python(code) == "True 0"
