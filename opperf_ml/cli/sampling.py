@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import gc
 import importlib
 import logging
 from collections.abc import Iterator
@@ -128,6 +129,7 @@ def _load_early(family: Family) -> None:
     """What choosing shapes needs takes seconds to load, which a device should not wait for."""
     importlib.import_module("sklearn.cluster")
     describe(family, host_profile(), family.encode([]))
+    gc.freeze()  # Or making thousands of shapes sets off scans of everything just loaded.
 
 
 def _degrees(text: str) -> tuple[int, ...]:

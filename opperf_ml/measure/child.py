@@ -1,6 +1,7 @@
 """The worker process: it holds one device, and does what the sampler asks."""
 
 import dataclasses
+import gc
 import re
 from functools import partial
 
@@ -112,4 +113,5 @@ def _result(case: Case) -> torch.Tensor:
 
 
 def main() -> None:
+    gc.freeze()  # A scan of all that torch loaded would land in the middle of a timing.
     protocol.serve(Handler)
