@@ -41,7 +41,7 @@ class Scores:
             "width_pct": 100 * np.median((high - low) / self.predicted_us[chosen]),
             **baselines,
         }
-        return {"rows": len(errors), **{name: round(float(value), 3) for name, value in figures.items()}}
+        return {**{name: round(float(value), 3) for name, value in figures.items()}, "rows": len(errors)}
 
     def by_regime(self) -> dict[str, dict[str, float]]:
         return {name: self.figures(name) for name in np.unique(self.regimes).tolist()}

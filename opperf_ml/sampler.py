@@ -14,14 +14,14 @@ if TYPE_CHECKING:
 
 STRATEGIES = ("adaptive", "spread", "random")
 
-FIRST_SHARE = 0.5  # Of the budget, spread out before any latency is used.
+_FIRST_SHARE = 0.5  # Of the budget, spread out before any latency is used.
 _MOST_FIRST = 200
-_FIRST_PER_REGIME = 20
-ROUND_GROWTH = 0.3
+_FIRST_PER_REGIME = 35  # With fewer, a regime's trend is too unsure of its length scales to steer by.
+_ROUND_GROWTH = 0.3
 _LEAST_ROUND = 16
 _LEAST_POOL = 4000
 _MOST_SPREAD_AT_ONCE = 1000
-EDGE_SHARE = 0.15
+_EDGE_SHARE = 0.15
 _FRESH_WINDOW = 30
 _FRESH_CHECK_EVERY = 10
 
@@ -108,8 +108,8 @@ class Sampler:
         first = self._budget
         if self._strategy == "adaptive":
             least = _FIRST_PER_REGIME * len(np.unique(pool.regimes))
-            first = min(max(min(round(FIRST_SHARE * self._budget), _MOST_FIRST), least), self._budget)
-        count = min(most, first - taken if taken < first else max(_LEAST_ROUND, round(ROUND_GROWTH * taken)))
+            first = min(max(min(round(_FIRST_SHARE * self._budget), _MOST_FIRST), least), self._budget)
+        count = min(most, first - taken if taken < first else max(_LEAST_ROUND, round(_ROUND_GROWTH * taken)))
         chosen: list[int] = []
         if self._strategy == "adaptive" and taken >= first and self._measured:
             pending, rng = self._describe(list(self._pending.values())), np.random.default_rng([self._seed, taken])
@@ -123,7 +123,7 @@ class Sampler:
         taken = self._describe([*self._measured, *self._pending.values()])
         points, taken_points = np.split(standardise(pool + taken), [len(pool)])
         allowed, cost = self._open[places], self._cost[places]
-        outermost = [row for row in edges(pool, cost)[: int(EDGE_SHARE * self._budget)] if allowed[row]][:count]
+        outermost = [row for row in edges(pool, cost)[: int(_EDGE_SHARE * self._budget)] if allowed[row]][:count]
         allowed[outermost] = False
         if len(outermost) == count:
             return outermost

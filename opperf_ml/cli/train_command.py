@@ -2,27 +2,23 @@
 
 import argparse
 import logging
-import os
 import shlex
-from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from opperf_ml import extras
 from opperf_ml.cli import sampling
-from opperf_ml.cli.scoring import add_timing_arguments, read_files, scores_text
+from opperf_ml.cli.scoring import add_timing_arguments, scores_text
 from opperf_ml.cli.shared import natural_int, report
+from opperf_ml.cli.training_rows import Material, materials, split
 from opperf_ml.errors import DataError, UsageError
-from opperf_ml.hardware import Hardware, profile_or_placeholder
+from opperf_ml.evaluation import regime_names
 from opperf_ml.home import Home
 from opperf_ml.model.bundle import Bundle
 from opperf_ml.model.shelf import Shelf
 from opperf_ml.ops import FAMILIES, Family, get_family
 from opperf_ml.promotion import Promotion, promote
-from opperf_ml.rows import Rows, one_timing
-from opperf_ml.serving.catalogue import Catalogue
-from opperf_ml.store import Measurement, Store
+from opperf_ml.serving.catalogue import Catalogue, same_kernel
 from opperf_ml.tracking import runs
 
 if TYPE_CHECKING:
@@ -31,21 +27,12 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _MOST_TRIALS = 1000
-_ADAPTING_BUDGET = 40
-
-
-@dataclass(frozen=True)
-class _Material:
-    family: Family
-    hardware: Hardware
-    measurements: list[Measurement]  # Training and held-out rows, by their role.
-    origin: str
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--op", required=True, help=f"{', '.join(FAMILIES)}, or all")
-    add("--hardware", help="the chip; its stored measurements are used unless a measuring option is given")
+    add("--hardware", help="the chip; with no measuring option, its stored measurements are used")
     add("--data", nargs="+", action="extend", metavar="FILE", help="train on these files or folders, with no device")
     add("--holdout", nargs="+", action="extend", metavar="FILE", help="score on these rows, which training never sees")
     add("--from", dest="base", metavar="HARDWARE", help="adapt this chip's model, which takes far fewer shapes")
@@ -64,11 +51,11 @@ def run(args: argparse.Namespace) -> None:
         raise UsageError(f"--trials is {args.trials}; it must be at most {_MOST_TRIALS}")
     home = Home.find(args.home)
     if args.base and family:
-        _base(args, home, family)  # Before any device time is spent.
+        _base(args, home, family, needed=True)  # Before any device time is spent.
     if missing := [path for path in args.holdout or () if not Path(path).exists()]:
         raise DataError(f"--holdout: there is no {missing[0]}")
     results, texts = [], []
-    for material in _materials(args, home, family):
+    for material in materials(args, home, family):
         try:
             result, text = _train_one(args, home, material)
         except DataError as error:
@@ -83,77 +70,23 @@ def run(args: argparse.Namespace) -> None:
     report(args, results if every else results[0], "\n\n".join([*texts, _next_steps(args, results[0])]))
 
 
-def _materials(args: argparse.Namespace, home: Home, family: Family | None) -> Iterator[_Material]:
-    """Each op's rows, from files, from the store or from a device. Lazy, so a model is saved as soon as it can be."""
-    measuring = _measuring_options(args)
-    if args.data:
-        if unused := [name for name in measuring if name != "dtype"]:
-            raise UsageError(f"--data trains on files, so --{unused[0].replace('_', '-')} has no effect; drop one")
-        if not (name := args.hardware or os.environ.get("OPPERF_ML_HARDWARE")):
-            raise UsageError("--data needs --hardware: the chip that the rows were measured on")
-        hardware = profile_or_placeholder(name, home)
-        rows = read_files(args.data, hardware, family.name if family else None)
-        for op in dict.fromkeys(row.op for row in rows):
-            yield _Material(FAMILIES[op], hardware, [row for row in rows if row.op == op], " ".join(args.data))
-        return
-    if args.hardware and not set(measuring) - {"dtype"}:
-        hardware, store = profile_or_placeholder(args.hardware, home), Store(home.store)
-        stored = {
-            each: store.measurements(hardware.name, each.name) for each in ([family] if family else FAMILIES.values())
-        }
-        stored = {each: _of_dtype(rows, each, args.dtype) for each, rows in stored.items()}
-        if any(stored.values()):
-            log.info("using the stored measurements; pass --budget to measure more")
-            yield from (_Material(each, hardware, rows, "store") for each, rows in stored.items() if rows)
-            return
-    if args.base and not {"budget", "minutes", "target_error", "shapes"} & set(measuring):
-        args.budget = _ADAPTING_BUDGET
-    for each in [family] if family else sampling.runnable_families(args, home):
-        found = sampling.collect(args, each, home, holdout=not args.holdout)
-        yield _Material(each, found.hardware, found.train + found.holdout, "device")
-
-
-def _measuring_options(args: argparse.Namespace) -> list[str]:
-    sampling.add_sampling_arguments(probe := argparse.ArgumentParser())
-    return [name for name, default in vars(probe.parse_args([])).items() if getattr(args, name) != default]
-
-
-def _of_dtype(rows: list[Measurement], family: Family, dtype: str | None) -> list[Measurement]:
-    if dtype is None or "dtype" not in family.names:
-        return rows
-    wanted = family.canonical({"dtype": dtype}).get("dtype")
-    return [row for row in rows if row.shape["dtype"] == wanted]
-
-
-def _base(args: argparse.Namespace, home: Home, family: Family) -> Bundle:
+def _base(args: argparse.Namespace, home: Home, family: Family, needed: bool) -> Bundle | None:
     catalogue = Catalogue(home)
     name = catalogue.hardware(args.base).name
-    if not (bundle := catalogue.bundle(name, family.name)):
+    if not (bundle := catalogue.bundle(name, family.name)) and needed:
         raise DataError(f"--from {name}: there is no {family.name} model for it, shipped or in the home")
     return bundle
 
 
-def _split(args: argparse.Namespace, material: _Material) -> tuple[Rows, Rows | None]:
-    family = material.family
-    measurements = one_timing(_of_dtype(material.measurements, family, args.dtype), args.only, args.mix)
-    rows = Rows.of(family, [row for row in measurements if row.role == "train"])
-    held_rows = [row for row in measurements if row.role != "train"]
-    if args.holdout:
-        held_rows = _of_dtype(read_files(args.holdout, material.hardware, family.name), family, args.dtype)
-    held = Rows.of(family, held_rows)
-    if (seen := held.among(rows)).any():
-        if seen.all() and args.holdout:
-            raise DataError("every shape of --holdout is also a training shape, so nothing is held out")
-        log.warning("warning: %d held-out shapes are also training shapes, and are not scored", seen.sum())
-    return rows, held[~seen] if not seen.all() else None
-
-
-def _train_one(args: argparse.Namespace, home: Home, material: _Material) -> tuple[dict[str, Any], str]:
+def _train_one(args: argparse.Namespace, home: Home, material: Material) -> tuple[dict[str, Any], str]:
     from opperf_ml.train import DEFAULT_TRIALS, train
 
     family, hardware = material.family, material.hardware
-    rows, holdout = _split(args, material)
-    base = _base(args, home, family) if args.base else None
+    rows, holdout = split(args, material)
+    base = _base(args, home, family, needed=False) if args.base else None
+    for regime in sorted(set(regime_names(family, hardware, rows))) if args.base else ():
+        if not (base and same_kernel(regime, base)):
+            log.warning("warning: %s has no model of %s %s, so that is trained afresh", args.base, family.name, regime)
     trials = DEFAULT_TRIALS if args.trials is None else args.trials
     training = train(family, hardware, rows, holdout=holdout, base=base, seed=args.seed, trials=trials)
     promotion = promote(training, Shelf(home.models), args.force)
@@ -183,7 +116,7 @@ def _train_one(args: argparse.Namespace, home: Home, material: _Material) -> tup
     return result, "\n".join(lines)
 
 
-def _as_run(args: argparse.Namespace, material: _Material, training: "Training", promotion: Promotion) -> runs.Run:
+def _as_run(args: argparse.Namespace, material: Material, training: "Training", promotion: Promotion) -> runs.Run:
     from opperf_ml.tracking.plots import draw_all
 
     def write_artifacts(folder: Path) -> None:

@@ -46,6 +46,8 @@ class Terms(NamedTuple):
     core_spill_us: float
     merge_us: float
     pipeline_fill_us: float
+    grouped_fill_us: float
+    grouped_steps_us: float
 
 
 class Features(NamedTuple):
@@ -105,6 +107,8 @@ def describe(s: Attention, chip: Chip) -> tuple[Terms, Features]:
     steps = cdiv(task_keys, split.key_step) if s.q_len <= QUERY_BLOCK else max(task_keys / split.key_step + 0.375, 1.0)
     core_stream_us = turns * task_keys * key_bytes / (_CORE_BYTES_PER_CYCLE * chip.clock_mhz)
     first_step_keys = min(visible_pairs(s.q_len, keys, split.key_step) / s.q_len, task_keys)
+    # In a task's first step the matrix and vector units wait for each other.
+    fill_us = 8 * turns * split.rows * first_step_keys * chip.cores / chip.vector_rate
     terms = Terms(
         cube_us=4 * core_scores * s.head_dim * chip.cores / matrix_rate(chip, s.dtype),
         memory_us=(kv_bytes + query_bytes) / chip.memory_rate,
@@ -120,8 +124,10 @@ def describe(s: Attention, chip: Chip) -> tuple[Terms, Features]:
         cache_rows_us=0.1 * s.batch * s.kv_heads,
         core_spill_us=core_stream_us * (s.kv_heads > 1),
         merge_us=(split.kv_splits > 1) * _MERGE_CYCLES / chip.clock_mhz,
-        # In a task's first step the matrix and vector units wait for each other.
-        pipeline_fill_us=8 * turns * split.rows * first_step_keys * chip.cores / chip.vector_rate,
+        pipeline_fill_us=fill_us,
+        # Grouped heads run another kernel than plain ones, with overheads of its own.
+        grouped_fill_us=fill_us * (s.heads > s.kv_heads),
+        grouped_steps_us=turns * steps * _STEP_CYCLES / chip.clock_mhz * (s.heads > s.kv_heads),
     )
     features = Features(
         batch=s.batch,
@@ -177,6 +183,8 @@ FAMILY = Family(
         "core_spill_us": Weight(0, past_cliff=True),
         "merge_us": Weight(0, 1),
         "pipeline_fill_us": Weight(0),
+        "grouped_fill_us": Weight(0),
+        "grouped_steps_us": Weight(0),
     },
     features=Features._fields,
     grid=_grid,

@@ -47,6 +47,8 @@ class Features(NamedTuple):
     bytes_over_l2: float
     tokens: float
     hidden: float
+    waves: float
+    paired_waves: float
     core_use: float
     row_fill: float
     hidden_alignment: float
@@ -82,6 +84,8 @@ def describe(s: Elementwise, chip: Chip) -> tuple[Terms, Features]:
         tokens=s.tokens,
         hidden=s.hidden,
         bytes_over_l2=moved / chip.l2_bytes,
+        waves=waves,
+        paired_waves=paired_waves,
         core_use=s.tokens / (2 * paired_waves * chip.vector_cores),
         row_fill=s.hidden / round_up(s.hidden, 1024),
         hidden_alignment=alignment(s.hidden, 4096),

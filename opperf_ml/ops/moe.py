@@ -96,12 +96,15 @@ def describe(s: Moe, chip: Chip) -> tuple[Terms, Features]:
     row_us = result_bytes(s.dtype) / chip.memory_rate
     up_waves = cdiv(row_tiles * cdiv(2 * s.intermediate, _TILE_COLUMNS), chip.cores)
     down_waves = cdiv(row_tiles * cdiv(s.hidden, _TILE_COLUMNS), chip.cores)
+    # Where few experts are expected, their count is skewed. Like every prediction, this aims at the median.
     idle_share = max(1 - active * s.ep / s.experts, 0.0)
+    relative_variance = idle_share * (1 - 1 / (s.ep * s.tokens)) / active
+    median_share = 1 / math.sqrt(1 + relative_variance)
     terms = Terms(
-        cube_us=2 * min(row_tiles * _TILE_ROWS, active * (2 * rows_each + 16)) * padded_expert / rate,
-        weights_us=active * expert_bytes / chip.memory_rate,
+        cube_us=median_share * 2 * min(row_tiles * _TILE_ROWS, active * (2 * rows_each + 16)) * padded_expert / rate,
+        weights_us=median_share * active * expert_bytes / chip.memory_rate,
         ideal_cube_us=work(s)[0] / rate,
-        weight_reload_us=(row_tiles - active) * expert_bytes / chip.memory_rate,
+        weight_reload_us=median_share * (row_tiles - active) * expert_bytes / chip.memory_rate,
         local_rows_us=2 * rows * s.hidden * row_us,
         routed_rows_us=(routed + s.tokens) * s.hidden * row_us,
         activation_us=6 * rows * s.intermediate * row_us,
@@ -122,7 +125,7 @@ def describe(s: Moe, chip: Chip) -> tuple[Terms, Features]:
         weights_over_l2=active * expert_bytes / chip.l2_bytes,
         waves=up_waves + down_waves,
         intermediate_alignment=alignment(s.intermediate, 128),
-        routing_scatter=1 + 10 * math.sqrt(idle_share * (1 - 1 / (s.ep * s.tokens)) / active),
+        routing_scatter=1 + 10 * math.sqrt(relative_variance),
     )
     return terms, features
 

@@ -67,11 +67,14 @@ class Packing:
         for layer in model.layers:
             if id(layer) not in self._layers:
                 self._layers[id(layer)] = self._layer(layer)
+        dtype = name.rpartition("-")[2]  # The profile that a model was trained with may know of a higher peak.
         return PackedRegime(
             layers_at=self._keep([self._layers[id(layer)] for layer in model.layers]),
             layers=len(model.layers),
             source=answerer.source,
-            peak_flops_per_us=self._hardware.ceiling_flops_per_us(name.rpartition("-")[2]),
+            peak_flops_per_us=max(
+                each.ceiling_flops_per_us(dtype) for each in (self._hardware, model.layers[-1].hardware)
+            ),
             range_at=self._keep(model.measured_range),
             grid_at=self._keep(model.grid),
             settings_at=self._settings_at,
