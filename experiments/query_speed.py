@@ -178,7 +178,7 @@ def main() -> None:
         show(name, [each[name, target] for each in rounds], "us", target)
     binding_s = max(seconds(lambda: predictor.bind("gemm", n=4096, k=7168)) for _ in range(5))
     print(f"binding: {1e3 * binding_s:.0f} ms (limit 50)")
-    batches(predictor, min(args.rounds, 3))
+    batches(predictor, args.rounds)
     if not args.quick:
         starting(args.hardware, args.rounds)
         growth(predictor)

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from opperf_ml.predict import Predictor
 
 _MOST_TABULATED = 32768
-_TABULATING_S = 0.044
+_TABULATING_S = 0.042
 _CHUNK = 256
 
 

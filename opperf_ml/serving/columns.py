@@ -38,6 +38,18 @@ class Columns:
     def codes(self, rows: slice) -> np.ndarray:
         """[rows, fields]. A value that cannot be read becomes NaN, which the engine refuses."""
         family = self._family
+        arrays = {name: values[rows] for name, values in self._columns.items() if values.ndim}
+        sizes = {each.name for each in family.fields if each.required and isinstance(each, Size)}
+        if not all(name in sizes and values.dtype.kind in "iuf" for name, values in arrays.items()):
+            return self._any_codes(rows)
+        # Usually only required sizes vary, and the first row gives all the rest.
+        codes = np.repeat(self._any_codes(slice(rows.start, rows.start + 1)), rows.stop - rows.start, axis=0)
+        for name, values in arrays.items():
+            codes[:, family.names.index(name)] = values
+        return codes
+
+    def _any_codes(self, rows: slice) -> np.ndarray:
+        family = self._family
         codes = np.empty((len(family.fields), rows.stop - rows.start))
         for index, each in enumerate(family.fields):
             values = self._columns.get(each.name)

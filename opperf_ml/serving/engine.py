@@ -27,6 +27,7 @@ _DESCRIPTION_SIZE = WORK_FIGURES + layout.MOST_TERMS + layout.MOST_INPUTS
 _DERIVED = len(DERIVED_FEATURES)
 _STEPS = len(LEVELS) - 1
 _TREE_GROUP = 32
+_NEGLIGIBLE_HOST = 1e-8 ** (1 / HOST_POWER)
 _MOST_SCALE = 1.0
 
 
@@ -92,10 +93,14 @@ def _roofline_us(layer: PackedLayer, terms: Any, count: int, gate: float) -> flo
     scaled[count] = layer.floor_us
     total = 0.0
     for index in range(count + 1):
-        if scaled[index] > layer.negligible * largest:
+        if scaled[index] == largest:
+            total += 1
+        elif scaled[index] > layer.negligible * largest:
             total += (scaled[index] / largest) ** layer.power
     device_us = serial_us + largest * total ** (1 / layer.power)
     slower, faster = max(device_us, layer.host_us), min(device_us, layer.host_us)
+    if faster < _NEGLIGIBLE_HOST * slower:
+        return slower
     return slower * math.sqrt(math.sqrt(math.sqrt(1 + (faster / slower) ** HOST_POWER)))
 
 

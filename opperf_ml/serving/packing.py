@@ -113,9 +113,8 @@ class Packing:
 
     def _centres(self, trend: Trend) -> int:
         padding = -len(trend.weights) % LANES  # Copies of the last centre, with no weight.
-        rows = np.column_stack(
-            [np.pad(trend.centres, ((0, padding), (0, 0)), "edge"), np.pad(trend.weights, (0, padding))]
-        )
+        centres = np.pad(trend.centres.astype(np.float64), ((0, padding), (0, 0)), "edge")
+        rows = np.column_stack([-2 * centres, np.square(centres).sum(axis=1), np.pad(trend.weights, (0, padding))])
         blocks = rows.reshape(-1, LANES, rows.shape[1]).transpose(0, 2, 1).ravel()
         spare = _ALIGNMENT_BYTES // 4
         start = self._keep(np.zeros(len(blocks) + spare), np.float32)

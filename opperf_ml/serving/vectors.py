@@ -1,5 +1,6 @@
 """The inner loops, written on LLVM vectors because the auto-vectoriser keeps none of them in registers."""
 
+import functools
 import math
 from typing import Any
 
@@ -86,13 +87,12 @@ def project(typing_context: Any, inputs: Any, count: Any, origin: Any, projectio
 def kernel_sum(typing_context: Any, point: Any, centres: Any, blocks: Any) -> Any:
     """(weighted sum of `model.trend.similarity`, least distance) over `centres`.
 
-    `centres` is [blocks, DIMENSIONS + 1, LANES]; the last row of a block holds its weights.
+    `centres` is [blocks, DIMENSIONS + 2, LANES]: coordinates times -2, then squared lengths, then weights.
     """
     result = types.UniTuple(types.float64, 2)
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         point, centres, blocks = arguments
-        dimensions = _WORD(DIMENSIONS)
         root = cgutils.get_or_insert_function(
             builder.module, ir.FunctionType(_VECTOR, [_VECTOR]), f"llvm.sqrt.v{LANES}f32"
         )
@@ -101,22 +101,26 @@ def kernel_sum(typing_context: Any, point: Any, centres: Any, blocks: Any) -> An
             return builder.select(builder.fcmp_ordered("<", one, other), one, other)
 
         total, least = (cgutils.alloca_once_value(builder, _constant(start)) for start in (0.0, 1e30))
+        coordinates = [builder.load(builder.gep(point, [_WORD(axis)])) for axis in range(DIMENSIONS)]
+        length = functools.reduce(builder.fadd, (builder.fmul(each, each) for each in coordinates))
         with cgutils.for_range(builder, blocks) as block:
-            first_row = builder.mul(block.index, builder.add(dimensions, _WORD(1)))
-            squares = cgutils.alloca_once_value(builder, _constant(0.0))
-            with cgutils.for_range(builder, dimensions) as axis:
-                places = builder.load(_lanes_at(builder, centres, builder.add(first_row, axis.index)), align=4)
-                gap = builder.fsub(_splat(builder, builder.load(builder.gep(point, [axis.index]))), places)
-                builder.store(
-                    builder.fadd(builder.load(squares), builder.fmul(gap, gap, flags=_FUSED), flags=_FUSED), squares
-                )
-            distance = builder.call(root, [builder.load(squares)])
+
+            def row(number: int) -> Any:
+                place = builder.add(builder.mul(block.index, _WORD(DIMENSIONS + 2)), _WORD(number))
+                return builder.load(_lanes_at(builder, centres, place), align=4)
+
+            squares = builder.fadd(row(DIMENSIONS), _splat(builder, length))
+            for axis, coordinate in enumerate(coordinates):
+                part = builder.fmul(row(axis), _splat(builder, coordinate), flags=_FUSED)
+                squares = builder.fadd(squares, part, flags=_FUSED)
+            zero = _constant(0.0)
+            distance = builder.call(root, [builder.select(builder.fcmp_ordered(">", squares, zero), squares, zero)])
             decay = builder.fdiv(_constant(1.0), builder.fadd(_constant(1.0), distance))
             for _ in range(3):
                 decay = builder.fmul(decay, decay)
-            similarity = builder.fmul(decay, builder.fadd(_constant(1.0), builder.fmul(_constant(8.0), distance)))
-            weights = builder.load(_lanes_at(builder, centres, builder.add(first_row, dimensions)), align=4)
-            builder.store(builder.fadd(builder.load(total), builder.fmul(weights, similarity)), total)
+            rise = builder.fadd(_constant(1.0), builder.fmul(_constant(8.0), distance, flags=_FUSED), flags=_FUSED)
+            weighted = builder.fmul(builder.fmul(row(DIMENSIONS + 1), rise), decay, flags=_FUSED)
+            builder.store(builder.fadd(builder.load(total), weighted, flags=_FUSED), total)
             builder.store(lesser(distance, builder.load(least)), least)
         folded = [_fold(builder, builder.load(total), builder.fadd), _fold(builder, builder.load(least), lesser)]
         return context.make_tuple(builder, result, folded)
