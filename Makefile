@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-# The version that the torch-npu tests are built on. On an Ascend host, see docs/measuring.md instead.
+# The version that the torch-npu tests are built on. An Ascend host keeps its own torch: see the README.
 TORCH ?= torch==2.13.0
 PEER := aiconfigurator-core==0.12.0; python_version >= '3.11' and python_version < '3.14'
 

@@ -10,10 +10,11 @@ from opperf_ml.hardware import Hardware
 from opperf_ml.ops import Family, Shape
 
 UNALIGNED_SHARE = 0.25
+DRAWS = 6000
 
 
 def candidates(
-    family: Family, hardware: Hardware, seed: int, fixed: Mapping[str, Any] | None = None, draws: int = 12_000
+    family: Family, hardware: Hardware, seed: int, fixed: Mapping[str, Any] | None = None, draws: int = DRAWS
 ) -> list[Shape]:
     """Distinct valid shapes of the grid, with `fixed` fields (a dtype, say) set. A quarter are unaligned neighbours."""
     rng = np.random.default_rng(seed)

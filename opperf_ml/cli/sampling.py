@@ -127,9 +127,13 @@ def chosen_devices(args: argparse.Namespace) -> list[str]:
 
 def _load_early(family: Family) -> None:
     """What choosing shapes needs takes seconds to load, which a device should not wait for."""
-    importlib.import_module("sklearn.cluster")
-    describe(family, host_profile(), family.encode([]))
-    gc.freeze()  # Or making thousands of shapes sets off scans of everything just loaded.
+    gc.disable()
+    try:
+        importlib.import_module("sklearn.cluster")
+        describe(family, host_profile(), family.encode([]))
+        gc.freeze()  # Or making thousands of shapes sets off scans of everything just loaded.
+    finally:
+        gc.enable()
 
 
 def _degrees(text: str) -> tuple[int, ...]:

@@ -114,4 +114,5 @@ def _result(case: Case) -> torch.Tensor:
 
 def main() -> None:
     gc.freeze()  # A scan of all that torch loaded would land in the middle of a timing.
+    gc.enable()
     protocol.serve(Handler)

@@ -12,7 +12,7 @@ from opperf_ml.measure.calibration import calibrate
 from opperf_ml.measure.dispatch import Control
 from opperf_ml.measure.jobs import TOO_LARGE, Costs, Job, Method, screen
 from opperf_ml.measure.ledger import Ledger
-from opperf_ml.measure.options import DEFAULT_BUDGET, Options
+from opperf_ml.measure.options import DEFAULT_BUDGET, OPEN_ENDED_BUDGET, Options
 from opperf_ml.measure.team import Team
 from opperf_ml.measure.worker import Station
 from opperf_ml.ops import Shape
@@ -20,6 +20,7 @@ from opperf_ml.ops import Shape
 log = logging.getLogger(__name__)
 
 _MAX_LATENCY_MS = {"npu": 1000.0, "cuda": 1000.0, "cpu": 10.0}
+_MOST_DRAWS = 200_000
 _MODEL_SHARE = 0.6  # Of all importance, for the shapes of --model.
 
 
@@ -44,7 +45,9 @@ class Planner:
         family, hardware, options = self.ledger.family, self.ledger.hardware, self.options
         fixed = {"dtype": options.dtype} if options.dtype and "dtype" in family.names else {}
         limit_us = 1e3 * (options.max_latency_ms or _MAX_LATENCY_MS[self.station.info.kind])
-        shapes = grid.candidates(family, hardware, options.seed, fixed)
+        open_ended = options.minutes or options.target_error
+        draws = max(grid.DRAWS, 4 * (options.budget or (OPEN_ENDED_BUDGET if open_ended else 0)))
+        shapes = grid.candidates(family, hardware, options.seed, fixed, min(draws, _MOST_DRAWS))
         for layout in self.station.layouts() if isinstance(self.station, Team) else ():
             shapes += grid.candidates(family, hardware, options.seed, {**fixed, **layout})
         favoured = self._model_shapes()

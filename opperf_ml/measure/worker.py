@@ -17,7 +17,8 @@ from opperf_ml.measure.protocol import CRASH, HANG, OUT_OF_MEMORY, DeviceInfo, M
 
 START_LIMIT_S = 300.0  # Loading CANN from a network file system takes minutes.
 # The path comes from this process, so that files in the current folder cannot stand in for modules.
-ENTRY = "import sys; sys.path[:] = sys.argv[1:]; from opperf_ml.measure.child import main; main()"
+# Importing makes no garbage, so the collector rests until `main`.
+ENTRY = "import gc, sys; gc.disable(); sys.path[:] = sys.argv[1:]; from opperf_ml.measure.child import main; main()"
 
 _OVERRIDES = {
     "TORCH_DEVICE_BACKEND_AUTOLOAD": "0",  # Or a broken torch_npu breaks `import torch`.
