@@ -47,7 +47,7 @@ class Planner:
         limit_us = 1e3 * (options.max_latency_ms or _MAX_LATENCY_MS[self.station.info.kind])
         open_ended = options.minutes or options.target_error
         draws = max(grid.DRAWS, 4 * (options.budget or (OPEN_ENDED_BUDGET if open_ended else 0)))
-        shapes = grid.candidates(family, hardware, options.seed, fixed, min(draws, _MOST_DRAWS))
+        shapes = grid.candidates(family, hardware, options.seed, fixed, draws=min(draws, _MOST_DRAWS))
         for layout in self.station.layouts() if isinstance(self.station, Team) else ():
             shapes += grid.candidates(family, hardware, options.seed, {**fixed, **layout})
         favoured = self._model_shapes()
