@@ -83,12 +83,14 @@ class Script:
 def run_command(folder, words, file_size_limit=None):
     """The command with scripted workers, as the body of a process that a test can kill."""
     import resource
+    import signal
     import sys
     from functools import partial
 
     from opperf_ml import cli, grid
     from opperf_ml.measure import worker
 
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell ignores it for what it runs in the background.
     worker.ENTRY = Script(folder).entry
     grid.candidates = partial(grid.candidates, draws=1500)
     if file_size_limit:
