@@ -11,7 +11,7 @@ from pathlib import Path
 
 from public_data import split, table
 
-from opperf_ml.fields import Size
+from opperf_ml.core.fields import Size
 from opperf_ml.model.bundle import Bundle
 from opperf_ml.model.shelf import Shelf
 from opperf_ml.ops import FAMILIES

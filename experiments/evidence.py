@@ -18,6 +18,7 @@ from matplotlib.figure import Figure
 from public_data import replay, split, table
 from threadpoolctl import threadpool_limits
 
+from opperf_ml.core.home import Home
 from opperf_ml.evaluation import errors_pct
 from opperf_ml.features import describe
 from opperf_ml.fitting.smooth import fit_smooth
@@ -25,7 +26,6 @@ from opperf_ml.fitting.trees import boost
 from opperf_ml.fitting.trend import fit_trend
 from opperf_ml.fitting.tuning import DEFAULTS
 from opperf_ml.hardware import Hardware
-from opperf_ml.home import Home
 from opperf_ml.model.roofline import DERIVED_FEATURES
 from opperf_ml.ops import FAMILIES, Family
 from opperf_ml.rows import Rows

@@ -24,8 +24,8 @@ import xgboost
 from peer import gemm_op, off_grid_shape, peer_engine
 
 from opperf_ml import Predictor, predict
+from opperf_ml.core.home import Home
 from opperf_ml.features import describe
-from opperf_ml.home import Home
 from opperf_ml.model.trees import SPLITS, Trees
 from opperf_ml.ops import FAMILIES
 from opperf_ml.serving.catalogue import Catalogue

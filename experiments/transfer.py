@@ -10,9 +10,9 @@ from pathlib import Path
 import numpy as np
 from public_data import read_rows, replay, split, table
 
+from opperf_ml.core.home import Home
 from opperf_ml.evaluation import score
 from opperf_ml.hardware import Hardware, profile_or_placeholder
-from opperf_ml.home import Home
 from opperf_ml.ops import FAMILIES
 from opperf_ml.rows import Rows
 from opperf_ml.serving.catalogue import Catalogue, answerers

@@ -1,6 +1,6 @@
 """Operator latency for LLM inference. The names here, and `tiling.pp_matmul`, are the public library."""
 
-from opperf_ml.errors import (
+from opperf_ml.core.errors import (
     BundleError,
     ConfigError,
     HardwareError,

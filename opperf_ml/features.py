@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from opperf_ml.compiled.jit import compile_now
+from opperf_ml.compiled.pointers import C_FUNCTION, call, doubles, floats, load
+from opperf_ml.compiled.vectors import LANES, logarithms
 from opperf_ml.hardware.profile import Chip, Hardware
-from opperf_ml.jit import compile_now
 from opperf_ml.ops import Family
-from opperf_ml.serving.pointers import C_FUNCTION, call, doubles, floats, load
-from opperf_ml.serving.vectors import LANES, logarithms
 
 WORK_FIGURES = 2  # A kernel writes the least FLOPs and bytes, then the work terms, then the features.
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from opperf_ml.errors import ShapeError
+from opperf_ml.core.errors import ShapeError
 from opperf_ml.hardware import Hardware
 from opperf_ml.ops import Family, Shape
 

@@ -13,8 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from opperf_ml.errors import UnmeasuredError, UnmeasuredWarning, UsageError
-from opperf_ml.home import Home
+from opperf_ml.core.errors import UnmeasuredError, UnmeasuredWarning, UsageError
+from opperf_ml.core.home import Home
 from opperf_ml.ops import FAMILIES, get_family
 from opperf_ml.serving import calls
 from opperf_ml.serving.binding import Binding

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from opperf_ml.errors import BundleError
+from opperf_ml.core.errors import BundleError
 from opperf_ml.evaluation import errors_pct, score, serve_alone
 from opperf_ml.model.bundle import Bundle
 from opperf_ml.model.shelf import Shelf

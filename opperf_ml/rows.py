@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from opperf_ml.errors import DataError
+from opperf_ml.core.errors import DataError
 from opperf_ml.ops import Family
 from opperf_ml.store import Failure, Measurement
 

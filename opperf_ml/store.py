@@ -9,8 +9,8 @@ from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
 
-from opperf_ml.errors import StoreError
-from opperf_ml.fields import Shape
+from opperf_ml.core.errors import StoreError
+from opperf_ml.core.fields import Shape
 
 FORMAT_VERSION = 1
 

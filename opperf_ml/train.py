@@ -9,10 +9,10 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from opperf_ml.baselines import interpolate_us
-from opperf_ml.errors import DataError
+from opperf_ml.core.errors import DataError
+from opperf_ml.core.fields import Size
 from opperf_ml.evaluation import Scores, score, serve_alone
 from opperf_ml.features import Description, describe
-from opperf_ml.fields import Size
 from opperf_ml.fitting.folds import FOLDS, CrossValidation, final_layer, side_by_side
 from opperf_ml.fitting.intervals import RegimeErrors, calibrate
 from opperf_ml.fitting.tuning import Trial, tune

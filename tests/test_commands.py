@@ -5,8 +5,8 @@ import sys
 import pytest
 
 from opperf_ml import Predictor
-from opperf_ml.errors import DeviceError
-from opperf_ml.home import Home
+from opperf_ml.core.errors import DeviceError
+from opperf_ml.core.home import Home
 from opperf_ml.model.shelf import Shelf
 from opperf_ml.store import Measurement, Store
 from opperf_ml.tracking import server

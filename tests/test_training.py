@@ -3,7 +3,7 @@ import dataclasses
 import numpy as np
 import pytest
 
-from opperf_ml.errors import DataError
+from opperf_ml.core.errors import DataError
 from opperf_ml.evaluation import serve_alone
 from opperf_ml.features import describe
 from opperf_ml.fitting import trees

@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Sequence
 from typing import NoReturn
 
-from opperf_ml.errors import OpperfError, UsageError
+from opperf_ml.core.errors import OpperfError, UsageError
 from opperf_ml.version import __version__
 
 _COMMANDS = {

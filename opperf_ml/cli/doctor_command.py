@@ -9,9 +9,9 @@ from typing import Any
 
 from opperf_ml.cli.sampling import add_device_arguments, chosen_devices
 from opperf_ml.cli.shared import columns, report
-from opperf_ml.errors import DeviceError, MissingExtraError
+from opperf_ml.core.errors import DeviceError, MissingExtraError
+from opperf_ml.core.home import Home
 from opperf_ml.hardware.profile import GIB, MIB
-from opperf_ml.home import Home
 from opperf_ml.measure.checkup import Check, check_family
 from opperf_ml.measure.fleet import Fleet, identify, open_fleet, software_text
 from opperf_ml.measure.jobs import choose_method, shape_text

@@ -4,12 +4,12 @@ import argparse
 import logging
 from functools import partial
 
-from opperf_ml import extras
 from opperf_ml.cli.scoring import add_timing_arguments, read_files, scores_text
 from opperf_ml.cli.shared import positive_float, report
-from opperf_ml.errors import DataError
+from opperf_ml.core import extras
+from opperf_ml.core.errors import DataError
+from opperf_ml.core.home import Home
 from opperf_ml.evaluation import Scores, score
-from opperf_ml.home import Home
 from opperf_ml.ops import get_family
 from opperf_ml.rows import Rows, one_timing
 from opperf_ml.serving import calls

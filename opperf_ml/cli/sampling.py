@@ -8,13 +8,14 @@ import logging
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
-from opperf_ml import extras, grid
+from opperf_ml import grid
 from opperf_ml.cli.shared import positive_float, positive_int
-from opperf_ml.errors import UsageError
+from opperf_ml.core import extras
+from opperf_ml.core.errors import UsageError
+from opperf_ml.core.fields import DTYPE
+from opperf_ml.core.home import Home
 from opperf_ml.features import describe
-from opperf_ml.fields import DTYPE
 from opperf_ml.hardware.host import host_profile
-from opperf_ml.home import Home
 from opperf_ml.measure.fleet import device_names, identify, open_fleet
 from opperf_ml.measure.jobs import screen
 from opperf_ml.measure.options import CACHE_MODES, DEFAULT_BUDGET, DEFAULT_TIMEOUT_S, TIMERS, Options

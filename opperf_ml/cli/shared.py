@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from opperf_ml.errors import UsageError
+from opperf_ml.core.errors import UsageError
 
 
 def positive_int(text: str) -> int:

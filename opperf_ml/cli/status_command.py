@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from opperf_ml.cli.shared import columns, report
-from opperf_ml.errors import BundleError
+from opperf_ml.core.errors import BundleError
+from opperf_ml.core.home import Home
 from opperf_ml.hardware import known_profiles
-from opperf_ml.home import Home
 from opperf_ml.model.shelf import Shelf
 from opperf_ml.rows import timing
 from opperf_ml.store import Store

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from opperf_ml.cli.shared import positive_int, report
-from opperf_ml.errors import UsageError
+from opperf_ml.core.errors import UsageError
 
 if TYPE_CHECKING:
     from opperf_ml.llm.step import StepModel

@@ -6,14 +6,14 @@ import shlex
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from opperf_ml import extras
 from opperf_ml.cli import sampling
 from opperf_ml.cli.scoring import add_timing_arguments, scores_text
 from opperf_ml.cli.shared import natural_int, report
 from opperf_ml.cli.training_rows import Material, materials, split
-from opperf_ml.errors import DataError, UsageError
+from opperf_ml.core import extras
+from opperf_ml.core.errors import DataError, UsageError
+from opperf_ml.core.home import Home
 from opperf_ml.evaluation import regime_names
-from opperf_ml.home import Home
 from opperf_ml.model.bundle import Bundle
 from opperf_ml.model.shelf import Shelf
 from opperf_ml.ops import FAMILIES, Family, get_family

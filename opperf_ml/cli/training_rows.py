@@ -8,9 +8,9 @@ from dataclasses import dataclass
 
 from opperf_ml.cli import sampling
 from opperf_ml.cli.scoring import read_files
-from opperf_ml.errors import DataError, DeviceError, MissingExtraError, UsageError
+from opperf_ml.core.errors import DataError, DeviceError, MissingExtraError, UsageError
+from opperf_ml.core.home import Home
 from opperf_ml.hardware import Hardware, profile_or_placeholder
-from opperf_ml.home import Home
 from opperf_ml.measure.options import DEFAULT_BUDGET
 from opperf_ml.ops import FAMILIES, Family
 from opperf_ml.rows import Rows, one_timing

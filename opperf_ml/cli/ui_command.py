@@ -5,10 +5,10 @@ import os
 import socket
 import sys
 
-from opperf_ml import extras
 from opperf_ml.cli.shared import positive_int, report
-from opperf_ml.errors import UsageError
-from opperf_ml.home import Home
+from opperf_ml.core import extras
+from opperf_ml.core.errors import UsageError
+from opperf_ml.core.home import Home
 from opperf_ml.tracking import server
 
 _LOOPBACK = "127.0.0.1"

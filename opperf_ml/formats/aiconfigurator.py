@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from opperf_ml.errors import DataError
+from opperf_ml.core.errors import DataError
 from opperf_ml.formats.numerals import positive_time, whole_number
 from opperf_ml.formats.sheet import Row, Sheet
 from opperf_ml.formats.table import in_microseconds

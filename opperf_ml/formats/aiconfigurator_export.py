@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from opperf_ml import extras
-from opperf_ml.files import replacing
+from opperf_ml.core import extras
+from opperf_ml.core.files import replacing
 from opperf_ml.formats.aiconfigurator import COLLECTIVES, DTYPES
 from opperf_ml.formats.predicted import PredictedGrid, Record, by_column, check_replaceable
 from opperf_ml.formats.writing import write_columns

@@ -6,7 +6,7 @@ They look like msModeling's, but a script wrote their formats, and `Quant Type` 
 from collections.abc import Mapping
 from typing import Any
 
-from opperf_ml.errors import DataError
+from opperf_ml.core.errors import DataError
 from opperf_ml.formats.numerals import plain_number, positive_time
 from opperf_ml.formats.sheet import Row, Sheet, column_key
 from opperf_ml.formats.tally import Case, Layout, Skipped

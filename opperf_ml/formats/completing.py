@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any
 
-from opperf_ml.fields import Shape, Size
+from opperf_ml.core.fields import Shape, Size
 from opperf_ml.hardware import Hardware
 from opperf_ml.ops import Family
 

@@ -4,7 +4,7 @@ import math
 from itertools import product
 from typing import Any, NamedTuple
 
-from opperf_ml.errors import DataError
+from opperf_ml.core.errors import DataError
 from opperf_ml.formats.tally import Skipped
 from opperf_ml.formats.tensors import Call, Tensor
 

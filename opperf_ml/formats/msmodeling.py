@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from itertools import pairwise
 from typing import Any
 
-from opperf_ml.errors import DataError
+from opperf_ml.core.errors import DataError
 from opperf_ml.formats import tensors
 from opperf_ml.formats.kernels import kernel_case
 from opperf_ml.formats.numerals import positive_time, whole_number

@@ -6,8 +6,8 @@ import unicodedata
 from collections.abc import Iterable
 from typing import Any
 
-from opperf_ml.errors import DataError
-from opperf_ml.fields import Size
+from opperf_ml.core.errors import DataError
+from opperf_ml.core.fields import Size
 
 _EITHER_WAY = re.compile(r"[1-9]\d{0,2}[.,]\d{3}")
 _DECIMALS = re.compile(r"(?:[\d\s']+|[\d,]+(?=\.)|[\d.]+(?=,))([.,])\d+(?:[eE][+-]?\d+)?")

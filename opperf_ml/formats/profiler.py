@@ -2,7 +2,7 @@
 
 from operator import itemgetter
 
-from opperf_ml.errors import DataError
+from opperf_ml.core.errors import DataError
 from opperf_ml.formats import tensors
 from opperf_ml.formats.kernels import kernel_case
 from opperf_ml.formats.numerals import positive_time

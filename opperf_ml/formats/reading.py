@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
-from opperf_ml.errors import DataError
+from opperf_ml.core.errors import DataError
 from opperf_ml.formats import aiconfigurator, aiconfigurator_npu, msmodeling, profiler, table
 from opperf_ml.formats.sheet import PARQUET_SUFFIXES, Sheet, open_sheet
 from opperf_ml.formats.tally import Layout, Reading, merge_repeats, tally

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from opperf_ml.errors import DataError, ShapeError
-from opperf_ml.fields import Shape
+from opperf_ml.core.errors import DataError, ShapeError
+from opperf_ml.core.fields import Shape
 from opperf_ml.formats.completing import Completer
 from opperf_ml.formats.sheet import Row, column_key, is_blank, open_sheet
 from opperf_ml.formats.table import MICROSECONDS, FieldCells

@@ -11,8 +11,8 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from opperf_ml import extras
-from opperf_ml.errors import DataError
+from opperf_ml.core import extras
+from opperf_ml.core.errors import DataError
 from opperf_ml.formats.numerals import decimal_mark
 
 Row = Sequence[Any]

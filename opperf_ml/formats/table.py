@@ -7,8 +7,8 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from opperf_ml.errors import DataError
-from opperf_ml.fields import Choice
+from opperf_ml.core.errors import DataError
+from opperf_ml.core.fields import Choice
 from opperf_ml.formats.numerals import plain_number, positive_time
 from opperf_ml.formats.sheet import Row, Sheet, column_key, is_blank
 from opperf_ml.formats.tally import Case, Layout, Skipped

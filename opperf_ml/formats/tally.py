@@ -10,9 +10,9 @@ from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from opperf_ml.dtypes import DTYPES
-from opperf_ml.errors import DataError, ShapeError
-from opperf_ml.fields import Shape
+from opperf_ml.core.dtypes import DTYPES
+from opperf_ml.core.errors import DataError, ShapeError
+from opperf_ml.core.fields import Shape
 from opperf_ml.formats.completing import Completer
 from opperf_ml.formats.sheet import Row, Sheet
 from opperf_ml.hardware import Hardware

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
-from opperf_ml.errors import DataError
+from opperf_ml.core.errors import DataError
 from opperf_ml.formats.sheet import Row, Sheet, column_key
 from opperf_ml.formats.tally import Skipped
 

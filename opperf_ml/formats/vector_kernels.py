@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from opperf_ml.fields import LARGEST_SIZE
+from opperf_ml.core.fields import LARGEST_SIZE
 from opperf_ml.formats.tally import Skipped
 from opperf_ml.formats.tensors import Call, Tensor
 

@@ -9,9 +9,9 @@ from typing import Any, TextIO
 
 import numpy as np
 
-from opperf_ml import extras
-from opperf_ml.errors import DataError
-from opperf_ml.files import replacing
+from opperf_ml.core import extras
+from opperf_ml.core.errors import DataError
+from opperf_ml.core.files import replacing
 from opperf_ml.formats.sheet import PARQUET_SUFFIXES
 
 Column = tuple[str, Sequence[Any] | np.ndarray]

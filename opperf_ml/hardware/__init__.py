@@ -8,10 +8,10 @@ import re
 from functools import cache
 from pathlib import Path
 
-from opperf_ml.errors import HardwareError, nearest_name
+from opperf_ml.core.errors import HardwareError, nearest_name
+from opperf_ml.core.home import Home
 from opperf_ml.hardware.host import host_profile
 from opperf_ml.hardware.profile import Hardware, canonical_name
-from opperf_ml.home import Home
 
 __all__ = ["Hardware", "find_profile", "known_profiles", "profile_or_placeholder"]
 

@@ -7,9 +7,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from opperf_ml.dtypes import FP32, is_quantised
-from opperf_ml.errors import HardwareError, nearest_name
-from opperf_ml.jit import jitable
+from opperf_ml.compiled.jit import jitable
+from opperf_ml.core.dtypes import FP32, is_quantised
+from opperf_ml.core.errors import HardwareError, nearest_name
 
 VENDORS = ("ascend", "nvidia", "amd", "cpu", "other")
 ASCEND, CPU = VENDORS.index("ascend"), VENDORS.index("cpu")

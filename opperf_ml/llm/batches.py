@@ -6,8 +6,8 @@ from collections.abc import Iterable, Sequence
 from itertools import starmap
 from typing import Any
 
-from opperf_ml.errors import ShapeError
-from opperf_ml.fields import LARGEST_SIZE, Size
+from opperf_ml.core.errors import ShapeError
+from opperf_ml.core.fields import LARGEST_SIZE, Size
 
 Batch = Iterable[Sequence[int]]
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from opperf_ml.errors import ConfigError, ShapeError
-from opperf_ml.fields import Size
+from opperf_ml.core.errors import ConfigError, ShapeError
+from opperf_ml.core.fields import Size
 
 GivenConfig = str | os.PathLike[str] | Mapping[str, Any]
 

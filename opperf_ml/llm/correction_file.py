@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from opperf_ml.errors import BundleError
-from opperf_ml.files import replacing
+from opperf_ml.core.errors import BundleError
+from opperf_ml.core.files import replacing
 from opperf_ml.llm.correction import RESIDUALS_KEPT, STATES, Correction
 from opperf_ml.llm.deployment import Deployment
 

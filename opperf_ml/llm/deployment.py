@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from opperf_ml.dtypes import DTYPES, is_quantised
-from opperf_ml.errors import ConfigError, ShapeError, UsageError
-from opperf_ml.fields import DTYPE, Size
+from opperf_ml.core.dtypes import DTYPES, is_quantised
+from opperf_ml.core.errors import ConfigError, ShapeError, UsageError
+from opperf_ml.core.fields import DTYPE, Size
 from opperf_ml.hardware import Hardware
 from opperf_ml.llm.config import Architecture, GroupedAttention, architecture
 

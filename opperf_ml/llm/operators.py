@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from opperf_ml.dtypes import DTYPES, result_bytes
-from opperf_ml.fields import Shape
+from opperf_ml.core.dtypes import DTYPES, result_bytes
+from opperf_ml.core.fields import Shape
 from opperf_ml.llm.config import Experts, GroupedAttention, LatentAttention
 from opperf_ml.llm.deployment import Deployment
 from opperf_ml.llm.kernels import ATTENDED, DECODE, DRAFT, KEYS, LONG, REQUESTS, SCORES, SHORT, TOKENS

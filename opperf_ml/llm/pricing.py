@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from opperf_ml.fields import Shape
+from opperf_ml.core.fields import Shape
 from opperf_ml.llm import kernels
 from opperf_ml.llm.deployment import Deployment
 from opperf_ml.llm.kernels import ATTENDED, COLUMNS, GROUP_STARTS, GROUPS, SHORT, PackedStep

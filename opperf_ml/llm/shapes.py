@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from opperf_ml.fields import Shape
+from opperf_ml.core.fields import Shape
 from opperf_ml.hardware import Hardware
 from opperf_ml.llm import kernels
 from opperf_ml.llm.config import GivenConfig, read_config

@@ -7,9 +7,9 @@ from numbers import Real
 from pathlib import Path
 from typing import Any
 
-from opperf_ml.errors import UsageError
-from opperf_ml.fields import LARGEST_SIZE, Size
-from opperf_ml.home import Home
+from opperf_ml.core.errors import UsageError
+from opperf_ml.core.fields import LARGEST_SIZE, Size
+from opperf_ml.core.home import Home
 from opperf_ml.llm.batches import Batch, checked_batch, packed_batch, refusal
 from opperf_ml.llm.config import GivenConfig, read_config
 from opperf_ml.llm.correction import Correction, Step

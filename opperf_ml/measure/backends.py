@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from opperf_ml.errors import DeviceError
+from opperf_ml.core.errors import DeviceError
 from opperf_ml.hardware.host import host_profile
 from opperf_ml.hardware.profile import GIB, MIB
 from opperf_ml.measure.protocol import DeviceInfo

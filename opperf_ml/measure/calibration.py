@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from opperf_ml.errors import DeviceError
+from opperf_ml.core.errors import DeviceError
 from opperf_ml.measure.dispatch import Control, probing
 from opperf_ml.measure.jobs import Costs, Job, Method, screen
 from opperf_ml.measure.ledger import Ledger

@@ -7,7 +7,7 @@ from functools import partial
 
 import torch
 
-from opperf_ml.errors import OpperfError
+from opperf_ml.core.errors import OpperfError
 from opperf_ml.measure import protocol
 from opperf_ml.measure.backends import open_backend
 from opperf_ml.measure.kernel_times import ProfileError

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
 from typing import Any
 
-from opperf_ml import extras
-from opperf_ml.errors import DeviceError
+from opperf_ml.core import extras
+from opperf_ml.core.errors import DeviceError
 from opperf_ml.measure.protocol import DeviceInfo, Message
 from opperf_ml.measure.worker import START_LIMIT_S, Worker, WorkerLost
 from opperf_ml.version import __version__

@@ -9,7 +9,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from queue import SimpleQueue
 
-from opperf_ml.errors import DeviceError
+from opperf_ml.core.errors import DeviceError
 from opperf_ml.measure import protocol
 from opperf_ml.measure.jobs import Job, Method
 from opperf_ml.measure.ledger import Ledger

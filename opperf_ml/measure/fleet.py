@@ -9,12 +9,12 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from tempfile import TemporaryDirectory
 
-from opperf_ml import extras
-from opperf_ml.errors import DeviceError, UsageError
+from opperf_ml.core import extras
+from opperf_ml.core.errors import DeviceError, UsageError
+from opperf_ml.core.home import Home
 from opperf_ml.hardware import Hardware, find_profile, profile_or_placeholder
 from opperf_ml.hardware.host import host_profile
 from opperf_ml.hardware.profile import GIB, MIB
-from opperf_ml.home import Home
 from opperf_ml.measure.cluster import cluster_workers
 from opperf_ml.measure.protocol import DeviceInfo
 from opperf_ml.measure.team import Team

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from opperf_ml.errors import DeviceError, UsageError
+from opperf_ml.core.errors import DeviceError, UsageError
 from opperf_ml.features import describe
 from opperf_ml.hardware import Hardware
 from opperf_ml.hardware.profile import GIB

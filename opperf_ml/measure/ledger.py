@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from opperf_ml.errors import StoreError
+from opperf_ml.core.errors import StoreError
 from opperf_ml.hardware import Hardware
 from opperf_ml.measure.jobs import Job
 from opperf_ml.measure.protocol import Message

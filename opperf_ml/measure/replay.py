@@ -4,7 +4,7 @@ import dataclasses
 import logging
 from collections.abc import Sequence
 
-from opperf_ml.errors import DataError
+from opperf_ml.core.errors import DataError
 from opperf_ml.hardware import Hardware
 from opperf_ml.measure.choosing import Chooser
 from opperf_ml.measure.options import DEFAULT_BUDGET, Options

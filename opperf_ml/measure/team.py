@@ -5,7 +5,7 @@ import uuid
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 
-from opperf_ml.fields import Shape
+from opperf_ml.core.fields import Shape
 from opperf_ml.measure.protocol import Message
 from opperf_ml.measure.worker import START_LIMIT_S, Station
 

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from typing import Protocol
 
-from opperf_ml.errors import DeviceError
+from opperf_ml.core.errors import DeviceError
 from opperf_ml.measure.protocol import CRASH, HANG, OUT_OF_MEMORY, DeviceInfo, Message, failure
 
 START_LIMIT_S = 300.0  # Loading CANN from a network file system takes minutes.

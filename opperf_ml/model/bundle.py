@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from opperf_ml.errors import BundleError, HardwareError, ShapeError
-from opperf_ml.files import replacing
+from opperf_ml.core.errors import BundleError, HardwareError, ShapeError
+from opperf_ml.core.files import replacing
 from opperf_ml.hardware import Hardware
 from opperf_ml.model.calibration import LEVELS, MOST_GRID_VALUES, Calibration
 from opperf_ml.model.regime import Layer, RegimeModel

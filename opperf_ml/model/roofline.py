@@ -12,9 +12,9 @@ from typing import Any
 
 import numpy as np
 
+from opperf_ml.compiled.jit import jitable
 from opperf_ml.features import Description
 from opperf_ml.hardware import Hardware
-from opperf_ml.jit import jitable
 from opperf_ml.ops import Family
 
 DERIVED_FEATURES = ("roofline", "compute_share", "memory_share", "past_cliff", "fixed_share")

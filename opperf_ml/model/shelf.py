@@ -6,8 +6,8 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from opperf_ml.errors import BundleError, UsageError
-from opperf_ml.files import replacing
+from opperf_ml.core.errors import BundleError, UsageError
+from opperf_ml.core.files import replacing
 from opperf_ml.model.bundle import Bundle
 from opperf_ml.ops import FAMILIES
 

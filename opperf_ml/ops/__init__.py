@@ -1,7 +1,7 @@
 """The op families."""
 
-from opperf_ml.errors import ShapeError, nearest_name
-from opperf_ml.fields import Shape
+from opperf_ml.core.errors import ShapeError, nearest_name
+from opperf_ml.core.fields import Shape
 from opperf_ml.ops import attention, collective, elementwise, gemm, grouped_gemm, indexer, mla, moe, sparse_attention
 from opperf_ml.ops.family import Family
 

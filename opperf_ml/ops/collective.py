@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from opperf_ml.fields import Choice, Size
+from opperf_ml.compiled.jit import jitable
+from opperf_ml.core.fields import Choice, Size
 from opperf_ml.hardware.profile import Chip
-from opperf_ml.jit import jitable
 from opperf_ml.ops import axes
 from opperf_ml.ops.family import Family, Rule, Weight
 

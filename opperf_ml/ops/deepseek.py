@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from opperf_ml.dtypes import operand_bytes
-from opperf_ml.fields import Shape
+from opperf_ml.core.dtypes import operand_bytes
+from opperf_ml.core.fields import Shape
 from opperf_ml.ops.family import Stage
 
 HIDDEN = 7168

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from opperf_ml.dtypes import DTYPES
-from opperf_ml.errors import ShapeError, nearest_name
-from opperf_ml.fields import Field, Shape
+from opperf_ml.compiled.jit import jitable
+from opperf_ml.core.dtypes import DTYPES
+from opperf_ml.core.errors import ShapeError, nearest_name
+from opperf_ml.core.fields import Field, Shape
 from opperf_ml.hardware import Hardware
-from opperf_ml.jit import jitable
 
 
 class Rule(NamedTuple):

@@ -4,10 +4,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from opperf_ml.dtypes import DTYPES, W8A8, is_quantised, operand_bytes, result_bytes
-from opperf_ml.fields import DTYPE, Choice, Flag, Shape, Size, sizes
+from opperf_ml.compiled.jit import jitable
+from opperf_ml.core.dtypes import DTYPES, W8A8, is_quantised, operand_bytes, result_bytes
+from opperf_ml.core.fields import DTYPE, Choice, Flag, Shape, Size, sizes
 from opperf_ml.hardware.profile import ASCEND, Chip, Hardware, matrix_rate
-from opperf_ml.jit import jitable
 from opperf_ml.ops import axes
 from opperf_ml.ops.family import Family, Weight
 from opperf_ml.tiling.cann import cann_buffering, cann_plan, converted_bytes

@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from opperf_ml.dtypes import is_quantised
-from opperf_ml.fields import DTYPE, sizes
+from opperf_ml.compiled.jit import jitable
+from opperf_ml.core.dtypes import is_quantised
+from opperf_ml.core.fields import DTYPE, sizes
 from opperf_ml.hardware.profile import ASCEND, Chip
-from opperf_ml.jit import jitable
 from opperf_ml.ops import axes, gemm
 from opperf_ml.ops.family import Family
 from opperf_ml.ops.gemm import Gemm

@@ -4,10 +4,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from opperf_ml.dtypes import operand_bytes, result_bytes
-from opperf_ml.fields import DTYPE, Size
+from opperf_ml.compiled.jit import jitable
+from opperf_ml.core.dtypes import operand_bytes, result_bytes
+from opperf_ml.core.fields import DTYPE, Size
 from opperf_ml.hardware.profile import Chip, matrix_rate
-from opperf_ml.jit import jitable
 from opperf_ml.ops import axes, deepseek
 from opperf_ml.ops.family import Family, Stage, Weight
 from opperf_ml.ops.requests import LENGTH_RULE, PHASES, REQUEST_FIELDS, broken_length_rule, paged_phase

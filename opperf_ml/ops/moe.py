@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from opperf_ml.dtypes import operand_bytes, result_bytes
-from opperf_ml.fields import DTYPE, Size, sizes
+from opperf_ml.compiled.jit import jitable
+from opperf_ml.core.dtypes import operand_bytes, result_bytes
+from opperf_ml.core.fields import DTYPE, Size, sizes
 from opperf_ml.hardware.profile import Chip, matrix_rate
-from opperf_ml.jit import jitable
 from opperf_ml.ops import axes
 from opperf_ml.ops.family import Family, Rule, Weight
 from opperf_ml.tiling.rounding import alignment, cdiv, round_up

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from opperf_ml.fields import sizes
-from opperf_ml.jit import jitable
+from opperf_ml.compiled.jit import jitable
+from opperf_ml.core.fields import sizes
 from opperf_ml.ops.family import Rule
 
 REQUEST_FIELDS = sizes("batch", "q_len", "kv_len", "heads")

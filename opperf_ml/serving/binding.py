@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from opperf_ml.errors import ShapeError
-from opperf_ml.fields import Size
+from opperf_ml.core.errors import ShapeError
+from opperf_ml.core.fields import Size
 from opperf_ml.serving import calls, layout
 from opperf_ml.serving.served import WHOLE_NUMBERS, ServedFamily
 

@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from opperf_ml.jit import compile_now
+from opperf_ml.compiled.jit import compile_now
+from opperf_ml.compiled.pointers import C_FUNCTION, call, doubles, floats, integers, load, stack_doubles
+from opperf_ml.compiled.vectors import LANES, tree_sums
 from opperf_ml.model.calibration import HIGH_LEVEL, LOW_LEVEL
 from opperf_ml.serving import layout
 from opperf_ml.serving.engine import answer, time_at
 from opperf_ml.serving.layout import EXCHANGE_SIZE, MOST_FIELDS, MOST_INPUTS, PackedFamily, PackedLayer, PackedRegime
-from opperf_ml.serving.pointers import C_FUNCTION, call, doubles, floats, integers, load, stack_doubles
-from opperf_ml.serving.vectors import LANES, tree_sums
 
 _BLOCK_SIZE = MOST_INPUTS * LANES // 2
 # The columns that `_estimate_rows` writes.

@@ -7,10 +7,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from opperf_ml.errors import HardwareError, nearest_name
+from opperf_ml.core.errors import HardwareError, nearest_name
+from opperf_ml.core.home import Home
 from opperf_ml.hardware import Hardware, find_profile, known_profiles
 from opperf_ml.hardware.profile import canonical_name
-from opperf_ml.home import Home
 from opperf_ml.model.bundle import Bundle
 from opperf_ml.model.calibration import MOST_GRID_VALUES, Calibration
 from opperf_ml.model.regime import Layer, RegimeModel

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from opperf_ml.errors import ShapeError
-from opperf_ml.fields import Choice, Field, Size
+from opperf_ml.core.errors import ShapeError
+from opperf_ml.core.fields import Choice, Field, Size
 from opperf_ml.hardware import Hardware
 from opperf_ml.ops import Family
 

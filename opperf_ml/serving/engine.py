@@ -5,8 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from opperf_ml.compiled.jit import jitable
+from opperf_ml.compiled.pointers import call, doubles, floats, integers, load, stack_doubles
+from opperf_ml.compiled.vectors import kernel_sum, logarithms, project
 from opperf_ml.features import WORK_FIGURES
-from opperf_ml.jit import jitable
 from opperf_ml.model.calibration import (
     LEVELS,
     MOST_GRID_VALUES,
@@ -20,8 +22,6 @@ from opperf_ml.model.trees import DEPTH, LEAVES, SPLITS
 from opperf_ml.model.trend import DIMENSIONS
 from opperf_ml.serving import layout
 from opperf_ml.serving.layout import MOST_INPUTS, MOST_TERMS, PackedFamily, PackedLayer, PackedRegime
-from opperf_ml.serving.pointers import call, doubles, floats, integers, load, stack_doubles
-from opperf_ml.serving.vectors import kernel_sum, logarithms, project
 
 _DESCRIPTION_SIZE = WORK_FIGURES + layout.MOST_TERMS + layout.MOST_INPUTS
 _DERIVED = len(DERIVED_FEATURES)

@@ -5,15 +5,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from opperf_ml.compiled.vectors import LANES
+from opperf_ml.core.fields import Size
 from opperf_ml.features import kernel
-from opperf_ml.fields import Size
 from opperf_ml.hardware import Hardware
 from opperf_ml.model.regime import Layer, RegimeModel
 from opperf_ml.model.trend import Trend
 from opperf_ml.ops import Family
 from opperf_ml.serving.calls import compiled
 from opperf_ml.serving.layout import PackedFamily, PackedLayer, PackedRegime
-from opperf_ml.serving.vectors import LANES
 
 _ALIGNMENT_BYTES = 64
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from opperf_ml.fields import Choice
+from opperf_ml.core.fields import Choice
 from opperf_ml.hardware import Hardware
 from opperf_ml.ops import Family
 from opperf_ml.serving.calls import ESTIMATE_COLUMNS, compiled

@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
+from opperf_ml.compiled.jit import jitable
 from opperf_ml.hardware.profile import ASCEND, Chip
-from opperf_ml.jit import jitable
 from opperf_ml.tiling.rounding import cdiv, round_down, round_up
 
 QUERY_BLOCK = 128.0

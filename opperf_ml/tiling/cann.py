@@ -5,8 +5,8 @@ CANN's tuned-shape tables and its MatMulV2 tiler are closed, so this is a source
 
 from typing import NamedTuple
 
+from opperf_ml.compiled.jit import jitable
 from opperf_ml.hardware.profile import Chip
-from opperf_ml.jit import jitable
 from opperf_ml.tiling.plan import Plan, Product, make_plan
 from opperf_ml.tiling.rounding import cdiv, round_down, round_up
 

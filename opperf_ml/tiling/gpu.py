@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
-from opperf_ml.errors import UsageError
+from opperf_ml.compiled.jit import jitable
+from opperf_ml.core.errors import UsageError
 from opperf_ml.hardware.profile import Chip
-from opperf_ml.jit import jitable
 from opperf_ml.tiling.plan import Plan, Product, make_plan
 from opperf_ml.tiling.rounding import cdiv, round_down
 

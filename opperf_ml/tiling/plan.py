@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from opperf_ml.jit import jitable
+from opperf_ml.compiled.jit import jitable
 from opperf_ml.tiling.rounding import cdiv
 
 

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from opperf_ml.jit import jitable
+from opperf_ml.compiled.jit import jitable
 
 _U32 = 0xFFFFFFFF
 _L1_BUDGET_BYTES = 262144

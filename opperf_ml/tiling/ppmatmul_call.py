@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from opperf_ml.dtypes import SPELLINGS
-from opperf_ml.fields import Choice, Flag, Size
+from opperf_ml.core.dtypes import SPELLINGS
+from opperf_ml.core.fields import Choice, Flag, Size
 from opperf_ml.tiling.ppmatmul import PpProblem, pp_loops
 
 _MM_TYPES = ("default", "dequant", "accum_atomic", "with_bias", "ein_sum")

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from opperf_ml.jit import jitable
+from opperf_ml.compiled.jit import jitable
 
 
 @jitable

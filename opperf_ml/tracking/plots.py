@@ -7,8 +7,8 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullFormatter
 
+from opperf_ml.core.fields import Size
 from opperf_ml.evaluation import Scores
-from opperf_ml.fields import Size
 
 _MOST_POINTS = 5000
 _MOST_SWEEPS = 4

@@ -3,7 +3,7 @@
 import os
 from urllib.parse import quote
 
-from opperf_ml.home import Home
+from opperf_ml.core.home import Home
 
 NO_TELEMETRY = {"MLFLOW_DISABLE_TELEMETRY": "true", "DO_NOT_TRACK": "true"}
 # MLflow's own defaults retry an unreachable server for minutes.

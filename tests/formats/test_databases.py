@@ -1,7 +1,7 @@
 import pandas as pd
 import pytest
 
-from opperf_ml.errors import DataError
+from opperf_ml.core.errors import DataError
 from opperf_ml.formats import read_measurements
 from opperf_ml.hardware import find_profile
 

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from opperf_ml.errors import DataError, UsageError
+from opperf_ml.core.errors import DataError, UsageError
 from opperf_ml.formats import aiconfigurator_export, msmodeling_export, read_measurements
 from opperf_ml.formats.dense_grid import where
 from opperf_ml.formats.predicted import predict_grids

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from opperf_ml.errors import DataError
+from opperf_ml.core.errors import DataError
 from opperf_ml.formats import kernels, read_measurements
 from opperf_ml.formats.tally import Skipped
 from opperf_ml.formats.tensors import Call, Tensor

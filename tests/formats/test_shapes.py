@@ -2,7 +2,7 @@ import numpy as np
 import pyarrow.parquet
 import pytest
 
-from opperf_ml.errors import DataError, OpperfError
+from opperf_ml.core.errors import DataError, OpperfError
 from opperf_ml.formats import read_shapes, write_answers
 from opperf_ml.ops import FAMILIES
 

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from opperf_ml.errors import DataError, ShapeError
+from opperf_ml.core.errors import DataError, ShapeError
 from opperf_ml.formats import read_measurements, write_measurements
 from opperf_ml.formats.completing import Completer
 from opperf_ml.grid import candidates

@@ -1,7 +1,7 @@
 import pytest
 
 from opperf_ml import grid
-from opperf_ml.errors import ShapeError
+from opperf_ml.core.errors import ShapeError
 from opperf_ml.hardware import find_profile
 from opperf_ml.ops import FAMILIES
 

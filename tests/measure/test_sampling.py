@@ -7,8 +7,8 @@ import json
 import pytest
 
 from opperf_ml.cli import sampling
-from opperf_ml.errors import UsageError
-from opperf_ml.home import Home
+from opperf_ml.core.errors import UsageError
+from opperf_ml.core.home import Home
 from opperf_ml.measure import protocol
 from opperf_ml.measure.fleet import device_names
 from opperf_ml.ops import get_family

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opperf_ml.fields import Shape
+from opperf_ml.core.fields import Shape
 
 FLOATS = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 HALVES = ("bf16", "fp16")

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, distributed
 
-from opperf_ml.fields import Shape
+from opperf_ml.core.fields import Shape
 from opperf_ml.measure.workloads.bench import Bench, Case, Workload
 
 _KINDS = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all")

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from opperf_ml.fields import Shape
+from opperf_ml.core.fields import Shape
 
 _KEYS_AT_ONCE = 2**17
 _WIDEST_KEY = 576

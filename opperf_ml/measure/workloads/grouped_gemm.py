@@ -6,7 +6,7 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from opperf_ml.fields import Shape
+from opperf_ml.core.fields import Shape
 from opperf_ml.measure.workloads.bench import (
     FLOATS,
     HALVES,

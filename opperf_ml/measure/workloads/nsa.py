@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from opperf_ml.fields import Shape
+from opperf_ml.core.fields import Shape
 from opperf_ml.measure.workloads.bench import Bench, Case, activation_type
 from opperf_ml.measure.workloads.gathering import attend_to_chosen, query_blocks
 from opperf_ml.measure.workloads.paging import PAGE, Pages, running_sums

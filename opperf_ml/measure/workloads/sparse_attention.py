@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from opperf_ml.fields import Shape
+from opperf_ml.core.fields import Shape
 from opperf_ml.measure.workloads import nsa
 from opperf_ml.measure.workloads.bench import (
     FLOATS,

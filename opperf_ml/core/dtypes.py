@@ -1,6 +1,6 @@
 """Element types, their spellings and their sizes. Compiled code knows a dtype by its index."""
 
-from opperf_ml.jit import jitable
+from opperf_ml.compiled.jit import jitable
 
 DTYPES = ("bf16", "fp16", "fp32", "int8", "w8a8", "fp8", "fp8_block")
 BF16, FP16, FP32, INT8, W8A8, FP8, FP8_BLOCK = range(len(DTYPES))

@@ -2,7 +2,7 @@
 
 from importlib.util import find_spec
 
-from opperf_ml.errors import MissingExtraError
+from opperf_ml.core.errors import MissingExtraError
 
 _MODULES = {
     "train": ("scipy", "sklearn", "xgboost", "optuna", "mlflow", "matplotlib", "pandas", "pyarrow"),

@@ -14,9 +14,10 @@ from numba.core.runtime import rtsys
 from numba.core.sigutils import normalize_signature
 from numba.extending import register_jitable
 
-_PACKAGE = Path(__file__).parent
+_PACKAGE = Path(__file__).parents[1]
 _COMPILED_SOURCES = (
-    "dtypes.py",
+    "compiled/*.py",
+    "core/dtypes.py",
     "features.py",
     "hardware/profile.py",
     "model/roofline.py",
@@ -28,8 +29,6 @@ _COMPILED_SOURCES = (
     "serving/calls.py",
     "serving/engine.py",
     "serving/layout.py",
-    "serving/pointers.py",
-    "serving/vectors.py",
     "llm/kernels.py",
 )
 Function = TypeVar("Function", bound=Callable[..., Any])

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from opperf_ml.dtypes import DTYPES, SPELLINGS
-from opperf_ml.errors import ShapeError
+from opperf_ml.core.dtypes import DTYPES, SPELLINGS
+from opperf_ml.core.errors import ShapeError
 
 Shape = dict[str, Any]
 

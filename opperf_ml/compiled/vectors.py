@@ -8,9 +8,9 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
+from opperf_ml.compiled.pointers import intrinsic
 from opperf_ml.model.trees import LEAVES, SPLITS
 from opperf_ml.model.trend import DIMENSIONS
-from opperf_ml.serving.pointers import intrinsic
 
 LANES = 32  # Also the most inputs that a model may have.
 _FLOAT, _INDEX, _WORD = ir.FloatType(), ir.IntType(32), ir.IntType(64)
