@@ -13,7 +13,7 @@ from public_data import split, table
 
 from opperf_ml.core.fields import Size
 from opperf_ml.model.bundle import Bundle
-from opperf_ml.model.shelf import Shelf
+from opperf_ml.model.directory import Shelf
 from opperf_ml.ops import FAMILIES
 from opperf_ml.train import train
 

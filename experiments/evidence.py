@@ -19,7 +19,7 @@ from public_data import replay, split, table
 from threadpoolctl import threadpool_limits
 
 from opperf_ml.core.home import Home
-from opperf_ml.evaluation import errors_pct
+from opperf_ml.data.rows import Rows
 from opperf_ml.features import describe
 from opperf_ml.fitting.smooth import fit_smooth
 from opperf_ml.fitting.trees import boost
@@ -28,8 +28,8 @@ from opperf_ml.fitting.tuning import DEFAULTS
 from opperf_ml.hardware import Hardware
 from opperf_ml.model.roofline import DERIVED_FEATURES
 from opperf_ml.ops import FAMILIES, Family
-from opperf_ml.rows import Rows
 from opperf_ml.sampler import STRATEGIES
+from opperf_ml.serving.scoring import errors_pct
 from opperf_ml.tracking import runs
 
 TABLES = {

@@ -14,8 +14,8 @@ import tempfile
 import time
 from pathlib import Path
 
-from opperf_ml.formats import read_measurements
-from opperf_ml.formats.tensors import TITLES, Call, Tensor
+from opperf_ml.data.formats import read_measurements
+from opperf_ml.data.formats.tensors import TITLES, Call, Tensor
 from opperf_ml.hardware import profile_or_placeholder
 
 COUNTERS = 36

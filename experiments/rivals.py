@@ -9,12 +9,12 @@ from aiconfigurator_core.sdk import common, engine, operations, perf_database
 from scipy.spatial import KDTree
 from sklearn.ensemble import RandomForestRegressor
 
-from opperf_ml.baselines import interpolate_us
+from opperf_ml.data.formats import aiconfigurator_export
+from opperf_ml.data.rows import Rows
 from opperf_ml.features import describe
-from opperf_ml.formats import aiconfigurator_export
+from opperf_ml.fitting.baselines import interpolate_us
 from opperf_ml.hardware import Hardware
 from opperf_ml.ops import Family
-from opperf_ml.rows import Rows
 
 
 def interpolation(family: Family, hardware: Hardware, known: Rows, codes: np.ndarray) -> np.ndarray:

@@ -11,11 +11,11 @@ import numpy as np
 from public_data import read_rows, replay, split, table
 
 from opperf_ml.core.home import Home
-from opperf_ml.evaluation import score
+from opperf_ml.data.rows import Rows
 from opperf_ml.hardware import Hardware, profile_or_placeholder
 from opperf_ml.ops import FAMILIES
-from opperf_ml.rows import Rows
 from opperf_ml.serving.catalogue import Catalogue, answerers
+from opperf_ml.serving.scoring import score
 from opperf_ml.serving.served import ServedFamily
 from opperf_ml.train import train
 

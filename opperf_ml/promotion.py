@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from opperf_ml.core.errors import BundleError
-from opperf_ml.evaluation import errors_pct, score, serve_alone
 from opperf_ml.model.bundle import Bundle
-from opperf_ml.model.shelf import Shelf
+from opperf_ml.model.directory import Shelf
+from opperf_ml.serving.scoring import errors_pct, score, serve_alone
 
 if TYPE_CHECKING:
     from opperf_ml.train import Training

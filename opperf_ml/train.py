@@ -8,22 +8,22 @@ from datetime import datetime, timezone
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from opperf_ml.baselines import interpolate_us
 from opperf_ml.core.errors import DataError
 from opperf_ml.core.fields import Size
-from opperf_ml.evaluation import Scores, score, serve_alone
+from opperf_ml.data.rows import Rows
 from opperf_ml.features import Description, describe
+from opperf_ml.fitting.baselines import interpolate_us
 from opperf_ml.fitting.folds import FOLDS, CrossValidation, final_layer, side_by_side
 from opperf_ml.fitting.intervals import RegimeErrors, calibrate
 from opperf_ml.fitting.tuning import Trial, tune
 from opperf_ml.hardware import Hardware
 from opperf_ml.model.bundle import Bundle
-from opperf_ml.model.calibration import HIGH_LEVEL, LEVELS, LOW_LEVEL, MOST_GRID_VALUES
+from opperf_ml.model.intervals import HIGH_LEVEL, LEVELS, LOW_LEVEL, MOST_GRID_VALUES
 from opperf_ml.model.regime import RegimeModel, fingerprints
 from opperf_ml.model.roofline import Roofline
 from opperf_ml.ops import Family
-from opperf_ml.rows import Rows
 from opperf_ml.serving.catalogue import same_kernel
+from opperf_ml.serving.scoring import Scores, score, serve_alone
 from opperf_ml.version import __version__
 
 log = logging.getLogger(__name__)

@@ -5,9 +5,9 @@ import csv
 import numpy as np
 
 from opperf_ml import grid
+from opperf_ml.data.rows import Rows
 from opperf_ml.hardware import find_profile
 from opperf_ml.ops import FAMILIES
-from opperf_ml.rows import Rows
 
 GEMM = FAMILIES["gemm"]
 CHIP = find_profile("ascend-910b3")

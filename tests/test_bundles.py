@@ -8,7 +8,7 @@ import pytest
 
 from opperf_ml import BundleError, Predictor
 from opperf_ml.model.bundle import Bundle
-from opperf_ml.model.shelf import Shelf
+from opperf_ml.model.directory import Shelf
 from opperf_ml.ops import FAMILIES
 
 FIXTURES = Path(__file__).parent / "fixtures" / "home-v1"

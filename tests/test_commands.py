@@ -7,8 +7,8 @@ import pytest
 from opperf_ml import Predictor
 from opperf_ml.core.errors import DeviceError
 from opperf_ml.core.home import Home
-from opperf_ml.model.shelf import Shelf
-from opperf_ml.store import Measurement, Store
+from opperf_ml.data.store import Measurement, Store
+from opperf_ml.model.directory import Shelf
 from opperf_ml.tracking import server
 from tests.made_up import gemm_rows, gemm_shapes, gemm_us, write_table
 

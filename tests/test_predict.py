@@ -17,7 +17,7 @@ import opperf_ml
 from opperf_ml import HardwareError, Predictor, ShapeError, UnmeasuredError, UnmeasuredWarning, UsageError
 from opperf_ml.hardware import find_profile
 from opperf_ml.model.bundle import Bundle
-from opperf_ml.model.shelf import Shelf
+from opperf_ml.model.directory import Shelf
 
 SHAPE = (128, 4096, 7168)
 module = importlib.import_module("opperf_ml.predict")

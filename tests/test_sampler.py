@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from opperf_ml.model.bundle import Bundle
-from opperf_ml.model.shelf import Shelf
+from opperf_ml.model.directory import Shelf
 from opperf_ml.sampler import STRATEGIES, Sampler
 from tests.made_up import CHIP, GEMM, gemm_rows, gemm_shapes, gemm_us, write_table
 

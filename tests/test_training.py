@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from opperf_ml.core.errors import DataError
-from opperf_ml.evaluation import serve_alone
+from opperf_ml.data.rows import Rows
 from opperf_ml.features import describe
 from opperf_ml.fitting import trees
 from opperf_ml.fitting.folds import CrossValidation
@@ -16,8 +16,8 @@ from opperf_ml.hardware import find_profile, profile_or_placeholder
 from opperf_ml.model.regime import Layer
 from opperf_ml.model.roofline import Roofline
 from opperf_ml.model.trend import Trend
-from opperf_ml.rows import Rows
 from opperf_ml.serving import calls
+from opperf_ml.serving.scoring import serve_alone
 from opperf_ml.train import train
 from tests.made_up import CHIP, GEMM, gemm_rows
 

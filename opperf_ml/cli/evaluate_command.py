@@ -9,14 +9,14 @@ from opperf_ml.cli.shared import positive_float, report
 from opperf_ml.core import extras
 from opperf_ml.core.errors import DataError
 from opperf_ml.core.home import Home
-from opperf_ml.evaluation import Scores, score
+from opperf_ml.data.rows import Rows, one_timing
+from opperf_ml.data.store import Store
 from opperf_ml.ops import get_family
-from opperf_ml.rows import Rows, one_timing
 from opperf_ml.serving import calls
 from opperf_ml.serving.catalogue import Catalogue
 from opperf_ml.serving.layout import SOURCES
+from opperf_ml.serving.scoring import Scores, score
 from opperf_ml.serving.served import ServedFamily
-from opperf_ml.store import Store
 from opperf_ml.tracking import runs
 
 log = logging.getLogger(__name__)

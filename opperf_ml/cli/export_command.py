@@ -10,12 +10,12 @@ from opperf_ml.cli.step_options import add_step_arguments, export_profile_table
 from opperf_ml.core.errors import DataError, UsageError
 from opperf_ml.core.fields import DTYPE
 from opperf_ml.core.home import Home
-from opperf_ml.formats import aiconfigurator_export, merge_repeats, msmodeling_export, write_measurements
-from opperf_ml.formats.predicted import predict_grids
+from opperf_ml.data.formats import aiconfigurator_export, merge_repeats, msmodeling_export, write_measurements
+from opperf_ml.data.formats.predicted import predict_grids
+from opperf_ml.data.store import Store
 from opperf_ml.hardware import find_profile
 from opperf_ml.hardware.profile import canonical_name
 from opperf_ml.ops import get_family
-from opperf_ml.store import Store
 
 _DATABASES = {"msmodeling": msmodeling_export, "aiconfigurator": aiconfigurator_export}
 

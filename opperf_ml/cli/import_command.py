@@ -8,9 +8,9 @@ from collections import Counter
 from opperf_ml.cli.shared import report
 from opperf_ml.core.errors import UsageError
 from opperf_ml.core.home import Home
-from opperf_ml.formats import read_measurements
+from opperf_ml.data.formats import read_measurements
+from opperf_ml.data.store import Store
 from opperf_ml.hardware import profile_or_placeholder
-from opperf_ml.store import Store
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -8,10 +8,10 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from opperf_ml import formats
 from opperf_ml.cli.shared import assignments, report
 from opperf_ml.core.errors import UsageError
 from opperf_ml.core.home import Home
+from opperf_ml.data import formats
 from opperf_ml.ops import FAMILIES, Family, get_family
 from opperf_ml.predict import Predictor
 from opperf_ml.serving.catalogue import Catalogue

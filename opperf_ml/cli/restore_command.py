@@ -6,7 +6,7 @@ from opperf_ml.cli.shared import report
 from opperf_ml.core.home import Home
 from opperf_ml.hardware import find_profile
 from opperf_ml.hardware.profile import canonical_name
-from opperf_ml.model.shelf import Shelf
+from opperf_ml.model.directory import Shelf
 from opperf_ml.ops import get_family
 from opperf_ml.serving.catalogue import Catalogue
 

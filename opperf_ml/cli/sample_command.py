@@ -5,18 +5,18 @@ import logging
 from pathlib import Path
 from typing import Any
 
-from opperf_ml import formats
 from opperf_ml.cli import sampling
 from opperf_ml.cli.shared import columns, natural_int, report
 from opperf_ml.core import extras
 from opperf_ml.core.errors import DeviceError, UsageError
 from opperf_ml.core.home import Home
+from opperf_ml.data import formats
+from opperf_ml.data.store import Store
 from opperf_ml.hardware import profile_or_placeholder
 from opperf_ml.hardware.profile import MIB
 from opperf_ml.measure.replay import replay
 from opperf_ml.measure.session import Collected
 from opperf_ml.ops import Family, get_family
-from opperf_ml.store import Store
 
 log = logging.getLogger(__name__)
 

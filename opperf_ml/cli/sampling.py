@@ -14,6 +14,7 @@ from opperf_ml.core import extras
 from opperf_ml.core.errors import UsageError
 from opperf_ml.core.fields import DTYPE
 from opperf_ml.core.home import Home
+from opperf_ml.data.store import Store
 from opperf_ml.features import describe
 from opperf_ml.hardware.host import host_profile
 from opperf_ml.measure.fleet import device_names, identify, open_fleet
@@ -22,7 +23,6 @@ from opperf_ml.measure.options import CACHE_MODES, DEFAULT_BUDGET, DEFAULT_TIMEO
 from opperf_ml.measure.session import Collected, Session
 from opperf_ml.ops import FAMILIES, Family
 from opperf_ml.sampler import STRATEGIES
-from opperf_ml.store import Store
 
 __all__ = ["Collected", "add_sampling_arguments", "collect", "runnable_families"]
 

@@ -5,10 +5,10 @@ import logging
 from collections.abc import Sequence
 from typing import Any
 
-from opperf_ml import formats
 from opperf_ml.cli.shared import columns
+from opperf_ml.data import formats
+from opperf_ml.data.store import Measurement
 from opperf_ml.hardware import Hardware
-from opperf_ml.store import Measurement
 
 log = logging.getLogger(__name__)
 

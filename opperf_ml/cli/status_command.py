@@ -8,10 +8,10 @@ from typing import Any
 from opperf_ml.cli.shared import columns, report
 from opperf_ml.core.errors import BundleError
 from opperf_ml.core.home import Home
+from opperf_ml.data.rows import timing
+from opperf_ml.data.store import Store
 from opperf_ml.hardware import known_profiles
-from opperf_ml.model.shelf import Shelf
-from opperf_ml.rows import timing
-from opperf_ml.store import Store
+from opperf_ml.model.directory import Shelf
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

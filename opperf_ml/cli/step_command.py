@@ -8,7 +8,7 @@ from dataclasses import asdict
 from opperf_ml.cli.shared import columns, report
 from opperf_ml.cli.step_options import add_step_arguments, step_model
 from opperf_ml.core.errors import UsageError
-from opperf_ml.model.calibration import HIGH_LEVEL, LOW_LEVEL
+from opperf_ml.model.intervals import HIGH_LEVEL, LOW_LEVEL
 
 _REQUESTS = re.compile(r"(?:(\d{1,9})[x*])?(\d{1,9})(?:\+(\d{1,9}))?", re.IGNORECASE)
 _MOST_REQUESTS = 100_000

@@ -31,7 +31,7 @@ def step_model(args: argparse.Namespace) -> "StepModel":
 
 
 def export_profile_table(args: argparse.Namespace) -> None:
-    from opperf_ml.formats.writing import write_columns
+    from opperf_ml.data.formats.writing import write_columns
     from opperf_ml.llm.profile_table import FILE_NAME, profile_table
 
     if args.json and not args.out:

@@ -13,12 +13,12 @@ from opperf_ml.cli.training_rows import Material, materials, split
 from opperf_ml.core import extras
 from opperf_ml.core.errors import DataError, UsageError
 from opperf_ml.core.home import Home
-from opperf_ml.evaluation import regime_names
 from opperf_ml.model.bundle import Bundle
-from opperf_ml.model.shelf import Shelf
+from opperf_ml.model.directory import Shelf
 from opperf_ml.ops import FAMILIES, Family, get_family
 from opperf_ml.promotion import Promotion, promote
 from opperf_ml.serving.catalogue import Catalogue, same_kernel
+from opperf_ml.serving.scoring import regime_names
 from opperf_ml.tracking import runs
 
 if TYPE_CHECKING:

@@ -10,11 +10,11 @@ from opperf_ml.cli import sampling
 from opperf_ml.cli.scoring import read_files
 from opperf_ml.core.errors import DataError, DeviceError, MissingExtraError, UsageError
 from opperf_ml.core.home import Home
+from opperf_ml.data.rows import Rows, one_timing
+from opperf_ml.data.store import Measurement, Store
 from opperf_ml.hardware import Hardware, profile_or_placeholder
 from opperf_ml.measure.options import DEFAULT_BUDGET
 from opperf_ml.ops import FAMILIES, Family
-from opperf_ml.rows import Rows, one_timing
-from opperf_ml.store import Measurement, Store
 
 log = logging.getLogger(__name__)
 

@@ -21,7 +21,7 @@ _COMPILED_SOURCES = (
     "features.py",
     "hardware/profile.py",
     "model/roofline.py",
-    "model/calibration.py",
+    "model/intervals.py",
     "model/trees.py",
     "model/trend.py",
     "ops/*.py",

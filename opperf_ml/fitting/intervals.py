@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from opperf_ml.model.calibration import LEVELS, NEAR, Calibration, laplace_quantiles
+from opperf_ml.model.intervals import LEVELS, NEAR, Calibration, laplace_quantiles
 from opperf_ml.model.trend import Trend, distances
 
 THINNESS = 0.3  # Prior for the exponent of the distance to the nearest measurement.

@@ -10,12 +10,12 @@ from dataclasses import dataclass, field
 from queue import SimpleQueue
 
 from opperf_ml.core.errors import DeviceError
+from opperf_ml.data.store import Failure, Measurement
 from opperf_ml.measure import protocol
 from opperf_ml.measure.jobs import Job, Method
 from opperf_ml.measure.ledger import Ledger
 from opperf_ml.measure.protocol import Message
 from opperf_ml.measure.worker import Station, WorkerLost
-from opperf_ml.store import Failure, Measurement
 
 log = logging.getLogger(__name__)
 

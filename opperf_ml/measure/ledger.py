@@ -9,11 +9,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from opperf_ml.core.errors import StoreError
+from opperf_ml.data.store import Failure, Measurement, Store
 from opperf_ml.hardware import Hardware
 from opperf_ml.measure.jobs import Job
 from opperf_ml.measure.protocol import Message
 from opperf_ml.ops import Family
-from opperf_ml.store import Failure, Measurement, Store
 
 log = logging.getLogger(__name__)
 

@@ -6,8 +6,9 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from opperf_ml import formats, grid
+from opperf_ml import grid
 from opperf_ml.core.errors import DeviceError
+from opperf_ml.data import formats
 from opperf_ml.measure.calibration import calibrate
 from opperf_ml.measure.dispatch import Control
 from opperf_ml.measure.jobs import TOO_LARGE, Costs, Job, Method, screen

@@ -5,12 +5,12 @@ import logging
 from collections.abc import Sequence
 
 from opperf_ml.core.errors import DataError
+from opperf_ml.data.store import Measurement, Store
 from opperf_ml.hardware import Hardware
 from opperf_ml.measure.choosing import Chooser
 from opperf_ml.measure.options import DEFAULT_BUDGET, Options
 from opperf_ml.ops import Family
 from opperf_ml.sampler import Sampler
-from opperf_ml.store import Measurement, Store
 
 log = logging.getLogger(__name__)
 

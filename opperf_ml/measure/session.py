@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 
+from opperf_ml.data.store import Failure, Measurement, Store
 from opperf_ml.hardware import Hardware
 from opperf_ml.measure.choosing import Chooser
 from opperf_ml.measure.dispatch import Dispatcher
@@ -22,7 +23,6 @@ from opperf_ml.measure.planning import Plan, Planner
 from opperf_ml.measure.worker import Station
 from opperf_ml.ops import Family, Shape
 from opperf_ml.sampler import Sampler
-from opperf_ml.store import Failure, Measurement, Store
 
 log = logging.getLogger(__name__)
 

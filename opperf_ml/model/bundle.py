@@ -13,7 +13,7 @@ import numpy as np
 from opperf_ml.core.errors import BundleError, HardwareError, ShapeError
 from opperf_ml.core.files import replacing
 from opperf_ml.hardware import Hardware
-from opperf_ml.model.calibration import LEVELS, MOST_GRID_VALUES, Calibration
+from opperf_ml.model.intervals import LEVELS, MOST_GRID_VALUES, Calibration
 from opperf_ml.model.regime import Layer, RegimeModel
 from opperf_ml.model.roofline import DERIVED_FEATURES, Roofline
 from opperf_ml.model.trees import LEAVES, SPLITS, Trees

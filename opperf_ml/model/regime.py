@@ -9,7 +9,7 @@ import numpy as np
 
 from opperf_ml.features import describe
 from opperf_ml.hardware import Hardware
-from opperf_ml.model.calibration import Calibration
+from opperf_ml.model.intervals import Calibration
 from opperf_ml.model.roofline import Roofline
 from opperf_ml.model.trees import Trees
 from opperf_ml.model.trend import Trend

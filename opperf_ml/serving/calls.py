@@ -10,7 +10,7 @@ import numpy as np
 from opperf_ml.compiled.jit import compile_now
 from opperf_ml.compiled.pointers import C_FUNCTION, call, doubles, floats, integers, load, stack_doubles
 from opperf_ml.compiled.vectors import LANES, tree_sums
-from opperf_ml.model.calibration import HIGH_LEVEL, LOW_LEVEL
+from opperf_ml.model.intervals import HIGH_LEVEL, LOW_LEVEL
 from opperf_ml.serving import layout
 from opperf_ml.serving.engine import answer, time_at
 from opperf_ml.serving.layout import EXCHANGE_SIZE, MOST_FIELDS, MOST_INPUTS, PackedFamily, PackedLayer, PackedRegime

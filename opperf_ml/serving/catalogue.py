@@ -12,10 +12,10 @@ from opperf_ml.core.home import Home
 from opperf_ml.hardware import Hardware, find_profile, known_profiles
 from opperf_ml.hardware.profile import canonical_name
 from opperf_ml.model.bundle import Bundle
-from opperf_ml.model.calibration import MOST_GRID_VALUES, Calibration
+from opperf_ml.model.directory import Shelf
+from opperf_ml.model.intervals import MOST_GRID_VALUES, Calibration
 from opperf_ml.model.regime import Layer, RegimeModel
 from opperf_ml.model.roofline import DERIVED_FEATURES, Roofline
-from opperf_ml.model.shelf import Shelf
 from opperf_ml.ops import Family
 from opperf_ml.serving.layout import ANALYTICAL, EXTRAPOLATED, MODEL, TRANSFERRED
 from opperf_ml.serving.packing import Answerer

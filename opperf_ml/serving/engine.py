@@ -9,7 +9,7 @@ from opperf_ml.compiled.jit import jitable
 from opperf_ml.compiled.pointers import call, doubles, floats, integers, load, stack_doubles
 from opperf_ml.compiled.vectors import kernel_sum, logarithms, project
 from opperf_ml.features import WORK_FIGURES
-from opperf_ml.model.calibration import (
+from opperf_ml.model.intervals import (
     LEVELS,
     MOST_GRID_VALUES,
     NEAR,

@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import NullFormatter
 
 from opperf_ml.core.fields import Size
-from opperf_ml.evaluation import Scores
+from opperf_ml.serving.scoring import Scores
 
 _MOST_POINTS = 5000
 _MOST_SWEEPS = 4

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from opperf_ml.core.home import Home
-from opperf_ml.evaluation import Scores
+from opperf_ml.serving.scoring import Scores
 from opperf_ml.tracking import server
 
 log = logging.getLogger(__name__)

@@ -2,7 +2,7 @@ import csv
 
 import pytest
 
-from opperf_ml.formats import read_measurements
+from opperf_ml.data.formats import read_measurements
 from opperf_ml.hardware import find_profile
 
 TENSOR_TITLES = [f"{side} {what}" for side in ("Input", "Output") for what in ("Shapes", "Data Types", "Formats")]

@@ -2,7 +2,7 @@ import pandas as pd
 import pytest
 
 from opperf_ml.core.errors import DataError
-from opperf_ml.formats import read_measurements
+from opperf_ml.data.formats import read_measurements
 from opperf_ml.hardware import find_profile
 
 RUNTIME = (

@@ -1,8 +1,8 @@
 import pandas as pd
 import pytest
 
+from opperf_ml.data.store import Measurement, Store
 from opperf_ml.ops import FAMILIES
-from opperf_ml.store import Measurement, Store
 
 FIRST, SECOND = "m,n,k,latency_us\n1,2,3,5\n4,5,6,7\n", "m,n,k,latency_us\n1,2,3,9\n"
 CHIP = ("--hardware", "Ascend910B2")

@@ -3,9 +3,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from opperf_ml.core.errors import DataError
-from opperf_ml.formats import kernels, read_measurements
-from opperf_ml.formats.tally import Skipped
-from opperf_ml.formats.tensors import Call, Tensor
+from opperf_ml.data.formats import kernels, read_measurements
+from opperf_ml.data.formats.tally import Skipped
+from opperf_ml.data.formats.tensors import Call, Tensor
 from opperf_ml.hardware import find_profile
 from opperf_ml.ops import FAMILIES
 

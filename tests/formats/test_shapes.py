@@ -3,7 +3,7 @@ import pyarrow.parquet
 import pytest
 
 from opperf_ml.core.errors import DataError, OpperfError
-from opperf_ml.formats import read_shapes, write_answers
+from opperf_ml.data.formats import read_shapes, write_answers
 from opperf_ml.ops import FAMILIES
 
 GEMM = FAMILIES["gemm"]

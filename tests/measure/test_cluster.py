@@ -13,7 +13,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from opperf_ml.store import Store
+from opperf_ml.data.store import Store
 from tests.measure import two_nodes
 
 

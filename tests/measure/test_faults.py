@@ -7,9 +7,9 @@ import time
 import psutil
 import pytest
 
+from opperf_ml.data.store import Store
 from opperf_ml.measure import protocol, worker
 from opperf_ml.measure.child import diagnose
-from opperf_ml.store import Store
 from tests.measure import faulty
 
 

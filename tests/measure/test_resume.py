@@ -10,7 +10,7 @@ from collections import Counter
 
 import pytest
 
-from opperf_ml.store import Store
+from opperf_ml.data.store import Store
 from tests.measure.scripted import run_command
 
 

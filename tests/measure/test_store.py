@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from opperf_ml.core.errors import StoreError
-from opperf_ml.store import Failure, Measurement, Store
+from opperf_ml.data.store import Failure, Measurement, Store
 
 SOFTWARE = {"cann": "8.5.1"}
 ROW = Measurement(

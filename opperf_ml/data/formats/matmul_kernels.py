@@ -5,8 +5,8 @@ from itertools import product
 from typing import Any, NamedTuple
 
 from opperf_ml.core.errors import DataError
-from opperf_ml.formats.tally import Skipped
-from opperf_ml.formats.tensors import Call, Tensor
+from opperf_ml.data.formats.tally import Skipped
+from opperf_ml.data.formats.tensors import Call, Tensor
 
 _SQUARE = "where two sizes are equal a transpose cannot be seen, so the usual layout of the kernel is taken"
 _ROUNDED = "FRACTAL_NZ records sizes in whole blocks, so the padded size that the kernel computes is taken"

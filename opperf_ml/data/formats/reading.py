@@ -5,9 +5,9 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from opperf_ml.core.errors import DataError
-from opperf_ml.formats import aiconfigurator, aiconfigurator_npu, msmodeling, profiler, table
-from opperf_ml.formats.sheet import PARQUET_SUFFIXES, Sheet, open_sheet
-from opperf_ml.formats.tally import Layout, Reading, merge_repeats, tally
+from opperf_ml.data.formats import aiconfigurator, aiconfigurator_npu, msmodeling, profiler, table
+from opperf_ml.data.formats.sheet import PARQUET_SUFFIXES, Sheet, open_sheet
+from opperf_ml.data.formats.tally import Layout, Reading, merge_repeats, tally
 from opperf_ml.hardware import Hardware
 from opperf_ml.ops import get_family
 

@@ -3,12 +3,12 @@
 from operator import itemgetter
 
 from opperf_ml.core.errors import DataError
-from opperf_ml.formats import tensors
-from opperf_ml.formats.kernels import kernel_case
-from opperf_ml.formats.numerals import positive_time
-from opperf_ml.formats.sheet import Row, Sheet
-from opperf_ml.formats.tally import Case, Layout, Skipped
-from opperf_ml.formats.tensors import CallCells, clean
+from opperf_ml.data.formats import tensors
+from opperf_ml.data.formats.kernels import kernel_case
+from opperf_ml.data.formats.numerals import positive_time
+from opperf_ml.data.formats.sheet import Row, Sheet
+from opperf_ml.data.formats.tally import Case, Layout, Skipped
+from opperf_ml.data.formats.tensors import CallCells, clean
 
 METHOD = "profiler"
 _TYPE, _DURATION = ("type", "op_type"), ("duration_us", "task_duration_us")

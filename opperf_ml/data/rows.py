@@ -9,8 +9,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from opperf_ml.core.errors import DataError
+from opperf_ml.data.store import Failure, Measurement
 from opperf_ml.ops import Family
-from opperf_ml.store import Failure, Measurement
 
 log = logging.getLogger(__name__)
 

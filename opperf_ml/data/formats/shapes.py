@@ -11,10 +11,10 @@ import numpy as np
 
 from opperf_ml.core.errors import DataError, ShapeError
 from opperf_ml.core.fields import Shape
-from opperf_ml.formats.completing import Completer
-from opperf_ml.formats.sheet import Row, column_key, is_blank, open_sheet
-from opperf_ml.formats.table import MICROSECONDS, FieldCells
-from opperf_ml.formats.writing import Column, is_parquet, write_columns
+from opperf_ml.data.formats.completing import Completer
+from opperf_ml.data.formats.sheet import Row, column_key, is_blank, open_sheet
+from opperf_ml.data.formats.table import MICROSECONDS, FieldCells
+from opperf_ml.data.formats.writing import Column, is_parquet, write_columns
 from opperf_ml.hardware import Hardware
 from opperf_ml.ops import FAMILIES, Family
 

@@ -9,12 +9,12 @@ from typing import Any
 
 from opperf_ml.core.errors import DataError
 from opperf_ml.core.fields import Choice
-from opperf_ml.formats.numerals import plain_number, positive_time
-from opperf_ml.formats.sheet import Row, Sheet, column_key, is_blank
-from opperf_ml.formats.tally import Case, Layout, Skipped
-from opperf_ml.formats.writing import Column, from_text, write_columns
+from opperf_ml.data.formats.numerals import plain_number, positive_time
+from opperf_ml.data.formats.sheet import Row, Sheet, column_key, is_blank
+from opperf_ml.data.formats.tally import Case, Layout, Skipped
+from opperf_ml.data.formats.writing import Column, from_text, write_columns
+from opperf_ml.data.store import Measurement
 from opperf_ml.ops import FAMILIES, Family
-from opperf_ml.store import Measurement
 
 METHOD = "table"  # For rows that do not say how they were timed.
 MICROSECONDS = {"latency_us": 1.0, "latency_ms": 1e3, "latency_s": 1e6, "latency_ns": 1e-3}

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from opperf_ml.core.errors import DataError, UsageError
-from opperf_ml.formats.dense_grid import Columns, dense_grid
-from opperf_ml.formats.sheet import open_sheet
-from opperf_ml.formats.tally import PREDICTED
+from opperf_ml.data.formats.dense_grid import Columns, dense_grid
+from opperf_ml.data.formats.sheet import open_sheet
+from opperf_ml.data.formats.tally import PREDICTED
 
 log = logging.getLogger(__name__)
 

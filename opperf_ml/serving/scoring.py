@@ -4,11 +4,11 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from opperf_ml.data.rows import Rows
 from opperf_ml.features import describe
 from opperf_ml.hardware import Hardware
 from opperf_ml.model.bundle import Bundle
 from opperf_ml.ops import Family
-from opperf_ml.rows import Rows
 from opperf_ml.serving import calls
 from opperf_ml.serving.catalogue import answerers
 from opperf_ml.serving.served import ServedFamily

@@ -7,10 +7,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from opperf_ml.core.errors import DataError
-from opperf_ml.formats.numerals import plain_number, positive_time
-from opperf_ml.formats.sheet import Row, Sheet, column_key
-from opperf_ml.formats.tally import Case, Layout, Skipped
-from opperf_ml.formats.tensors import CallCells, clean
+from opperf_ml.data.formats.numerals import plain_number, positive_time
+from opperf_ml.data.formats.sheet import Row, Sheet, column_key
+from opperf_ml.data.formats.tally import Case, Layout, Skipped
+from opperf_ml.data.formats.tensors import CallCells, clean
 
 METHOD = "aiconfigurator-npu"
 _MOE = {

@@ -13,11 +13,11 @@ from typing import Any, NamedTuple
 from opperf_ml.core.dtypes import DTYPES
 from opperf_ml.core.errors import DataError, ShapeError
 from opperf_ml.core.fields import Shape
-from opperf_ml.formats.completing import Completer
-from opperf_ml.formats.sheet import Row, Sheet
+from opperf_ml.data.formats.completing import Completer
+from opperf_ml.data.formats.sheet import Row, Sheet
+from opperf_ml.data.store import Measurement
 from opperf_ml.hardware import Hardware
 from opperf_ml.ops import FAMILIES
-from opperf_ml.store import Measurement
 
 PREDICTED = "predicted by opperf-ml"  # Marks exported rows, in every format.
 _LISTED_ROWS = 10

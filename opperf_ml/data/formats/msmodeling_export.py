@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from opperf_ml.formats.msmodeling import COLLECTIVES, QUERY_ROPE_SLOT, SHARDED
-from opperf_ml.formats.predicted import PredictedGrid, Record, by_column, check_replaceable
-from opperf_ml.formats.tensors import Call, Tensor
-from opperf_ml.formats.writing import write_columns
+from opperf_ml.data.formats.msmodeling import COLLECTIVES, QUERY_ROPE_SLOT, SHARDED
+from opperf_ml.data.formats.predicted import PredictedGrid, Record, by_column, check_replaceable
+from opperf_ml.data.formats.tensors import Call, Tensor
+from opperf_ml.data.formats.writing import write_columns
 from opperf_ml.hardware import Hardware
 from opperf_ml.ops import deepseek
 

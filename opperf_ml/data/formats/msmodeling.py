@@ -6,12 +6,12 @@ from itertools import pairwise
 from typing import Any
 
 from opperf_ml.core.errors import DataError
-from opperf_ml.formats import tensors
-from opperf_ml.formats.kernels import kernel_case
-from opperf_ml.formats.numerals import positive_time, whole_number
-from opperf_ml.formats.sheet import Row, Sheet
-from opperf_ml.formats.tally import Case, Layout, Skipped, refusing_predictions
-from opperf_ml.formats.tensors import Call, CallCells, clean, whole_numbers
+from opperf_ml.data.formats import tensors
+from opperf_ml.data.formats.kernels import kernel_case
+from opperf_ml.data.formats.numerals import positive_time, whole_number
+from opperf_ml.data.formats.sheet import Row, Sheet
+from opperf_ml.data.formats.tally import Case, Layout, Skipped, refusing_predictions
+from opperf_ml.data.formats.tensors import Call, CallCells, clean, whole_numbers
 
 METHOD = "msmodeling"
 COLLECTIVES = {

@@ -4,8 +4,8 @@ import math
 from typing import Any
 
 from opperf_ml.core.fields import LARGEST_SIZE
-from opperf_ml.formats.tally import Skipped
-from opperf_ml.formats.tensors import Call, Tensor
+from opperf_ml.data.formats.tally import Skipped
+from opperf_ml.data.formats.tensors import Call, Tensor
 
 Converted = tuple[dict[str, Any], str]
 

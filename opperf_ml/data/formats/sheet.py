@@ -13,7 +13,7 @@ from typing import Any
 
 from opperf_ml.core import extras
 from opperf_ml.core.errors import DataError
-from opperf_ml.formats.numerals import decimal_mark
+from opperf_ml.data.formats.numerals import decimal_mark
 
 Row = Sequence[Any]
 

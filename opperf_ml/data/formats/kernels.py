@@ -4,11 +4,11 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from opperf_ml.formats import matmul_kernels as matrix
-from opperf_ml.formats import vector_kernels as vector
-from opperf_ml.formats.sheet import Row
-from opperf_ml.formats.tally import Case, Skipped
-from opperf_ml.formats.tensors import Call
+from opperf_ml.data.formats import matmul_kernels as matrix
+from opperf_ml.data.formats import vector_kernels as vector
+from opperf_ml.data.formats.sheet import Row
+from opperf_ml.data.formats.tally import Case, Skipped
+from opperf_ml.data.formats.tensors import Call
 
 Converter = Callable[[Call], tuple[dict[str, Any], str]]  # -> fields, and what was assumed
 

@@ -6,7 +6,7 @@ import numpy as np
 from scipy.interpolate import LinearNDInterpolator
 from scipy.spatial import KDTree, QhullError
 
-from opperf_ml.rows import Rows
+from opperf_ml.data.rows import Rows
 
 _MOST_AXES = 4  # Triangulation is out of reach above this.
 _MOST_TRIANGULATED = 40_000

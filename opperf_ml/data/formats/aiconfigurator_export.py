@@ -7,9 +7,9 @@ from typing import Any
 
 from opperf_ml.core import extras
 from opperf_ml.core.files import replacing
-from opperf_ml.formats.aiconfigurator import COLLECTIVES, DTYPES
-from opperf_ml.formats.predicted import PredictedGrid, Record, by_column, check_replaceable
-from opperf_ml.formats.writing import write_columns
+from opperf_ml.data.formats.aiconfigurator import COLLECTIVES, DTYPES
+from opperf_ml.data.formats.predicted import PredictedGrid, Record, by_column, check_replaceable
+from opperf_ml.data.formats.writing import write_columns
 from opperf_ml.hardware import Hardware
 
 EXPRESSIBLE = {

@@ -4,10 +4,10 @@ from collections.abc import Callable
 from typing import Any
 
 from opperf_ml.core.errors import DataError
-from opperf_ml.formats.numerals import positive_time, whole_number
-from opperf_ml.formats.sheet import Row, Sheet
-from opperf_ml.formats.table import in_microseconds
-from opperf_ml.formats.tally import Case, Layout, Skipped, refusing_predictions
+from opperf_ml.data.formats.numerals import positive_time, whole_number
+from opperf_ml.data.formats.sheet import Row, Sheet
+from opperf_ml.data.formats.table import in_microseconds
+from opperf_ml.data.formats.tally import Case, Layout, Skipped, refusing_predictions
 
 METHOD = "aiconfigurator"
 COLUMNS = {"framework", "version", "op_name", "kernel_source", "latency"}

@@ -12,7 +12,7 @@ import numpy as np
 from opperf_ml.core import extras
 from opperf_ml.core.errors import DataError
 from opperf_ml.core.files import replacing
-from opperf_ml.formats.sheet import PARQUET_SUFFIXES
+from opperf_ml.data.formats.sheet import PARQUET_SUFFIXES
 
 Column = tuple[str, Sequence[Any] | np.ndarray]
 

@@ -1,0 +1,1 @@
+"""Measurements: the store, rows as arrays, and the files that hold them."""
