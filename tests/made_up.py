@@ -4,9 +4,9 @@ import csv
 
 import numpy as np
 
-from opperf_ml import grid
 from opperf_ml.data.rows import Rows
 from opperf_ml.hardware import find_profile
+from opperf_ml.measure import grid
 from opperf_ml.ops import FAMILIES
 
 GEMM = FAMILIES["gemm"]

@@ -12,11 +12,11 @@ from opperf_ml.cli.shared import columns, report
 from opperf_ml.core.errors import DeviceError, MissingExtraError
 from opperf_ml.core.home import Home
 from opperf_ml.hardware.profile import GIB, MIB
-from opperf_ml.measure.checkup import Check, check_family
-from opperf_ml.measure.fleet import Fleet, identify, open_fleet, software_text
-from opperf_ml.measure.jobs import choose_method, shape_text
-from opperf_ml.measure.options import TIMERS
-from opperf_ml.measure.settings import Finding, findings, installed_versions
+from opperf_ml.measure.device.settings import Finding, findings, installed_versions
+from opperf_ml.measure.run.checkup import Check, check_family
+from opperf_ml.measure.run.fleet import Fleet, identify, open_fleet, software_text
+from opperf_ml.measure.run.jobs import choose_method, shape_text
+from opperf_ml.measure.run.options import TIMERS
 from opperf_ml.ops import FAMILIES
 from opperf_ml.version import __version__
 

@@ -14,8 +14,8 @@ from opperf_ml.data import formats
 from opperf_ml.data.store import Store
 from opperf_ml.hardware import profile_or_placeholder
 from opperf_ml.hardware.profile import MIB
-from opperf_ml.measure.replay import replay
-from opperf_ml.measure.session import Collected
+from opperf_ml.measure.run.replay import replay
+from opperf_ml.measure.run.session import Collected
 from opperf_ml.ops import Family, get_family
 
 log = logging.getLogger(__name__)

@@ -8,7 +8,6 @@ import logging
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
-from opperf_ml import grid
 from opperf_ml.cli.shared import positive_float, positive_int
 from opperf_ml.core import extras
 from opperf_ml.core.errors import UsageError
@@ -17,10 +16,11 @@ from opperf_ml.core.home import Home
 from opperf_ml.data.store import Store
 from opperf_ml.features import describe
 from opperf_ml.hardware.host import host_profile
-from opperf_ml.measure.fleet import device_names, identify, open_fleet
-from opperf_ml.measure.jobs import screen
-from opperf_ml.measure.options import CACHE_MODES, DEFAULT_BUDGET, DEFAULT_TIMEOUT_S, TIMERS, Options
-from opperf_ml.measure.session import Collected, Session
+from opperf_ml.measure import grid
+from opperf_ml.measure.run.fleet import device_names, identify, open_fleet
+from opperf_ml.measure.run.jobs import screen
+from opperf_ml.measure.run.options import CACHE_MODES, DEFAULT_BUDGET, DEFAULT_TIMEOUT_S, TIMERS, Options
+from opperf_ml.measure.run.session import Collected, Session
 from opperf_ml.ops import FAMILIES, Family
 from opperf_ml.sampler import STRATEGIES
 

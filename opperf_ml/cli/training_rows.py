@@ -13,7 +13,7 @@ from opperf_ml.core.home import Home
 from opperf_ml.data.rows import Rows, one_timing
 from opperf_ml.data.store import Measurement, Store
 from opperf_ml.hardware import Hardware, profile_or_placeholder
-from opperf_ml.measure.options import DEFAULT_BUDGET
+from opperf_ml.measure.run.options import DEFAULT_BUDGET
 from opperf_ml.ops import FAMILIES, Family
 
 log = logging.getLogger(__name__)

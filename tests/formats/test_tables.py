@@ -9,8 +9,8 @@ from opperf_ml.core.errors import DataError, ShapeError
 from opperf_ml.data.formats import read_measurements, write_measurements
 from opperf_ml.data.formats.completing import Completer
 from opperf_ml.data.store import Measurement
-from opperf_ml.grid import candidates
 from opperf_ml.hardware import find_profile
+from opperf_ml.measure.grid import candidates
 from opperf_ml.ops import FAMILIES
 
 CLEAN = "m,n,k,latency_us\n3,4096,64,7.5\n1000,96,80,1234.25\n"

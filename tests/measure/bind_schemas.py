@@ -12,8 +12,8 @@ from unittest import mock
 import torch
 import yaml
 
-from opperf_ml import grid
 from opperf_ml.hardware import find_profile
+from opperf_ml.measure import grid
 from opperf_ml.measure.workloads import Bench, workload_for
 from opperf_ml.measure.workloads.bench import activation_type
 from opperf_ml.ops import FAMILIES

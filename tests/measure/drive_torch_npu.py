@@ -9,7 +9,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
-from opperf_ml.measure import backends, child, profiling
+from opperf_ml.measure.device import backends, child, profiling
 from opperf_ml.measure.workloads import Bench
 from tests.measure.examples import npu_examples
 from tests.measure.meta_ops import MetaOps
@@ -66,8 +66,8 @@ def main():
 
     with ExitStack() as stack:
         mocks = without_a_device(stack, backends.import_torch_npu())
-        stack.enter_context(mock.patch("opperf_ml.measure.timers._WARM_UPS", 1))
-        stack.enter_context(mock.patch("opperf_ml.measure.timers._MOST_CALLS", 2))
+        stack.enter_context(mock.patch("opperf_ml.measure.device.timers._WARM_UPS", 1))
+        stack.enter_context(mock.patch("opperf_ml.measure.device.timers._MOST_CALLS", 2))
         report["info"] = handler({"do": "open", "device": "auto"})
         report["abilities"] = sorted(handler._backend.bench.abilities)
         report["graph"], report["eager"] = measure("graph", jobs), measure("eager", jobs[:1])

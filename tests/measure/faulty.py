@@ -11,7 +11,7 @@ from types import SimpleNamespace
 
 import torch
 
-from opperf_ml.measure import child, timers
+from opperf_ml.measure.device import child, timers
 from opperf_ml.measure.workloads import gemm
 
 ENTRY = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import main; main()"

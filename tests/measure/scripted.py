@@ -5,10 +5,10 @@ import os
 import time
 from pathlib import Path
 
-from opperf_ml.measure import protocol
+from opperf_ml.measure.device import protocol
 
 GIB = 2**30
-PACKAGE = [str(Path(protocol.__file__).parents[1])]
+PACKAGE = [str(Path(protocol.__file__).parents[2])]
 
 
 def sizes(shape):
@@ -87,8 +87,9 @@ def run_command(folder, words, file_size_limit=None):
     import sys
     from functools import partial
 
-    from opperf_ml import cli, grid
-    from opperf_ml.measure import worker
+    from opperf_ml import cli
+    from opperf_ml.measure import grid
+    from opperf_ml.measure.run import worker
 
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell ignores it for what it runs in the background.
     worker.ENTRY = Script(folder).entry

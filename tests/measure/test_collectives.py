@@ -3,9 +3,9 @@
 from types import SimpleNamespace
 
 from opperf_ml.hardware import find_profile
-from opperf_ml.measure.fleet import open_fleet
-from opperf_ml.measure.jobs import Method, screen
-from opperf_ml.measure.team import Team
+from opperf_ml.measure.run.fleet import open_fleet
+from opperf_ml.measure.run.jobs import Method, screen
+from opperf_ml.measure.run.team import Team
 from opperf_ml.ops import get_family
 from tests.measure.examples import complete
 

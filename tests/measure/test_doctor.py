@@ -3,8 +3,8 @@ import json
 import pytest
 import torch
 
-from opperf_ml.measure import worker
-from opperf_ml.measure.settings import findings
+from opperf_ml.measure.device.settings import findings
+from opperf_ml.measure.run import worker
 from opperf_ml.ops import FAMILIES
 
 HEALTHY = {"torch": "2.9.0+cpu", "torch-npu": "2.9.0", "cann": "8.5.1"}

@@ -8,8 +8,9 @@ import psutil
 import pytest
 
 from opperf_ml.data.store import Store
-from opperf_ml.measure import protocol, worker
-from opperf_ml.measure.child import diagnose
+from opperf_ml.measure.device import protocol
+from opperf_ml.measure.device.child import diagnose
+from opperf_ml.measure.run import worker
 from tests.measure import faulty
 
 
@@ -69,7 +70,7 @@ def test_a_stuck_worker_does_not_outlive_a_killed_sampler(pids, fault, timeout_s
         [
             sys.executable,
             "-c",
-            f"from opperf_ml.measure import worker; import sys; sys.path[:] = {sys.path!r};"
+            f"from opperf_ml.measure.run import worker; import sys; sys.path[:] = {sys.path!r};"
             f"worker.ENTRY = {faulty.ENTRY!r}; worker.Worker('cpu').request("
             f"{{'do': 'measure', 'jobs': [{{'op': 'gemm', 'timer': 'eager', 'shape': {shape}}}]}}, {timeout_s})",
         ]

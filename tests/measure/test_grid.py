@@ -1,8 +1,8 @@
 import pytest
 
-from opperf_ml import grid
 from opperf_ml.core.errors import ShapeError
 from opperf_ml.hardware import find_profile
+from opperf_ml.measure import grid
 from opperf_ml.ops import FAMILIES
 
 CHIP = find_profile("ascend-910b2")

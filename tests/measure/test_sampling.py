@@ -10,8 +10,8 @@ from opperf_ml.cli import sampling
 from opperf_ml.core.errors import UsageError
 from opperf_ml.core.home import Home
 from opperf_ml.data.store import Store
-from opperf_ml.measure import protocol
-from opperf_ml.measure.fleet import device_names
+from opperf_ml.measure.device import protocol
+from opperf_ml.measure.run.fleet import device_names
 from opperf_ml.ops import get_family
 from opperf_ml.sampler import Sampler
 

@@ -5,10 +5,10 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from opperf_ml.measure import repeats
-from opperf_ml.measure.backends import Backend
-from opperf_ml.measure.kernel_times import ProfileError, marked_calls, timings
-from opperf_ml.measure.timers import Timer
+from opperf_ml.measure.device import repeats
+from opperf_ml.measure.device.backends import Backend
+from opperf_ml.measure.device.kernel_times import ProfileError, marked_calls, timings
+from opperf_ml.measure.device.timers import Timer
 from opperf_ml.measure.workloads import Bench, Case
 
 MIB = 2**20

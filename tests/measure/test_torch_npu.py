@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from opperf_ml.measure import protocol
+from opperf_ml.measure.device import protocol
 from tests.measure import documented_ops
 from tests.measure.examples import npu_examples
 

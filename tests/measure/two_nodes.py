@@ -26,7 +26,7 @@ def devices_held(address):
     """What each actor is shown, when the nodes' NPUs are asked for."""
     import ray
 
-    from opperf_ml.measure.cluster import cluster_workers
+    from opperf_ml.measure.run.cluster import cluster_workers
 
     with cluster_workers(address, None) as workers:
         shown = [w._actor.__ray_call__.remote(lambda _: os.environ["ASCEND_RT_VISIBLE_DEVICES"]) for w in workers]

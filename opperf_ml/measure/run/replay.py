@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from opperf_ml.core.errors import DataError
 from opperf_ml.data.store import Measurement, Store
 from opperf_ml.hardware import Hardware
-from opperf_ml.measure.choosing import Chooser
-from opperf_ml.measure.options import DEFAULT_BUDGET, Options
+from opperf_ml.measure.run.choosing import Chooser
+from opperf_ml.measure.run.options import DEFAULT_BUDGET, Options
 from opperf_ml.ops import Family
 from opperf_ml.sampler import Sampler
 

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from opperf_ml.measure.kernel_times import ProfileError, marked_calls, timings
-from opperf_ml.measure.protocol import Message
-from opperf_ml.measure.timers import Timer
+from opperf_ml.measure.device.kernel_times import ProfileError, marked_calls, timings
+from opperf_ml.measure.device.protocol import Message
+from opperf_ml.measure.device.timers import Timer
 from opperf_ml.measure.workloads import Case
 
 _LEAST_CALLS, _MOST_CALLS, _CASE_US = 5, 30, 200_000

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 
 from opperf_ml.core.fields import Shape
-from opperf_ml.measure.protocol import Message
-from opperf_ml.measure.worker import START_LIMIT_S, Station
+from opperf_ml.measure.device.protocol import Message
+from opperf_ml.measure.run.worker import START_LIMIT_S, Station
 
 
 class Team:

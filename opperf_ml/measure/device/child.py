@@ -8,13 +8,13 @@ from functools import partial
 import torch
 
 from opperf_ml.core.errors import OpperfError
-from opperf_ml.measure import protocol
-from opperf_ml.measure.backends import open_backend
-from opperf_ml.measure.kernel_times import ProfileError
-from opperf_ml.measure.profiling import profile_jobs
-from opperf_ml.measure.protocol import Message, failure
-from opperf_ml.measure.ranks import Rank
-from opperf_ml.measure.timers import CaptureError, Timer
+from opperf_ml.measure.device import protocol
+from opperf_ml.measure.device.backends import open_backend
+from opperf_ml.measure.device.kernel_times import ProfileError
+from opperf_ml.measure.device.profiling import profile_jobs
+from opperf_ml.measure.device.protocol import Message, failure
+from opperf_ml.measure.device.ranks import Rank
+from opperf_ml.measure.device.timers import CaptureError, Timer
 from opperf_ml.measure.workloads import Bench, Case, collective, workload_for
 from opperf_ml.measure.workloads.bench import FLOATS
 

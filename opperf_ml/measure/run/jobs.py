@@ -10,9 +10,9 @@ from opperf_ml.core.errors import DeviceError, UsageError
 from opperf_ml.features import describe
 from opperf_ml.hardware import Hardware
 from opperf_ml.hardware.profile import GIB
-from opperf_ml.measure.protocol import Message
-from opperf_ml.measure.repeats import seconds_to_measure
-from opperf_ml.measure.worker import START_LIMIT_S, Station
+from opperf_ml.measure.device.protocol import Message
+from opperf_ml.measure.device.repeats import seconds_to_measure
+from opperf_ml.measure.run.worker import START_LIMIT_S, Station
 from opperf_ml.ops import Family, Shape
 
 TOO_LARGE = "the shape needs more than"

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from opperf_ml.hardware import Hardware
-from opperf_ml.measure.jobs import Job, Method
-from opperf_ml.measure.options import DEFAULT_TIMEOUT_S
-from opperf_ml.measure.worker import Station
+from opperf_ml.measure.run.jobs import Job, Method
+from opperf_ml.measure.run.options import DEFAULT_TIMEOUT_S
+from opperf_ml.measure.run.worker import Station
 from opperf_ml.ops import Family, Shape
 
 

@@ -11,11 +11,11 @@ from queue import SimpleQueue
 
 from opperf_ml.core.errors import DeviceError
 from opperf_ml.data.store import Failure, Measurement
-from opperf_ml.measure import protocol
-from opperf_ml.measure.jobs import Job, Method
-from opperf_ml.measure.ledger import Ledger
-from opperf_ml.measure.protocol import Message
-from opperf_ml.measure.worker import Station, WorkerLost
+from opperf_ml.measure.device import protocol
+from opperf_ml.measure.device.protocol import Message
+from opperf_ml.measure.run.jobs import Job, Method
+from opperf_ml.measure.run.ledger import Ledger
+from opperf_ml.measure.run.worker import Station, WorkerLost
 
 log = logging.getLogger(__name__)
 

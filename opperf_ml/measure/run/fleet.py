@@ -15,10 +15,10 @@ from opperf_ml.core.home import Home
 from opperf_ml.hardware import Hardware, find_profile, profile_or_placeholder
 from opperf_ml.hardware.host import host_profile
 from opperf_ml.hardware.profile import GIB, MIB
-from opperf_ml.measure.cluster import cluster_workers
-from opperf_ml.measure.protocol import DeviceInfo
-from opperf_ml.measure.team import Team
-from opperf_ml.measure.worker import Station, Worker, WorkerLost
+from opperf_ml.measure.device.protocol import DeviceInfo
+from opperf_ml.measure.run.cluster import cluster_workers
+from opperf_ml.measure.run.team import Team
+from opperf_ml.measure.run.worker import Station, Worker, WorkerLost
 
 log = logging.getLogger(__name__)
 

@@ -13,14 +13,14 @@ from itertools import islice
 
 from opperf_ml.data.store import Failure, Measurement, Store
 from opperf_ml.hardware import Hardware
-from opperf_ml.measure.choosing import Chooser
-from opperf_ml.measure.dispatch import Dispatcher
-from opperf_ml.measure.fleet import Fleet, software_text
-from opperf_ml.measure.jobs import Job, choose_method, screen, shape_text
-from opperf_ml.measure.ledger import Ledger
-from opperf_ml.measure.options import DEFAULT_BUDGET, OPEN_ENDED_BUDGET, Options
-from opperf_ml.measure.planning import Plan, Planner
-from opperf_ml.measure.worker import Station
+from opperf_ml.measure.run.choosing import Chooser
+from opperf_ml.measure.run.dispatch import Dispatcher
+from opperf_ml.measure.run.fleet import Fleet, software_text
+from opperf_ml.measure.run.jobs import Job, choose_method, screen, shape_text
+from opperf_ml.measure.run.ledger import Ledger
+from opperf_ml.measure.run.options import DEFAULT_BUDGET, OPEN_ENDED_BUDGET, Options
+from opperf_ml.measure.run.planning import Plan, Planner
+from opperf_ml.measure.run.worker import Station
 from opperf_ml.ops import Family, Shape
 from opperf_ml.sampler import Sampler
 

@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
-from opperf_ml.measure.backends import Backend
-from opperf_ml.measure.protocol import Message
-from opperf_ml.measure.repeats import ACCELERATOR_PACE, CPU_PACE, until_stable
+from opperf_ml.measure.device.backends import Backend
+from opperf_ml.measure.device.protocol import Message
+from opperf_ml.measure.device.repeats import ACCELERATOR_PACE, CPU_PACE, until_stable
 from opperf_ml.measure.workloads import Case
 
 _MOST_CALLS = 128  # In one graph, and so the most copies to rotate through.

@@ -14,7 +14,7 @@ import torch
 from opperf_ml.core.errors import DeviceError
 from opperf_ml.hardware.host import host_profile
 from opperf_ml.hardware.profile import GIB, MIB
-from opperf_ml.measure.protocol import DeviceInfo
+from opperf_ml.measure.device.protocol import DeviceInfo
 from opperf_ml.measure.workloads import Bench
 
 _A2_CHIPS = range(220, 226)  # As torch.npu.get_soc_version numbers them.

@@ -6,16 +6,16 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from opperf_ml import grid
 from opperf_ml.core.errors import DeviceError
 from opperf_ml.data import formats
-from opperf_ml.measure.calibration import calibrate
-from opperf_ml.measure.dispatch import Control
-from opperf_ml.measure.jobs import TOO_LARGE, Costs, Job, Method, screen
-from opperf_ml.measure.ledger import Ledger
-from opperf_ml.measure.options import DEFAULT_BUDGET, OPEN_ENDED_BUDGET, Options
-from opperf_ml.measure.team import Team
-from opperf_ml.measure.worker import Station
+from opperf_ml.measure import grid
+from opperf_ml.measure.run.dispatch import Control
+from opperf_ml.measure.run.jobs import TOO_LARGE, Costs, Job, Method, screen
+from opperf_ml.measure.run.ledger import Ledger
+from opperf_ml.measure.run.options import DEFAULT_BUDGET, OPEN_ENDED_BUDGET, Options
+from opperf_ml.measure.run.probing import calibrate
+from opperf_ml.measure.run.team import Team
+from opperf_ml.measure.run.worker import Station
 from opperf_ml.ops import Shape
 
 log = logging.getLogger(__name__)

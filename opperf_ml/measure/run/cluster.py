@@ -9,8 +9,8 @@ from typing import Any
 
 from opperf_ml.core import extras
 from opperf_ml.core.errors import DeviceError
-from opperf_ml.measure.protocol import DeviceInfo, Message
-from opperf_ml.measure.worker import START_LIMIT_S, Worker, WorkerLost
+from opperf_ml.measure.device.protocol import DeviceInfo, Message
+from opperf_ml.measure.run.worker import START_LIMIT_S, Worker, WorkerLost
 from opperf_ml.version import __version__
 
 log = logging.getLogger(__name__)

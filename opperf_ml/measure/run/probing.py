@@ -7,11 +7,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from opperf_ml.core.errors import DeviceError
-from opperf_ml.measure.dispatch import Control, probing
-from opperf_ml.measure.jobs import Costs, Job, Method, screen
-from opperf_ml.measure.ledger import Ledger
-from opperf_ml.measure.protocol import Message
-from opperf_ml.measure.worker import Station
+from opperf_ml.measure.device.protocol import Message
+from opperf_ml.measure.run.dispatch import Control, probing
+from opperf_ml.measure.run.jobs import Costs, Job, Method, screen
+from opperf_ml.measure.run.ledger import Ledger
+from opperf_ml.measure.run.worker import Station
 
 log = logging.getLogger(__name__)
 

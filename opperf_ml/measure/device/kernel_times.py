@@ -6,8 +6,8 @@ from decimal import Decimal
 from pathlib import Path
 from typing import NamedTuple
 
-from opperf_ml.measure.protocol import Message
-from opperf_ml.measure.repeats import summary
+from opperf_ml.measure.device.protocol import Message
+from opperf_ml.measure.device.repeats import summary
 
 OPENING, CLOSING = "Sinh", "Cosh"  # Kernel types that no workload launches.
 

@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from opperf_ml.core.errors import StoreError
 from opperf_ml.data.store import Failure, Measurement, Store
 from opperf_ml.hardware import Hardware
-from opperf_ml.measure.jobs import Job
-from opperf_ml.measure.protocol import Message
+from opperf_ml.measure.device.protocol import Message
+from opperf_ml.measure.run.jobs import Job
 from opperf_ml.ops import Family
 
 log = logging.getLogger(__name__)

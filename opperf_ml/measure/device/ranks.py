@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import distributed
 
-from opperf_ml.measure.backends import Backend
-from opperf_ml.measure.protocol import Message
+from opperf_ml.measure.device.backends import Backend
+from opperf_ml.measure.device.protocol import Message
 
 _LIBRARIES = {"npu": "hccl", "cuda": "nccl", "cpu": "gloo"}
 _PATIENCE = timedelta(minutes=30)  # The sampler's own limit on a request comes first.

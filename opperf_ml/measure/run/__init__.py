@@ -1,0 +1,1 @@
+"""The sampler's side of measuring: planning, dispatch and the workers."""
