@@ -91,7 +91,7 @@ def test_naming_the_chip_resumes_an_interrupted_training_only(run, home, untrack
         Measurement("gemm", s, gemm_us(s), "graph", role=role) for s, role in zip(gemm_shapes(25), roles, strict=False)
     ]
     Store(Home(home).store).add("ascend-910b3", rows)
-    monkeypatch.setattr("opperf_ml.cli.sampling.collect", no_device)
+    monkeypatch.setattr("opperf_ml.cli.measuring_options.collect", no_device)
     done = run("train", *TARGET, "--trials", 1, "--json")
     assert done.json["training_rows"] == 20
     assert ("no NPU on this host" in done.err) == measures

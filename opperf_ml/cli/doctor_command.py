@@ -7,7 +7,7 @@ import os
 import platform
 from typing import Any
 
-from opperf_ml.cli.sampling import add_device_arguments, chosen_devices
+from opperf_ml.cli.measuring_options import add_device_arguments, chosen_devices
 from opperf_ml.cli.shared import columns, report
 from opperf_ml.core.errors import DeviceError, MissingExtraError
 from opperf_ml.core.home import Home

@@ -7,10 +7,10 @@ from typing import Any
 from opperf_ml.cli.predict_command import add_shape_arguments, given_shape
 from opperf_ml.cli.shared import columns, report
 from opperf_ml.core.home import Home
-from opperf_ml.explanation import explain
 from opperf_ml.ops import get_family
 from opperf_ml.serving.catalogue import Catalogue
 from opperf_ml.serving.served import ServedFamily
+from opperf_ml.workflows.explaining import explain
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

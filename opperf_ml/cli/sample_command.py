@@ -5,7 +5,7 @@ import logging
 from pathlib import Path
 from typing import Any
 
-from opperf_ml.cli import sampling
+from opperf_ml.cli import measuring_options as sampling
 from opperf_ml.cli.shared import columns, natural_int, report
 from opperf_ml.core import extras
 from opperf_ml.core.errors import DeviceError, UsageError

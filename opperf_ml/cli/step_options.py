@@ -32,7 +32,7 @@ def step_model(args: argparse.Namespace) -> "StepModel":
 
 def export_profile_table(args: argparse.Namespace) -> None:
     from opperf_ml.data.formats.writing import write_columns
-    from opperf_ml.llm.profile_table import FILE_NAME, profile_table
+    from opperf_ml.engines.vllm_ascend import FILE_NAME, profile_table
 
     if args.json and not args.out:
         raise UsageError("--json needs --out, because the table itself would go to stdout")

@@ -6,20 +6,20 @@ import shlex
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from opperf_ml.cli import sampling
+from opperf_ml.cli import measuring_options as sampling
 from opperf_ml.cli.scoring import add_timing_arguments, scores_text
 from opperf_ml.cli.shared import natural_int, report
-from opperf_ml.cli.training_rows import Material, materials, split
 from opperf_ml.core import extras
 from opperf_ml.core.errors import DataError, UsageError
 from opperf_ml.core.home import Home
 from opperf_ml.model.bundle import Bundle
 from opperf_ml.model.directory import Shelf
 from opperf_ml.ops import FAMILIES, Family, get_family
-from opperf_ml.promotion import Promotion, promote
 from opperf_ml.serving.catalogue import Catalogue, same_kernel
 from opperf_ml.serving.scoring import regime_names
 from opperf_ml.tracking import runs
+from opperf_ml.workflows.promotion import Promotion, promote
+from opperf_ml.workflows.training_rows import Material, materials, split
 
 if TYPE_CHECKING:
     from opperf_ml.train import Training

@@ -6,7 +6,7 @@ import json
 
 import pytest
 
-from opperf_ml.cli import sampling
+from opperf_ml.cli import measuring_options as sampling
 from opperf_ml.core.errors import UsageError
 from opperf_ml.core.home import Home
 from opperf_ml.data.store import Store

@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from opperf_ml.cli import sampling
+from opperf_ml.cli import measuring_options as sampling
 from opperf_ml.cli.scoring import read_files
 from opperf_ml.core.errors import DataError, DeviceError, MissingExtraError, UsageError
 from opperf_ml.core.home import Home

@@ -1,0 +1,1 @@
+"""Whatever the command does, as Python calls."""
