@@ -13,7 +13,7 @@ from public_data import split, table
 
 from opperf_ml.core.fields import Size
 from opperf_ml.model.bundle import Bundle
-from opperf_ml.model.directory import Shelf
+from opperf_ml.model.directory import BundleDirectory
 from opperf_ml.ops import FAMILIES
 from opperf_ml.train import train
 
@@ -52,13 +52,13 @@ def card_lines(bundle: Bundle) -> list[str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("only", nargs="*", metavar="HARDWARE/OP")
-    only, shelf, lines = parser.parse_args().only, Shelf(MODELS), []
+    only, directory, lines = parser.parse_args().only, BundleDirectory(MODELS), []
     for hardware, ops in SHIPPED.items():
         for op in ops:
             if not only or f"{hardware}/{op}" in only:
-                build(hardware, op).save(shelf.path(hardware, op))
+                build(hardware, op).save(directory.path(hardware, op))
                 print(f"built {hardware}/{op}", flush=True)
-            lines += card_lines(bundle) if (bundle := shelf.load(hardware, op)) else []
+            lines += card_lines(bundle) if (bundle := directory.load(hardware, op)) else []
     card = MODELS / "README.md"
     card.write_text(
         re.sub(

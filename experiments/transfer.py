@@ -14,7 +14,7 @@ from opperf_ml.core.home import Home
 from opperf_ml.data.rows import Rows
 from opperf_ml.hardware import Hardware, profile_or_placeholder
 from opperf_ml.ops import FAMILIES
-from opperf_ml.serving.catalogue import Catalogue, answerers
+from opperf_ml.serving.catalogue import Catalogue, resolve
 from opperf_ml.serving.scoring import score
 from opperf_ml.serving.served import ServedFamily
 from opperf_ml.train import train
@@ -23,7 +23,7 @@ GEMM = FAMILIES["gemm"]
 
 
 def unmeasured(catalogue: Catalogue, hardware: Hardware, test: Rows) -> dict[str, dict[str, float]]:
-    ways = {"analytical": answerers(GEMM, hardware, None, []), "transferred": catalogue.answerers(GEMM, hardware)}
+    ways = {"analytical": resolve(GEMM, hardware, None, []), "transferred": catalogue.resolve(GEMM, hardware)}
     return {name: score(ServedFamily(GEMM, hardware, each), test, "held-out").figures() for name, each in ways.items()}
 
 

@@ -147,7 +147,7 @@ class Predictor:
 
     def _load(self, catalogue: Catalogue) -> dict[str, ServedFamily]:
         profile = self._profile
-        return {op: ServedFamily(each, profile, catalogue.answerers(each, profile)) for op, each in FAMILIES.items()}
+        return {op: ServedFamily(each, profile, catalogue.resolve(each, profile)) for op, each in FAMILIES.items()}
 
     def _family(self, op: str) -> ServedFamily:
         return self._served[get_family(op).name]

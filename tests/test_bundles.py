@@ -8,7 +8,7 @@ import pytest
 
 from opperf_ml import BundleError, Predictor
 from opperf_ml.model.bundle import Bundle
-from opperf_ml.model.directory import Shelf
+from opperf_ml.model.directory import BundleDirectory
 from opperf_ml.ops import FAMILIES
 
 FIXTURES = Path(__file__).parent / "fixtures" / "home-v1"
@@ -16,7 +16,7 @@ FIXTURES = Path(__file__).parent / "fixtures" / "home-v1"
 
 @pytest.fixture
 def saved(training, home):
-    return Shelf(home / "models").install(training.bundle)
+    return BundleDirectory(home / "models").install(training.bundle)
 
 
 def rewrite(path, change):
@@ -95,16 +95,16 @@ def test_a_failed_save_leaves_the_old_model(saved, training, monkeypatch):
 
 
 def test_installing_keeps_other_regimes_and_an_unreadable_file(saved, training, home):
-    shelf = Shelf(home / "models")
-    shelf.install(dataclasses.replace(training.bundle, regimes={"fp16": training.bundle.regimes["bf16"]}))
+    directory = BundleDirectory(home / "models")
+    directory.install(dataclasses.replace(training.bundle, regimes={"fp16": training.bundle.regimes["bf16"]}))
     assert set(Bundle.load(saved).regimes) == {"bf16", "fp16"}
     saved.write_bytes(b"from the future")
-    shelf.install(training.bundle)
-    assert shelf.path("ascend-910b3", "gemm", "unreadable").read_bytes() == b"from the future"
+    directory.install(training.bundle)
+    assert directory.path("ascend-910b3", "gemm", "unreadable").read_bytes() == b"from the future"
 
 
 def test_the_shipped_models_are_small_and_complete():
-    shelf = Shelf.shipped()
-    assert sum(path.stat().st_size for path in shelf.folder.rglob("*")) < 10**7
-    assert set(shelf.contents()["ascend-910b2"]) == {"gemm", "attention", "moe"}
-    assert set(shelf.contents()["h100-sxm"]) == set(FAMILIES) - {"grouped_gemm"}
+    directory = BundleDirectory.shipped()
+    assert sum(path.stat().st_size for path in directory.folder.rglob("*")) < 10**7
+    assert set(directory.contents()["ascend-910b2"]) == {"gemm", "attention", "moe"}
+    assert set(directory.contents()["h100-sxm"]) == set(FAMILIES) - {"grouped_gemm"}

@@ -8,7 +8,7 @@ from opperf_ml import Predictor
 from opperf_ml.core.errors import DeviceError
 from opperf_ml.core.home import Home
 from opperf_ml.data.store import Measurement, Store
-from opperf_ml.model.directory import Shelf
+from opperf_ml.model.directory import BundleDirectory
 from opperf_ml.tracking import server
 from tests.made_up import gemm_rows, gemm_shapes, gemm_us, write_table
 
@@ -32,7 +32,7 @@ def table(tmp_path):
 
 @pytest.fixture
 def installed(home, training):
-    return Shelf(home / "models").install(training.bundle)
+    return BundleDirectory(home / "models").install(training.bundle)
 
 
 def test_a_training_is_an_mlflow_run_with_trials_plots_and_the_bundle(run, table, tmp_path):

@@ -17,7 +17,7 @@ import opperf_ml
 from opperf_ml import HardwareError, Predictor, ShapeError, UnmeasuredError, UnmeasuredWarning, UsageError
 from opperf_ml.hardware import find_profile
 from opperf_ml.model.bundle import Bundle
-from opperf_ml.model.directory import Shelf
+from opperf_ml.model.directory import BundleDirectory
 
 SHAPE = (128, 4096, 7168)
 module = importlib.import_module("opperf_ml.predict")
@@ -29,7 +29,9 @@ def shipped(tmp_path_factory):
 
 
 def install(home, training, hardware):
-    Shelf(home / "models").install(Bundle(training.bundle.family, find_profile(hardware), training.bundle.regimes))
+    BundleDirectory(home / "models").install(
+        Bundle(training.bundle.family, find_profile(hardware), training.bundle.regimes)
+    )
 
 
 def python(code, **environment):

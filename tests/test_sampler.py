@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from opperf_ml.model.bundle import Bundle
-from opperf_ml.model.directory import Shelf
+from opperf_ml.model.directory import BundleDirectory
 from opperf_ml.sampler import STRATEGIES, Sampler
 from tests.made_up import CHIP, GEMM, gemm_rows, gemm_shapes, gemm_us, write_table
 
@@ -115,5 +115,5 @@ def test_sampling_and_training_are_the_same_with_no_shipped_models(run, tmp_path
         ).json
         (layer,) = Bundle.load(tmp_path / name / "models" / "ascend-910b2" / "gemm.npz").regimes["bf16"].layers
         results.append((picked.read_text(), trained["error"], layer.trees.leaves.tolist()))
-        monkeypatch.setattr(Shelf, "shipped", lambda: Shelf(tmp_path / "removed"))
+        monkeypatch.setattr(BundleDirectory, "shipped", lambda: BundleDirectory(tmp_path / "removed"))
     assert results[0] == results[1]

@@ -38,7 +38,7 @@ def run(args: argparse.Namespace) -> int:
     family, home = get_family(args.op), Home.find(args.home)
     catalogue = Catalogue(home)
     hardware = catalogue.hardware(args.hardware)
-    served = ServedFamily(family, hardware, catalogue.answerers(family, hardware))
+    served = ServedFamily(family, hardware, catalogue.resolve(family, hardware))
     found = (
         read_files(args.data, hardware, family.name)
         if args.data

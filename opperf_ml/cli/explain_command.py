@@ -21,7 +21,7 @@ def run(args: argparse.Namespace) -> None:
     family, catalogue = get_family(args.op), Catalogue(Home.find(args.home))
     hardware = catalogue.hardware(args.hardware)
     shape = family.shape(given_shape(family, args.fields), hardware)
-    found = explain(ServedFamily(family, hardware, catalogue.answerers(family, hardware)), shape)
+    found = explain(ServedFamily(family, hardware, catalogue.resolve(family, hardware)), shape)
     report(args, found, _text(found))
 
 

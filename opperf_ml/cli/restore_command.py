@@ -6,7 +6,7 @@ from opperf_ml.cli.shared import report
 from opperf_ml.core.home import Home
 from opperf_ml.hardware import find_profile
 from opperf_ml.hardware.profile import canonical_name
-from opperf_ml.model.directory import Shelf
+from opperf_ml.model.directory import BundleDirectory
 from opperf_ml.ops import get_family
 from opperf_ml.serving.catalogue import Catalogue
 
@@ -21,6 +21,6 @@ def run(args: argparse.Namespace) -> None:
     name = args.hardware or Catalogue(home).default_name()  # Not from a model, which may be the damaged one.
     profile = find_profile(name, home)
     hardware = profile.name if profile else canonical_name(name)
-    path = Shelf(home.models).restore(hardware, op)
+    path = BundleDirectory(home.models).restore(hardware, op)
     text = f"restored the previous {op} model for {hardware}; the same command undoes this"
     report(args, {"op": op, "hardware": hardware, "model": str(path)}, text)

@@ -11,7 +11,7 @@ from opperf_ml.core.home import Home
 from opperf_ml.data.rows import timing
 from opperf_ml.data.store import Store
 from opperf_ml.hardware import known_profiles
-from opperf_ml.model.directory import Shelf
+from opperf_ml.model.directory import BundleDirectory
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,7 +24,7 @@ def run(args: argparse.Namespace) -> None:
         _list_profiles(args, home)
         return
     measurements = list(_measurements(Store(home.store)))
-    models = [*_models(Shelf(home.models), "home"), *_models(Shelf.shipped(), "shipped")]
+    models = [*_models(BundleDirectory(home.models), "home"), *_models(BundleDirectory.shipped(), "shipped")]
     problems = [model.pop("problem") for model in models if "problem" in model]
     result = {"home": str(home.root), "measurements": measurements, "models": models, "problems": problems}
     parts = [f"Home: {home.root}", _table("Measurements", measurements), _table("Models", models), *problems]
@@ -40,11 +40,11 @@ def _measurements(store: Store) -> Iterator[dict[str, Any]]:
             yield {"hardware": hardware, "op": op, **tally, "timing": method}
 
 
-def _models(shelf: Shelf, place: str) -> Iterator[dict[str, Any]]:
-    for hardware, ops in shelf.contents().items():
+def _models(directory: BundleDirectory, place: str) -> Iterator[dict[str, Any]]:
+    for hardware, ops in directory.contents().items():
         for op in ops:
             try:
-                bundle = shelf.load(hardware, op)
+                bundle = directory.load(hardware, op)
             except BundleError as error:
                 yield {"hardware": hardware, "op": op, "regime": "unreadable", "place": place, "problem": str(error)}
                 continue

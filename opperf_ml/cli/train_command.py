@@ -13,7 +13,7 @@ from opperf_ml.core import extras
 from opperf_ml.core.errors import DataError, UsageError
 from opperf_ml.core.home import Home
 from opperf_ml.model.bundle import Bundle
-from opperf_ml.model.directory import Shelf
+from opperf_ml.model.directory import BundleDirectory
 from opperf_ml.ops import FAMILIES, Family, get_family
 from opperf_ml.serving.catalogue import Catalogue, same_kernel
 from opperf_ml.serving.scoring import regime_names
@@ -89,7 +89,7 @@ def _train_one(args: argparse.Namespace, home: Home, material: Material) -> tupl
             log.warning("warning: %s has no model of %s %s, so that is trained afresh", args.base, family.name, regime)
     trials = DEFAULT_TRIALS if args.trials is None else args.trials
     training = train(family, hardware, rows, holdout=holdout, base=base, seed=args.seed, trials=trials)
-    promotion = promote(training, Shelf(home.models), args.force)
+    promotion = promote(training, BundleDirectory(home.models), args.force)
     run_id = runs.record(home, f"opperf-ml {family.name}", _as_run(args, material, training, promotion))
     summary = training.scores.summary()
     result = {

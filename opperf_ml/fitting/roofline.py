@@ -24,13 +24,13 @@ def fit_roofline(
     prior: Roofline,
     *,
     starts: int = 6,
-    firmness: float = 1.0,
+    prior_strength: float = 1.0,
 ) -> Roofline:
-    """`firmness` scales the prior: above 1 for a prior that was itself fitted to measurements."""
+    """`prior_strength` scales the prior: above 1 for a prior that was itself fitted to measurements."""
     rng = np.random.default_rng(0)
     rows = rng.permutation(len(shapes))[:_MOST_ROWS]
     noise = NOISE * np.exp(shapes.features[:, [family.features.index(name) for name in family.noisy]].sum(axis=1))
-    problem = _Problem(shapes[rows], np.log(latency_us[rows]), prior, firmness, noise[rows])
+    problem = _Problem(shapes[rows], np.log(latency_us[rows]), prior, prior_strength, noise[rows])
     fits = [
         least_squares(
             problem.residuals,
@@ -48,7 +48,7 @@ def fit_roofline(
 
 class _Problem:
     def __init__(
-        self, shapes: Description, log_us: np.ndarray, prior: Roofline, firmness: float, noise: np.ndarray
+        self, shapes: Description, log_us: np.ndarray, prior: Roofline, prior_strength: float, noise: np.ndarray
     ) -> None:
         self.noise = noise
         self.shapes, self.log_us, self.gated = shapes, log_us, prior.gated
@@ -63,11 +63,11 @@ class _Problem:
             prior.steepness,
         ]
         self.centre = np.log([*np.where(expected, weights, UNEXPECTED_WEIGHT), *scalars])
-        self.stiffness = firmness / np.array([*np.where(expected, 1.0, 2.0), *_PRIOR_WIDTHS])
+        self.stiffness = prior_strength / np.array([*np.where(expected, 1.0, 2.0), *_PRIOR_WIDTHS])
         # A chip may be far from its profile, or have none: move the prior to the data's level first.
         by_size = (log_us - np.log(self.roofline(self.centre).time_us(shapes)))[np.argsort(log_us)]
         third = -(-len(by_size) // 3)
-        trust = 1.0 if firmness == 1 else third / (third + _LEVELLING_ROWS)
+        trust = 1.0 if prior_strength == 1 else third / (third + _LEVELLING_ROWS)
         self.centre[:_FLOOR] += trust * np.median(by_size[-third:])
         self.centre[_FLOOR:_POWER] += trust * np.median(by_size[:third])
 

@@ -16,8 +16,8 @@ from opperf_ml.ops import Family
 
 LEAST_CORRECTED_ROWS = 10  # Below this a regime gets a roofline only.
 _SELF_SUFFICIENT_ROWS = 150  # Below this a regime leans on the roofline of all regimes together.
-_POOLED_FIRMNESS = 2.0
-INHERITED_FIRMNESS = 4.0
+_POOLED_PRIOR_STRENGTH = 2.0
+INHERITED_PRIOR_STRENGTH = 4.0
 _INHERITED_SHARES = (1.0, 0.75, 0.5, 0.25, 0.0)
 _MOST_INHERITED_LAYERS = 2
 
@@ -56,7 +56,7 @@ def fit_smooth(
         if bases and number in bases:
             inherited, roofline = _adapt(family, bases[number], own, own_us)
         elif pooled and count < _SELF_SUFFICIENT_ROWS:
-            roofline = fit_roofline(family, own, own_us, pooled, firmness=_POOLED_FIRMNESS)
+            roofline = fit_roofline(family, own, own_us, pooled, prior_strength=_POOLED_PRIOR_STRENGTH)
         else:
             roofline = fit_roofline(family, own, own_us, Roofline.analytical(family, hardware, family.regimes[number]))
         inputs = roofline.inputs(own)
@@ -78,7 +78,9 @@ def _adapt(
     fits = []
     for share in _INHERITED_SHARES:
         target_us = latency_us / np.exp(share * correction)
-        roofline = fit_roofline(family, shapes, target_us, layers[-1].roofline, starts=1, firmness=INHERITED_FIRMNESS)
+        roofline = fit_roofline(
+            family, shapes, target_us, layers[-1].roofline, starts=1, prior_strength=INHERITED_PRIOR_STRENGTH
+        )
         fits.append((np.abs(np.log(target_us / roofline.time_us(shapes))).mean(), -share, roofline))
     _, share, roofline = min(fits, key=lambda fit: fit[:2])
     return tuple(layer.scaled(-share) for layer in layers if share), roofline

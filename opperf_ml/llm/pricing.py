@@ -44,7 +44,7 @@ class Pricing:
         hardware = deployment.hardware
         # In a real step, each layer's weights and cache come from memory, however small they are.
         self._packings = {
-            family: Packing(family, hardware, catalogue.answerers(family, hardware), cold=True)
+            family: Packing(family, hardware, catalogue.resolve(family, hardware), cold=True)
             for family in {each.family for each in self._operators}
         }
         anchors = _anchors()

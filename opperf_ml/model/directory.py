@@ -13,13 +13,13 @@ from opperf_ml.ops import FAMILIES
 
 
 @dataclass(frozen=True)
-class Shelf:
+class BundleDirectory:
     """`<hardware>/<op>.npz`, beside the model that it replaced and the last one that was kept aside."""
 
     folder: Path
 
     @classmethod
-    def shipped(cls) -> "Shelf":
+    def shipped(cls) -> "BundleDirectory":
         package = Path(__file__).parents[1]
         in_wheel = package / "shipped"
         return cls(in_wheel if in_wheel.is_dir() else package.parent / "models")

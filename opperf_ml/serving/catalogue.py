@@ -12,13 +12,13 @@ from opperf_ml.core.home import Home
 from opperf_ml.hardware import Hardware, find_profile, known_profiles
 from opperf_ml.hardware.profile import canonical_name
 from opperf_ml.model.bundle import Bundle
-from opperf_ml.model.directory import Shelf
+from opperf_ml.model.directory import BundleDirectory
 from opperf_ml.model.intervals import MOST_GRID_VALUES, Calibration
 from opperf_ml.model.regime import Layer, RegimeModel
 from opperf_ml.model.roofline import DERIVED_FEATURES, Roofline
 from opperf_ml.ops import Family
 from opperf_ml.serving.layout import ANALYTICAL, EXTRAPOLATED, MODEL, TRANSFERRED
-from opperf_ml.serving.packing import Answerer
+from opperf_ml.serving.packing import ResolvedModel
 
 DEFAULT_HARDWARE = "ascend-910b2"
 
@@ -35,8 +35,8 @@ class Catalogue:
 
     def __init__(self, home: Home) -> None:
         self.home = home
-        self._shelves = (Shelf.shipped(), Shelf(home.models))  # The later one wins.
-        self._contents = [shelf.contents() for shelf in self._shelves]
+        self._directories = (BundleDirectory.shipped(), BundleDirectory(home.models))  # The later one wins.
+        self._contents = [directory.contents() for directory in self._directories]
         self._bundles: dict[tuple[str, str], Bundle | None] = {}
 
     def hardware(self, name: str | os.PathLike[str] | None = None) -> Hardware:
@@ -55,14 +55,14 @@ class Catalogue:
     def bundle(self, hardware: str, op: str) -> Bundle | None:
         """The chip's own regimes: the home's, and the shipped ones that the home lacks."""
         if (hardware, op) not in self._bundles:
-            found = [bundle for shelf in self._shelves if (bundle := shelf.load(hardware, op))]
+            found = [bundle for directory in self._directories if (bundle := directory.load(hardware, op))]
             regimes = {name: model for bundle in found for name, model in bundle.regimes.items()}
             self._bundles[hardware, op] = dataclasses.replace(found[-1], regimes=regimes) if found else None
         return self._bundles[hardware, op]
 
-    def answerers(self, family: Family, hardware: Hardware) -> list[Answerer]:
+    def resolve(self, family: Family, hardware: Hardware) -> list[ResolvedModel]:
         own = self.bundle(hardware.name, family.name)
-        return answerers(family, hardware, own, list(self._relatives(family, hardware)))
+        return resolve(family, hardware, own, list(self._relatives(family, hardware)))
 
     def _relatives(self, family: Family, hardware: Hardware) -> Iterator[Bundle]:
         """Models of the vendor's other chips, nearest first. Another vendor's kernels say little."""
@@ -91,7 +91,7 @@ def profile_distance(one: Hardware, other: Hardware) -> float:
     return sum(abs(math.log(getattr(one, figure) / getattr(other, figure))) for figure in figures)
 
 
-def answerers(family: Family, hardware: Hardware, own: Bundle | None, relatives: list[Bundle]) -> list[Answerer]:
+def resolve(family: Family, hardware: Hardware, own: Bundle | None, relatives: list[Bundle]) -> list[ResolvedModel]:
     """For each regime the first of: the same kernel here, the same kernel on a relative, another kernel, nothing."""
     bundles = [own, *relatives] if own else relatives
     moved: dict[tuple[int, bool], tuple[Layer, ...]] = {}
@@ -100,7 +100,7 @@ def answerers(family: Family, hardware: Hardware, own: Bundle | None, relatives:
         donors = [(bundle, name) for bundle in bundles if (name := same_kernel(regime, bundle))]
         donors += [(bundle, closest_regime(family, regime, bundle)) for bundle in bundles if bundle.regimes]
         if not donors:
-            found.append(Answerer(analytical(family, hardware, regime), ANALYTICAL, origin="the profile alone"))
+            found.append(ResolvedModel(analytical(family, hardware, regime), ANALYTICAL, origin="the profile alone"))
             continue
         bundle, name = donors[0]
         model, source, extra_scale = bundle.regimes[name], MODEL, 0.0
@@ -116,7 +116,7 @@ def answerers(family: Family, hardware: Hardware, own: Bundle | None, relatives:
             model = dataclasses.replace(model, layers=layers, measured_range=_any_regime(family, model))
             if not corrected:
                 model = dataclasses.replace(model, calibration=Calibration.assumed(_inputs(family), 0.1))
-        found.append(Answerer(model, source, extra_scale, f"{bundle.hardware.name} {name}".strip()))
+        found.append(ResolvedModel(model, source, extra_scale, f"{bundle.hardware.name} {name}".strip()))
     return found
 
 

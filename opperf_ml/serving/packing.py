@@ -18,7 +18,7 @@ from opperf_ml.serving.layout import PackedFamily, PackedLayer, PackedRegime
 _ALIGNMENT_BYTES = 64
 
 
-class Answerer(NamedTuple):
+class ResolvedModel(NamedTuple):
     """The model that answers for a regime, and how far it can be trusted there."""
 
     model: RegimeModel
@@ -30,14 +30,16 @@ class Answerer(NamedTuple):
 class Packing:
     """`address` is valid for as long as this object lives."""
 
-    def __init__(self, family: Family, hardware: Hardware, answerers: Sequence[Answerer], cold: bool = False) -> None:
-        """`answerers` has one entry for each of the family's regimes."""
+    def __init__(
+        self, family: Family, hardware: Hardware, resolved: Sequence[ResolvedModel], cold: bool = False
+    ) -> None:
+        """`resolved` has one entry for each of the family's regimes."""
         self._family, self._hardware, self._cold = family, hardware, cold and family.streams_cold
         self._arrays: list[np.ndarray] = []
         self._chips: dict[Hardware, int] = {}
         self._layers: dict[int, PackedLayer] = {}
         self._settings_at = self._keep([not isinstance(each, Size) for each in family.fields])
-        regimes = [self._regime(name, each) for name, each in zip(family.regimes, answerers, strict=True)]
+        regimes = [self._regime(name, each) for name, each in zip(family.regimes, resolved, strict=True)]
         self.address = self._keep(
             PackedFamily(
                 answer_at=compiled().engine.address,
@@ -46,7 +48,7 @@ class Packing:
                 terms=len(family.weights),
                 features=len(family.features),
                 ranged_feature=family.features.index(family.ranged) if family.ranged else -1,
-                chip_at=self._chip(min(answerers, key=lambda each: each.source).model.layers[0].hardware),
+                chip_at=self._chip(min(resolved, key=lambda each: each.source).model.layers[0].hardware),
                 allowed_at=self._keep(np.transpose([each.codes for each in family.fields])),
                 regimes_at=self._keep(regimes),
             )
@@ -62,8 +64,8 @@ class Packing:
             self._chips[hardware] = self._keep(hardware.chip())
         return self._chips[hardware]
 
-    def _regime(self, name: str, answerer: Answerer) -> PackedRegime:
-        model, calibration = answerer.model, answerer.model.calibration
+    def _regime(self, name: str, resolution: ResolvedModel) -> PackedRegime:
+        model, calibration = resolution.model, resolution.model.calibration
         for layer in model.layers:
             if id(layer) not in self._layers:
                 self._layers[id(layer)] = self._layer(layer)
@@ -71,14 +73,14 @@ class Packing:
         return PackedRegime(
             layers_at=self._keep([self._layers[id(layer)] for layer in model.layers]),
             layers=len(model.layers),
-            source=answerer.source,
+            source=resolution.source,
             peak_flops_per_us=max(
                 each.ceiling_flops_per_us(dtype) for each in (self._hardware, model.layers[-1].hardware)
             ),
             range_at=self._keep(model.measured_range),
             grid_at=self._keep(model.grid),
             settings_at=self._settings_at,
-            extra_scale=answerer.extra_scale,
+            extra_scale=resolution.extra_scale,
             slopes_at=self._keep(calibration.slopes),
             level=calibration.level,
             least=calibration.least,

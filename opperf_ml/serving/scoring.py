@@ -10,7 +10,7 @@ from opperf_ml.hardware import Hardware
 from opperf_ml.model.bundle import Bundle
 from opperf_ml.ops import Family
 from opperf_ml.serving import calls
-from opperf_ml.serving.catalogue import answerers
+from opperf_ml.serving.catalogue import resolve
 from opperf_ml.serving.served import ServedFamily
 
 
@@ -56,7 +56,7 @@ def errors_pct(predicted_us: np.ndarray, measured_us: np.ndarray) -> np.ndarray:
 
 def serve_alone(bundle: Bundle) -> ServedFamily:
     """The bundle with no shipped or other model behind it."""
-    return ServedFamily(bundle.family, bundle.hardware, answerers(bundle.family, bundle.hardware, bundle, []))
+    return ServedFamily(bundle.family, bundle.hardware, resolve(bundle.family, bundle.hardware, bundle, []))
 
 
 def score(served: ServedFamily, rows: Rows, basis: str) -> Scores:

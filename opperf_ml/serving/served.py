@@ -12,16 +12,16 @@ from opperf_ml.ops import Family
 from opperf_ml.serving.calls import ESTIMATE_COLUMNS, compiled
 from opperf_ml.serving.columns import Columns
 from opperf_ml.serving.layout import MOST_FIELDS
-from opperf_ml.serving.packing import Answerer, Packing
+from opperf_ml.serving.packing import Packing, ResolvedModel
 
 WHOLE_NUMBERS: Any = frozenset((int, np.int64, np.int32, np.uint32, np.uint64))
 _MOST_REMEMBERED = 512
 
 
 class ServedFamily:
-    def __init__(self, family: Family, hardware: Hardware, answerers: Sequence[Answerer]) -> None:
-        self.family, self.hardware, self.answerers = family, hardware, answerers
-        self._packing = Packing(family, hardware, answerers)
+    def __init__(self, family: Family, hardware: Hardware, resolved: Sequence[ResolvedModel]) -> None:
+        self.family, self.hardware, self.resolved = family, hardware, resolved
+        self._packing = Packing(family, hardware, resolved)
         self.address = self._packing.address
         self._required = family.required
         self._padding = (0.0,) * (MOST_FIELDS - len(family.fields))

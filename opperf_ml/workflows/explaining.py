@@ -14,8 +14,8 @@ from opperf_ml.serving.served import ServedFamily
 
 def explain(served: ServedFamily, shape: Shape) -> dict[str, Any]:
     family, regime = served.family, served.family.regime(shape)
-    answerer = served.answerers[family.regimes.index(regime)]
-    *inherited, layer = answerer.model.layers
+    resolution = served.resolved[family.regimes.index(regime)]
+    *inherited, layer = resolution.model.layers
     codes, record = family.encode([shape]), family.as_record(shape)
     described = describe(family, layer.hardware, codes)
     roofline, inputs = layer.roofline, layer.roofline.inputs(described)
@@ -39,7 +39,7 @@ def explain(served: ServedFamily, shape: Shape) -> dict[str, Any]:
         "hardware": served.hardware.name,
         "shape": shape,
         "regime": regime,
-        "answered_by": answerer.origin,
+        "answered_by": resolution.origin,
         "flops": float(described.flops[0]),
         "bytes": float(described.bytes[0]),
         "stages": [stage._asdict() for stage in stages],

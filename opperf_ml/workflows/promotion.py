@@ -11,7 +11,7 @@ import numpy as np
 
 from opperf_ml.core.errors import BundleError
 from opperf_ml.model.bundle import Bundle
-from opperf_ml.model.directory import Shelf
+from opperf_ml.model.directory import BundleDirectory
 from opperf_ml.serving.scoring import errors_pct, score, serve_alone
 
 if TYPE_CHECKING:
@@ -29,18 +29,18 @@ class Promotion:
     worse: dict[str, dict[str, float]]  # By regime: the rows compared, and both errors.
 
 
-def promote(training: "Training", shelf: Shelf, force: bool) -> Promotion:
+def promote(training: "Training", directory: BundleDirectory, force: bool) -> Promotion:
     bundle = training.bundle
     hardware, op = bundle.hardware.name, bundle.family.name
     incumbent = None
     with suppress(BundleError):  # A damaged model has nothing to defend; installing keeps its file.
-        incumbent = shelf.load(hardware, op)
+        incumbent = directory.load(hardware, op)
     worse = _worse_regimes(training, incumbent) if incumbent and not force else {}
     installed = aside = None
     if better := {name: model for name, model in bundle.regimes.items() if name not in worse}:
-        installed = shelf.install(dataclasses.replace(bundle, regimes=better))
+        installed = directory.install(dataclasses.replace(bundle, regimes=better))
     if worse:
-        bundle.save(aside := shelf.path(hardware, op, "aside"))
+        bundle.save(aside := directory.path(hardware, op, "aside"))
     return Promotion(installed, aside, worse)
 
 

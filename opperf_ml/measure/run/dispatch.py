@@ -39,7 +39,7 @@ class Control:
 
 
 @dataclass(eq=False)
-class _Post:
+class _StationState:
     station: Station
     strikes: int = 0
     next_control: float = 0.0
@@ -48,7 +48,7 @@ class _Post:
 
 
 @dataclass
-class _Shift:
+class _RunState:
     """What the threads of one `run` share."""
 
     deadline: float
@@ -66,7 +66,7 @@ class Dispatcher:
         self, stations: Sequence[Station], ledger: Ledger, method: Method, timeout_s: float, control: Control | None
     ) -> None:
         self._seconds: list[float] = []
-        self._posts = [_Post(station) for station in stations]
+        self._states = [_StationState(station) for station in stations]
         self._ledger, self._method, self._timeout_s, self._control = ledger, method, timeout_s, control
 
     def run(
@@ -77,21 +77,21 @@ class Dispatcher:
         Jobs are drawn a little ahead, so that no device waits while the sampler thinks.
         """
         size, ahead = (SHAPES_PER_PROFILE, SHAPES_PER_PROFILE) if self._method.timer == "profiler" else (1, _AHEAD)
-        shift, out = _Shift(deadline, may_give_up), 0
-        running: dict[Future[None], _Post] = {}
-        threads = ThreadPoolExecutor(len(self._posts))
+        run, out = _RunState(deadline, may_give_up), 0
+        running: dict[Future[None], _StationState] = {}
+        threads = ThreadPoolExecutor(len(self._states))
         try:
             while True:
-                while shift.goes_on() and out < ahead * len(self._posts) and (jobs := supply(size)):
-                    shift.waiting.append(jobs)
+                while run.goes_on() and out < ahead * len(self._states) and (jobs := supply(size)):
+                    run.waiting.append(jobs)
                     out += len(jobs)
-                for post in self._posts:
-                    if shift.waiting and shift.goes_on() and post not in running.values():
-                        running[work := threads.submit(self._work, post, shift)] = post
-                        work.add_done_callback(shift.events.put)
+                for state in self._states:
+                    if run.waiting and run.goes_on() and state not in running.values():
+                        running[work := threads.submit(self._work, state, run)] = state
+                        work.add_done_callback(run.events.put)
                 if not running:
                     return
-                event = shift.events.get()
+                event = run.events.get()
                 if not isinstance(event, Future):
                     out -= 1
                     yield event
@@ -101,9 +101,9 @@ class Dispatcher:
                     del running[event]
                     event.result()
         finally:
-            shift.called_off = True
-            for post in running.values():
-                post.station.close()
+            run.called_off = True
+            for state in running.values():
+                state.station.close()
             threads.shutdown()
 
     @property
@@ -111,78 +111,78 @@ class Dispatcher:
         """Time spent measuring, over all stations, without the controls."""
         return sum(self._seconds)
 
-    def _work(self, post: _Post, shift: _Shift) -> None:
+    def _work(self, state: _StationState, run: _RunState) -> None:
         """On a thread of the station's own, until nothing is waiting."""
-        while shift.goes_on():
+        while run.goes_on():
             try:
-                jobs = shift.waiting.popleft()
+                jobs = run.waiting.popleft()
             except IndexError:
                 return
             try:
-                reply = self._measure(post, jobs)
+                reply = self._measure(state, jobs)
             except WorkerLost:
-                shift.waiting.appendleft(jobs)
+                run.waiting.appendleft(jobs)
                 raise
-            if "failure" in reply and shift.called_off:  # We ended the worker ourselves.
+            if "failure" in reply and run.called_off:  # We ended the worker ourselves.
                 return
             if "failure" in reply and len(jobs) > 1:  # Halving finds the shape that spoils a profile.
-                shift.waiting.extendleft([jobs[len(jobs) // 2 :], jobs[: len(jobs) // 2]])
+                run.waiting.extendleft([jobs[len(jobs) // 2 :], jobs[: len(jobs) // 2]])
                 continue
-            outcomes = self._record(post, jobs, reply)
+            outcomes = self._record(state, jobs, reply)
             for outcome in outcomes:
-                shift.events.put(outcome)
-            if shift.may_give_up:
-                _judge(post, outcomes)
+                run.events.put(outcome)
+            if run.may_give_up:
+                _judge(state, outcomes)
 
-    def _measure(self, post: _Post, jobs: list[Job]) -> Message:
-        if self._control and time.monotonic() >= post.next_control:
-            self._time_control(post, self._control)
+    def _measure(self, state: _StationState, jobs: list[Job]) -> Message:
+        if self._control and time.monotonic() >= state.next_control:
+            self._time_control(state, self._control)
         began, limit_s = time.monotonic(), self._method.time_limit_s(self._timeout_s, len(jobs))
-        reply = post.station.request(self._method.order(self._ledger.family.name, jobs), limit_s)
+        reply = state.station.request(self._method.order(self._ledger.family.name, jobs), limit_s)
         self._seconds.append(time.monotonic() - began)
         return reply
 
-    def _time_control(self, post: _Post, control: Control) -> None:
+    def _time_control(self, state: _StationState, control: Control) -> None:
         order = probing(self._method).order(self._ledger.family.name, [control.job])
-        reply = post.station.request(order, self._timeout_s)
-        post.next_control = time.monotonic() + CONTROL_EVERY_S
+        reply = state.station.request(order, self._timeout_s)
+        state.next_control = time.monotonic() + CONTROL_EVERY_S
         if "failure" in reply:
-            log.warning("warning: the control shape failed on %s: %s", post.station.label, reply["failure"]["reason"])
+            log.warning("warning: the control shape failed on %s: %s", state.station.label, reply["failure"]["reason"])
             return
-        post.drift = reply["timings"][0]["latency_us"] / control.latency_us
-        drifted = abs(math.log(post.drift)) > math.log1p(_DRIFT[post.station.info.kind])
-        if drifted and not post.warned:
+        state.drift = reply["timings"][0]["latency_us"] / control.latency_us
+        drifted = abs(math.log(state.drift)) > math.log1p(_DRIFT[state.station.info.kind])
+        if drifted and not state.warned:
             log.warning(
                 "warning: a control shape on %s now takes %.2f times what it first took. Either now or then, the"
-                " device was busy or ran at another clock", post.station.label, post.drift,
+                " device was busy or ran at another clock", state.station.label, state.drift,
             )  # fmt: skip
-        post.warned |= drifted
+        state.warned |= drifted
 
-    def _record(self, post: _Post, jobs: list[Job], reply: Message) -> list[Outcome]:
+    def _record(self, state: _StationState, jobs: list[Job], reply: Message) -> list[Outcome]:
         outcomes = []
         for job, result in zip(jobs, reply.get("timings", [reply]), strict=True):
-            if post.drift and "details" in result:
-                result["details"]["control_drift"] = round(post.drift, 3)
-            outcomes.append(self._ledger.record(job, result, f"{post.station.label} ({post.station.info.chip})"))
+            if state.drift and "details" in result:
+                result["details"]["control_drift"] = round(state.drift, 3)
+            outcomes.append(self._ledger.record(job, result, f"{state.station.label} ({state.station.info.chip})"))
         return outcomes
 
-    def _retire(self, post: _Post, why: str) -> None:
-        post.station.close()
-        self._posts = [other for other in self._posts if other is not post]
-        if not self._posts:
+    def _retire(self, state: _StationState, why: str) -> None:
+        state.station.close()
+        self._states = [other for other in self._states if other is not state]
+        if not self._states:
             raise DeviceError(f"stopped early: {why}. What was measured is stored; `opperf-ml doctor` may tell more")
-        log.warning("warning: going on with %d other device(s): %s", len(self._posts), why)
+        log.warning("warning: going on with %d other device(s): %s", len(self._states), why)
 
 
-def _judge(post: _Post, outcomes: list[Outcome]) -> None:
+def _judge(state: _StationState, outcomes: list[Outcome]) -> None:
     why = ""
     for outcome in outcomes:
         if isinstance(outcome, Failure):
-            post.strikes, why = post.strikes + _SEVERITY.get(outcome.kind, 1), f"{outcome.kind}: {outcome.reason}"
+            state.strikes, why = state.strikes + _SEVERITY.get(outcome.kind, 1), f"{outcome.kind}: {outcome.reason}"
         else:
-            post.strikes, why = (post.strikes + 1 if outcome.flag else 0), outcome.flag
-    if post.strikes >= _PATIENCE:
-        raise WorkerLost(f"shape after shape fails on {post.station.label}. The last: {why}")
+            state.strikes, why = (state.strikes + 1 if outcome.flag else 0), outcome.flag
+    if state.strikes >= _PATIENCE:
+        raise WorkerLost(f"shape after shape fails on {state.station.label}. The last: {why}")
 
 
 def probing(method: Method) -> Method:
