@@ -13,6 +13,7 @@ from public_data import split, table
 
 from opperf_ml.core.fields import Size
 from opperf_ml.model.bundle import Bundle
+from opperf_ml.model.bundle_file import write_bundle
 from opperf_ml.model.directory import BundleDirectory
 from opperf_ml.ops import FAMILIES
 from opperf_ml.train import train
@@ -39,7 +40,7 @@ def card_lines(bundle: Bundle) -> list[str]:
     for name, model in bundle.regimes.items():
         error = model.card["error"]
         ranges = [
-            f"{field.name} {least:,.0f}" + f" to {most:,.0f}" * bool(most > least)
+            f"{field.name} {least:,.0f}" + (f" to {most:,.0f}" if most > least else "")
             for field, least, most in zip(bundle.family.fields, *model.measured_range, strict=False)
             if isinstance(field, Size) and (field.required or most > least)
         ]
@@ -56,7 +57,7 @@ def main() -> None:
     for hardware, ops in SHIPPED.items():
         for op in ops:
             if not only or f"{hardware}/{op}" in only:
-                build(hardware, op).save(directory.path(hardware, op))
+                write_bundle(build(hardware, op), directory.path(hardware, op))
                 print(f"built {hardware}/{op}", flush=True)
             lines += card_lines(bundle) if (bundle := directory.load(hardware, op)) else []
     card = MODELS / "README.md"

@@ -24,9 +24,9 @@ import xgboost
 from peer import gemm_op, off_grid_shape, peer_engine
 
 from opperf_ml import Predictor, predict
+from opperf_ml.compiled.vectors import SPLITS
 from opperf_ml.core.home import Home
-from opperf_ml.features import describe
-from opperf_ml.model.trees import SPLITS, Trees
+from opperf_ml.model.trees import Trees
 from opperf_ml.ops import FAMILIES
 from opperf_ml.serving.catalogue import Catalogue
 
@@ -111,7 +111,7 @@ def batches(predictor: Predictor, rounds: int) -> None:
     }
     codes = np.tile(family.encode([family.shape((1, 1, 1), layer.hardware)]), (10**6, 1))
     codes[:, :3] = np.column_stack(list(shapes.values()))
-    inputs = layer.roofline.inputs(describe(family, layer.hardware, codes))
+    inputs = layer.roofline.inputs(layer.describe(family, codes))
     booster = as_booster(layer.trees, inputs.shape[1])
     np.testing.assert_allclose(booster.inplace_predict(inputs[:2000]), layer.trees.predict(inputs[:2000]), atol=1e-5)
     for threads in (1, 2):

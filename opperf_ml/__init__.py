@@ -1,11 +1,18 @@
-"""Operator latency for LLM inference. The names here, and `tiling.pp_matmul`, are the public library."""
+"""Operator latency for LLM inference.
+
+The names here, those of `workflows`, and `tiling.pp_matmul` are the public library.
+"""
 
 from opperf_ml.core.errors import (
     BundleError,
     ConfigError,
+    DataError,
+    DeviceError,
     HardwareError,
+    MissingExtraError,
     OpperfError,
     ShapeError,
+    StoreError,
     UnmeasuredError,
     UnmeasuredWarning,
     UsageError,
@@ -19,14 +26,18 @@ from opperf_ml.version import __version__
 __all__ = [
     "BundleError",
     "ConfigError",
+    "DataError",
+    "DeviceError",
     "Estimate",
     "Estimates",
     "HardwareError",
+    "MissingExtraError",
     "OpperfError",
     "Predictor",
     "ShapeError",
     "StepModel",
     "StepPart",
+    "StoreError",
     "UnmeasuredError",
     "UnmeasuredWarning",
     "UsageError",

@@ -11,8 +11,10 @@ from opperf_ml.compiled.pointers import C_FUNCTION, call, doubles, floats, load
 from opperf_ml.compiled.vectors import LANES, logarithms
 from opperf_ml.hardware.profile import Chip, Hardware
 from opperf_ml.ops import Family
+from opperf_ml.ops.family import Formulas
 
-WORK_FIGURES = 2  # A kernel writes the least FLOPs and bytes, then the work terms, then the features.
+# A kernel writes the least FLOPs and bytes, then all of its work terms, then all of its features.
+FLOPS, BYTES, WORK_FIGURES = range(3)
 
 
 @dataclass(frozen=True)
@@ -36,17 +38,31 @@ class Description:
         return Description(*(array[rows] for array in vars(self).values()))
 
 
-def describe(family: Family, hardware: Hardware, codes: np.ndarray) -> Description:
+def describe(family: Family, hardware: Hardware, codes: np.ndarray, formulas: Formulas | None = None) -> Description:
+    """The terms and features are those of `formulas`; by default, the ones that new models are fitted on."""
     codes = np.array(codes, dtype=np.float64, order="C")
-    first_feature = WORK_FIGURES + len(family.weights)
-    out = np.ones((len(codes), first_feature + len(family.features)))
+    term_places, feature_places = places(family, formulas or family.formulas)
+    out = np.ones((len(codes), description_size(family)))
     logs = np.ones((len(codes), LANES), np.float32)
     regimes = np.empty(len(codes), dtype=np.int64)
     _describe_rows()(kernel(family).address, codes, np.array(hardware.chip()), out, regimes)
-    logs[:, : len(family.features)] = out[:, first_feature:]
+    logs[:, : len(feature_places)] = out[:, feature_places]
     _log_rows()(logs)
-    features = logs[:, : len(family.features)]
-    return Description(codes, regimes, out[:, 0], out[:, 1], out[:, WORK_FIGURES:first_feature], features)
+    terms, features = out.take(term_places, axis=1), logs[:, : len(feature_places)]
+    return Description(codes, regimes, out[:, FLOPS], out[:, BYTES], terms, features)
+
+
+def description_size(family: Family) -> int:
+    return WORK_FIGURES + len(family.all_terms) + len(family.all_features)
+
+
+def places(family: Family, formulas: Formulas) -> tuple[list[int], list[int]]:
+    """Where the family's kernel writes these terms, and these features."""
+    first_feature = WORK_FIGURES + len(family.all_terms)
+    return (
+        [WORK_FIGURES + family.all_terms.index(name) for name in formulas.terms],
+        [first_feature + family.all_features.index(name) for name in formulas.features],
+    )
 
 
 @cache
@@ -65,7 +81,7 @@ def kernel(family: Family) -> Any:
         if broken_rule(shape) >= 0:
             return -1
         terms, features = describe_one(shape, load(Chip, figures, 0))
-        out[0], out[1] = work(shape)
+        out[FLOPS], out[BYTES] = work(shape)
         for index in range(len(terms)):
             out[WORK_FIGURES + index] = terms[index]
         for index in range(len(features)):

@@ -1,31 +1,37 @@
 """Model bundles to answers."""
 
+import logging
 import os
-import sys
 import threading
-import warnings
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from numbers import Real
 from typing import Any
 
 import numpy as np
 
-from opperf_ml.core.errors import UnmeasuredError, UnmeasuredWarning, UsageError
+from opperf_ml.core.errors import BundleError, UsageError
+from opperf_ml.core.files import PathOrName
 from opperf_ml.core.home import Home
+from opperf_ml.hardware import Hardware
 from opperf_ml.ops import FAMILIES, get_family
-from opperf_ml.serving import calls
+from opperf_ml.serving import calls, checks
 from opperf_ml.serving.binding import Binding
 from opperf_ml.serving.catalogue import Catalogue
-from opperf_ml.serving.layout import SOURCES, TRANSFERRED
+from opperf_ml.serving.checks import checked_quantile, notice_unmeasured
+from opperf_ml.serving.layout import SOURCES
 from opperf_ml.serving.served import ServedFamily
 
 GivenShape = Mapping[str, Any] | Sequence[Any] | str
-PathOrName = str | os.PathLike[str]
 
-_warned: set[tuple[str, str]] = set()
+log = logging.getLogger(__name__)
+
+_binding_lock = threading.RLock()
+if hasattr(os, "register_at_fork"):  # A child must inherit neither a held lock nor half-refreshed bindings.
+    os.register_at_fork(
+        before=_binding_lock.acquire, after_in_parent=_binding_lock.release, after_in_child=_binding_lock.release
+    )
 
 
 @dataclass(frozen=True)
@@ -54,15 +60,19 @@ class Predictor:
     def __init__(
         self, hardware: PathOrName | None = None, *, home: PathOrName | None = None, strict: bool = False
     ) -> None:
-        """`hardware` is a name or a profile's path. With `strict`, transferred and analytical answers raise."""
+        """`hardware` is a name or a profile's path. With `strict`, transferred and analytical answers raise.
+
+        An op whose model cannot be read is logged here, and raises `BundleError` when it is asked about.
+        """
         self._home, self._strict = Home.find(home), strict
         catalogue = Catalogue(self._home)
         self._profile = catalogue.hardware(hardware)
         self._given = hardware or self._profile.name
         self._predict_one = calls.compiled().predict_one
         self._bindings: weakref.WeakSet[Binding] = weakref.WeakSet()
-        self._binding_lock = threading.Lock()
-        self._served = self._load(catalogue)
+        self._served, self._unreadable = _load(catalogue, self._profile)
+        for error in self._unreadable.values():
+            log.warning("warning: %s", error)
 
     @property
     def hardware(self) -> str:
@@ -87,7 +97,7 @@ class Predictor:
             return time_us
         if not time_us < 0:
             served.checked_codes(shape)  # Raises, naming the field.
-        if self._strict or (served.family.name, self._profile.name) not in _warned:
+        if self._strict or (served.family.name, self._profile.name) not in checks.warned:
             self._notice(served, int(served.estimate_codes(np.array([served.codes(shape)]))[0, calls.SOURCE]))
         return -time_us
 
@@ -123,20 +133,27 @@ class Predictor:
         """A function of the required fields that are left, in their order. Binding takes up to 50 ms."""
         if quantile is not None:
             checked_quantile(quantile)
-        with self._binding_lock:
-            binding = Binding(self, self._family(op), fixed, quantile)
+        with _binding_lock:
+            binding = Binding(self._family(op), fixed, quantile, self._strict, self.predict)
             self._bindings.add(binding)
         return binding.function()
 
     def reload(self) -> None:
-        """Take up retrained models, in bound functions too. If this fails, the loaded ones stay."""
+        """Take up retrained models, in bound functions too.
+
+        An op whose model can no longer be read keeps the loaded one, and `BundleError` is raised once the rest are in.
+        """
         catalogue = Catalogue(self._home)
-        self._profile = catalogue.hardware(self._given)
-        served = self._load(catalogue)
-        with self._binding_lock:
-            self._served = served  # One assignment: a call in another thread sees the old models or the new.
+        profile = catalogue.hardware(self._given)
+        served, unreadable = _load(catalogue, profile)
+        with _binding_lock:
+            # One assignment: a call in another thread sees the old models or the new.
+            self._served = {**self._served, **served}
+            self._profile, self._unreadable = profile, unreadable
             for binding in list(self._bindings):
-                binding.tabulate(served[binding.op])
+                binding.tabulate(self._served[binding.op])
+        if stale := [error for op, error in unreadable.items() if op in self._served]:
+            raise stale[0]
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy loads the models afresh: addresses mean nothing in another process."""
@@ -145,37 +162,24 @@ class Predictor:
     def __repr__(self) -> str:
         return f"Predictor({self.hardware!r})"
 
-    def _load(self, catalogue: Catalogue) -> dict[str, ServedFamily]:
-        profile = self._profile
-        return {op: ServedFamily(each, profile, catalogue.resolve(each, profile)) for op, each in FAMILIES.items()}
-
     def _family(self, op: str) -> ServedFamily:
-        return self._served[get_family(op).name]
+        name = get_family(op).name
+        if name not in self._served:
+            raise BundleError(str(self._unreadable[name]))
+        return self._served[name]
 
     def _notice(self, served: ServedFamily, source: int) -> None:
         notice_unmeasured(served.family.name, self.hardware, source, self._strict)
 
 
-def notice_unmeasured(op: str, hardware: str, source: int, strict: bool) -> None:
-    """Warn, once for each op and chip, of an answer that no measurement on the chip stands behind."""
-    if source < TRANSFERRED or (not strict and (op, hardware) in _warned):
-        return
-    message = (
-        f"{op} on {hardware} is {SOURCES[source]}, not measured; `opperf-ml train --op {op}` on the chip fixes that"
-    )
-    if strict:
-        raise UnmeasuredError(message)
-    _warned.add((op, hardware))
-    level, frame = 1, sys._getframe()
-    while frame.f_back and frame.f_globals.get("__name__", "").startswith("opperf_ml."):
-        level, frame = level + 1, frame.f_back
-    warnings.warn(message, UnmeasuredWarning, stacklevel=level)
-
-
-def checked_quantile(quantile: Any) -> float:
-    if not ((quantile.__class__ is float or isinstance(quantile, Real)) and 0 < float(quantile) < 1):
-        raise UsageError(f"quantile is {quantile!r}; it must be above 0 and below 1, such as 0.9")
-    return float(quantile)
+def _load(catalogue: Catalogue, hardware: Hardware) -> tuple[dict[str, ServedFamily], dict[str, BundleError]]:
+    served, unreadable = {}, {}
+    for op, family in FAMILIES.items():
+        try:
+            served[op] = catalogue.serve(family, hardware)
+        except BundleError as error:
+            unreadable[op] = error
+    return served, unreadable
 
 
 def _checked_threads(threads: Any) -> int:

@@ -40,9 +40,13 @@ class Sampler:
         strategy: str = "adaptive",
         importance: Sequence[float] | None = None,
         cost_s: Sequence[float] | None = None,
+        last_resort: np.ndarray | None = None,
     ) -> None:
-        """`budget` is the expected total of shapes. `importance` and `cost_s` have one value per candidate;
-        give `cost_s` when device time, not the count of shapes, is what runs out."""
+        """`budget` is the expected total of shapes. The other lists have one value per candidate.
+
+        Give `cost_s` when device time, not the count of shapes, is what runs out. Candidates that `last_resort` marks
+        are offered only once the others are gone.
+        """
         self._family, self._hardware, self._candidates = family, hardware, candidates
         self._budget, self._seed, self._strategy = budget, seed, strategy
         self._weights = np.ones(len(candidates)) if importance is None else np.maximum(importance, 1e-9)
@@ -50,7 +54,10 @@ class Sampler:
         self._places = {family.key(shape): place for place, shape in enumerate(candidates)}
         self._open = np.zeros(len(candidates), bool)
         self._open[list(self._places.values())] = True
-        self._order = np.argsort(np.random.default_rng(seed).exponential(size=len(candidates)) / self._weights)
+        self._held_back = self._open & (False if last_resort is None else last_resort)
+        self._open &= ~self._held_back
+        draws = np.random.default_rng(seed).exponential(size=len(candidates)) / self._weights
+        self._order = np.lexsort((draws, self._held_back))
         self._pending: dict[tuple[object, ...], Shape] = {}
         self._measured: list[Shape] = []
         self._latency_us: list[float] = []
@@ -59,6 +66,8 @@ class Sampler:
 
     def ask(self, most: int) -> list[Shape]:
         """Up to `most` shapes. It may give fewer, to hear their results first; none means no candidate is left."""
+        if not self._open.any():
+            self._open, self._held_back = self._held_back, self._open
         if most <= 0 or not self._open.any():
             return []
         if self._strategy == "random" or self._open.sum() <= most:
@@ -78,7 +87,7 @@ class Sampler:
         key = self._family.key(shape)
         self._pending.pop(key, None)
         if key in self._places:
-            self._open[self._places[key]] = False
+            self._open[self._places[key]] = self._held_back[self._places[key]] = False
         if latency_us is not None:
             self._measured.append(shape)
             self._latency_us.append(latency_us)
@@ -135,7 +144,7 @@ class Sampler:
         """A random part of the candidates, which bounds the cost of choosing. It grows when it runs low."""
         size = len(self._described[0]) if self._described else 0
         if not size or (size < len(self._order) and self._open[self._order[:size]].sum() < size / 2):
-            size = max(2 * size, _LEAST_POOL, 4 * int((~self._open).sum()))
+            size = max(2 * size, _LEAST_POOL, 4 * int((~self._open & ~self._held_back).sum()))
             self._described = self._order[:size], self._describe([self._candidates[at] for at in self._order[:size]])
         assert self._described
         return self._described

@@ -31,6 +31,11 @@ def home(tmp_path, monkeypatch):
     return tmp_path / "home"
 
 
+@pytest.fixture
+def untracked(monkeypatch):
+    monkeypatch.setattr("opperf_ml.tracking.runs.record", lambda *_: None)
+
+
 class Outcome:
     def __init__(self, status, out, err):
         self.status, self.out, self.err = status, out, err

@@ -5,20 +5,13 @@ import sys
 import pytest
 
 from opperf_ml import Predictor
-from opperf_ml.core.errors import DeviceError
 from opperf_ml.core.home import Home
-from opperf_ml.data.store import Measurement, Store
 from opperf_ml.model.directory import BundleDirectory
 from opperf_ml.tracking import server
-from tests.made_up import gemm_rows, gemm_shapes, gemm_us, write_table
+from tests.made_up import gemm_rows, write_table
 
 TARGET = ("--op", "gemm", "--hardware", "ascend-910b3")
 SHAPE = (128, 4096, 7168)
-
-
-@pytest.fixture
-def untracked(monkeypatch):
-    monkeypatch.setattr("opperf_ml.tracking.runs.record", lambda *_: None)
 
 
 @pytest.fixture
@@ -79,22 +72,6 @@ def test_training_measures_the_cpu_and_its_suggestions_work(run, untracked):
     stored = run("status", "--json").json["measurements"][0]
     assert stored["train"] == 20
     assert run("evaluate", "--op", "gemm", "--hardware", "cpu", "--json").json["error"]["rows"] == stored["holdout"] > 0
-
-
-@pytest.mark.parametrize(("held_out", "measures"), [(0, False), (5, True)])
-def test_naming_the_chip_resumes_an_interrupted_training_only(run, home, untracked, monkeypatch, held_out, measures):
-    def no_device(*_, **__):
-        raise DeviceError("no NPU on this host")
-
-    roles = ["train"] * 20 + ["holdout"] * held_out
-    rows = [
-        Measurement("gemm", s, gemm_us(s), "graph", role=role) for s, role in zip(gemm_shapes(25), roles, strict=False)
-    ]
-    Store(Home(home).store).add("ascend-910b3", rows)
-    monkeypatch.setattr("opperf_ml.cli.measuring_options.collect", no_device)
-    done = run("train", *TARGET, "--trials", 1, "--json")
-    assert done.json["training_rows"] == 20
-    assert ("no NPU on this host" in done.err) == measures
 
 
 def test_training_from_the_store_ignores_row_order(run, table, untracked, tmp_path):

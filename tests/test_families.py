@@ -94,11 +94,13 @@ def test_compiled_features_are_the_plain_python_ones(op, data):
     chip, _, shape = data.draw(cases(op))
     family, profile = FAMILIES[op], find_profile(chip)
     terms, features = family.describe(family.as_record(shape), profile.chip())
-    described = describe(family, profile, family.encode([shape]))
-    assert terms._fields == tuple(family.weights)
+    described = describe(family, profile, family.encode([shape]), family.formulas._replace(terms=family.all_terms))
+    assert (terms._fields, features._fields) == (family.all_terms, family.all_features)
     assert min(terms) >= 0
     assert described.terms[0].tolist() == pytest.approx(list(terms), rel=1e-9)
-    assert described.features[0].tolist() == pytest.approx(np.log(features).tolist(), abs=1e-5)
+    assert described.features[0].tolist() == pytest.approx(
+        [math.log(getattr(features, name)) for name in family.features], abs=1e-5
+    )
     assert family.regimes[described.regimes[0]] == family.regime(shape)
 
 
@@ -106,8 +108,9 @@ def test_compiled_features_are_the_plain_python_ones(op, data):
 def test_the_family_fits_the_engines_scratch_space(op):
     family = FAMILIES[op]
     assert family.record._fields == family.names
-    assert len(family.fields) <= layout.MOST_FIELDS
-    assert len(family.weights) < layout.MOST_TERMS
+    assert family.weights.keys() <= set(family.all_terms) and set(family.retired_features) <= set(family.all_features)
+    assert all(each.default is not None for each in family.fields if each.added)
+    assert [each.added for each in family.fields] == sorted(each.added for each in family.fields)
     assert len(family.features) + len(DERIVED_FEATURES) <= layout.MOST_INPUTS == vectors.LANES
 
 

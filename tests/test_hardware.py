@@ -36,6 +36,10 @@ def test_ascend_peaks_follow_the_cube_formula():
         assert chip.fp16_tflops == pytest.approx(chip.cores * chip.clock_mhz * 8192e-6, abs=0.06)
 
 
+def test_every_built_in_profile_is_plausible():
+    assert [each.implausibility() for each in known_profiles().values() if each.implausibility()] == []
+
+
 def test_a_name_without_a_profile_gets_a_notice_and_no_peak(caplog):
     placeholder = profile_or_placeholder("A100-PCIe")
     assert (placeholder.name, placeholder.peak_flops_per_us("bf16")) == ("a100-pcie", None)
@@ -68,6 +72,22 @@ def test_a_users_profile_by_path_and_from_the_home(home):
     [
         ('{"coers": 4}', "did you mean 'cores'"),
         ('{"cores": -1}', "cores is -1"),
+        ('{"compute_efficiency": 70}', "a share of the peak"),
+        ('{"memory_efficiency": 1.01}', "a share of the peak"),
+        ('{"bandwidth_tb_s": 1600}', "in TB/s"),
+        ('{"clock_mhz": 1.8}', "in MHz"),
+        ('{"l2_mib": 196608}', "in MiB"),
+        ('{"memory_gib": 65536}', "in GiB"),
+        ('{"l1_kib": 524288}', "in KiB"),
+        ('{"fp16_tflops": 353900}', "fp16_tflops is 353900"),
+        ('{"link_gb_s": 196000}', "in GB/s"),
+        ('{"launch_us": 0.005}', "in us"),
+        ('{"cores": 1.5}', "whole number"),
+        ('{"node_devices": 8.5}', "whole number"),
+        ('{"cores": true}', "cores is True"),
+        ('{"cores": 1' + "0" * 400 + "}", "cores is 1000"),
+        pytest.param("[" * 100_000, "cannot read", id="nested"),
+        pytest.param('{"cores": ' + "[" * 500 + "]" * 500 + "}", "cores is", id="nested figure"),
         ("[]", "one JSON object"),
         ("{", "cannot read"),
     ],

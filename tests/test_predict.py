@@ -1,4 +1,3 @@
-import importlib
 import math
 import multiprocessing
 import os
@@ -6,6 +5,7 @@ import pickle
 import subprocess
 import sys
 import threading
+import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
@@ -18,9 +18,9 @@ from opperf_ml import HardwareError, Predictor, ShapeError, UnmeasuredError, Unm
 from opperf_ml.hardware import find_profile
 from opperf_ml.model.bundle import Bundle
 from opperf_ml.model.directory import BundleDirectory
+from opperf_ml.serving.binding import Binding
 
 SHAPE = (128, 4096, 7168)
-module = importlib.import_module("opperf_ml.predict")
 
 
 @pytest.fixture(scope="module")
@@ -114,6 +114,27 @@ def test_a_dataframe_with_blanks_and_other_columns(shipped):
     assert shipped.predict_many("gemm", frame[:0]).shape == (0,)
 
 
+@pytest.mark.parametrize("titles", [("M", "Dtype", "trans_b"), (" m ", "DTYPE", "Trans B"), ("m", "d_type", "transB")])
+def test_a_dataframes_titles_are_matched_as_a_files_are(shipped, titles):
+    frame = pd.DataFrame([[9, "w8a8", True, 512, 512]], columns=[*titles, "n", "k"])
+    shape = {"m": 9, "n": 512, "k": 512, "dtype": "w8a8", "trans_b": True}
+    assert shipped.predict_many("gemm", frame)[0] == shipped.predict("gemm", shape)
+    with pytest.raises(ShapeError, match="several columns named k"):
+        shipped.predict_many("gemm", frame.assign(K=1))
+
+
+@pytest.mark.parametrize("backend", ["numpy_nullable", "pyarrow"])
+def test_pandas_na_is_a_blank_in_every_kind_of_column(shipped, backend):
+    given = {"dtype": "w8a8", "batch": 4, "bias": True}
+    sizes = {"m": 9, "n": 512, "k": 512}
+    frame = pd.DataFrame([sizes | given, sizes]).convert_dtypes(dtype_backend=backend)
+    expected = [shipped.predict("gemm", sizes | given), shipped.predict("gemm", sizes)]
+    assert shipped.predict_many("gemm", frame).tolist() == expected
+    assert shipped.predict("gemm", sizes | dict.fromkeys(given, pd.NA)) == expected[1]
+    with pytest.raises(ShapeError, match="m is"):
+        shipped.predict("gemm", sizes | {"m": pd.NA})
+
+
 def test_batches_name_the_bad_row_and_refuse_ragged_columns(shipped):
     sizes = np.ones(20_000, int)
     sizes[17_000] = 0
@@ -149,7 +170,7 @@ def test_intervals_widen_with_distance_from_the_data(shipped):
 
 
 def test_unmeasured_answers_warn_once_or_raise(monkeypatch):
-    monkeypatch.setattr(module, "_warned", set())
+    monkeypatch.setattr("opperf_ml.serving.checks.warned", set())
     lenient, strict = Predictor("ascend-910b4"), Predictor("ascend-910b4", strict=True)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
@@ -227,6 +248,31 @@ def test_after_fork_and_after_pickling(shipped):
     assert answer.value == pickle.loads(pickle.dumps(shipped)).predict("gemm", SHAPE) == shipped.predict("gemm", SHAPE)
 
 
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+@pytest.mark.parametrize("busy_with", ["reload", "bind"])
+def test_a_child_forked_while_bindings_change_can_bind(monkeypatch, busy_with):
+    predictor, inside, tabulate = Predictor("ascend-910b2"), threading.Event(), Binding.tabulate
+    bound = predictor.bind("gemm", n=4096, k=7168)
+
+    def slowly(self, served):
+        inside.set()
+        time.sleep(0.3)
+        tabulate(self, served)
+
+    def in_child():
+        predictor.reload()
+        sys.exit(predictor.bind("gemm", n=4096, k=7168)(128) != bound(128))
+
+    monkeypatch.setattr(Binding, "tabulate", slowly)
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(predictor.reload if busy_with == "reload" else lambda: predictor.bind("gemm", n=1, k=1))
+        inside.wait()
+        child = multiprocessing.get_context("fork").Process(target=in_child, daemon=True)
+        child.start()
+    child.join(60)
+    assert child.exitcode == 0
+
+
 def test_prediction_is_a_quiet_guest():
     code = """
 import sys, threading, warnings
@@ -239,7 +285,7 @@ p = Predictor()
 with event.install_recorder("numba:compile") as compiles:
     p.predict("gemm", (1, 2, 3), quantile=0.9), p.estimate("mla", "deepseek-mtp"), p.bind("gemm", n=2, k=3)(1)
     p.predict_many("collective", {"kind": "all_reduce", "bytes": [1, 2], "ranks": 2})
-heavy = {"pandas", "sklearn", "xgboost", "mlflow", "torch", "optuna", "ray"} & set(sys.modules)
+heavy = {"pandas", "sklearn", "xgboost", "mlflow", "torch", "optuna", "ray", "filelock"} & set(sys.modules)
 print(len(compiles.buffer), threading.active_count(), heavy)
 """
     assert python(code) == "0 1 set()"

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from opperf_ml.model.bundle import Bundle
+from opperf_ml.model.bundle_file import read_bundle
 from opperf_ml.model.directory import BundleDirectory
 from opperf_ml.sampler import STRATEGIES, Sampler
 from tests.made_up import CHIP, GEMM, gemm_rows, gemm_shapes, gemm_us, write_table
@@ -42,6 +42,14 @@ def test_resuming_offers_nothing_twice(strategy):
 def test_failures_and_a_short_list_end_cleanly(strategy):
     assert len(spend(45, lambda shape: None, strategy=strategy)[0]) == 45
     assert len(spend(50, shapes=SHAPES[:12], strategy=strategy)[0]) == 12
+
+
+@every_strategy
+@pytest.mark.parametrize("others", [100, 20, 0])
+def test_last_resorts_are_offered_only_once_the_others_are_gone(strategy, others):
+    chosen = keys(spend(50, strategy=strategy, last_resort=np.arange(len(SHAPES)) >= others)[0])
+    assert len(set(chosen)) == 50
+    assert set(chosen[:others]) <= set(keys(SHAPES[:others]))
 
 
 def test_the_edges_of_the_range_are_measured():
@@ -113,7 +121,7 @@ def test_sampling_and_training_are_the_same_with_no_shipped_models(run, tmp_path
             tmp_path / name,
             "--json",
         ).json
-        (layer,) = Bundle.load(tmp_path / name / "models" / "ascend-910b2" / "gemm.npz").regimes["bf16"].layers
+        (layer,) = read_bundle(tmp_path / name / "models" / "ascend-910b2" / "gemm.npz").regimes["bf16"].layers
         results.append((picked.read_text(), trained["error"], layer.trees.leaves.tolist()))
         monkeypatch.setattr(BundleDirectory, "shipped", lambda: BundleDirectory(tmp_path / "removed"))
     assert results[0] == results[1]

@@ -3,14 +3,14 @@ import dataclasses
 
 import pytest
 
-from opperf_ml import OpperfError, ShapeError
+from opperf_ml import ShapeError
 from opperf_ml.features import describe
 from opperf_ml.hardware import find_profile
 from opperf_ml.ops import FAMILIES
 from opperf_ml.tiling import pp_matmul
 from opperf_ml.tiling.attention import divide_attention, visible_pairs
 from opperf_ml.tiling.cann import cann_buffering, cann_plan, converted_bytes
-from opperf_ml.tiling.gpu import enumerate_tiles, gpu_plan
+from opperf_ml.tiling.gpu import gpu_plan
 from opperf_ml.tiling.plan import Product
 
 B2 = find_profile("ascend-910b2")
@@ -89,19 +89,6 @@ def test_the_alignment_cliff(k, converted):
 
 def test_an_nz_weight_needs_no_conversion():
     assert converted_bytes(product(64, 512, 4100, nz=True)) == 64 * 4100 * 2
-
-
-@pytest.mark.parametrize(("element_bytes", "whole", "half"), [(4, 738, 170), (2, 3123, 738), (1, 12890, 3123)])
-def test_tile_enumeration_matches_origami(element_bytes, whole, half):
-    tiles = enumerate_tiles((16, 16, 32), element_bytes, 65536)
-    assert (len(tiles), len(enumerate_tiles((16, 16, 32), element_bytes, 65536, 0.5))) == (whole, half)
-    assert tiles == sorted(tiles, key=lambda tile: (tile.k, tile.m, tile.n))
-
-
-def test_tile_enumeration_edges():
-    assert enumerate_tiles((16, 16, 32), 2, 1024) == []
-    with pytest.raises(OpperfError):
-        enumerate_tiles((16, 0, 32), 2, 1024)
 
 
 def test_gpu_tiles_fit_the_lds_and_grow_with_the_problem():

@@ -10,9 +10,10 @@ from opperf_ml.fitting import trees
 from opperf_ml.fitting.folds import CrossValidation
 from opperf_ml.fitting.intervals import RegimeErrors, calibrate
 from opperf_ml.fitting.roofline import _Problem
-from opperf_ml.fitting.trend import _Evidence
+from opperf_ml.fitting.trend import _Evidence, invert
 from opperf_ml.fitting.tuning import DEFAULTS
 from opperf_ml.hardware import find_profile, profile_or_placeholder
+from opperf_ml.model.intervals import NEAR
 from opperf_ml.model.regime import Layer
 from opperf_ml.model.roofline import Roofline
 from opperf_ml.model.trend import Trend
@@ -51,7 +52,9 @@ def test_the_compiled_trees_agree_with_xgboost(training):
     booster = trees.boost(
         roofline.inputs(shapes), np.log(training.rows.latency_us / roofline.time_us(shapes)), trees.DEFAULTS, 0
     )
-    only_trees = dataclasses.replace(model, layers=(Layer(CHIP, roofline, trees=trees.flatten(booster)),))
+    only_trees = dataclasses.replace(
+        model, layers=(Layer(CHIP, GEMM.formulas, roofline, trees=trees.flatten(booster)),)
+    )
     bundle = dataclasses.replace(training.bundle, regimes={"bf16": only_trees})
     shapes = describe(GEMM, CHIP, asked)
     theirs = booster.inplace_predict(roofline.inputs(shapes))
@@ -123,7 +126,7 @@ def test_adapting_a_model_beats_starting_afresh(training):
     chip = find_profile("ascend-910-9372")
     alone, adapted = (train(GEMM, chip, few, holdout=held, base=base, trials=1) for base in (None, training.bundle))
     assert adapted.scores.figures()["mape_pct"] < 0.7 * alone.scores.figures()["mape_pct"]
-    np.testing.assert_allclose(batched_us(adapted.bundle, held.codes), adapted.scores.predicted_us)
+    np.testing.assert_allclose(batched_us(adapted.bundle, adapted.scores.rows.codes), adapted.scores.predicted_us)
 
 
 def test_too_few_rows():
@@ -136,10 +139,21 @@ def test_intervals_are_wider_where_the_data_is_noisy_and_cover_fresh_errors():
     inputs = rng.uniform(-1, 1, (4000, 3))
     errors = rng.normal(0, 0.03 * np.exp(inputs[:, 0]))
     calibration, _ = calibrate({0: RegimeErrors(inputs[:600], Trend.none(), np.arange(600) % 5, errors[:600])})[0]
-    scores = errors[600:] / calibration.scale(inputs[600:], np.zeros(3400))
+    by_shape = np.clip(calibration.level + inputs[600:] @ calibration.slopes, calibration.least, calibration.most)
+    scores = errors[600:] / (np.exp(by_shape) * NEAR**calibration.thinness)
     inside = (calibration.quantiles[10] <= scores) & (scores <= calibration.quantiles[190])
     for half in (inputs[600:, 0] < 0, inputs[600:, 0] > 0):
         assert 0.85 < inside[half].mean() < 0.95
+
+
+def test_a_covariance_that_lapack_cannot_factor_is_repaired_or_refused():
+    singular = np.ones((4, 4))
+    inverse, half_log_determinant = invert(singular)
+    assert np.isfinite(half_log_determinant) and np.linalg.eigvalsh(inverse).min() > 0
+    np.testing.assert_allclose(singular @ inverse @ singular, singular, rtol=1e-2)
+    for hopeless in (np.array([[1.0, 2.0], [2.0, 1.0]]), np.array([[1.0, np.nan], [np.nan, 1.0]])):
+        with pytest.raises(DataError, match="not positive definite"):
+            invert(hopeless)
 
 
 def test_the_hand_written_gradients():

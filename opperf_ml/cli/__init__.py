@@ -1,7 +1,11 @@
-"""The `opperf-ml` command. Each subcommand is a module with `add_arguments(parser)` and `run(args)`."""
+"""The `opperf-ml` command. Each subcommand is a module with `add_arguments(parser)` and `run(args)`.
+
+This package parses and prints. The work is in `opperf_ml.workflows`.
+"""
 
 import argparse
 import importlib
+import io
 import logging
 import os
 import sys
@@ -9,6 +13,7 @@ import warnings
 from collections.abc import Sequence
 from typing import NoReturn
 
+from opperf_ml.cli.flags import with_flags
 from opperf_ml.core.errors import OpperfError, UsageError
 from opperf_ml.version import __version__
 
@@ -33,10 +38,18 @@ class _Parser(argparse.ArgumentParser):
         raise UsageError(f"{message} (see {self.prog} --help)")
 
 
+class _FlagFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return with_flags(super().format(record))
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     log = logging.getLogger("opperf_ml")
     handler = logging.StreamHandler()
+    handler.setFormatter(_FlagFormatter())
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A user's text may not fit the terminal's encoding.
     log.addHandler(handler)
     log.setLevel(logging.INFO)
     try:
@@ -48,7 +61,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Or the flush at exit complains again.
         return 141
     except (OpperfError, OSError) as error:
-        print(f"opperf-ml: {' '.join(str(error).splitlines())}", file=sys.stderr)
+        print(f"opperf-ml: {' '.join(with_flags(str(error)).splitlines())}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         print(

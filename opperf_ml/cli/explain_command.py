@@ -6,11 +6,7 @@ from typing import Any
 
 from opperf_ml.cli.predict_command import add_shape_arguments, given_shape
 from opperf_ml.cli.shared import columns, report
-from opperf_ml.core.home import Home
-from opperf_ml.ops import get_family
-from opperf_ml.serving.catalogue import Catalogue
-from opperf_ml.serving.served import ServedFamily
-from opperf_ml.workflows.explaining import explain
+from opperf_ml.workflows import explain
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,10 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    family, catalogue = get_family(args.op), Catalogue(Home.find(args.home))
-    hardware = catalogue.hardware(args.hardware)
-    shape = family.shape(given_shape(family, args.fields), hardware)
-    found = explain(ServedFamily(family, hardware, catalogue.resolve(family, hardware)), shape)
+    found = explain(args.op, given_shape(args), hardware=args.hardware, home=args.home)
     report(args, found, _text(found))
 
 
@@ -39,8 +32,18 @@ def _text(found: dict[str, Any]) -> str:
     parts.append(_listing("Features", found["features"]))
     terms = [[name, *(f"{us:,.2f}" for us in each.values())] for name, each in found["terms"].items()]
     terms += [["launch", "", "", f"{found['launch_us']:,.2f}"], ["host", "", f"{found['host_floor_us']:,.2f}", ""]]
-    marked = [[*row, "<- limits" * (row[0] == found["limited_by"])] for row in terms]
-    parts.append(columns([["Work term (us)", "at peak", "overlapped", "serial", ""], *marked]))
+    marked = [
+        [
+            f"{name}*" if name in found["empirical_terms"] else name,
+            *times,
+            "<- limits" if name == found["limited_by"] else "",
+        ]
+        for name, *times in terms
+    ]
+    note = (
+        "\n* empirical: found by fitting, and not a documented fact of the hardware" if found["empirical_terms"] else ""
+    )
+    parts.append(columns([["Work term (us)", "at peak", "overlapped", "serial", ""], *marked]) + note)
     interval = f"90% interval {found['low_us']:,.2f} to {found['high_us']:,.2f}, {found['source']}"
     steps = [["roofline", f"{found['roofline_us']:,.2f} us"]]
     steps += [[name, f"{change:+.1f}%"] for name, change in found["corrections_pct"].items()]

@@ -1,29 +1,20 @@
 """`opperf-ml export`: write the stored measurements, or predicted tables for other tools."""
 
 import argparse
-import os
 from collections import Counter
-from pathlib import Path
 
-from opperf_ml.cli.shared import columns, report
-from opperf_ml.cli.step_options import add_step_arguments, export_profile_table
-from opperf_ml.core.errors import DataError, UsageError
-from opperf_ml.core.fields import DTYPE
-from opperf_ml.core.home import Home
-from opperf_ml.data.formats import aiconfigurator_export, merge_repeats, msmodeling_export, write_measurements
-from opperf_ml.data.formats.predicted import predict_grids
-from opperf_ml.data.store import Store
-from opperf_ml.hardware import find_profile
-from opperf_ml.hardware.profile import canonical_name
-from opperf_ml.ops import get_family
-
-_DATABASES = {"msmodeling": msmodeling_export, "aiconfigurator": aiconfigurator_export}
+from opperf_ml.cli.shared import columns, keywords, report, table_out
+from opperf_ml.cli.step_options import add_step_arguments
+from opperf_ml.core.errors import UsageError
+from opperf_ml.engines.vllm_ascend import FILE_NAME
+from opperf_ml.workflows import export
+from opperf_ml.workflows.exporting import DATABASES, FORMATS, ExportedDatabase, ExportedRows, ExportedSteps
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--format",
-        choices=("table", *_DATABASES, "vllm-ascend"),
+        choices=FORMATS,
         type=str.lower,
         default="table",
         help="table (the default) holds the stored measurements; the others hold predictions",
@@ -38,71 +29,30 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    if args.format == "vllm-ascend":
-        if args.op:
-            raise UsageError("--format vllm-ascend holds whole steps, so it takes --model and no --op")
-        export_profile_table(args)
+    if args.format in DATABASES:
+        done = export(**keywords(args))
+        report(args, done, _database_text(done, DATABASES[args.format].NEXT_STEP.format(folder=args.out)))
         return
-    if args.model or args.correction or args.quantile or args.tp != 1 or args.ep != 1:
-        raise UsageError("--model, --tp, --ep, --quantile and --correction go with --format vllm-ascend")
-    op = args.op and get_family(args.op).name
-    dtype = args.dtype and DTYPE.decode(DTYPE.encode(args.dtype))
-    (_export_table if args.format == "table" else _export_database)(args, Home.find(args.home), op, dtype)
-
-
-def _export_table(args: argparse.Namespace, home: Home, op: str | None, dtype: str | None) -> None:
     if args.json and not args.out:
         raise UsageError("--json needs --out, because the table itself would go to stdout")
-    if args.out and Path(args.out).resolve() == home.store.resolve():
-        raise UsageError(f"{args.out} is the measurement store itself; name another file")
-    store = Store(home.store)
-    hardware, op = _stored_choice(store, home, args.hardware or os.environ.get("OPPERF_ML_HARDWARE"), op)
-    stored = [row for row in store.measurements(hardware, op) if dtype in (None, row.shape.get("dtype"))]
-    rows = merge_repeats(row for row in stored if not row.flag)
-    if not rows:
-        raise DataError(f"the store has no usable {dtype + ' ' if dtype else ''}{op} measurements for {hardware}")
-    write_measurements(args.out, get_family(op), rows)
+    done = export(**keywords(args, "out"), out=table_out(args))
     if args.out:
-        flagged = sum(bool(row.flag) for row in stored)
-        result = {"hardware": hardware, "op": op, "rows": len(rows), "flagged": flagged, "out": args.out}
-        left_out = f" Left out {flagged:,} flagged." if flagged else ""
-        report(args, result, f"Wrote {len(rows):,} {op} measurements of {hardware} to {args.out}.{left_out}")
+        report(args, done, _rows_text(done) if args.format == "table" else _steps_text(done))
 
 
-def _stored_choice(store: Store, home: Home, hardware: str | None, op: str | None) -> tuple[str, str]:
-    if hardware:
-        profile = find_profile(hardware, home)
-        hardware = profile.name if profile else canonical_name(hardware)
-    contents = store.contents()
-    matches = [pair for pair in contents if hardware in (None, pair[0]) and op in (None, pair[1])]
-    if len(matches) == 1:
-        return matches[0]
-    listing = ", ".join(f"{name} on {chip}" for chip, name in matches or contents)
-    if matches:
-        raise UsageError(f"the store has {listing}; choose one with --op and --hardware")
-    wanted = f"{op + ' ' if op else ''}measurements{' for ' + hardware if hardware else ''}"
-    raise DataError(f"{home.root} has no {wanted}; " + (f"it has {listing}" if listing else "sample or import some"))
+def _rows_text(done: ExportedRows) -> str:
+    left_out = f" Left out {done.flagged:,} flagged." if done.flagged else ""
+    return f"Wrote {done.rows:,} {done.op} measurements of {done.hardware} to {done.out}.{left_out}"
 
 
-def _export_database(args: argparse.Namespace, home: Home, op: str | None, dtype: str | None) -> None:
-    if not args.out:
-        raise UsageError(f"--format {args.format} needs --out, the folder to write")
-    from opperf_ml.predict import Predictor  # Only here: exporting measurements needs no compiled code.
-    from opperf_ml.serving.catalogue import Catalogue
+def _steps_text(done: ExportedSteps) -> str:
+    return (
+        f"Wrote {done.rows:,} predicted steps for {done.hardware} to {done.out}.\n"
+        f"Next: put it in vllm_ascend/core as {FILE_NAME}, and set the scheduler's SLO limit in milliseconds."
+    )
 
-    database, hardware = _DATABASES[args.format], Catalogue(home).hardware(args.hardware)
-    predictor = Predictor(args.hardware, home=home.root)
-    grids = predict_grids(predictor.estimate_many, database.EXPRESSIBLE, op, dtype)
-    files = database.write(Path(args.out), grids, hardware)
-    sources = Counter(source for grid in grids for source in grid.source.tolist())
-    result = {
-        "hardware": hardware.name,
-        "files": {str(path): rows for path, rows in files.items()},
-        "sources": dict(sources),
-    }
-    lines = [
-        columns([("file", "rows"), *((path, f"{rows:,}") for path, rows in files.items())]),
-        f"Predicted for {hardware.name}: {', '.join(f'{n:,} {name}' for name, n in sources.most_common())}.",
-        f"Next: {database.NEXT_STEP.format(folder=args.out)}.",
-    ]
-    report(args, result, "\n".join(lines))
+
+def _database_text(done: ExportedDatabase, next_step: str) -> str:
+    sources = ", ".join(f"{count:,} {name}" for name, count in Counter(done.sources).most_common())
+    files = columns([("file", "rows"), *((path, f"{rows:,}") for path, rows in done.files.items())])
+    return f"{files}\nPredicted for {done.hardware}: {sources}.\nNext: {next_step}."

@@ -3,20 +3,17 @@
 import argparse
 import dataclasses
 import json
-import logging
-from collections import Counter
-from pathlib import Path
+import textwrap
+from collections.abc import Iterable
 from typing import Any
 
-from opperf_ml.cli.shared import assignments, report
+from opperf_ml.cli.shared import assignments, keywords, report, table_out
 from opperf_ml.core.errors import UsageError
 from opperf_ml.core.home import Home
-from opperf_ml.data import formats
-from opperf_ml.ops import FAMILIES, Family, get_family
+from opperf_ml.ops import FAMILIES, get_family
 from opperf_ml.predict import Predictor
 from opperf_ml.serving.catalogue import Catalogue
-
-log = logging.getLogger(__name__)
+from opperf_ml.workflows import predict_table
 
 
 def add_shape_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,7 +23,8 @@ def add_shape_arguments(parser: argparse.ArgumentParser) -> None:
     add("fields", nargs="*", metavar="FIELD=VALUE", help="the shape, as in m=128 n=4096 k=7168; a named shape may lead")
 
 
-def given_shape(family: Family, words: list[str]) -> dict[str, Any]:
+def given_shape(args: argparse.Namespace) -> dict[str, Any]:
+    family, words = get_family(args.op), args.fields
     if words and "=" not in words[0] and family.presets:
         return {**family.named(words[0].lower()), **assignments(words[1:])}
     return assignments(words)
@@ -42,36 +40,36 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    family = get_family(args.op)
     if args.shapes and args.fields:
         raise UsageError("give either a shape or --shapes, not both")
     if args.out and not args.shapes:
         raise UsageError("--out goes with --shapes")
-    hardware = Catalogue(Home.find(args.home)).hardware(args.hardware)
     if not args.shapes:
-        shape = family.shape(given_shape(family, args.fields), hardware)
-        _one(args, Predictor(args.hardware, home=args.home, strict=args.strict), family.name, shape)
+        _one(args)
         return
-    table = formats.read_shapes(Path(args.shapes), family, hardware)
+    as_json = args.json and not args.out
+    done = predict_table(**keywords(args, "fields", "out"), out=None if as_json else table_out(args))
+    if as_json:
+        _print_json_list(done.records())
+    elif args.out:
+        sources = ", ".join(f"{count:,} {name}" for name, count in done.sources.items())
+        result = {"out": args.out, "rows": done.rows, "sources": done.sources}
+        report(args, result, f"wrote {done.rows:,} answers to {args.out}: {sources}")
+
+
+def _print_json_list(records: Iterable[dict[str, Any]]) -> None:
+    """One at a time, because there may be millions."""
+    opening = "["
+    for record in records:
+        print(opening, textwrap.indent(json.dumps(record, indent=2), "  "), sep="\n", end="")
+        opening = ","
+    print("\n]")
+
+
+def _one(args: argparse.Namespace) -> None:
+    family = get_family(args.op)
+    op, shape = family.name, family.shape(given_shape(args), Catalogue(Home.find(args.home)).hardware(args.hardware))
     predictor = Predictor(args.hardware, home=args.home, strict=args.strict)
-    shapes = {name: [shape[name] for shape in table.shapes] for name in family.names}
-    answers = {name: values.tolist() for name, values in vars(predictor.estimate_many(family.name, shapes)).items()}
-    if args.quantile is not None:
-        answers["quantile_us"] = predictor.predict_many(family.name, shapes, quantile=args.quantile).tolist()
-    if args.json and not args.out:
-        rows = zip(table.shapes, *answers.values(), strict=True)
-        print(json.dumps([shape | dict(zip(answers, values, strict=True)) for shape, *values in rows], indent=2))
-        return
-    formats.write_answers(Path(args.out) if args.out else None, table, answers)
-    if args.out:
-        sources = Counter(answers["source"])
-        text = (
-            f"wrote {len(table.shapes):,} answers to {args.out}: {', '.join(f'{n:,} {s}' for s, n in sources.items())}"
-        )
-        report(args, {"out": args.out, "rows": len(table.shapes), "sources": sources}, text)
-
-
-def _one(args: argparse.Namespace, predictor: Predictor, op: str, shape: dict[str, Any]) -> None:
     answer = predictor.estimate(op, shape)
     result = {"op": op, "hardware": predictor.hardware, "shape": shape, **dataclasses.asdict(answer)}
     text = (

@@ -1,16 +1,9 @@
-"""What `train` and `evaluate` share: reading rows, and showing scores."""
+"""What `train` and `evaluate` share: choosing rows by their timing, and showing scores."""
 
 import argparse
-import logging
-from collections.abc import Sequence
 from typing import Any
 
 from opperf_ml.cli.shared import columns
-from opperf_ml.data import formats
-from opperf_ml.data.store import Measurement
-from opperf_ml.hardware import Hardware
-
-log = logging.getLogger(__name__)
 
 _HEADINGS = {
     "mape_pct": "MAPE",
@@ -27,20 +20,14 @@ def add_timing_arguments(parser: argparse.ArgumentParser) -> None:
     add("--mix", action="store_true", help="allow rows of several timing methods or software versions")
 
 
-def read_files(paths: Sequence[str], hardware: Hardware, op: str | None) -> list[Measurement]:
-    reading = formats.read_measurements(paths, hardware, op)
-    for note in reading.notes():
-        log.info("%s", note)
-    return reading.rows
-
-
-def scores_text(summary: dict[str, Any], baselines: Sequence[str] = ()) -> str:
+def scores_text(summary: dict[str, Any]) -> str:
     def line(name: str, figures: dict[str, Any]) -> list[object]:
         return [name, figures["rows"], *(f"{figures[key]:.1f}%" for key in _HEADINGS)]
 
     regimes = summary["by_regime"]
     rows: list[list[object]] = [["", "shapes", *_HEADINGS.values()], line("opperf-ml", summary)]
     rows += [line(f"  {name}", figures) for name, figures in regimes.items() if len(regimes) > 1]
+    baselines = [name.removesuffix("_mape_pct") for name in summary if name.endswith("_mape_pct")]
     blanks = [""] * (len(_HEADINGS) - 1)
     rows += [[f"{name} alone", summary["rows"], f"{summary[f'{name}_mape_pct']:.1f}%", *blanks] for name in baselines]
     return columns(rows)

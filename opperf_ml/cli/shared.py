@@ -1,8 +1,10 @@
 """Argument types and output that the subcommands share."""
 
 import argparse
+import io
 import json
 import math
+import sys
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -43,9 +45,27 @@ def assignments(words: Iterable[str]) -> dict[str, str]:
     return pairs
 
 
+def keywords(args: argparse.Namespace, *left_out: str) -> dict[str, Any]:
+    """The flags that were given, as a workflow's keywords."""
+    own = ("run", "json", *left_out)
+    return {name: value for name, value in vars(args).items() if name not in own and value is not None}
+
+
+def table_out(args: argparse.Namespace) -> Any:
+    """--out, or else standard output. A table is UTF-8 whatever the locale."""
+    if not args.out and isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")
+    return args.out or sys.stdout
+
+
 def report(args: argparse.Namespace, result: Any, text: str) -> None:
     """Print `result` as JSON under --json, and `text` otherwise."""
-    print(json.dumps(result, indent=2) if args.json else text)
+    print(json.dumps(result, indent=2, default=_as_json) if args.json else text)
+
+
+def _as_json(result: Any) -> dict[str, Any]:
+    """A result's `table` and `notes` are for Python and for the text."""
+    return {name: value for name, value in vars(result).items() if name not in ("table", "notes")}
 
 
 def columns(rows: Sequence[Sequence[object]]) -> str:

@@ -6,8 +6,9 @@ from collections import defaultdict
 from dataclasses import asdict
 
 from opperf_ml.cli.shared import columns, report
-from opperf_ml.cli.step_options import add_step_arguments, step_model
+from opperf_ml.cli.step_options import add_step_arguments
 from opperf_ml.core.errors import UsageError
+from opperf_ml.llm import StepModel
 from opperf_ml.model.intervals import HIGH_LEVEL, LOW_LEVEL
 
 _REQUESTS = re.compile(r"(?:(\d{1,9})[x*])?(\d{1,9})(?:\+(\d{1,9}))?", re.IGNORECASE)
@@ -28,7 +29,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     batch = _batch(args.requests)
-    step = step_model(args)
+    if not args.model:
+        raise UsageError("--model is missing; give the model's Hugging Face config.json")
+    step = StepModel(args.model, args.hardware, args.tp, args.ep, args.dtype, home=args.home)
+    if args.correction:
+        step.load_correction(args.correction)
     parts, predicted_us = step.breakdown(batch), step.predict(batch)
     low_us, high_us = (step.predict(batch, quantile=level) for level in (LOW_LEVEL, HIGH_LEVEL))
     sources: dict[str, float] = defaultdict(float)

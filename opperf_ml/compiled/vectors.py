@@ -9,10 +9,12 @@ from numba import types
 from numba.core import cgutils
 
 from opperf_ml.compiled.pointers import intrinsic
-from opperf_ml.model.trees import LEAVES, SPLITS
-from opperf_ml.model.trend import DIMENSIONS
 
 LANES = 32  # Also the most inputs that a model may have.
+DIMENSIONS = 16  # Of a trend's centres.
+DEPTH = 5  # Of a tree.
+LEAVES = 2**DEPTH
+SPLITS = LEAVES - 1
 _FLOAT, _INDEX, _WORD = ir.FloatType(), ir.IntType(32), ir.IntType(64)
 _VECTOR = ir.VectorType(_FLOAT, LANES)
 _FLOATS, _INTEGERS = types.CPointer(types.float32), types.CPointer(types.int32)

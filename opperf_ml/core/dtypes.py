@@ -1,9 +1,33 @@
-"""Element types, their spellings and their sizes. Compiled code knows a dtype by its index."""
+"""Element types: their widths, the peak that they run at, and their spellings."""
 
-from opperf_ml.compiled.jit import jitable
+from typing import NamedTuple
 
-DTYPES = ("bf16", "fp16", "fp32", "int8", "w8a8", "fp8", "fp8_block")
-BF16, FP16, FP32, INT8, W8A8, FP8, FP8_BLOCK = range(len(DTYPES))
+
+class Dtype(NamedTuple):
+    weight_bits: int  # Also those of a KV cache.
+    activation_bits: int  # As the matrix units take them.
+    peak: str  # Whose arithmetic rate applies: fp16, fp32, int8 or fp8.
+
+    @property
+    def quantised(self) -> bool:
+        return self.weight_bits < 16
+
+    @property
+    def result_bits(self) -> int:
+        """Quantised products still return 16 bits."""
+        return max(self.activation_bits, 16)
+
+
+# Bundles hold a dtype as its place here, so new ones go at the end. The place says nothing else.
+DTYPES = {
+    "bf16": Dtype(16, 16, "fp16"),
+    "fp16": Dtype(16, 16, "fp16"),
+    "fp32": Dtype(32, 32, "fp32"),
+    "int8": Dtype(8, 8, "int8"),
+    "w8a8": Dtype(8, 8, "int8"),
+    "fp8": Dtype(8, 8, "fp8"),
+    "fp8_block": Dtype(8, 8, "fp8"),
+}
 
 SPELLINGS = {
     **dict.fromkeys(("bfloat16", "dt_bf16"), "bf16"),
@@ -15,18 +39,6 @@ SPELLINGS = {
 }
 
 
-@jitable
-def is_quantised(dtype: float) -> bool:
-    return dtype >= INT8
-
-
-@jitable
-def operand_bytes(dtype: float) -> float:
-    """Size of one element of a matrix product's inputs."""
-    return 1.0 if is_quantised(dtype) else 4.0 if dtype == FP32 else 2.0
-
-
-@jitable
-def result_bytes(dtype: float) -> float:
-    """Size of one activation element: quantised products still return 16 bits."""
-    return 4.0 if dtype == FP32 else 2.0
+def twins(dtype: str) -> list[str]:
+    """The types of the same widths and peak, which run much the same kernels. `dtype` itself comes first."""
+    return [dtype, *(name for name, each in DTYPES.items() if name != dtype and each == DTYPES.get(dtype))]

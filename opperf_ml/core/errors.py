@@ -1,4 +1,8 @@
-"""Every error a user can cause or cure. The command line prints these as one line and exits with 2."""
+"""Every error a user can cause or cure. The command line prints these as one line and exits with 2.
+
+A message names an option as a keyword in backticks: `budget=`, `mix=True` or `device="cpu"`. The command line shows
+that as its flag.
+"""
 
 import difflib
 from collections.abc import Iterable
@@ -26,6 +30,14 @@ class DataError(OpperfError, ValueError):
 
 class BundleError(OpperfError):
     """A saved model that is damaged or comes from a newer version."""
+
+
+class NewerBundleError(BundleError):
+    """A saved model that only a newer version can read, and that must therefore be left as it is."""
+
+
+class WriteError(OpperfError, OSError):
+    """A file that cannot be written."""
 
 
 class StoreError(OpperfError):

@@ -1,9 +1,12 @@
 """The fields of a shape: what each accepts, and the integer that stands for a value in compiled code."""
 
 import math
-from collections.abc import Mapping
+import re
+import unicodedata
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from decimal import Decimal
+from functools import lru_cache
 from numbers import Real
 from typing import Any
 
@@ -22,11 +25,20 @@ _TRUTH = {
 }
 
 
+def is_blank(value: Any) -> bool:
+    """pandas.NA is known by name, because prediction does not import pandas."""
+    if isinstance(value, str):
+        return not value.strip()
+    return value is None or value.__class__.__name__ == "NAType"
+
+
 @dataclass(frozen=True)
 class Field:
     name: str
     default: Any = None  # None if required, or if the family works the default out from the rest of the shape.
     required: bool = False
+    # True if it joined a released family. It comes last, and its default must be what older rows meant.
+    added: bool = False
 
     def encode(self, value: Any) -> int:
         raise NotImplementedError
@@ -39,10 +51,12 @@ class Field:
         """The least and the greatest code."""
         raise NotImplementedError
 
+    def canonical(self, value: Any) -> Any:
+        return self.decode(self.encode(value))
+
     def is_absent(self, value: Any) -> bool:
-        """An empty cell asks for the default. NaN is how a DataFrame writes one."""
-        blank = value is None or (isinstance(value, str) and not value.strip())
-        return blank or (not self.required and isinstance(value, float) and math.isnan(value))
+        """An empty cell asks for the default. NaN is how a DataFrame of floats writes one."""
+        return is_blank(value) or (not self.required and isinstance(value, float | np.floating) and math.isnan(value))
 
     def refusal(self, value: Any, allowed: str) -> ShapeError:
         shown = value.item() if isinstance(value, np.generic) else value
@@ -92,7 +106,7 @@ class Flag(Field):
 
 @dataclass(frozen=True)
 class Choice(Field):
-    options: tuple[str, ...] = ()
+    options: tuple[str, ...] = ()  # Bundles hold an option as its place here, so new ones go at the end.
     spellings: Mapping[str, str] = field(default_factory=dict, compare=False)
 
     def encode(self, value: Any) -> int:
@@ -114,4 +128,16 @@ def sizes(*names: str) -> tuple[Size, ...]:
     return tuple(Size(name, required=True) for name in names)
 
 
-DTYPE = Choice("dtype", options=DTYPES, spellings=SPELLINGS)
+DTYPE = Choice("dtype", options=tuple(DTYPES), spellings=SPELLINGS)
+
+
+@lru_cache(maxsize=4096)
+def column_key(title: str) -> str:
+    """`Latency (us)`, `LATENCY_US` and `latency-µs` are one column."""
+    return re.sub(r"[\W_]+", "_", unicodedata.normalize("NFKC", title).lower().replace("\u03bc", "u")).strip("_")
+
+
+def column_keys(header: Iterable[str], known: Collection[str]) -> list[str]:
+    """`kvHeads` is kv_heads, and `Top K` is topk."""
+    joined = {key.replace("_", ""): key for key in known}
+    return [joined.get(key.replace("_", ""), key) for key in map(column_key, header)]

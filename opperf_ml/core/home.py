@@ -30,6 +30,10 @@ class Home:
         return self.root / "hardware"
 
     @property
+    def unfinished(self) -> Path:
+        return self.root / "unfinished"
+
+    @property
     def mlflow(self) -> Path:
         return self.root / "mlflow"
 

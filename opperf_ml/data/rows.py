@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from opperf_ml.core.errors import DataError
-from opperf_ml.data.store import Failure, Measurement
+from opperf_ml.data.store import Failure, Measurement, Tally
 from opperf_ml.ops import Family
 
 log = logging.getLogger(__name__)
@@ -49,7 +49,7 @@ class Rows:
         return hashlib.sha256(values.tobytes()).hexdigest()[:16]
 
 
-def timing(row: Measurement | Failure) -> str:
+def timing(row: Measurement | Failure | Tally) -> str:
     return " ".join([row.method, *(f"{name}={version}" for name, version in sorted(row.software.items()))])
 
 
@@ -62,9 +62,11 @@ def one_timing(rows: Sequence[Measurement], only: str | None, mix: bool) -> list
     if only and only in counts:
         kept = {only}
     if counts and not kept:
-        raise DataError(f"--only {only!r} matches none of the rows, which are: {listing}")
+        raise DataError(f"`only=` is {only!r}, which matches none of the rows, which are: {listing}")
     if len(kept) > 1 and not mix:
-        raise DataError(f"the rows mix timing methods or software: {listing}. Pick one with --only TEXT, or pass --mix")
+        raise DataError(
+            f"the rows mix timing methods or software: {listing}. Pick one with `only=`, or pass `mix=True`"
+        )
     if len(kept) > 1:
         log.warning("warning: mixing %s", "; ".join(sorted(kept)))
     return [row for row in usable if timing(row) in kept]

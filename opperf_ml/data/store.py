@@ -1,20 +1,22 @@
 """The measurement store: one SQLite file in the home, which several processes can share."""
 
 import json
+import math
 import sqlite3
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import datetime, timezone
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from opperf_ml.core.errors import StoreError
 from opperf_ml.core.fields import Shape
+from opperf_ml.core.migrations import latest_version
+from opperf_ml.ops import FAMILIES
 
-FORMAT_VERSION = 1
-
-_SCHEMA = (
+_FIRST_SCHEMA = (
     """CREATE TABLE measurements (
         id INTEGER PRIMARY KEY, hardware TEXT NOT NULL, op TEXT NOT NULL, shape TEXT NOT NULL,
         latency_us REAL NOT NULL, spread REAL, repeats INTEGER NOT NULL, method TEXT NOT NULL,
@@ -29,6 +31,10 @@ _SCHEMA = (
         hardware TEXT NOT NULL, op TEXT NOT NULL, method TEXT NOT NULL, software TEXT NOT NULL,
         name TEXT NOT NULL, value TEXT NOT NULL, PRIMARY KEY (hardware, op, method, software, name))""",
 )
+# The statements of each change of the format. A new store goes through them too. A released one is never edited.
+MIGRATIONS: tuple[tuple[str, ...], ...] = ()
+
+_TEXTS = ("hardware", "op", "method", "device", "role", "origin", "flag", "kind", "reason", "name")
 
 
 @dataclass(frozen=True)
@@ -58,6 +64,16 @@ class Failure:
     role: str = "train"
 
 
+@dataclass(frozen=True)
+class Tally:
+    hardware: str
+    op: str
+    method: str
+    software: Mapping[str, str]
+    kind: str  # train, holdout, flagged or failed
+    rows: int
+
+
 class Store:
     """Every write is one transaction, on disk before the call returns."""
 
@@ -69,7 +85,7 @@ class Store:
         added = 0
         with self._writing() as database:
             for row in measurements:
-                key = (hardware, row.op, _text(row.shape), row.method, _text(row.software))
+                key = (hardware, row.op, _shape_text(row.op, row.shape), row.method, _text(row.software))
                 rest = (row.latency_us, row.spread, row.repeats, row.device, row.role, row.origin, row.flag)
                 added += database.execute(
                     "INSERT INTO measurements (hardware, op, shape, method, software, latency_us, spread, repeats,"
@@ -83,12 +99,12 @@ class Store:
         return added
 
     def add_failure(self, hardware: str, failure: Failure) -> None:
-        key = (hardware, failure.op, _text(failure.shape), failure.method, _text(failure.software))
+        key = (hardware, failure.op, _shape_text(failure.op, failure.shape), failure.method, _text(failure.software))
         with self._writing() as database:
             values = (*key, failure.role, failure.kind, failure.reason, _now())
             database.execute("INSERT OR REPLACE INTO failures VALUES (?,?,?,?,?,?,?,?,?)", values)
 
-    def add_calibration(
+    def add_probes(
         self, hardware: str, op: str, method: str, software: Mapping[str, str], figures: Mapping[str, Any]
     ) -> None:
         """Keep what the sampler learnt of a device's speed. The first value of each name stands."""
@@ -96,12 +112,12 @@ class Store:
         with self._writing() as database:
             database.executemany("INSERT INTO calibrations VALUES (?,?,?,?,?,?) ON CONFLICT DO NOTHING", rows)
 
-    def calibration(self, hardware: str, op: str, method: str, software: Mapping[str, str]) -> dict[str, Any]:
+    def probes(self, hardware: str, op: str, method: str, software: Mapping[str, str]) -> dict[str, Any]:
         rows = self._read(
-            "SELECT name, value FROM calibrations WHERE (hardware, op, method, software) = (?,?,?,?)",
+            "SELECT op, name, value FROM calibrations WHERE (hardware, op, method, software) = (?,?,?,?)",
             (hardware, op, method, _text(software)),
         )
-        return {row["name"]: json.loads(row["value"]) for row in rows}
+        return {row["name"]: row["value"] for row in rows}
 
     def measurements(self, hardware: str, op: str) -> list[Measurement]:
         """Oldest first, flagged and held-out rows included."""
@@ -125,20 +141,35 @@ class Store:
         rows = self._read("SELECT hardware, op FROM measurements UNION SELECT hardware, op FROM failures ORDER BY 1, 2")
         return [(row["hardware"], row["op"]) for row in rows]
 
-    def _read(self, query: str, values: tuple[str, ...] = ()) -> list[dict[str, Any]]:
+    def tallies(self) -> list[Tally]:
+        """How many rows there are of each kind, oldest first. No row is loaded."""
+        rows = self._read(
+            "SELECT hardware, op, method, software, kind, rows FROM ("
+            " SELECT hardware, op, method, software, CASE flag WHEN '' THEN role ELSE 'flagged' END AS kind,"
+            "  count(*) AS rows, 0 AS failed, min(id) AS first FROM measurements GROUP BY 1, 2, 3, 4, 5"
+            " UNION ALL SELECT hardware, op, method, software, 'failed', count(*), 1, min(rowid)"
+            "  FROM failures GROUP BY 1, 2, 3, 4"
+            ") ORDER BY hardware, op, failed, first"
+        )
+        return [Tally(**row) for row in rows]
+
+    def _read(self, query: str, values: tuple[str, ...] = ()) -> Iterator[dict[str, Any]]:
         if not self.path.exists():
-            return []
+            return
         with self._connected() as database:
-            rows = database.execute(query, values).fetchall() if self._version(database) else []
-        nested = ("shape", "software", "details")
-        return [{key: json.loads(v) if key in nested else v for key, v in dict(row).items()} for row in rows]
+            if not (version := self._version(database)):
+                return
+            if version < latest_version(MIGRATIONS):
+                with self._writing():
+                    pass
+            yield from map(_decoded, database.execute(query, values))
 
     @contextmanager
     def _writing(self) -> Iterator[sqlite3.Connection]:
         with self._connected(create=True) as database:
             database.execute("BEGIN IMMEDIATE")
-            if not self._version(database):
-                for statement in (*_SCHEMA, f"PRAGMA user_version = {FORMAT_VERSION}"):
+            if pending := (_FIRST_SCHEMA, *MIGRATIONS)[self._version(database) :]:
+                for statement in chain(*pending, [f"PRAGMA user_version = {latest_version(MIGRATIONS)}"]):
                     database.execute(statement)
             yield database
             database.execute("COMMIT")
@@ -157,14 +188,67 @@ class Store:
             yield database
         except sqlite3.Error as error:
             raise StoreError(f"measurement store {self.path}: {error}. Rows stored earlier are untouched") from error
+        except (_BadRow, UnicodeDecodeError) as error:  # SQLite's own message may quote damaged bytes.
+            raise StoreError(
+                f"the measurement store {self.path} is damaged, or from a newer opperf-ml: {error}. It is left as it is"
+            ) from error
         finally:
             database.close()  # Rolls back whatever was not committed.
 
     def _version(self, database: sqlite3.Connection) -> int:
         version: int = database.execute("PRAGMA user_version").fetchone()[0]
-        if version > FORMAT_VERSION:
+        if not 0 <= version <= latest_version(MIGRATIONS):
             raise StoreError(f"{self.path} has format {version}, from a newer opperf-ml; upgrade to open it")
         return version
+
+
+class _BadRow(Exception):
+    """SQLite keeps no checksums, so damage can show as any value in any column."""
+
+
+def _decoded(stored: sqlite3.Row) -> dict[str, Any]:
+    row = dict(stored)
+    for name, value in row.items():
+        try:
+            row[name] = _decoded_cell(name, value, row)
+        except (ValueError, TypeError, KeyError, RecursionError) as error:
+            raise _BadRow(f"a row's {name} is {value!r:.200}") from error
+    return row
+
+
+def _decoded_cell(name: str, value: Any, row: Mapping[str, Any]) -> Any:
+    if name == "shape":
+        return _complete(row["op"], json.loads(value))
+    if name == "value":  # A probe: a ratio of times, or the control shape with its time.
+        figure = json.loads(value)
+        if row["name"] != "control":
+            return _positive(figure)
+        return {"shape": _complete(row["op"], figure["shape"]), "latency_us": _positive(figure["latency_us"])}
+    if name in ("software", "details"):
+        return {**json.loads(value)}
+    if name in _TEXTS and not isinstance(value, str):
+        raise TypeError(name)
+    return _positive(value) if name in ("latency_us", "repeats") else value
+
+
+def _positive(number: Any) -> Any:
+    if not 0 < number < math.inf:
+        raise ValueError(number)
+    return number
+
+
+def _complete(op: str, stored: Shape) -> Shape:
+    family = FAMILIES[op]
+    shape = {**family.added_defaults, **stored}
+    if len(shape) != len(family.names) or family.broken_rule(family.as_record(shape)) >= 0:
+        raise ValueError(shape)
+    return shape
+
+
+def _shape_text(op: str, shape: Shape) -> str:
+    """Without the added fields that are at their default, so that a shape has one text in every release."""
+    implied = FAMILIES[op].added_defaults.items()
+    return _text({name: value for name, value in shape.items() if (name, value) not in implied})
 
 
 def _text(mapping: Mapping[str, Any]) -> str:

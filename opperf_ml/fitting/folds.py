@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 import numpy as np
@@ -15,7 +15,6 @@ from opperf_ml.hardware import Hardware
 from opperf_ml.hardware.host import host_profile
 from opperf_ml.model.regime import Layer, RegimeModel
 from opperf_ml.model.roofline import Roofline
-from opperf_ml.model.trees import Trees
 from opperf_ml.ops import Family
 
 FOLDS = 5
@@ -30,10 +29,10 @@ def side_by_side(work: Callable[[Item], Result], items: Iterable[Item]) -> list[
         return list(pool.map(work, items))
 
 
-def final_layer(hardware: Hardware, smooth: Smooth, settings: Settings, seed: int) -> Layer:
-    layer = Layer(hardware, smooth.roofline, smooth.fitted.trend).scaled(settings["trend_share"])
+def final_layer(family: Family, hardware: Hardware, smooth: Smooth, settings: Settings, seed: int) -> Layer:
+    layer = Layer(hardware, family.formulas, smooth.roofline, smooth.fitted.trend).scaled(settings["trend_share"])
     booster = boost_residual(smooth, settings, seed)
-    return Layer(hardware, smooth.roofline, layer.trend, trees.flatten(booster) if booster else Trees.blank())
+    return replace(layer, trees=trees.flatten(booster)) if booster else layer
 
 
 def boost_residual(smooth: Smooth, settings: Settings, seed: int) -> "trees.xgboost.Booster | None":

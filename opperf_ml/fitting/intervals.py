@@ -22,13 +22,15 @@ class RegimeErrors(NamedTuple):
     trend: Trend
     folds: np.ndarray
     errors: np.ndarray  # log(measured / predicted), out of fold
+    judged: np.ndarray | slice = slice(None)  # The rows whose errors count.
 
 
 def calibrate(regimes: dict[int, RegimeErrors]) -> dict[int, tuple[Calibration, np.ndarray]]:
-    """Each regime's calibration, and its rows' scales, each fitted without that row's own error."""
-    typical = float(np.abs(np.concatenate([each.errors for each in regimes.values()])).mean())
+    """Each regime's calibration, and its judged rows' scales, each fitted without that row's own error."""
+    errors = {number: each.errors[each.judged] for number, each in regimes.items()}
+    typical = float(np.abs(np.concatenate(list(errors.values()))).mean())
     scaled = {number: _fit_scale(each, typical) for number, each in regimes.items()}
-    scores = {number: regimes[number].errors / scales for number, (_, scales) in scaled.items()}
+    scores = {number: errors[number] / scales for number, (_, scales) in scaled.items()}
     pooled = np.concatenate(list(scores.values()))
     found = {}
     for number, (calibration, scales) in scaled.items():
@@ -38,14 +40,14 @@ def calibrate(regimes: dict[int, RegimeErrors]) -> dict[int, tuple[Calibration, 
 
 
 def _fit_scale(regime: RegimeErrors, typical: float) -> tuple[Calibration, np.ndarray]:
-    sizes, (rows, inputs) = np.abs(regime.errors), regime.inputs.shape
+    sizes, (rows, inputs) = np.abs(regime.errors[regime.judged]), regime.inputs[regime.judged].shape
     if rows < _LEAST_ROWS_FOR_SLOPES:
         # A roofline fitted to a handful of rows can be far off between them, whatever those rows say.
         scale = (sizes.sum() + 3 * max(typical, 0.15)) / (rows + 3)
         return Calibration.assumed(inputs, scale), np.full(rows, scale)
-    thin = np.log(NEAR + _distance_to_other_folds(regime))
+    thin = np.log(NEAR + _distance_to_other_folds(regime)[regime.judged])
     target = np.log(sizes + 0.15 * np.median(sizes) + 1e-4) - THINNESS * thin
-    raw = np.column_stack([regime.inputs, thin]).astype(np.float64)
+    raw = np.column_stack([regime.inputs[regime.judged], thin]).astype(np.float64)
     origin, spread = raw.mean(axis=0), np.maximum(raw.std(axis=0), 0.1)
     spread[-1] /= 2  # Thinness is known to matter, so it is penalised less.
     slopes, left_out = min(

@@ -4,7 +4,7 @@ import numpy as np
 from scipy.optimize import least_squares
 
 from opperf_ml.features import Description
-from opperf_ml.model.roofline import HOST_POWER, Roofline
+from opperf_ml.model.roofline import CLIFF_FEATURE, HOST_POWER, Roofline
 from opperf_ml.ops import Family
 
 NOISE = 0.04  # Log errors beyond this count linearly.
@@ -119,7 +119,9 @@ class _Problem:
         slopes[:, _HOST] = host_excess * device_us
         slopes[:, _POWER] = -norm * entropy * (roof.power - 1) / roof.power**2 * (roof.power < _STEEPEST)
         slopes[:, _CLIFF] = -by_gate
-        slopes[:, _STEEPNESS] = by_gate * (self.shapes.features[:, 0] - roof.cliff) * (roof.steepness < _STEEPEST)
+        slopes[:, _STEEPNESS] = (
+            by_gate * (self.shapes.features[:, CLIFF_FEATURE] - roof.cliff) * (roof.steepness < _STEEPEST)
+        )
         error = (np.log(device_us) + np.log1p(host_excess) / HOST_POWER - self.log_us) / self.noise
         root = np.sqrt(1 + error**2)
         softening = np.sqrt((1 + root) / 2) / root

@@ -74,13 +74,11 @@ def _adapt(
 ) -> tuple[tuple[Layer, ...], Roofline]:
     """Refit the base's roofline, and keep as much of its corrections as the new rows bear out."""
     layers = base.layers[-_MOST_INHERITED_LAYERS:]
-    correction = _inherited_correction(family, layers, shapes)
+    correction, prior = _inherited_correction(family, layers, shapes), layers[-1].roofline_today(family)
     fits = []
     for share in _INHERITED_SHARES:
         target_us = latency_us / np.exp(share * correction)
-        roofline = fit_roofline(
-            family, shapes, target_us, layers[-1].roofline, starts=1, prior_strength=INHERITED_PRIOR_STRENGTH
-        )
+        roofline = fit_roofline(family, shapes, target_us, prior, starts=1, prior_strength=INHERITED_PRIOR_STRENGTH)
         fits.append((np.abs(np.log(target_us / roofline.time_us(shapes))).mean(), -share, roofline))
     _, share, roofline = min(fits, key=lambda fit: fit[:2])
     return tuple(layer.scaled(-share) for layer in layers if share), roofline

@@ -2,6 +2,21 @@
 
 Each input has its own length scale, the noise varies with the shape, and outliers are down-weighted as under a
 Student-t likelihood.
+
+    Symbol                    Name here           Meaning
+    x [rows, inputs]          standard            The inputs, standardised
+    y [rows]                  residuals           log(measured / roofline)
+    s [inputs]                scales              Inverse length scales
+    d = |s (x - x')|          distance
+    k(d) = (1 + 8d)/(1 + d)^8 similarity          A scale mixture of Matern 3/2 kernels
+    a                         amplitude           The prior variance
+    f                         fixed_share         The share of a shape's time that is launch cost
+    e = exp(b f)              envelope            b is `envelope_slope`
+    v = exp(2 (c + g . x))    noise               A row's noise variance; g is `noise_slopes`
+    u                         inflation           The Student-t weight on an outlier's variance
+    K = a e e' k(d) + u v I                       The covariance of y
+    L = (y' K^-1 y + log|K|) / 2                  The negative log marginal likelihood
+    K^-1 - K^-1 y y' K^-1     by_covariance       2 dL/dK. Each `by_z` is a derivative of L by z
 """
 
 from typing import NamedTuple
@@ -10,7 +25,10 @@ import numpy as np
 from scipy.linalg import lapack
 from scipy.optimize import minimize
 
-from opperf_ml.model.trend import DIMENSIONS, MOST_CENTRES, Trend, distances, eighth_power, similarity
+from opperf_ml.compiled.vectors import DIMENSIONS
+from opperf_ml.core.errors import DataError
+from opperf_ml.model.roofline import fixed_share_of
+from opperf_ml.model.trend import DECAY_POWER, MOST_CENTRES, Trend, distances, eighth_power, similarity
 
 PRIOR_SCALE = 0.05  # Of a standardised input.
 PRIOR_WIDTH = 0.8
@@ -19,6 +37,9 @@ _DEGREES_OF_FREEDOM = 4
 _MOST_TUNING_ROWS = 512
 _MOST_CENTRE_CANDIDATES = 4000
 _LEAST_NOISE = 1e-5  # A variance. It also keeps the weights small enough for single precision.
+_LOG_NOISE_RANGE = (-12, 1)  # Of a standard deviation.
+_KERNEL_SLOPE = -DECAY_POWER * (DECAY_POWER - 1)  # k'(d) / d is this over (1 + d)^9.
+_JITTERS = (0.0, 1e-12, 1e-10, 1e-8, 1e-6, 1e-4)  # Shares of the diagonal.
 
 
 class FittedTrend(NamedTuple):
@@ -40,13 +61,13 @@ def fit_trend(inputs: np.ndarray, residuals: np.ndarray, noisy_columns: list[int
     order = np.random.default_rng(0).permutation(len(inputs))
     tuning = order[:_MOST_TUNING_ROWS]
 
-    fixed_share = inputs[:, -1].astype(np.float64)
+    fixed_share = fixed_share_of(inputs)
     inflation, logs = np.ones(len(inputs)), None
     for iterations in (25, 12):  # The second round no longer bends to the outliers.
         evidence = _Evidence(standard[tuning], residuals[tuning], inflation[tuning], slope_widths, fixed_share[tuning])
         logs = evidence.maximise(logs, iterations)
-        scales, amplitude, noise, swell = _unpack(logs, standard)
-        envelope = np.exp(swell * fixed_share)
+        scales, amplitude, noise, envelope_slope = _unpack(logs, standard)
+        envelope = np.exp(envelope_slope * fixed_share)
         axes = _principal_axes(standard * scales)
         points = standard * scales @ axes
         centres = points[_representatives(points, order)]
@@ -59,16 +80,22 @@ def fit_trend(inputs: np.ndarray, residuals: np.ndarray, noisy_columns: list[int
     projection: np.ndarray = np.zeros((inputs.shape[1], DIMENSIONS))
     projection[columns] = (scales / spread)[:, None] * axes
     origin, projection, centres, weights = (each.astype(np.float32) for each in (origin, projection, centres, weights))
-    trend = Trend(origin, projection, centres, weights, swell)
+    trend = Trend(origin, projection, centres, weights, envelope_slope)
     return FittedTrend(trend, residuals - misfit / (1 - leverage), amplitude, noise + _LEAST_NOISE)
 
 
 def invert(matrix: np.ndarray) -> tuple[np.ndarray, float]:
-    """The inverse of a positive definite matrix, and half of its log determinant."""
-    factor, _ = lapack.dpotrf(matrix, lower=1)
-    half_log_determinant = np.log(np.diag(factor)).sum()
-    lower, _ = lapack.dpotri(factor, lower=1)
-    return lower + np.tril(lower, -1).T, half_log_determinant
+    """The inverse of a positive definite matrix, and half of its log determinant.
+
+    Near-duplicate shapes can leave it indefinite by rounding, which the least jitter that works repairs.
+    """
+    for jitter in _JITTERS if np.isfinite(matrix).all() else ():
+        factor, failed = lapack.dpotrf(matrix + np.diag(jitter * np.diag(matrix)) if jitter else matrix, lower=1)
+        if not failed:
+            lower, failed = lapack.dpotri(factor, lower=1)
+        if not failed:
+            return lower + np.tril(lower, -1).T, np.log(np.diag(factor)).sum()
+    raise DataError("the trend cannot be fitted to these rows: their covariance is not positive definite")
 
 
 def _principal_axes(points: np.ndarray) -> np.ndarray:
@@ -109,14 +136,11 @@ def _representatives(points: np.ndarray, order: np.ndarray) -> np.ndarray:
 
 
 def _unpack(logs: np.ndarray, standard: np.ndarray) -> tuple[np.ndarray, float, np.ndarray, float]:
-    """Parameters are the log scales, the noise's slopes, the swell, the log amplitude and the log noise level."""
-    log_scales, slopes = np.split(logs[:-3], 2)
-    return (
-        np.exp(log_scales),
-        float(np.exp(2 * logs[-2])),
-        np.exp(2 * np.clip(logs[-1] + standard @ slopes, -12, 1)),
-        float(logs[-3]),
-    )
+    """(s, a, v, b), from log s, g, b, half of log a, and c."""
+    *per_input, envelope_slope, log_deviation, log_noise = logs
+    log_scales, noise_slopes = np.split(np.array(per_input), 2)
+    noise = np.exp(2 * np.clip(log_noise + standard @ noise_slopes, *_LOG_NOISE_RANGE))
+    return np.exp(log_scales), float(np.exp(2 * log_deviation)), noise, float(envelope_slope)
 
 
 class _Evidence:
@@ -144,20 +168,20 @@ class _Evidence:
         return self.centre + found.x * self.widths
 
     def _loss(self, steps: np.ndarray) -> tuple[float, np.ndarray]:
-        scales, amplitude, noise, swell = _unpack(self.centre + steps * self.widths, self.standard)
+        scales, amplitude, noise, envelope_slope = _unpack(self.centre + steps * self.widths, self.standard)
         points, noise = self.standard * scales, noise * self.inflation
         distance = distances(points, points)
         reciprocal = 1 / (1 + distance)
-        envelope = np.exp(swell * self.fixed_share)
+        envelope = np.exp(envelope_slope * self.fixed_share)
         decay = amplitude * np.outer(envelope, envelope) * eighth_power(reciprocal)
-        covariance = (1 + 8 * distance) * decay
+        covariance = (1 + DECAY_POWER * distance) * decay
         inverse, half_log_determinant = invert(covariance + np.diag(noise + _LEAST_NOISE))
         solved = inverse @ self.residuals
-        pull = inverse - np.outer(solved, solved)
-        by_distance = -56 * pull * decay * reciprocal
+        by_covariance = inverse - np.outer(solved, solved)
+        by_distance = _KERNEL_SLOPE * by_covariance * decay * reciprocal
         by_scale = np.square(points).T @ by_distance.sum(axis=1) - (points * (by_distance @ points)).sum(axis=0)
-        by_noise = np.diag(pull) * noise
-        by_size = (pull * covariance).sum(axis=1)
+        by_noise = np.diag(by_covariance) * noise
+        by_size = (by_covariance * covariance).sum(axis=1)
         gradient = np.concatenate(
             [by_scale, self.standard.T @ by_noise, [by_size @ self.fixed_share, by_size.sum(), by_noise.sum()]]
         )

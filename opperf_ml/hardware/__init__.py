@@ -62,7 +62,7 @@ def _built_in() -> dict[str, Hardware]:
 def _read_profile(path: Path) -> Hardware:
     try:
         figures = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, RecursionError) as error:
         raise HardwareError(f"cannot read the hardware profile {path}: {error}") from error
     if not isinstance(figures, dict):
         raise HardwareError(f"{path}: a hardware profile is one JSON object")
@@ -71,7 +71,13 @@ def _read_profile(path: Path) -> Hardware:
         if not (parent := _match(str(like), _built_in())):
             raise HardwareError(f"{path}: like is {like!r}; did you mean {nearest_name(str(like), _built_in())!r}?")
         base = dataclasses.asdict(parent) | {"aliases": ()}
-    return Hardware.from_mapping({**base, "name": path.stem, **figures}, str(path))
+    for key, value in figures.items():
+        if isinstance(value, bool) and key != "profiled":
+            raise HardwareError(f"{path}: {key} is {value!r}; only profiled takes true or false")
+    profile = Hardware.from_mapping({**base, "name": path.stem, **figures}, str(path))
+    if fault := profile.implausibility():
+        raise HardwareError(f"{path}: {fault}")
+    return profile
 
 
 def _match(name: str, profiles: dict[str, Hardware]) -> Hardware | None:

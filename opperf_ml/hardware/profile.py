@@ -8,15 +8,30 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from opperf_ml.compiled.jit import jitable
-from opperf_ml.core.dtypes import FP32, is_quantised
+from opperf_ml.core.dtypes import DTYPES
 from opperf_ml.core.errors import HardwareError, nearest_name
 
 VENDORS = ("ascend", "nvidia", "amd", "cpu", "other")
 ASCEND, CPU = VENDORS.index("ascend"), VENDORS.index("cpu")
 KIB, MIB, GIB = 2**10, 2**20, 2**30
 
+_RATE_OF_DTYPE = tuple({"fp16": 0, "fp32": 1, "int8": 2, "fp8": 2}[each.peak] for each in DTYPES.values())
 _NAME = re.compile(r"[a-z0-9][a-z0-9.-]{0,63}")
 _MAY_BE_ZERO = {"vector_cores", "mesh_peers", "fp16_tflops", "fp32_tflops", "int8_tops", "fp8_tflops"}
+_COUNTS = ("cores", "vector_cores", "mesh_peers", "node_devices")
+_PLAUSIBLE = {  # Wide enough for any chip, and narrow enough to catch the neighbouring unit.
+    **dict.fromkeys(("compute_efficiency", "memory_efficiency"), (0.001, 1, "a share of the peak")),
+    **dict.fromkeys(("fp16_tflops", "fp32_tflops", "int8_tops", "fp8_tflops"), (0, 50_000, "in 10^12 a second")),
+    **dict.fromkeys(("link_gb_s", "network_gb_s"), (0.01, 10_000, "in GB/s")),
+    **dict.fromkeys(
+        ("launch_us", "vector_launch_us", "link_latency_us", "network_latency_us"), (0.01, 10_000, "in us")
+    ),
+    **dict.fromkeys(("l1_kib", "l0c_kib"), (4, 16_384, "in KiB")),
+    "bandwidth_tb_s": (0.001, 50, "in TB/s"),
+    "clock_mhz": (50, 10_000, "in MHz"),
+    "l2_mib": (0.1, 4096, "in MiB"),
+    "memory_gib": (0.1, 8192, "in GiB"),
+}
 
 
 class Chip(NamedTuple):
@@ -44,7 +59,7 @@ class Chip(NamedTuple):
 @jitable
 def matrix_rate(chip: Chip, dtype: float) -> float:
     """FLOPs per microsecond of the matrix units."""
-    return chip.int8_rate if is_quantised(dtype) else chip.fp32_rate if dtype == FP32 else chip.fp16_rate
+    return (chip.fp16_rate, chip.fp32_rate, chip.int8_rate)[_RATE_OF_DTYPE[int(dtype)]]
 
 
 @dataclass(frozen=True)
@@ -86,11 +101,21 @@ class Hardware:
             if key not in defaults:
                 raise HardwareError(f"{origin}: unknown figure {key!r}; did you mean {nearest_name(key, defaults)!r}?")
             if allowed := _objection(key, value, defaults[key]):
-                raise HardwareError(f"{origin}: {key} is {value!r}; it must be {allowed}")
+                raise HardwareError(f"{origin}: {key} is {value!r:.60}; it must be {allowed}")
         if "name" not in figures:
             raise HardwareError(f"{origin}: the profile has no name")
         values: dict[str, Any] = {key: tuple(v) if isinstance(v, list) else v for key, v in figures.items()}
         return cls(**{**values, "name": canonical_name(values["name"])})
+
+    def implausibility(self) -> str | None:
+        """A figure that no chip has, as one in the wrong unit. Bundles are not held to this: they must open."""
+        for key in _COUNTS:
+            if (count := getattr(self, key)) != int(count):
+                return f"{key} is {count!r}; it must be a whole number"
+        for key, (least, most, unit) in _PLAUSIBLE.items():
+            if not least <= (value := getattr(self, key)) <= most:
+                return f"{key} is {value!r}; it must be {unit}, from {least:g} to {most:g}"
+        return None
 
     @property
     def default_dtype(self) -> str:
@@ -98,13 +123,12 @@ class Hardware:
 
     def peak_flops_per_us(self, dtype: str) -> float | None:
         """The listed arithmetic peak, which no measurement can beat; None where there is none."""
-        listed = {"fp32": self.fp32_tflops, "int8": self.int8_tops, "w8a8": self.int8_tops}
-        peak = self.fp8_tflops if dtype.startswith("fp8") else listed.get(dtype, self.fp16_tflops)
-        return peak * 1e6 or None
+        listed = {"fp16": self.fp16_tflops, "fp32": self.fp32_tflops, "int8": self.int8_tops, "fp8": self.fp8_tflops}
+        return listed[DTYPES[dtype].peak] * 1e6 or None
 
     def ceiling_flops_per_us(self, dtype: str) -> float:
         """A rate that no prediction may beat: the listed peak, else that of the nearest faster type."""
-        narrow = dtype in ("int8", "w8a8", "fp8", "fp8_block")
+        narrow = DTYPES[dtype].peak in ("int8", "fp8")
         return self.peak_flops_per_us(dtype) or self.peak_flops_per_us("int8" if narrow else "fp16") or math.inf
 
     def chip(self) -> Chip:
@@ -154,5 +178,5 @@ def _objection(key: str, value: object, default: object) -> str | None:
     if isinstance(default, bool):
         return None if isinstance(value, bool) else "true or false"
     least = 0 if key in _MAY_BE_ZERO else 1 if key in ("cores", "node_devices", "l0c_kib", "l1_kib") else 1e-6
-    number = isinstance(value, int | float) and math.isfinite(value) and least <= value <= 1e6
+    number = isinstance(value, int | float) and least <= value <= 1e6
     return None if number else f"a number from {least:g} to 1000000"

@@ -6,12 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from opperf_ml.core.errors import BundleError
+from opperf_ml.core.errors import BundleError, WriteError
 from opperf_ml.core.files import replacing
+from opperf_ml.core.migrations import Migration, NewerFormat, latest_version, migrated
 from opperf_ml.llm.correction import RESIDUALS_KEPT, STATES, Correction
 from opperf_ml.llm.deployment import Deployment
 
-FORMAT, VERSION = "opperf-ml step correction", 1
+FORMAT = "opperf-ml step correction"
+MIGRATIONS: tuple[Migration, ...] = ()  # One for each change of the format. A released one is never edited.
 _MOST_BYTES = 2**20
 _TRIANGLE = np.tril_indices(STATES)
 
@@ -19,7 +21,7 @@ _TRIANGLE = np.tril_indices(STATES)
 def write_correction(path: Path, correction: Correction, deployment: Deployment) -> None:
     contents = {
         "format": FORMAT,
-        "version": VERSION,
+        "version": latest_version(MIGRATIONS),
         "learned_for": _identity(deployment),
         "observations": correction.observations,
         "noise": correction.noise,
@@ -28,8 +30,11 @@ def write_correction(path: Path, correction: Correction, deployment: Deployment)
         "covariance": correction.covariance[_TRIANGLE].tolist(),
         "residuals": correction.residuals.tolist(),
     }
-    with replacing(path) as scratch:
-        scratch.write_text(json.dumps(contents) + "\n", encoding="utf-8")
+    try:
+        with replacing(path) as scratch:
+            scratch.write_text(json.dumps(contents) + "\n", encoding="utf-8")
+    except (OSError, ValueError) as error:
+        raise WriteError(f"cannot save the step correction as {path}: {error}") from error
 
 
 def read_correction(path: Path, deployment: Deployment) -> Correction:
@@ -38,12 +43,13 @@ def read_correction(path: Path, deployment: Deployment) -> Correction:
             contents = json.loads(file.read(_MOST_BYTES))
         if not isinstance(contents, dict) or contents.get("format") != FORMAT:
             raise BundleError(f"{path} is not a saved step correction")
-        if contents["version"] != VERSION:
-            raise BundleError(f"{path} has format version {contents['version']!r:.20}; upgrade opperf-ml to read it")
+        contents = migrated(contents, contents["version"], MIGRATIONS)
         for name, value in _identity(deployment).items():
             if (learned := contents["learned_for"][name]) != value:
                 raise BundleError(f"{path} was learned with {name} {learned!r:.40}, and this step model has {value!r}")
         return _correction(contents)
+    except NewerFormat as lacking:
+        raise BundleError(f"{path} has {lacking}, from a newer version; upgrade opperf-ml to read it") from None
     except KeyError as error:
         raise BundleError(f"the step correction {path} is damaged: it has no {error}") from error
     except (OSError, TypeError, ValueError, OverflowError, RecursionError) as error:

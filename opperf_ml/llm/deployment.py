@@ -4,14 +4,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from opperf_ml.core.dtypes import DTYPES, is_quantised
+from opperf_ml.core.dtypes import DTYPES
 from opperf_ml.core.errors import ConfigError, ShapeError, UsageError
 from opperf_ml.core.fields import DTYPE, Size
 from opperf_ml.hardware import Hardware
-from opperf_ml.llm.config import Architecture, GroupedAttention, architecture
+from opperf_ml.llm.architectures import architecture
+from opperf_ml.llm.architectures.parts import Architecture, GroupedAttention
 
 _MOST_RANKS = 4096
-_NAME_A_DTYPE = "say what it runs in with dtype= (--dtype), such as bf16 or w8a8"
+_NAME_A_DTYPE = "say what it runs in with `dtype=`, such as bf16 or w8a8"
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,7 @@ class Deployment:
         _check_split(model, tp, ep)
         plain = _stored_type(settings, hardware)
         weights = _spelled(dtype) if dtype else _quantised_type(settings) or plain
-        if not is_quantised(DTYPES.index(weights)):
+        if not DTYPES[weights].quantised:
             return cls(model, hardware, tp, ep, weights, weights)
         if hardware.fp16_tflops and not hardware.peak_flops_per_us(weights):
             raise UsageError(f"{hardware.name} has no {weights} arithmetic; {_NAME_A_DTYPE}")
@@ -45,7 +46,7 @@ class Deployment:
 
 
 def _spelled(dtype: Any) -> str:
-    name = DTYPE.decode(DTYPE.encode(dtype))
+    name = DTYPE.canonical(dtype)
     return "w8a8" if name == "int8" else name  # In a model, an int8 product always quantises its input first.
 
 

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from opperf_ml.core.dtypes import DTYPES, result_bytes
+from opperf_ml.core.dtypes import DTYPES
 from opperf_ml.core.fields import Shape
-from opperf_ml.llm.config import Experts, GroupedAttention, LatentAttention
+from opperf_ml.llm.architectures.parts import Experts, GroupedAttention, LatentAttention
 from opperf_ml.llm.deployment import Deployment
 from opperf_ml.llm.kernels import ATTENDED, DECODE, DRAFT, KEYS, LONG, REQUESTS, SCORES, SHORT, TOKENS
 from opperf_ml.ops import FAMILIES, Family
@@ -182,9 +182,9 @@ class _Builder:
     def collective(self, name: str, kind: str, width: float, ranks: int, calls: int) -> Operator:
         nodes = -(-ranks // self.on.hardware.node_devices)
         made = self.operator(
-            name, "collective", calls * (ranks > 1), "bytes", kind=kind, bytes=1, ranks=ranks, nodes=nodes
+            name, "collective", calls if ranks > 1 else 0, "bytes", kind=kind, bytes=1, ranks=ranks, nodes=nodes
         )
-        return replace(made, each=width * result_bytes(DTYPES.index(self.on.activations)))
+        return replace(made, each=width * DTYPES[self.on.activations].result_bits / 8)
 
     def attend(self, name: str, op: str, calls: int, **sizes: Any) -> Operator:
         made = self.operator(name, op, calls, "batch", **{**_ANY_REQUEST, "dtype": self.on.activations, **sizes})

@@ -4,11 +4,12 @@ import math
 from dataclasses import replace
 from functools import partial
 from numbers import Real
-from pathlib import Path
 from typing import Any
 
+from opperf_ml.core import arguments
 from opperf_ml.core.errors import UsageError
 from opperf_ml.core.fields import LARGEST_SIZE, Size
+from opperf_ml.core.files import PathOrName
 from opperf_ml.core.home import Home
 from opperf_ml.llm.batches import Batch, checked_batch, packed_batch, refusal
 from opperf_ml.llm.config import GivenConfig, read_config
@@ -16,8 +17,8 @@ from opperf_ml.llm.correction import Correction, Step
 from opperf_ml.llm.correction_file import read_correction, write_correction
 from opperf_ml.llm.deployment import Deployment
 from opperf_ml.llm.pricing import Pricing, StepPart
-from opperf_ml.predict import PathOrName, checked_quantile, notice_unmeasured
 from opperf_ml.serving.catalogue import Catalogue
+from opperf_ml.serving.checks import checked_quantile, notice_unmeasured
 
 _LIMIT, _CACHED, _ALIGN = Size("limit", least=0, most=2**63), Size("cached", least=0), Size("align")
 
@@ -127,11 +128,11 @@ class StepModel:
         return [replace(part, share=part.time_us / step_us) for part in parts]
 
     def save_correction(self, path: PathOrName) -> None:
-        write_correction(Path(path), self._correction, self._pricing.deployment)
+        write_correction(arguments.path("path", path), self._correction, self._pricing.deployment)
 
     def load_correction(self, path: PathOrName) -> None:
         """Go on from a correction that was saved for the same model, chip, split and dtype."""
-        self._correction = read_correction(Path(path), self._pricing.deployment)
+        self._correction = read_correction(arguments.path("path", path), self._pricing.deployment)
 
     def reload(self) -> None:
         """Take up retrained models, and keep the correction. If this fails, the loaded ones stay."""

@@ -1,1 +1,1 @@
-"""Measuring on a device. Only the worker process (`child` and what it imports) loads torch."""
+"""Measuring on a device. Only the worker process (`device.child` and what it imports) loads torch."""

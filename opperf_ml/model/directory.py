@@ -1,14 +1,14 @@
 """Where bundles are kept: a home's `models` folder, and the shipped ones."""
 
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from opperf_ml.core.errors import BundleError, UsageError
+from opperf_ml.core.errors import BundleError, NewerBundleError, UsageError
 from opperf_ml.core.files import replacing
+from opperf_ml.core.locks import locked
 from opperf_ml.model.bundle import Bundle
+from opperf_ml.model.bundle_file import read_bundle, write_bundle
 from opperf_ml.ops import FAMILIES
 
 
@@ -25,7 +25,7 @@ class BundleDirectory:
         return cls(in_wheel if in_wheel.is_dir() else package.parent / "models")
 
     def path(self, hardware: str, op: str, which: str = "") -> Path:
-        return self.folder / hardware / f"{op}{'.' * bool(which)}{which}.npz"
+        return self.folder / hardware / (f"{op}.{which}.npz" if which else f"{op}.npz")
 
     def contents(self) -> dict[str, list[str]]:
         """The ops that have a model, by hardware."""
@@ -39,24 +39,31 @@ class BundleDirectory:
         path = self.path(hardware, op)
         if not path.exists():
             return None
-        bundle = Bundle.load(path)
+        bundle = read_bundle(path)
         if bundle.family.name != op:
             raise BundleError(f"the model {path} is for {bundle.family.name}, not {op}")
         return bundle
+
+    def load_replaceable(self, hardware: str, op: str) -> Bundle | None:
+        """None for a damaged model too. One from a newer release raises, because it must be left as it is."""
+        try:
+            return self.load(hardware, op)
+        except NewerBundleError as error:
+            raise NewerBundleError(f"{error}, or work in another home. It is left as it is") from None
+        except BundleError:
+            return None
 
     def install(self, bundle: Bundle) -> Path:
         """Replace the regimes that `bundle` has, keep the others, and keep the whole earlier file for `restore`."""
         hardware, op = bundle.hardware.name, bundle.family.name
         path = self.path(hardware, op)
-        with _locked(path.parent):
-            earlier = None
-            with suppress(BundleError):
-                earlier = self.load(hardware, op)
+        with locked(path.with_name(".lock")):  # Two trainings of different dtypes must not drop each other's regimes.
+            earlier = self.load_replaceable(hardware, op)
             if path.exists():
-                # An unreadable file, perhaps from a newer version, must not displace a good previous model.
+                # A damaged file must not displace a good previous model.
                 _copy(path, self.path(hardware, op, "previous" if earlier else "unreadable"))
             regimes = {**(earlier.regimes if earlier else {}), **bundle.regimes}
-            Bundle(bundle.family, bundle.hardware, regimes).save(path)
+            write_bundle(Bundle(bundle.family, bundle.hardware, regimes), path)
         return path
 
     def restore(self, hardware: str, op: str) -> Path:
@@ -64,12 +71,13 @@ class BundleDirectory:
         path, previous = self.path(hardware, op), self.path(hardware, op, "previous")
         if not previous.exists():
             raise UsageError(f"there is no previous {op} model for {hardware} in {self.folder}")
-        with _locked(path.parent):
-            restored = Bundle.load(previous)
+        with locked(path.with_name(".lock")):
+            self.load_replaceable(hardware, op)
+            read_bundle(previous)
             displaced = self.path(hardware, op, "displaced")
             if path.exists():
                 _copy(path, displaced)
-            restored.save(path)
+            _copy(previous, path)
             if displaced.exists():
                 displaced.replace(previous)
         return path
@@ -78,14 +86,3 @@ class BundleDirectory:
 def _copy(source: Path, target: Path) -> None:
     with replacing(target) as scratch:
         shutil.copyfile(source, scratch)
-
-
-@contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    """Two trainings of different dtypes must not drop each other's regimes."""
-    import fcntl
-
-    folder.mkdir(parents=True, exist_ok=True)
-    with (folder / ".lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        yield

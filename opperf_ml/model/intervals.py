@@ -1,6 +1,6 @@
 """How far off an answer may be: a scale that depends on the shape, and conformal quantiles in units of it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -37,6 +37,6 @@ class Calibration:
         level = float(np.log(scale))
         return cls(np.zeros(inputs), level, level, level, 0.0, laplace_quantiles())
 
-    def scale(self, inputs: np.ndarray, nearest: np.ndarray) -> np.ndarray:
-        by_shape = np.clip(self.level + inputs @ self.slopes, self.least, self.most)
-        return np.exp(by_shape + self.thinness * np.log(NEAR + nearest))
+    def widened(self, factor: float) -> "Calibration":
+        shift = float(np.log(factor))
+        return replace(self, level=self.level + shift, least=self.least + shift, most=self.most + shift)

@@ -7,26 +7,45 @@ from typing import Any
 
 import numpy as np
 
-from opperf_ml.features import describe
+from opperf_ml.core.dtypes import twins
+from opperf_ml.core.fields import DTYPE
+from opperf_ml.features import Description, describe
 from opperf_ml.hardware import Hardware
 from opperf_ml.model.intervals import Calibration
 from opperf_ml.model.roofline import Roofline
 from opperf_ml.model.trees import Trees
 from opperf_ml.model.trend import Trend
 from opperf_ml.ops import Family
+from opperf_ml.ops.family import Formulas
 
 
 @dataclass(frozen=True)
 class Layer:
-    """A roofline and the corrections to its logarithm, for the profile that they were fitted with."""
+    """A roofline and the corrections to its logarithm, for the profile and formulas that they were fitted with."""
 
     hardware: Hardware
+    formulas: Formulas
     roofline: Roofline
     trend: Trend = field(default_factory=Trend.none)
     trees: Trees = field(default_factory=Trees.blank)
 
+    def describe(self, family: Family, codes: np.ndarray) -> Description:
+        return describe(family, self.hardware, codes, self.formulas)
+
+    def roofline_today(self, family: Family) -> Roofline:
+        """The roofline over the terms that new models are fitted on. A term that it lacks has weight 0."""
+
+        def by_name(weights: np.ndarray) -> np.ndarray:
+            known = dict(zip(self.formulas.terms, weights, strict=True))
+            return np.array([known.get(name, 0.0) for name in family.weights])
+
+        roofline, gated = self.roofline, np.array([float(each.past_cliff) for each in family.weights.values()])
+        return dataclasses.replace(
+            roofline, overlapped=by_name(roofline.overlapped), serial=by_name(roofline.serial), gated=gated
+        )
+
     def correction(self, family: Family, codes: np.ndarray) -> np.ndarray:
-        inputs = self.roofline.inputs(describe(family, self.hardware, codes))
+        inputs = self.roofline.inputs(self.describe(family, codes))
         return self.trend.predict(inputs) + self.trees.predict(inputs)
 
     def scaled(self, share: float) -> "Layer":
@@ -44,12 +63,28 @@ class RegimeModel:
     calibration: Calibration
     measured_range: np.ndarray  # [2, fields + 1]: least and greatest codes, then the family's ranged feature.
     grid: np.ndarray  # [fields, MOST_GRID_VALUES]: a coarsely measured size's values, rising; else zeros.
-    seen: np.ndarray = field(default_factory=lambda: np.zeros(0, np.uint32))  # Fingerprints of the training shapes.
+    seen: np.ndarray = field(default_factory=lambda: np.zeros(0, np.uint32))  # Fingerprints, a base's included.
     card: dict[str, Any] = field(default_factory=dict)  # Provenance and errors.
 
-    def has_seen(self, codes: np.ndarray) -> np.ndarray:
-        return np.isin(fingerprints(codes), self.seen)
+    def has_seen(self, family: Family, codes: np.ndarray) -> np.ndarray:
+        """Which of these shapes it was fitted to, in their own dtype or a twin of it."""
+        if "dtype" not in family.names:
+            return np.isin(fingerprints(family, codes), self.seen)
+        column, found = family.names.index("dtype"), np.zeros(len(codes), bool)
+        for code in np.unique(codes[:, column]):
+            alike = codes[:, column] == code
+            respelled = codes[alike]
+            for twin in twins(DTYPE.decode(code)):
+                respelled[:, column] = DTYPE.encode(twin)
+                found[alike] |= np.isin(fingerprints(family, respelled), self.seen)
+        return found
 
 
-def fingerprints(codes: np.ndarray) -> np.ndarray:
-    return np.array([zlib.crc32(row.tobytes()) for row in codes.astype("<i8")], dtype=np.uint32)
+def fingerprints(family: Family, codes: np.ndarray) -> np.ndarray:
+    """Added fields count only where they depart from their default, so a shape keeps its fingerprint for good."""
+    whole, first = codes.astype("<i8"), len(family.fields) - len(family.added_defaults)
+    found = np.array([zlib.crc32(row.tobytes()) for row in whole[:, :first]], dtype=np.uint32)
+    for place, each in enumerate(family.fields[first:], first):
+        for row in np.flatnonzero(whole[:, place] != each.encode(each.default)):
+            found[row] = zlib.crc32(f"{each.name}={whole[row, place]}".encode(), int(found[row]))
+    return found

@@ -18,12 +18,20 @@ from opperf_ml.hardware import Hardware
 from opperf_ml.ops import Family
 
 DERIVED_FEATURES = ("roofline", "compute_share", "memory_share", "past_cliff", "fixed_share")
+LOG_ROOFLINE, COMPUTE_SHARE, MEMORY_SHARE, PAST_CLIFF, FIXED_SHARE = range(len(DERIVED_FEATURES))
+COMPUTE_TERM, MEMORY_TERM = range(2)
+CLIFF_FEATURE = 0
 HOST_POWER = 8  # The engine takes this root as three square roots.
 
 
 @jitable
 def cliff_gate(position: Any, cliff: float, steepness: float) -> Any:
     return 1 / (1 + np.exp(np.minimum(steepness * (cliff - position), 50.0)))
+
+
+def fixed_share_of(inputs: np.ndarray) -> np.ndarray:
+    """That column of `Roofline.inputs`."""
+    return inputs[:, FIXED_SHARE - len(DERIVED_FEATURES)].astype(np.float64)
 
 
 @dataclass(frozen=True)
@@ -41,11 +49,12 @@ class Roofline:
     @classmethod
     def analytical(cls, family: Family, hardware: Hardware, regime: str = "") -> "Roofline":
         """From the profile's default efficiencies alone."""
+        variant = family.regime_parts[regime].variant if regime else ""
         efficiency = {
             "": 1.0,
             "compute": hardware.compute_efficiency,
             "memory": hardware.memory_efficiency,
-            "vector": family.vector_efficiency.get(hardware.vendor, {}).get(regime.rpartition("-")[0], 1.0),
+            "vector": family.vector_efficiency.get(hardware.vendor, {}).get(variant, 1.0),
         }
         weights = family.weights.values()
         launch_us = hardware.vector_launch_us if family.on_vector_units else hardware.launch_us
@@ -62,7 +71,7 @@ class Roofline:
         )
 
     def gate(self, shapes: Description) -> np.ndarray:
-        return cliff_gate(shapes.features[:, 0].astype(np.float64), self.cliff, self.steepness)
+        return cliff_gate(shapes.features[:, CLIFF_FEATURE].astype(np.float64), self.cliff, self.steepness)
 
     def active_terms(self, shapes: Description) -> np.ndarray:
         return shapes.terms * (1 - self.gated + self.gated * self.gate(shapes)[:, None])
@@ -78,7 +87,7 @@ class Roofline:
     def inputs(self, shapes: Description) -> np.ndarray:
         """What the corrections see: the features, then DERIVED_FEATURES."""
         time_us = self.time_us(shapes)
-        shares = shapes.terms[:, :2] / time_us[:, None]
-        fixed_share = max(self.launch_us + self.floor_us, self.host_us) / time_us
-        derived = [np.log(time_us), shares, self.gate(shapes), fixed_share]
+        shares = shapes.terms[:, [COMPUTE_TERM, MEMORY_TERM]] / time_us[:, None]
+        fixed = max(self.launch_us + self.floor_us, self.host_us) / time_us
+        derived = [np.log(time_us), shares, self.gate(shapes), fixed]
         return np.column_stack([shapes.features, *derived]).astype(np.float32)

@@ -4,9 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-DEPTH = 5
-LEAVES = 2**DEPTH
-SPLITS = LEAVES - 1
+from opperf_ml.compiled.vectors import DEPTH, LEAVES, SPLITS
 
 
 @dataclass(frozen=True)

@@ -4,14 +4,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
-# These bound the time of one prediction: the centres then fit a first-level cache.
-MOST_CENTRES = 384
-DIMENSIONS = 16
+from opperf_ml.compiled.vectors import DIMENSIONS
+from opperf_ml.model.roofline import fixed_share_of
+
+MOST_CENTRES = 384  # This bounds the time of one prediction: the centres then fit a first-level cache.
+DECAY_POWER = 8  # The kernel is (1 + 8 d) / (1 + d)^8 at distance d.
 
 
 def similarity(distance: np.ndarray) -> np.ndarray:
     """A scale mixture of Matern 3/2 kernels. It needs no exponential, so it vectorises when served."""
-    return (1 + 8 * distance) * eighth_power(1 / (1 + distance))
+    return (1 + DECAY_POWER * distance) * eighth_power(1 / (1 + distance))
 
 
 def eighth_power(value: np.ndarray) -> np.ndarray:
@@ -31,7 +33,7 @@ class Trend:
     projection: np.ndarray  # [inputs, DIMENSIONS]
     centres: np.ndarray  # [centres, DIMENSIONS], already projected
     weights: np.ndarray  # [centres]
-    swell: float = 0.0  # Residuals are larger, by exp(swell), where fixed costs are the whole time.
+    envelope_slope: float = 0.0  # Residuals are larger, by exp of this, where fixed costs are the whole time.
 
     @classmethod
     def none(cls) -> "Trend":
@@ -44,7 +46,7 @@ class Trend:
         return (inputs.astype(np.float64) - self.origin) @ self.projection
 
     def envelope(self, inputs: np.ndarray) -> np.ndarray:
-        return np.exp(self.swell * inputs[:, -1].astype(np.float64))
+        return np.exp(self.envelope_slope * fixed_share_of(inputs))
 
     def predict(self, inputs: np.ndarray) -> np.ndarray:
         basis = similarity(distances(self.points(inputs), self.centres.astype(np.float64)))

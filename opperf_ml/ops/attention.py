@@ -4,8 +4,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from opperf_ml.compiled.dtypes import result_bytes, weight_bytes
 from opperf_ml.compiled.jit import jitable
-from opperf_ml.core.dtypes import operand_bytes, result_bytes
 from opperf_ml.core.fields import DTYPE, Flag, Size, sizes
 from opperf_ml.hardware.profile import Chip, matrix_rate
 from opperf_ml.ops import axes
@@ -86,7 +86,7 @@ def _pairs_and_keys(s: Attention) -> tuple[float, float]:
 @jitable
 def work(s: Attention) -> tuple[float, float]:
     pairs, keys = _pairs_and_keys(s)
-    elements = keys * s.kv_heads * operand_bytes(s.dtype) + s.q_len * s.heads * result_bytes(s.dtype)
+    elements = keys * s.kv_heads * weight_bytes(s.dtype) + s.q_len * s.heads * result_bytes(s.dtype)
     return 4 * s.batch * s.heads * pairs * s.head_dim, 2 * s.batch * elements * s.head_dim
 
 
@@ -94,7 +94,7 @@ def work(s: Attention) -> tuple[float, float]:
 def describe(s: Attention, chip: Chip) -> tuple[Terms, Features]:
     pairs, keys = _pairs_and_keys(s)
     split = divide_attention(chip, s.batch, s.q_len, keys, s.heads, s.kv_heads)
-    key_bytes = 2 * s.head_dim * operand_bytes(s.dtype)
+    key_bytes = 2 * s.head_dim * weight_bytes(s.dtype)
     kv_bytes = s.batch * s.kv_heads * keys * key_bytes
     query_bytes = 2 * s.batch * s.q_len * s.heads * s.head_dim * result_bytes(s.dtype)
     # A block of queries walks as far as its last query sees.
@@ -107,14 +107,14 @@ def describe(s: Attention, chip: Chip) -> tuple[Terms, Features]:
     steps = cdiv(task_keys, split.key_step) if s.q_len <= QUERY_BLOCK else max(task_keys / split.key_step + 0.375, 1.0)
     core_stream_us = turns * task_keys * key_bytes / (_CORE_BYTES_PER_CYCLE * chip.clock_mhz)
     first_step_keys = min(visible_pairs(s.q_len, keys, split.key_step) / s.q_len, task_keys)
-    # In a task's first step the matrix and vector units wait for each other.
+    # Empirical: in a task's first step the matrix and vector units wait for each other.
     fill_us = 8 * turns * split.rows * first_step_keys * chip.cores / chip.vector_rate
     terms = Terms(
         cube_us=4 * core_scores * s.head_dim * chip.cores / matrix_rate(chip, s.dtype),
         memory_us=(kv_bytes + query_bytes) / chip.memory_rate,
         softmax_us=8 * turns * split.rows * task_keys * chip.cores / chip.vector_rate,
         core_stream_us=core_stream_us,
-        # With several KV heads, one head's keys are not contiguous, and they stream more slowly.
+        # Empirical: keys stream more slowly with several KV heads, likely because one head's are not contiguous.
         spill_us=kv_bytes / chip.memory_rate * (s.kv_heads == 1),
         strided_spill_us=kv_bytes / chip.memory_rate * (s.kv_heads > 1),
         key_steps_us=turns * steps * _STEP_CYCLES / chip.clock_mhz,
@@ -125,7 +125,7 @@ def describe(s: Attention, chip: Chip) -> tuple[Terms, Features]:
         core_spill_us=core_stream_us * (s.kv_heads > 1),
         merge_us=(split.kv_splits > 1) * _MERGE_CYCLES / chip.clock_mhz,
         pipeline_fill_us=fill_us,
-        # Grouped heads run another kernel than plain ones, with overheads of its own.
+        # Empirical: grouped heads show overheads of their own, as if they ran another kernel.
         grouped_fill_us=fill_us * (s.heads > s.kv_heads),
         grouped_steps_us=turns * steps * _STEP_CYCLES / chip.clock_mhz * (s.heads > s.kv_heads),
     )
@@ -168,25 +168,26 @@ FAMILY = Family(
     record=Attention,
     work=work,
     describe=describe,
+    all_terms=Terms._fields,
+    all_features=Features._fields,
     weights={
         "cube_us": Weight(1.3, limit="compute"),
         "memory_us": Weight(1, limit="memory"),
         "softmax_us": Weight(0.5),
         "core_stream_us": Weight(0.5),
         "spill_us": Weight(1, past_cliff=True),
-        "strided_spill_us": Weight(1, past_cliff=True),
+        "strided_spill_us": Weight(1, past_cliff=True, empirical=True),
         "key_steps_us": Weight(0),
         "tasks_us": Weight(0, 1),
         "query_output_us": Weight(0),
-        "requests_us": Weight(0),
-        "cache_rows_us": Weight(0),
-        "core_spill_us": Weight(0, past_cliff=True),
+        "requests_us": Weight(0, empirical=True),
+        "cache_rows_us": Weight(0, empirical=True),
+        "core_spill_us": Weight(0, past_cliff=True, empirical=True),
         "merge_us": Weight(0, 1),
-        "pipeline_fill_us": Weight(0),
-        "grouped_fill_us": Weight(0),
-        "grouped_steps_us": Weight(0),
+        "pipeline_fill_us": Weight(0, empirical=True),
+        "grouped_fill_us": Weight(0, empirical=True),
+        "grouped_steps_us": Weight(0, empirical=True),
     },
-    features=Features._fields,
     grid=_grid,
     sweep="kv_len",
     sweep_values=axes.LENGTHS,

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from opperf_ml.core.dtypes import operand_bytes
+from opperf_ml.compiled.dtypes import weight_bytes
 from opperf_ml.core.fields import Shape
 from opperf_ml.ops.family import Stage
 
@@ -37,4 +37,4 @@ def output_projection(s: Any, kv_rank: float = KV_RANK) -> Stage:
 
 
 def _projection(name: str, s: Any, weights: float) -> Stage:
-    return Stage(name, 2 * s.batch * s.q_len * weights, operand_bytes(s.dtype) * weights)
+    return Stage(name, 2 * s.batch * s.q_len * weights, weight_bytes(s.dtype) * weights)

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from opperf_ml.compiled.dtypes import result_bytes
 from opperf_ml.compiled.jit import jitable
-from opperf_ml.core.dtypes import result_bytes
 from opperf_ml.core.fields import DTYPE, Choice, sizes
 from opperf_ml.hardware.profile import Chip
 from opperf_ml.ops import axes
@@ -69,7 +69,7 @@ def work(s: Elementwise) -> tuple[float, float]:
 def describe(s: Elementwise, chip: Chip) -> tuple[Terms, Features]:
     moved = work(s)[1]
     waves = cdiv(s.tokens, chip.vector_cores)
-    paired_waves = cdiv(waves, 2.0)  # Two rows in flight on a core: double buffering, or two resident blocks.
+    paired_waves = cdiv(waves, 2.0)  # Empirical: as if each core had two rows in flight.
     row_us = s.hidden * _OPERATIONS[int(s.kind)] * chip.vector_cores / chip.vector_rate
     terms = Terms(
         vector_us=waves * row_us,
@@ -109,16 +109,17 @@ FAMILY = Family(
     record=Elementwise,
     work=work,
     describe=describe,
+    all_terms=Terms._fields,
+    all_features=Features._fields,
     weights={
         "vector_us": Weight(1, limit="vector"),
         "memory_us": Weight(0.5),  # Activations that fit the cache are still in it.
         "spill_us": Weight(1, limit="memory", past_cliff=True),
         "row_us": Weight(0),
-        "waves_us": Weight(0),
-        "paired_waves_us": Weight(0),
-        "paired_rows_us": Weight(0),
+        "waves_us": Weight(0, empirical=True),
+        "paired_waves_us": Weight(0, empirical=True),
+        "paired_rows_us": Weight(0, empirical=True),
     },
-    features=Features._fields,
     grid=_grid,
     sweep="tokens",
     sweep_values=axes.TOKENS,

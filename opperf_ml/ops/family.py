@@ -28,6 +28,25 @@ class Weight(NamedTuple):
     serial: float = 0.0  # Added on top of it.
     limit: str = ""  # "compute", "memory" or "vector": divided by the efficiency of that name.
     past_cliff: bool = False  # Counts only once the first feature passes a fitted threshold.
+    empirical: bool = False  # Found by fitting measurements, and not a documented fact of the hardware.
+
+
+class Formulas(NamedTuple):
+    """The names of the work terms and features that a model reads."""
+
+    terms: tuple[str, ...]  # The first two are arithmetic and memory.
+    features: tuple[str, ...]  # The first places the cliff, which is expected near 1.
+
+
+class Regime(NamedTuple):
+    """The shapes of a family that run one kernel. Either part is empty in a family that lacks it."""
+
+    variant: str
+    dtype: str
+
+    @property
+    def name(self) -> str:
+        return f"{self.variant}-{self.dtype}".strip("-")
 
 
 class Stage(NamedTuple):
@@ -52,6 +71,9 @@ class Family:
 
     `work`, `describe`, `broken_rule` and `variant` take a `record` of floats. They run both as
     plain Python and compiled, so training, serving and `explain` share one definition.
+
+    Bundles name the terms and features that they were fitted on, so the formula behind a released name never changes.
+    To replace one, add a new name, and take the old one out of `weights` or list it in `retired_features`.
     """
 
     name: str
@@ -59,11 +81,13 @@ class Family:
     record: Any  # A NamedTuple class with the same fields.
     work: Callable[[Any], tuple[float, float]]  # -> least FLOPs on the matrix units, least bytes moved
     describe: Callable[[Any, Any], tuple[Any, Any]]  # (record, Chip) -> work terms in us, positive features
-    weights: Mapping[str, Weight]  # One per work term, in order. The first two are arithmetic and memory.
-    features: tuple[str, ...]  # The first places the cliff, which is expected near 1.
+    all_terms: tuple[str, ...]  # What `describe` returns, in order.
+    all_features: tuple[str, ...]
+    weights: Mapping[str, Weight]  # The terms that new models are fitted on.
     grid: Callable[[np.random.Generator, int], dict[str, np.ndarray]]  # Draws from the theory grid, by column.
     sweep: str  # The field that varies most at run time; held-out grids and plots run along it.
     sweep_values: tuple[int, ...]
+    retired_features: tuple[str, ...] = ()  # Only older models read these.
     tokens: tuple[str, ...] = ()  # Fields that a scheduler sets to any value, so unaligned ones are offered too.
     noisy: tuple[str, ...] = ()  # Features that say how much a measurement scatters.
     ranged: str = ""  # A feature that must, like the fields, be in its measured range for an answer to be `model`.
@@ -89,9 +113,28 @@ class Family:
         return tuple(each.name for each in self.fields if each.required)
 
     @cached_property
-    def regimes(self) -> tuple[str, ...]:
+    def features(self) -> tuple[str, ...]:
+        return tuple(name for name in self.all_features if name not in self.retired_features)
+
+    @cached_property
+    def formulas(self) -> Formulas:
+        """What new models are fitted on."""
+        return Formulas(tuple(self.weights), self.features)
+
+    @cached_property
+    def regime_parts(self) -> dict[str, Regime]:
         dtypes = DTYPES if "dtype" in self.names else ("",)
-        return tuple(f"{variant}-{dtype}".strip("-") for variant in self.variants for dtype in dtypes)
+        regimes = (Regime(variant, dtype) for variant in self.variants for dtype in dtypes)
+        return {regime.name: regime for regime in regimes}
+
+    @cached_property
+    def regimes(self) -> tuple[str, ...]:
+        return tuple(self.regime_parts)
+
+    @cached_property
+    def added_defaults(self) -> Shape:
+        """What stored rows and bundles mean by the fields that they lack."""
+        return {each.name: each.default for each in self.fields if each.added}
 
     def shape(self, given: Mapping[str, Any] | Sequence[Any] | str, hardware: Hardware) -> Shape:
         """Check a mapping, a tuple or a preset's name, and return every field with its canonical value."""
@@ -110,7 +153,7 @@ class Family:
         """The fields that are given, each checked on its own."""
         values = self.named(given)
         present = (each for each in self.fields if not each.is_absent(values.get(each.name)))
-        return {each.name: each.decode(each.encode(values[each.name])) for each in present}
+        return {each.name: each.canonical(values[each.name]) for each in present}
 
     def named(self, given: Mapping[str, Any] | Sequence[Any] | str) -> Mapping[str, Any]:
         if isinstance(given, str) and given in self.presets:
@@ -154,7 +197,7 @@ class Family:
         return {each.name: each.decode(int(code)) for each, code in zip(self.fields, codes, strict=True)}
 
     def regime(self, shape: Shape) -> str:
-        return f"{self.variants[self.variant(self.as_record(shape))]}-{shape.get('dtype', '')}".strip("-")
+        return Regime(self.variants[self.variant(self.as_record(shape))], shape.get("dtype", "")).name
 
     def fastest_possible_us(self, shape: Shape, hardware: Hardware) -> float:
         """The time at the chip's peak arithmetic rate; 0 where no peak is listed."""

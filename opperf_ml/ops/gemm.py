@@ -4,8 +4,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from opperf_ml.compiled.dtypes import W8A8, activation_bytes, result_bytes, weight_bytes
 from opperf_ml.compiled.jit import jitable
-from opperf_ml.core.dtypes import DTYPES, W8A8, is_quantised, operand_bytes, result_bytes
+from opperf_ml.core.dtypes import DTYPES
 from opperf_ml.core.fields import DTYPE, Choice, Flag, Shape, Size, sizes
 from opperf_ml.hardware.profile import ASCEND, Chip, Hardware, matrix_rate
 from opperf_ml.ops import axes
@@ -83,14 +84,15 @@ class Features(NamedTuple):
 
 @jitable
 def work(s: Gemm) -> tuple[float, float]:
-    moved = operand_bytes(s.dtype) * s.k * (s.m + s.n) + result_bytes(s.dtype) * s.m * s.n
+    operands = s.k * (activation_bytes(s.dtype) * s.m + weight_bytes(s.dtype) * s.n)
+    moved = operands + result_bytes(s.dtype) * s.m * s.n
     return 2 * s.batch * s.m * s.n * s.k, s.batch * moved
 
 
 @jitable
 def _product(s: Gemm) -> Product:
     flags = s.trans_a > 0, s.trans_b > 0, s.weight_format > 0, s.bias > 0
-    return Product(s.batch, s.m, s.n, s.k, operand_bytes(s.dtype), flags[0], flags[1], flags[2], flags[3])
+    return Product(s.batch, s.m, s.n, s.k, activation_bytes(s.dtype), flags[0], flags[1], flags[2], flags[3])
 
 
 @jitable
@@ -106,7 +108,7 @@ def describe(s: Gemm, chip: Chip) -> tuple[Terms, Features]:
     p = _product(s)
     rate = matrix_rate(chip, s.dtype)
     flops, moved = work(s)
-    weight_bytes = s.batch * s.n * s.k * p.element_bytes
+    weights = s.batch * s.n * s.k * weight_bytes(s.dtype)
     input_bytes = s.batch * s.m * s.k * (5.0 if s.dtype == W8A8 else p.element_bytes)  # Quantising reads twice.
     output_bytes = s.batch * s.m * s.n * result_bytes(s.dtype)
     if chip.vendor == ASCEND:
@@ -123,7 +125,7 @@ def describe(s: Gemm, chip: Chip) -> tuple[Terms, Features]:
         m0, n0, k0 = plan.tile_m, plan.tile_n, plan.tile_k
         step_depth, template = 4 * k0, plan.split_k
         # Rows that are not multiples of 16 bytes rule out vector loads.
-        converted = (input_bytes + weight_bytes) * (alignment(s.k * p.element_bytes, 16) < 16)
+        converted = (input_bytes + weights) * (alignment(s.k * p.element_bytes, 16) < 16)
     depth = round_up(s.k / plan.split_k, 32 / p.element_bytes)
     m_loop, n_loop = cdiv(s.m, m0), cdiv(s.n, n0)
     load_rate = _LOAD_BYTES_PER_CYCLE * chip.clock_mhz
@@ -141,9 +143,10 @@ def describe(s: Gemm, chip: Chip) -> tuple[Terms, Features]:
         output_us=output_bytes * plan.split_k / chip.memory_rate,
         input_us=input_bytes / chip.memory_rate,
         conversion_us=2 * converted / chip.memory_rate,
-        weight_stream_us=weight_bytes / chip.memory_rate,
+        weight_stream_us=weights / chip.memory_rate,
+        # The rest are empirical: they were found by fitting, and each comment is only a likely cause.
         # A second row of tiles fetches a weight again that the cache cannot hold.
-        weight_reload_us=weight_bytes / chip.memory_rate * min(max(s.m / 128 - 1, 0.0), 1.0),
+        weight_reload_us=weights / chip.memory_rate * min(max(s.m / 128 - 1, 0.0), 1.0),
         overflow_us=moved / chip.memory_rate * min(max(2 * moved / chip.l2_bytes - 1, 0.0), 1.0),
         # With ND weights, fewer rows than one block run a kernel with wide tiles, and so on fewer cores.
         partial_block_us=(s.m < 16) * (s.n > 32 * chip.cores) * (1 - s.weight_format) * wide_tile_us,
@@ -160,7 +163,7 @@ def describe(s: Gemm, chip: Chip) -> tuple[Terms, Features]:
         n=s.n,
         k=s.k,
         batch=s.batch,
-        weight_over_l2=weight_bytes / chip.l2_bytes,
+        weight_over_l2=weights / chip.l2_bytes,
         bytes_over_l2=moved / chip.l2_bytes,
         output_elements=s.m * s.n,
         intensity=flops / moved,
@@ -196,7 +199,7 @@ def _tiling(s: Gemm, chip: Chip) -> dict[str, Any]:
 
 def _layout(shape: Shape, hardware: Hardware) -> Shape:
     """vLLM-Ascend keeps quantised weights as [k, n] in NZ; every other weight is a linear layer's [n, k]."""
-    packed = hardware.vendor == "ascend" and is_quantised(DTYPES.index(shape["dtype"]))
+    packed = hardware.vendor == "ascend" and DTYPES[shape["dtype"]].quantised
     return {"trans_b": not packed, "weight_format": "nz" if packed else "nd"}
 
 
@@ -218,26 +221,27 @@ FAMILY = Family(
     record=Gemm,
     work=work,
     describe=describe,
+    all_terms=Terms._fields,
+    all_features=Features._fields,
     weights={
         "cube_us": Weight(1, limit="compute"),
         "memory_us": Weight(1, limit="memory"),
         "ideal_cube_us": Weight(0),
-        "spill_us": Weight(0),
+        "spill_us": Weight(0, empirical=True),
         "l1_load_us": Weight(0.7),
         "k_loop_us": Weight(0),
         "output_us": Weight(0),
         "input_us": Weight(0),
         "conversion_us": Weight(0, 0.5),
         "weight_stream_us": Weight(0, past_cliff=True),
-        "weight_reload_us": Weight(0, past_cliff=True),
-        "overflow_us": Weight(1),
-        "partial_block_us": Weight(0),
-        "stride_conflict_us": Weight(0),
-        "core_start_us": Weight(0),
-        "rows_us": Weight(0),
-        "square_waves_us": Weight(0),
+        "weight_reload_us": Weight(0, past_cliff=True, empirical=True),
+        "overflow_us": Weight(1, empirical=True),
+        "partial_block_us": Weight(0, empirical=True),
+        "stride_conflict_us": Weight(0, empirical=True),
+        "core_start_us": Weight(0, empirical=True),
+        "rows_us": Weight(0, empirical=True),
+        "square_waves_us": Weight(0, empirical=True),
     },
-    features=Features._fields,
     grid=_grid,
     sweep="m",
     sweep_values=axes.GEMM_ROWS,

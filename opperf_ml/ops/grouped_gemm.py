@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from opperf_ml.compiled.dtypes import is_quantised
 from opperf_ml.compiled.jit import jitable
-from opperf_ml.core.dtypes import is_quantised
 from opperf_ml.core.fields import DTYPE, sizes
 from opperf_ml.hardware.profile import ASCEND, Chip
 from opperf_ml.ops import axes, gemm
@@ -50,8 +50,9 @@ FAMILY = Family(
     record=GroupedGemm,
     work=work,
     describe=describe,
+    all_terms=gemm.Terms._fields,
+    all_features=gemm.Features._fields,
     weights=gemm.FAMILY.weights,
-    features=gemm.FAMILY.features,
     grid=_grid,
     sweep="m",
     sweep_values=axes.EXPERT_TOKENS,

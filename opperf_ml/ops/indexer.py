@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from opperf_ml.compiled.dtypes import weight_bytes
 from opperf_ml.compiled.jit import jitable
-from opperf_ml.core.dtypes import operand_bytes
 from opperf_ml.core.fields import DTYPE, Size
 from opperf_ml.hardware.profile import ASCEND, Chip, matrix_rate
 from opperf_ml.ops import axes, deepseek
@@ -54,13 +54,13 @@ class Features(NamedTuple):
 
 @jitable
 def _key_bytes(s: Indexer) -> float:
-    return s.batch * s.kv_len * s.head_dim * operand_bytes(s.dtype)
+    return s.batch * s.kv_len * s.head_dim * weight_bytes(s.dtype)
 
 
 @jitable
 def work(s: Indexer) -> tuple[float, float]:
     tokens = s.batch * s.q_len
-    moved = _key_bytes(s) + tokens * (s.heads * (s.head_dim + 1) * operand_bytes(s.dtype) + 4 * min(s.topk, s.kv_len))
+    moved = _key_bytes(s) + tokens * (s.heads * (s.head_dim + 1) * weight_bytes(s.dtype) + 4 * min(s.topk, s.kv_len))
     return 2 * s.batch * visible_pairs(s.q_len, s.kv_len, s.kv_len) * s.heads * s.head_dim, moved
 
 
@@ -85,7 +85,7 @@ def describe(s: Indexer, chip: Chip) -> tuple[Terms, Features]:
         shared_steps_us=cdiv(tasks * block_steps, chip.cores) * step_us,  # Where the kernel splits the keys too.
         tasks_us=waves * step_us,
         scores_us=4 * tokens * s.kv_len / chip.memory_rate,
-        # Ragged kernels fill one score matrix whose columns span every request's keys.
+        # Empirical: as if ragged kernels filled one score matrix over every request's keys.
         batch_scores_us=4 * tokens * s.batch * s.kv_len / chip.memory_rate,
         selection_us=16 * beyond_topk / chip.vector_rate,
     )
@@ -119,18 +119,19 @@ FAMILY = Family(
     record=Indexer,
     work=work,
     describe=describe,
+    all_terms=Terms._fields,
+    all_features=Features._fields,
     weights={
         "cube_us": Weight(1, limit="compute"),
         "memory_us": Weight(1, limit="memory"),
         "vector_us": Weight(1),
         "key_steps_us": Weight(0),
-        "shared_steps_us": Weight(1),
+        "shared_steps_us": Weight(1, empirical=True),
         "tasks_us": Weight(0, 1),
         "scores_us": Weight(0),
-        "batch_scores_us": Weight(0),
+        "batch_scores_us": Weight(0, empirical=True),
         "selection_us": Weight(0, 0.5),
     },
-    features=Features._fields,
     grid=_grid,
     sweep="kv_len",
     sweep_values=axes.LENGTHS,

@@ -4,8 +4,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from opperf_ml.compiled.dtypes import result_bytes, weight_bytes
 from opperf_ml.compiled.jit import jitable
-from opperf_ml.core.dtypes import operand_bytes, result_bytes
 from opperf_ml.core.fields import DTYPE, Size
 from opperf_ml.hardware.profile import Chip, matrix_rate
 from opperf_ml.ops import axes, deepseek
@@ -56,7 +56,7 @@ class Features(NamedTuple):
 @jitable
 def _bytes(s: Mla) -> tuple[float, float]:
     """The cache, read once because values are a slice of the keys; and queries plus output."""
-    cache = s.batch * s.kv_len * (s.kv_lora_rank + s.rope_dim) * operand_bytes(s.dtype)
+    cache = s.batch * s.kv_len * (s.kv_lora_rank + s.rope_dim) * weight_bytes(s.dtype)
     return cache, s.batch * s.q_len * s.heads * (2 * s.kv_lora_rank + s.rope_dim) * result_bytes(s.dtype)
 
 
@@ -121,6 +121,8 @@ FAMILY = Family(
     record=Mla,
     work=work,
     describe=describe,
+    all_terms=Terms._fields,
+    all_features=Features._fields,
     weights={
         "cube_us": Weight(1.2, limit="compute"),
         "memory_us": Weight(1, limit="memory"),
@@ -132,7 +134,6 @@ FAMILY = Family(
         "merge_us": Weight(0, 1),
         "spill_us": Weight(0, past_cliff=True),
     },
-    features=Features._fields,
     grid=_grid,
     sweep="kv_len",
     sweep_values=axes.LENGTHS,

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from opperf_ml.compiled.dtypes import result_bytes, weight_bytes
 from opperf_ml.compiled.jit import jitable
-from opperf_ml.core.dtypes import operand_bytes, result_bytes
 from opperf_ml.core.fields import DTYPE, Size, sizes
 from opperf_ml.hardware.profile import Chip, matrix_rate
 from opperf_ml.ops import axes
@@ -79,7 +79,7 @@ def _tiles_per_expert(mean_rows: float) -> float:
 def work(s: Moe) -> tuple[float, float]:
     expert = 3 * s.hidden * s.intermediate
     rows = s.tokens * s.topk / s.ep
-    moved = _active_experts(s) * expert * operand_bytes(s.dtype) + (rows + s.tokens) * s.hidden * result_bytes(s.dtype)
+    moved = _active_experts(s) * expert * weight_bytes(s.dtype) + (rows + s.tokens) * s.hidden * result_bytes(s.dtype)
     return 2 * rows * expert, moved
 
 
@@ -92,7 +92,7 @@ def describe(s: Moe, chip: Chip) -> tuple[Terms, Features]:
     rows_each = rows / active
     row_tiles = active * _tiles_per_expert(rows_each)
     padded_expert = s.hidden * (round_up(2 * s.intermediate, 128) + round_up(s.intermediate, 64))
-    expert_bytes = 3 * s.hidden * s.intermediate * operand_bytes(s.dtype)
+    expert_bytes = 3 * s.hidden * s.intermediate * weight_bytes(s.dtype)
     row_us = result_bytes(s.dtype) / chip.memory_rate
     up_waves = cdiv(row_tiles * cdiv(2 * s.intermediate, _TILE_COLUMNS), chip.cores)
     down_waves = cdiv(row_tiles * cdiv(s.hidden, _TILE_COLUMNS), chip.cores)
@@ -149,6 +149,8 @@ FAMILY = Family(
     record=Moe,
     work=work,
     describe=describe,
+    all_terms=Terms._fields,
+    all_features=Features._fields,
     weights={
         "cube_us": Weight(1, limit="compute"),
         "weights_us": Weight(1, limit="memory"),
@@ -158,9 +160,8 @@ FAMILY = Family(
         "routed_rows_us": Weight(0, 1, "memory"),
         "activation_us": Weight(0, 0.5, "memory"),
         "k_loop_us": Weight(0),
-        "experts_us": Weight(0),
+        "experts_us": Weight(0, empirical=True),
     },
-    features=Features._fields,
     grid=_grid,
     sweep="tokens",
     sweep_values=axes.EXPERT_TOKENS[:-1],

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from opperf_ml.compiled.dtypes import result_bytes, weight_bytes
 from opperf_ml.compiled.jit import jitable
-from opperf_ml.core.dtypes import operand_bytes, result_bytes
 from opperf_ml.core.fields import DTYPE, Choice, Shape, Size
 from opperf_ml.hardware.profile import Chip, Hardware, matrix_rate
 from opperf_ml.ops import axes, deepseek, indexer
@@ -113,7 +113,7 @@ def _branches(s: SparseAttention) -> Branches:
 def work(s: SparseAttention) -> tuple[float, float]:
     b = _branches(s)
     keys = min(b.selected, s.kv_len) + b.compressed_keys + b.window_keys
-    moved = keys * _KEY_WIDTH * operand_bytes(s.dtype) + s.q_len * s.heads * _PAIR_WIDTH * result_bytes(s.dtype)
+    moved = keys * _KEY_WIDTH * weight_bytes(s.dtype) + s.q_len * s.heads * _PAIR_WIDTH * result_bytes(s.dtype)
     return 2 * s.batch * s.heads * (b.selected + b.compressed + b.window) * _PAIR_WIDTH, s.batch * moved
 
 
@@ -126,14 +126,14 @@ def describe(s: SparseAttention, chip: Chip) -> tuple[Terms, Features]:
     waves = cdiv(tasks, chip.cores)
     us_per_key = 2 * waves * chip.cores * min(round_up(s.heads, 16), _TASK_HEADS) * _PAIR_WIDTH / rate
     keys_seen = (b.selected + b.compressed + b.window) / s.q_len
-    key_bytes = _KEY_WIDTH * operand_bytes(s.dtype)
+    key_bytes = _KEY_WIDTH * weight_bytes(s.dtype)
     cache = s.batch * s.kv_len * key_bytes
     gather_us = s.batch * b.selected * key_bytes / chip.memory_rate
     terms = Terms(
         cube_us=us_per_key * keys_seen,
         memory_us=work(s)[1] / chip.memory_rate,
         gather_us=gather_us,
-        slots_us=us_per_key * _slots(s),  # Some kernels walk every slot, filled or not.
+        slots_us=us_per_key * _slots(s),  # Empirical: as if empty slots were walked too.
         tasks_us=waves * _TASK_CYCLES / chip.clock_mhz,
         query_output_us=tokens * s.heads * _PAIR_WIDTH * result_bytes(s.dtype) / chip.memory_rate,
         spill_us=gather_us,
@@ -156,7 +156,7 @@ def describe(s: SparseAttention, chip: Chip) -> tuple[Terms, Features]:
 
 def _stages(s: SparseAttention) -> list[Stage]:
     b = _branches(s)
-    tokens, element = s.batch * s.q_len, operand_bytes(s.dtype)
+    tokens, element = s.batch * s.q_len, weight_bytes(s.dtype)
 
     def attend(name: str, pairs: float, keys: float) -> Stage:
         return Stage(name, 2 * s.batch * s.heads * pairs * _PAIR_WIDTH, s.batch * keys * _KEY_WIDTH * element)
@@ -206,17 +206,18 @@ FAMILY = Family(
     record=SparseAttention,
     work=work,
     describe=describe,
+    all_terms=Terms._fields,
+    all_features=Features._fields,
     weights={
         "cube_us": Weight(1.2, limit="compute"),
         "memory_us": Weight(1, limit="memory"),
         "gather_us": Weight(0.7),
-        "slots_us": Weight(0),
+        "slots_us": Weight(0, empirical=True),
         "tasks_us": Weight(0, 1),
         "query_output_us": Weight(0),
         "spill_us": Weight(1, limit="memory", past_cliff=True),
         "selection_us": Weight(0, 1),
     },
-    features=Features._fields,
     grid=_grid,
     sweep="kv_len",
     sweep_values=axes.LENGTHS,

@@ -2,17 +2,15 @@
 
 import time
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from opperf_ml.core.errors import ShapeError
 from opperf_ml.core.fields import Size
 from opperf_ml.serving import calls, layout
+from opperf_ml.serving.checks import notice_unmeasured
 from opperf_ml.serving.served import WHOLE_NUMBERS, ServedFamily
-
-if TYPE_CHECKING:
-    from opperf_ml.predict import Predictor
 
 _MOST_TABULATED = 32768
 _TABULATING_S = 0.042
@@ -20,13 +18,18 @@ _CHUNK = 256
 
 
 class Binding:
-    """Holds the answers for the first values of its one free size, and asks the predictor for anything else."""
+    """Holds the answers for the first values of its one free size, and asks `predict` for anything else."""
 
     def __init__(
-        self, predictor: "Predictor", served: ServedFamily, fixed: Mapping[str, Any], quantile: float | None
+        self,
+        served: ServedFamily,
+        fixed: Mapping[str, Any],
+        quantile: float | None,
+        strict: bool,
+        predict: Callable[..., float],
     ) -> None:
         family = served.family
-        self._predictor, self.op, self._quantile = predictor, family.name, quantile
+        self.op, self._quantile, self._strict, self._predict = family.name, quantile, strict, predict
         self._chosen = family.canonical(fixed)
         self._free = tuple(name for name in family.required if name not in self._chosen)
         self._predict_one = calls.compiled().predict_one
@@ -63,8 +66,8 @@ class Binding:
         if not self._quantile:
             out = np.empty(len(codes))
             invalid, source = calls.compiled().predict_rows(served.address, codes, out)
-            if invalid < 0 and (source < layout.TRANSFERRED or not self._predictor.strict):
-                self._predictor._notice(served, int(source))
+            if invalid < 0 and (source < layout.TRANSFERRED or not self._strict):
+                notice_unmeasured(self.op, served.hardware.name, int(source), self._strict)
                 return out.tolist()
         return [self._compute(size) for size in sizes]
 
@@ -81,4 +84,4 @@ class Binding:
         shape.update(zip(self._free, sizes, strict=False))
         if len(sizes) > len(self._free) or len(shape) != len(self._chosen) + len(named) + len(sizes):
             raise ShapeError(f"this bound {self.op} takes ({', '.join(self._free)}), each once; it got {sizes} {named}")
-        return self._predictor.predict(self.op, shape, quantile=self._quantile)
+        return self._predict(self.op, shape, quantile=self._quantile)

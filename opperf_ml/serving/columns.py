@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from opperf_ml.core.errors import ShapeError
-from opperf_ml.core.fields import Choice, Field, Size
+from opperf_ml.core.fields import Choice, Field, Size, column_keys
 from opperf_ml.hardware import Hardware
 from opperf_ml.ops import Family
 
@@ -20,7 +20,7 @@ class Columns:
     def __init__(self, family: Family, hardware: Hardware, given: Any) -> None:
         self._family, self._hardware = family, hardware
         if hasattr(given, "columns"):
-            given = {name: given[name] for name in family.names if name in given.columns}
+            given = _field_columns(family, given)
         if not isinstance(given, Mapping):
             raise ShapeError(f"shapes is a {type(given).__name__}; it must be a dict of columns or a DataFrame")
         self._columns = {name: _as_array(values) for name, values in family.named(given).items()}
@@ -63,9 +63,7 @@ class Columns:
             chosen = {family.names[index]: family.fields[index].decode(codes[index, first]) for index in known}
             for name, default in family.defaults(chosen, self._hardware).items():
                 column = codes[index := family.names.index(name)]
-                column[alike & (column == _ABSENT) if name in self._columns or varying else ...] = family.fields[
-                    index
-                ].encode(default)
+                column[alike & (column == _ABSENT)] = family.fields[index].encode(default)
         return codes.T.copy()
 
     def refusal(self, row: int) -> ShapeError:
@@ -74,6 +72,17 @@ class Columns:
         except ShapeError as error:
             return ShapeError(f"row {row}: {error}")
         return ShapeError(f"row {row} is not a valid {self._family.name} shape")
+
+
+def _field_columns(family: Family, frame: Any) -> dict[str, Any]:
+    """Titles are matched as in a file, so `Dtype` and `KV heads` are fields."""
+    titles, columns = list(frame.columns), {}
+    for title, key in zip(titles, column_keys(map(str, titles), family.names), strict=True):
+        if key in columns:
+            raise ShapeError(f"shapes has several columns named {key}; keep one")
+        if key in family.names:
+            columns[key] = frame[title]
+    return columns
 
 
 def _as_array(values: Any) -> np.ndarray:

@@ -7,8 +7,8 @@ import numpy as np
 
 from opperf_ml.compiled.jit import jitable
 from opperf_ml.compiled.pointers import call, doubles, floats, integers, load, stack_doubles
-from opperf_ml.compiled.vectors import kernel_sum, logarithms, project
-from opperf_ml.features import WORK_FIGURES
+from opperf_ml.compiled.vectors import DEPTH, DIMENSIONS, LEAVES, SPLITS, kernel_sum, logarithms, project
+from opperf_ml.features import FLOPS
 from opperf_ml.model.intervals import (
     LEVELS,
     MOST_GRID_VALUES,
@@ -17,13 +17,23 @@ from opperf_ml.model.intervals import (
     SCALE_PER_LOG_OUTSIDE,
     UNSEEN_SETTING_DISTANCE,
 )
-from opperf_ml.model.roofline import DERIVED_FEATURES, HOST_POWER, cliff_gate
-from opperf_ml.model.trees import DEPTH, LEAVES, SPLITS
-from opperf_ml.model.trend import DIMENSIONS
+from opperf_ml.model.roofline import (
+    CLIFF_FEATURE,
+    COMPUTE_SHARE,
+    COMPUTE_TERM,
+    DERIVED_FEATURES,
+    FIXED_SHARE,
+    HOST_POWER,
+    LOG_ROOFLINE,
+    MEMORY_SHARE,
+    MEMORY_TERM,
+    PAST_CLIFF,
+    cliff_gate,
+)
 from opperf_ml.serving import layout
-from opperf_ml.serving.layout import MOST_INPUTS, MOST_TERMS, PackedFamily, PackedLayer, PackedRegime
+from opperf_ml.serving.layout import DESCRIPTION_SIZE, MOST_INPUTS, MOST_TERMS, PackedFamily, PackedLayer, PackedRegime
 
-_DESCRIPTION_SIZE = WORK_FIGURES + layout.MOST_TERMS + layout.MOST_INPUTS
+_ROOFLINE_PARTS = MOST_TERMS + 1  # With the floor.
 _DERIVED = len(DERIVED_FEATURES)
 _STEPS = len(LEVELS) - 1
 _TREE_GROUP = 32
@@ -38,7 +48,7 @@ def answer(packed: Any, codes: Any, exchange: Any) -> int:
     for index in range(fields):
         if not (allowed[index] <= codes[index] <= allowed[fields + index] and codes[index] == np.floor(codes[index])):
             return -1
-    description, chip_at = stack_doubles(_DESCRIPTION_SIZE), family.chip_at
+    description, chip_at = stack_doubles(DESCRIPTION_SIZE), family.chip_at
     number = call(family.kernel_at, codes, chip_at, description)
     if number < 0:
         return -1
@@ -51,18 +61,18 @@ def answer(packed: Any, codes: Any, exchange: Any) -> int:
         if layer.chip_at != chip_at:
             chip_at = layer.chip_at
             call(family.kernel_at, codes, chip_at, description)
-        time_us = _fill_inputs(family, layer, description, inputs)
-        trend, nearest = _trend(layer, inputs, int(family.features) + _DERIVED)
+        time_us = _fill_inputs(layer, description, inputs)
+        trend, nearest = _trend(layer, inputs)
         correction, trees = correction + trees + trend, 0.0
         if index < last or exchange[layout.WANTED] != layout.WANT_ALL_BUT_TREES:
             trees = _trees(layer, inputs)
-    exchange[layout.FLOOR_US] = description[0] / regime.peak_flops_per_us
+    exchange[layout.FLOOR_US] = description[FLOPS] / regime.peak_flops_per_us
     # The last trees are a factor of their own, as in a batch, so that both give the same bits.
     exchange[layout.TIME_US] = time_us * math.exp(correction) * math.exp(trees)
     exchange[layout.SOURCE] = regime.source
     if exchange[layout.WANTED] == layout.WANT_SCALE:
         outside = _distance_outside(family, regime, codes, inputs) if regime.source != layout.ANALYTICAL else 0.0
-        scale = _scale(family, regime, inputs, nearest) + regime.extra_scale + SCALE_PER_LOG_OUTSIDE * outside
+        scale = _scale(regime, inputs, nearest) + regime.extra_scale + SCALE_PER_LOG_OUTSIDE * outside
         exchange[layout.SCALE] = min(scale + SCALE_PER_LOG_GAP * _distance_off_grid(family, regime, codes), _MOST_SCALE)
         if outside > 0:
             exchange[layout.SOURCE] = max(regime.source, layout.EXTRAPOLATED)
@@ -82,14 +92,16 @@ def time_at(family: PackedFamily, number: int, exchange: Any, quantile: float) -
 
 
 @jitable
-def _roofline_us(layer: PackedLayer, terms: Any, count: int, gate: float) -> float:
-    weights, scaled = doubles(layer.weights_at, 0), stack_doubles(MOST_TERMS)
+def _roofline_us(layer: PackedLayer, description: Any, gate: float) -> float:
+    count, places, scaled = int(layer.terms), integers(layer.term_places_at, 0), stack_doubles(_ROOFLINE_PARTS)
+    overlapped, serial = doubles(layer.weights_at, 0), doubles(layer.weights_at, count)
+    gated = doubles(layer.weights_at, 2 * count)
     largest, serial_us = layer.floor_us, layer.launch_us
     for index in range(count):
-        term = terms[index] * (gate if weights[2 * count + index] else 1.0)
-        scaled[index] = term * weights[index]
+        term = description[places[index]] * (gate if gated[index] else 1.0)
+        scaled[index] = term * overlapped[index]
         largest = max(largest, scaled[index])
-        serial_us += term * weights[count + index]
+        serial_us += term * serial[index]
     scaled[count] = layer.floor_us
     total = 0.0
     for index in range(count + 1):
@@ -105,33 +117,32 @@ def _roofline_us(layer: PackedLayer, terms: Any, count: int, gate: float) -> flo
 
 
 @jitable
-def _fill_inputs(family: PackedFamily, layer: PackedLayer, description: Any, inputs: Any) -> float:
+def _fill_inputs(layer: PackedLayer, description: Any, inputs: Any) -> float:
     """Write the corrections' inputs, and return the roofline's time."""
-    count, features = int(family.terms), int(family.features)
-    terms = doubles(description, WORK_FIGURES)
+    terms, features = integers(layer.term_places_at, 0), integers(layer.feature_places_at, 0)
     for index in range(MOST_INPUTS):
-        inputs[index] = terms[count + min(index, features - 1)]
+        inputs[index] = description[features[index]]
     logarithms(inputs)
-    gate = cliff_gate(np.float64(inputs[0]), layer.cliff, layer.steepness)
-    time_us = _roofline_us(layer, terms, count, gate)
-    inputs[features] = math.log(time_us)
-    inputs[features + 1] = terms[0] / time_us
-    inputs[features + 2] = terms[1] / time_us
-    inputs[features + 3] = gate
-    inputs[features + 4] = max(layer.launch_us + layer.floor_us, layer.host_us) / time_us
-    return _roofline_us(layer, terms, count, 1.0) if layer.cold else time_us
+    gate = cliff_gate(np.float64(inputs[CLIFF_FEATURE]), layer.cliff, layer.steepness)
+    time_us, derived = _roofline_us(layer, description, gate), floats(inputs, int(layer.features))
+    derived[LOG_ROOFLINE] = math.log(time_us)
+    derived[COMPUTE_SHARE] = description[terms[COMPUTE_TERM]] / time_us
+    derived[MEMORY_SHARE] = description[terms[MEMORY_TERM]] / time_us
+    derived[PAST_CLIFF] = gate
+    derived[FIXED_SHARE] = max(layer.launch_us + layer.floor_us, layer.host_us) / time_us
+    return _roofline_us(layer, description, 1.0) if layer.cold else time_us
 
 
 @jitable
-def _trend(layer: PackedLayer, inputs: Any, count: int) -> tuple[float, float]:
+def _trend(layer: PackedLayer, inputs: Any) -> tuple[float, float]:
     """The trend's value, and the distance to its nearest centre."""
     if not layer.centre_blocks:
         return 0.0, 0.0
     origin, projection = floats(layer.origin_at, 0), floats(layer.projection_at, 0)
     point = floats(stack_doubles(DIMENSIONS), 0)
-    project(inputs, count, origin, projection, point)
+    project(inputs, int(layer.features) + _DERIVED, origin, projection, point)
     value, nearest = kernel_sum(point, floats(layer.centres_at, 0), int(layer.centre_blocks))
-    return value * math.exp(layer.swell * inputs[count - 1]), nearest
+    return value * math.exp(layer.envelope_slope * inputs[int(layer.features) + FIXED_SHARE]), nearest
 
 
 @jitable
@@ -154,9 +165,10 @@ def _trees(layer: PackedLayer, inputs: Any) -> float:
 
 
 @jitable
-def _scale(family: PackedFamily, regime: PackedRegime, inputs: Any, nearest: float) -> float:
+def _scale(regime: PackedRegime, inputs: Any, nearest: float) -> float:
     slopes, level = doubles(regime.slopes_at, 0), regime.level
-    for index in range(int(family.features) + _DERIVED):
+    last = load(PackedLayer, regime.layers_at, int(regime.layers) - 1)
+    for index in range(int(last.features) + _DERIVED):
         level += slopes[index] * inputs[index]
     return math.exp(min(max(level, regime.least), regime.most) + regime.thinness * math.log(NEAR + nearest))
 
@@ -186,7 +198,7 @@ def _distance_outside(family: PackedFamily, regime: PackedRegime, codes: Any, in
         edge = min(max(code, least[index]), most[index])
         if edge != code:
             distance += UNSEEN_SETTING_DISTANCE if is_setting[index] or not edge * code else abs(math.log(code / edge))
-    if family.ranged_feature >= 0:
-        value = inputs[int(family.ranged_feature)]
+    if regime.ranged_input >= 0:
+        value = inputs[int(regime.ranged_input)]
         distance += max(least[fields] - value, value - most[fields], 0.0)
     return distance

@@ -2,21 +2,24 @@
 
 from typing import NamedTuple
 
+from opperf_ml.compiled.vectors import LANES
+from opperf_ml.features import description_size
+from opperf_ml.ops import FAMILIES
+
 SOURCES = ("model", "extrapolated", "transferred", "analytical")
 MODEL, EXTRAPOLATED, TRANSFERRED, ANALYTICAL = range(len(SOURCES))
 
-MOST_FIELDS = 13
-MOST_TERMS = 24
-MOST_INPUTS = 32
+# Scratch space is sized for the largest family.
+MOST_FIELDS = max(len(family.fields) for family in FAMILIES.values())
+MOST_TERMS = max(len(family.all_terms) for family in FAMILIES.values())
+DESCRIPTION_SIZE = max(map(description_size, FAMILIES.values()))
+MOST_INPUTS = LANES  # Of one layer. A family may have more features than any one layer reads.
 
 
 class PackedFamily(NamedTuple):
     answer_at: float  # The engine's C function, so that other compiled code can reach it.
     kernel_at: float
     fields: float
-    terms: float
-    features: float
-    ranged_feature: float  # Negative for none.
     chip_at: float
     allowed_at: float  # [2, fields]
     regimes_at: float  # PackedRegime records
@@ -28,6 +31,7 @@ class PackedRegime(NamedTuple):
     source: float
     peak_flops_per_us: float
     range_at: float  # [2, fields + 1]
+    ranged_input: float  # Negative for none.
     grid_at: float  # [fields, MOST_GRID_VALUES]
     settings_at: float  # [fields], 1 where a field is an option rather than a size
     extra_scale: float
@@ -41,6 +45,10 @@ class PackedRegime(NamedTuple):
 
 class PackedLayer(NamedTuple):
     chip_at: float
+    terms: float
+    features: float
+    term_places_at: float  # [terms], int32: where the family's kernel writes each
+    feature_places_at: float  # [MOST_INPUTS], int32, padded with the last
     weights_at: float  # [3, terms]: overlapped, serial, gated
     floor_us: float
     launch_us: float
@@ -52,7 +60,7 @@ class PackedLayer(NamedTuple):
     cold: float  # 1 to charge the terms past the cliff, whatever the shape.
     origin_at: float
     projection_at: float
-    swell: float
+    envelope_slope: float
     centre_blocks: float
     centres_at: float  # As `vectors.kernel_sum` takes them.
     trees: float

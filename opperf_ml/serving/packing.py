@@ -7,13 +7,13 @@ import numpy as np
 
 from opperf_ml.compiled.vectors import LANES
 from opperf_ml.core.fields import Size
-from opperf_ml.features import kernel
+from opperf_ml.features import kernel, places
 from opperf_ml.hardware import Hardware
 from opperf_ml.model.regime import Layer, RegimeModel
 from opperf_ml.model.trend import Trend
 from opperf_ml.ops import Family
 from opperf_ml.serving.calls import compiled
-from opperf_ml.serving.layout import PackedFamily, PackedLayer, PackedRegime
+from opperf_ml.serving.layout import MOST_INPUTS, PackedFamily, PackedLayer, PackedRegime
 
 _ALIGNMENT_BYTES = 64
 
@@ -45,9 +45,6 @@ class Packing:
                 answer_at=compiled().engine.address,
                 kernel_at=kernel(family).address,
                 fields=len(family.fields),
-                terms=len(family.weights),
-                features=len(family.features),
-                ranged_feature=family.features.index(family.ranged) if family.ranged else -1,
                 chip_at=self._chip(min(resolved, key=lambda each: each.source).model.layers[0].hardware),
                 allowed_at=self._keep(np.transpose([each.codes for each in family.fields])),
                 regimes_at=self._keep(regimes),
@@ -69,15 +66,18 @@ class Packing:
         for layer in model.layers:
             if id(layer) not in self._layers:
                 self._layers[id(layer)] = self._layer(layer)
-        dtype = name.rpartition("-")[2]  # The profile that a model was trained with may know of a higher peak.
+        features, ranged = model.layers[-1].formulas.features, self._family.ranged
+        dtype = self._family.regime_parts[name].dtype or "bf16"
         return PackedRegime(
             layers_at=self._keep([self._layers[id(layer)] for layer in model.layers]),
             layers=len(model.layers),
             source=resolution.source,
+            # The profile that a model was trained with may know of a higher peak.
             peak_flops_per_us=max(
                 each.ceiling_flops_per_us(dtype) for each in (self._hardware, model.layers[-1].hardware)
             ),
             range_at=self._keep(model.measured_range),
+            ranged_input=features.index(ranged) if ranged in features else -1,
             grid_at=self._keep(model.grid),
             settings_at=self._settings_at,
             extra_scale=resolution.extra_scale,
@@ -91,8 +91,13 @@ class Packing:
 
     def _layer(self, layer: Layer) -> PackedLayer:
         roofline, trend, trees = layer.roofline, layer.trend, layer.trees
+        terms, features = places(self._family, layer.formulas)
         return PackedLayer(
             chip_at=self._chip(layer.hardware),
+            terms=len(terms),
+            features=len(features),
+            term_places_at=self._keep(terms, np.int32),
+            feature_places_at=self._keep(np.pad(features, (0, MOST_INPUTS - len(features)), "edge"), np.int32),
             weights_at=self._keep([roofline.overlapped, roofline.serial, roofline.gated]),
             floor_us=roofline.floor_us,
             launch_us=roofline.launch_us,
@@ -104,7 +109,7 @@ class Packing:
             cold=self._cold,
             origin_at=self._keep(trend.origin, np.float32),
             projection_at=self._keep(trend.projection, np.float32),
-            swell=trend.swell,
+            envelope_slope=trend.envelope_slope,
             centre_blocks=-(-len(trend.weights) // LANES),
             centres_at=self._centres(trend) if len(trend.weights) else 0,
             trees=len(trees.leaves),

@@ -1,6 +1,6 @@
 """Predictions beside measurements, and the figures that sum them up."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -10,13 +10,13 @@ from opperf_ml.hardware import Hardware
 from opperf_ml.model.bundle import Bundle
 from opperf_ml.ops import Family
 from opperf_ml.serving import calls
-from opperf_ml.serving.catalogue import resolve
+from opperf_ml.serving.donors import resolve
 from opperf_ml.serving.served import ServedFamily
 
 
 @dataclass(frozen=True)
 class Scores:
-    basis: str  # "held-out", "cross-validated" or "fresh"
+    basis: str  # "held-out", "cross-validated", "estimated" or "fresh"
     family: Family
     rows: Rows
     regimes: np.ndarray  # Names.
@@ -24,11 +24,24 @@ class Scores:
     low_us: np.ndarray
     high_us: np.ndarray
     baselines_us: dict[str, np.ndarray] = field(default_factory=dict)
+    # By regime: how many times larger the errors are taken to be on shapes that no base model has seen.
+    optimism: dict[str, float] = field(default_factory=dict)
+
+    def __getitem__(self, chosen: np.ndarray) -> "Scores":
+        by_row = {
+            name: getattr(self, name)[chosen] for name in ("rows", "regimes", "predicted_us", "low_us", "high_us")
+        }
+        baselines = {name: us[chosen] for name, us in self.baselines_us.items()}
+        return replace(self, **by_row, baselines_us=baselines)
+
+    def errors_pct(self) -> np.ndarray:
+        factors = np.array([self.optimism.get(name, 1.0) for name in self.regimes.tolist()])
+        return factors * errors_pct(self.predicted_us, self.rows.latency_us)
 
     def figures(self, regime: str | None = None) -> dict[str, float]:
         chosen = self.regimes == regime if regime is not None else slice(None)
         measured, low, high = self.rows.latency_us[chosen], self.low_us[chosen], self.high_us[chosen]
-        errors = errors_pct(self.predicted_us[chosen], measured)
+        errors = self.errors_pct()[chosen]
         baselines = {
             f"{name}_mape_pct": errors_pct(us[chosen], measured).mean() for name, us in self.baselines_us.items()
         }

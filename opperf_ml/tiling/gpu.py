@@ -1,9 +1,6 @@
 """Tiles and waves on a GPU, after the outline of AMD's Origami."""
 
-from typing import NamedTuple
-
 from opperf_ml.compiled.jit import jitable
-from opperf_ml.core.errors import UsageError
 from opperf_ml.hardware.profile import Chip
 from opperf_ml.tiling.plan import Plan, Product, make_plan
 from opperf_ml.tiling.rounding import cdiv, round_down
@@ -13,30 +10,9 @@ _LEAST_SPLIT_DEPTH = 512.0
 _LOAD_BYTES_PER_CYCLE = 48.0
 
 
-class Tile(NamedTuple):
-    m: int
-    n: int
-    k: int
-    lds_bytes: int
-
-
 @jitable
 def lds_bytes(m: float, n: float, k: float, element_bytes: float) -> float:
     return element_bytes * k * (m + n)
-
-
-def enumerate_tiles(instruction: tuple[int, int, int], element_bytes: int, lds: int, share: float = 1.0) -> list[Tile]:
-    """Every multiple of the matrix instruction whose operands fit `share` of the LDS, by k, then m, then n."""
-    if min(*instruction, element_bytes, lds, share) <= 0:
-        raise UsageError("the instruction's sides, the element size, the LDS size and its share must be positive")
-    step_m, step_n, step_k = instruction
-    elements = int(lds * share) // element_bytes
-    return [
-        Tile(m, n, k, int(lds_bytes(m, n, k, element_bytes)))
-        for k in range(step_k, elements // (step_m + step_n) + 1, step_k)
-        for m in range(step_m, elements // k - step_n + 1, step_m)
-        for n in range(step_n, elements // k - m + 1, step_n)
-    ]
 
 
 @jitable

@@ -42,18 +42,26 @@ def record(home: Home, experiment: str, run: Run) -> str | None:
         from mlflow import MlflowClient
 
         client = MlflowClient(server.users_uri() or server.home_uri(home))
-        if found := client.get_experiment_by_name(experiment):
-            if found.lifecycle_stage == "deleted":
-                client.restore_experiment(found.experiment_id)
-            return _log(client, found.experiment_id, run, {})
-        remote = (server.users_uri() or "").startswith(("http", "databricks"))
-        artifacts = None if remote else (home.mlflow / "artifacts").as_uri()
-        # The tag makes the UI open on runs and metrics, not on LLM traces.
-        tags = {"mlflow.experimentKind": "custom_model_development"}
-        return _log(client, client.create_experiment(experiment, artifacts, tags), run, {})
+        return _log(client, _experiment_id(client, home, experiment), run, {})
     except Exception as error:  # MLflow passes on the errors of whichever store and transport it uses.
         log.warning("warning: the run is not in MLflow (%.200s)", " ".join(str(error).split()))
         return None
+
+
+def _experiment_id(client: Any, home: Home, name: str) -> str:
+    from mlflow.exceptions import MlflowException
+
+    if not client.get_experiment_by_name(name):
+        artifacts = None if server.remote_uri() else (home.mlflow / "artifacts").as_uri()
+        try:  # The tag makes the UI open on runs and metrics, not on LLM traces.
+            client.create_experiment(name, artifacts, {"mlflow.experimentKind": "custom_model_development"})
+        except MlflowException:
+            if not client.get_experiment_by_name(name):  # Or another training has just made it.
+                raise
+    found = client.get_experiment_by_name(name)
+    if found.lifecycle_stage == "deleted":
+        client.restore_experiment(found.experiment_id)
+    return str(found.experiment_id)
 
 
 def _log(client: Any, experiment_id: str, run: Run, tags: dict[str, str]) -> str:

@@ -5,25 +5,38 @@ from typing import Any
 
 import numpy as np
 
-from opperf_ml.features import describe
-from opperf_ml.ops import Shape
+from opperf_ml.core.files import PathOrName
+from opperf_ml.core.home import Home
+from opperf_ml.ops import Shape, get_family
+from opperf_ml.predict import GivenShape
 from opperf_ml.serving import calls
+from opperf_ml.serving.catalogue import Catalogue
 from opperf_ml.serving.layout import SOURCES
 from opperf_ml.serving.served import ServedFamily
 
 
-def explain(served: ServedFamily, shape: Shape) -> dict[str, Any]:
+def explain(
+    op: str, shape: GivenShape, *, hardware: PathOrName | None = None, home: PathOrName | None = None
+) -> dict[str, Any]:
+    """The tiling, work terms and corrections behind the prediction for `shape`, which is as `predict` takes it."""
+    family, catalogue = get_family(op), Catalogue(Home.find(home))
+    profile = catalogue.hardware(hardware)
+    complete = family.shape(shape, profile)
+    return _explain(catalogue.serve(family, profile), complete)
+
+
+def _explain(served: ServedFamily, shape: Shape) -> dict[str, Any]:
     family, regime = served.family, served.family.regime(shape)
     resolution = served.resolved[family.regimes.index(regime)]
     *inherited, layer = resolution.model.layers
     codes, record = family.encode([shape]), family.as_record(shape)
-    described = describe(family, layer.hardware, codes)
+    described = layer.describe(family, codes)
     roofline, inputs = layer.roofline, layer.roofline.inputs(described)
     active = roofline.active_terms(described)[0]
     terms = {
         name.removesuffix("_us"): {"at_peak_us": at_peak, "overlapped_us": overlapped, "serial_us": serial}
         for name, at_peak, overlapped, serial in zip(
-            family.weights, described.terms[0].tolist(), (active * roofline.overlapped).tolist(),
+            layer.formulas.terms, described.terms[0].tolist(), (active * roofline.overlapped).tolist(),
             (active * roofline.serial).tolist(), strict=True,
         )
     }  # fmt: skip
@@ -33,6 +46,7 @@ def explain(served: ServedFamily, shape: Shape) -> dict[str, Any]:
     if inherited:
         corrections["inherited"] = sum(each.correction(family, codes)[0] for each in inherited)
     answer = served.estimate_codes(codes)[0].tolist()
+    empirical = {name for name, weight in family.weights.items() if weight.empirical}
     stages = family.stages(record) if family.stages else []
     return {
         "op": family.name,
@@ -46,6 +60,7 @@ def explain(served: ServedFamily, shape: Shape) -> dict[str, Any]:
         "tiling": _plain(family.tiling(record, layer.hardware.chip())) if family.tiling else {},
         "features": _plain(family.describe(record, layer.hardware.chip())[1]._asdict()),
         "terms": terms,
+        "empirical_terms": [name.removesuffix("_us") for name in layer.formulas.terms if name in empirical],
         "launch_us": fixed["launch"],
         "host_floor_us": fixed["host"],
         "limited_by": max(costs, key=costs.__getitem__),

@@ -2,15 +2,14 @@
 
 import dataclasses
 import logging
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from opperf_ml.core.errors import BundleError
 from opperf_ml.model.bundle import Bundle
+from opperf_ml.model.bundle_file import write_bundle
 from opperf_ml.model.directory import BundleDirectory
 from opperf_ml.serving.scoring import errors_pct, score, serve_alone
 
@@ -32,15 +31,13 @@ class Promotion:
 def promote(training: "Training", directory: BundleDirectory, force: bool) -> Promotion:
     bundle = training.bundle
     hardware, op = bundle.hardware.name, bundle.family.name
-    incumbent = None
-    with suppress(BundleError):  # A damaged model has nothing to defend; installing keeps its file.
-        incumbent = directory.load(hardware, op)
+    incumbent = directory.load_replaceable(hardware, op)  # A damaged model has nothing to defend.
     worse = _worse_regimes(training, incumbent) if incumbent and not force else {}
     installed = aside = None
     if better := {name: model for name, model in bundle.regimes.items() if name not in worse}:
         installed = directory.install(dataclasses.replace(bundle, regimes=better))
     if worse:
-        bundle.save(aside := directory.path(hardware, op, "aside"))
+        write_bundle(bundle, aside := directory.path(hardware, op, "aside"))
     return Promotion(installed, aside, worse)
 
 
@@ -49,12 +46,12 @@ def _worse_regimes(training: "Training", incumbent: Bundle) -> dict[str, dict[st
     served, worse = serve_alone(incumbent), {}
     for name in sorted(training.bundle.regimes.keys() & incumbent.regimes.keys()):
         scores = training.scores if name in training.scores.regimes else training.validation
-        fair = (scores.regimes == name) & ~incumbent.regimes[name].has_seen(scores.rows.codes)
+        fair = (scores.regimes == name) & ~incumbent.has_seen(scores.rows.codes)
         if fair.sum() < _LEAST_COMPARED_ROWS:
             log.info("%s: too few rows are new to the model in the home to compare the two, so it is replaced", name)
             continue
         rows = scores.rows[fair]
-        new = errors_pct(scores.predicted_us[fair], rows.latency_us)
+        new = scores.errors_pct()[fair]
         old = errors_pct(score(served, rows, scores.basis).predicted_us, rows.latency_us)
         # Out of fold the new model has a fifth fewer rows than it will serve with, so a near tie goes to it.
         margin = (new - old).std() / np.sqrt(len(rows)) if scores.basis != "held-out" else 1e-6

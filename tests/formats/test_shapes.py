@@ -1,58 +1,101 @@
-import numpy as np
+import json
+import os
+import subprocess
+import sys
+
+import pandas as pd
 import pyarrow.parquet
 import pytest
 
-from opperf_ml.core.errors import DataError, OpperfError
-from opperf_ml.data.formats import read_shapes, write_answers
+from opperf_ml import OpperfError
+from opperf_ml.data.formats import read_shapes
+from opperf_ml.data.formats.writing import write_columns
 from opperf_ml.ops import FAMILIES
+from opperf_ml.workflows import predict_table
 
 GEMM = FAMILIES["gemm"]
 SHAPES = "Layer;M;N;K;dtype\n007;2;3;4;w8a8\n\n-3;1;3;4;\n=SUM(A1);2;3;4;w8a8\n"
-ANSWERS = {"predicted_us": np.array([1.5, 2.5, 1.5]), "source": ["model"] * 3}
+PREDICT = ("predict", "--op", "gemm", "--shapes")
+
+
+@pytest.fixture(autouse=True)
+def small_batches(monkeypatch):
+    monkeypatch.setattr("opperf_ml.data.formats.shapes.BATCH_ROWS", 2)
 
 
 def test_shapes_are_complete_in_order_and_keep_duplicates(write, chip):
-    shapes = read_shapes(write(SHAPES), GEMM, chip).shapes
+    shapes = read_shapes(write(SHAPES), GEMM, chip)
     assert [(shape["m"], shape["weight_format"]) for shape in shapes] == [(2, "nz"), (1, "nd"), (2, "nz")]
 
 
-def test_answers_follow_the_untouched_input_and_formulas_stay_text(write, chip, capsys):
-    write_answers(None, read_shapes(write(SHAPES), GEMM, chip), ANSWERS)
-    assert capsys.readouterr().out.splitlines() == [
-        "Layer,M,N,K,dtype,predicted_us,source",
-        "007,2,3,4,w8a8,1.5,model",
-        "-3,1,3,4,,2.5,model",
-        "'=SUM(A1),2,3,4,w8a8,1.5,model",
-    ]
+def test_answers_follow_the_untouched_input_and_formulas_stay_text(write, run):
+    header, *rows = (line.split(",") for line in run(*PREDICT, write(SHAPES)).out.splitlines())
+    assert header == ["Layer", "M", "N", "K", "dtype", "predicted_us", "low_us", "high_us", "source"]
+    assert [",".join(row[:5]) for row in rows] == ["007,2,3,4,w8a8", "-3,1,3,4,", "'=SUM(A1),2,3,4,w8a8"]
+    as_json = run(*PREDICT, write(SHAPES), "--json")
+    assert [each["predicted_us"] for each in as_json.json] == [float(row[5]) for row in rows]
+    assert as_json.out == json.dumps(as_json.json, indent=2) + "\n"
 
 
-def test_answering_a_parquet_table_again_replaces_its_answers(write, chip, tmp_path):
+def test_answering_a_parquet_table_again_replaces_its_answers(write, tmp_path):
     path = tmp_path / "answers.parquet"
-    write_answers(path, read_shapes(write(SHAPES), GEMM, chip), ANSWERS)
-    write_answers(path, read_shapes(path, GEMM, chip), {"predicted_us": [7.0, 8.0, 9.0]})
+    predict_table("gemm", write(SHAPES), out=path)
+    expected = [each["predicted_us"] for each in predict_table("gemm", path, hardware="h100-sxm", out=path).records()]
     columns = pyarrow.parquet.read_table(path).to_pydict()
-    assert (columns["Layer"][0], columns["M"], columns["predicted_us"]) == ("007", [2, 1, 2], [7, 8, 9])
+    assert (columns["Layer"][0], columns["M"], columns["predicted_us"]) == ("007", [2, 1, 2], expected)
+
+
+def test_a_parquet_columns_type_comes_from_every_batch(write, tmp_path):
+    path = tmp_path / "answers.parquet"
+    predict_table("gemm", write("m,n,k,late,share,label\n1,1,1,,1,1\n1,1,1,,2,2\n1,1,1,7,0.5,x\n"), out=path)
+    columns = pyarrow.parquet.read_table(path).to_pydict()
+    assert [columns[name] for name in ("late", "share", "label")] == [[None, None, 7], [1, 2, 0.5], ["1", "2", "x"]]
 
 
 @pytest.mark.parametrize(
     ("text", "message"),
     [
         ("m,n,k\n1,2,3\n\n1,-2,3\n", "line 4: n is '-2'"),
-        ("m,n,k\n1,2\n", "line 2: k is missing"),
+        ("m,n,k\n1,2,3\n1,2,3\n1,2\n", "line 4: k is missing"),
         ("m,n\n1,2\n", "no column k"),
         ("m,n,k\n", "no rows"),
         ("m,n,k,op\n1,2,3,grouped_gemm\n", "line 2: op is grouped_gemm"),
     ],
 )
-def test_a_bad_row_is_an_error(write, chip, text, message):
-    with pytest.raises(OpperfError, match=message):
-        read_shapes(write(text), GEMM, chip)
+def test_a_bad_row_is_an_error_and_nothing_is_written(write, run, text, message):
+    done = run(*PREDICT, write(text))
+    assert (done.status, done.out) == (2, "") and message in done.err
 
 
-def test_a_failed_write_leaves_the_old_file(write, chip, tmp_path):
-    table, old = read_shapes(write(SHAPES), GEMM, chip), write("old", "answers.csv")
+def test_a_failed_write_leaves_the_old_file(write):
+    old = write("old", "answers.csv")
     with pytest.raises(ValueError, match="shorter"):
-        write_answers(old, table, {"predicted_us": [1.0]})
-    with pytest.raises(DataError, match="is a folder"):
-        write_answers(tmp_path, table, ANSWERS)
+        write_columns(old, [("m", [1, 2]), ("predicted_us", [1.0])])
+    with pytest.raises(OpperfError, match="is a folder"):
+        write_columns(old.parent, [("m", [1])])
     assert old.read_text() == "old"
+
+
+@pytest.mark.parametrize("name", ["out.xlsx", "out.JSON", "out.csv.gz", "out.zip", "out.feather"])
+def test_no_command_writes_csv_under_another_formats_name(write, run, tmp_path, name):
+    table = write("m,n,k,latency_us\n1,2,3,5\n")
+    run("import", table, "--hardware", "910b2")
+    for words in (
+        (*PREDICT, table),
+        ("export",),
+        ("export", "--format", "vllm-ascend", "--model", "config.json"),
+        ("sample", "--op", "gemm", "--hardware", "910b2", "--replay", table),
+    ):
+        done = run(*words, "--out", tmp_path / name)
+        assert done.status == 2 and ".csv, .tsv or .parquet" in done.err
+    assert not (tmp_path / name).exists()
+
+
+def test_text_that_an_ascii_locale_lacks(write, tmp_path):
+    table = write(pd.DataFrame([["层", 1, 2, 3, 5, "计时"]], columns=["层", *"mnk", "latency_us", "method"]).to_csv())
+    locale = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    commands = [["import", str(table), "--hardware", "910b2"], ["status"], [*PREDICT, str(table)], ["export"]]
+    program = f"from opperf_ml.cli import main\nfor words in {commands}: assert main(words) == 0"
+    done = subprocess.run([sys.executable, "-c", program], env=os.environ | locale, capture_output=True)
+    assert done.returncode == 0, done.stderr
+    assert all(text in done.stdout.decode() for text in ("层,1,2,3", "gemm,计时", r"\u8ba1\u65f6"))

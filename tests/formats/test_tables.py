@@ -6,8 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from opperf_ml.core.errors import DataError, ShapeError
-from opperf_ml.data.formats import read_measurements, write_measurements
+from opperf_ml.data.formats import measurement_columns, read_measurements
 from opperf_ml.data.formats.completing import Completer
+from opperf_ml.data.formats.writing import write_columns
 from opperf_ml.data.store import Measurement
 from opperf_ml.hardware import find_profile
 from opperf_ml.measure.grid import candidates
@@ -66,7 +67,7 @@ def test_an_optional_column_is_found_however_its_words_are_joined(read):
         ("version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1\n", "Git LFS pointer"),
         ("PK\x03\x04", "workbook"),
         ("PAR1 cut short", "damaged Parquet"),
-        (REQUESTS, "mla or indexer or sparse_attention; say which with --op"),
+        (REQUESTS, "mla or indexer or sparse_attention; say which with `op=`"),
     ],
 )
 def test_a_file_that_cannot_be_used_names_the_cause(read, text, cause):
@@ -141,7 +142,7 @@ def test_written_measurements_read_back(tmp_path, chip, family, suffix):
         Measurement(family.name, first, 1e10 / 3, "graph", software={"cann": "8.5"}),
         Measurement(family.name, second, 2e10, "=1+1", role="holdout"),
     ]
-    write_measurements(tmp_path / f"out{suffix}", family, rows)
+    write_columns(tmp_path / f"out{suffix}", measurement_columns(family, rows))
 
     def essentials(rows):
         return [(row.op, row.shape, row.latency_us, row.method, row.software, row.role) for row in rows]

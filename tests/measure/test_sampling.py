@@ -1,17 +1,17 @@
 """What the sampler does with a device's answers. The workers are scripted."""
 
-import argparse
 import csv
 import json
 
 import pytest
 
-from opperf_ml.cli import measuring_options as sampling
 from opperf_ml.core.errors import UsageError
 from opperf_ml.core.home import Home
 from opperf_ml.data.store import Store
 from opperf_ml.measure.device import protocol
 from opperf_ml.measure.run.fleet import device_names
+from opperf_ml.measure.run.opening import open_session
+from opperf_ml.measure.run.options import Options
 from opperf_ml.ops import get_family
 from opperf_ml.sampler import Sampler
 
@@ -22,11 +22,9 @@ def stored(home, hardware="ascend-910b2"):
     return Store(home / "measurements.sqlite").measurements(hardware, "gemm")
 
 
-def collect(home, *words, holdout):
-    parser = argparse.ArgumentParser()
-    parser.set_defaults(hardware=None, seed=0)
-    sampling.add_sampling_arguments(parser)
-    return sampling.collect(parser.parse_args(words), get_family("gemm"), Home(home), holdout)
+def collect(home, **keywords):
+    with open_session(get_family("gemm"), None, Home(home), Options.of(keywords, holdout=True), None) as session:
+        return session.run()
 
 
 def test_the_budget_is_a_total_for_each_dtype(run, script):
@@ -42,10 +40,10 @@ def test_the_budget_is_a_total_for_each_dtype(run, script):
 def test_held_out_sweeps_are_stable_unaligned_and_never_told(script, home, monkeypatch):
     told, tell = [], Sampler.tell
     monkeypatch.setattr(Sampler, "tell", lambda self, shape, us: (told.append(shape), tell(self, shape, us)))
-    first = collect(home, "--budget", "30", holdout=True)
+    first = collect(home, budget=30)
     held = [row.shape for row in first.holdout]
     assert len(held) > 40 and any(shape["m"] > 32 and shape["m"] % 16 for shape in held)
-    again = collect(home, "--budget", "30", holdout=True)
+    again = collect(home, budget=30)
     assert (again.measured, again.train, again.holdout) == (0, first.train, first.holdout)
     assert len(told) == 60 and not any(shape in held for shape in told)
 
@@ -55,7 +53,7 @@ def test_a_shape_stored_for_training_is_never_held_out(run, script, home, tmp_pa
     m, n, k = (next(shape for shape in planned if shape["role"] == "holdout")[name] for name in "mnk")
     (tmp_path / "one.csv").write_text(f"m,n,k\n{m},{n},{k}\n")
     run(*SAMPLE, "--shapes", tmp_path / "one.csv")
-    got = collect(home, "--budget", "1", holdout=True)
+    got = collect(home, budget=1)
     assert len(got.holdout) == len(planned) - 2 and got.train[0].shape not in [row.shape for row in got.holdout]
 
 
@@ -155,6 +153,43 @@ def test_dry_run_lists_what_the_run_then_measures(run, script, home):
     run(*SAMPLE, "--budget", 20, "--max-latency-ms", 2)
     for shape, row in zip(planned["shapes"], stored(home), strict=True):
         assert row.shape.items() <= shape.items() and 1 / 3 < row.latency_us / shape["expected_us"] < 3
+
+
+TRAIN = ("train", "--op", "gemm", "--trials", 1, "--json")
+
+
+@pytest.mark.parametrize("limit", [("--budget", 20), ("--minutes", 0.03), ("--from", "910b2")])
+def test_naming_the_chip_after_a_finished_training_measures_nothing(run, script, untracked, limit):
+    script.set(seconds=0.02 if "--minutes" in limit else 0)
+    rows = run(*TRAIN, *limit).json["training_rows"]
+    requests = len(script.journal)
+    assert run(*TRAIN, "--hardware", "910b2").json["training_rows"] == rows
+    assert len(script.journal) == requests
+
+
+def test_naming_the_chip_finishes_an_interrupted_training_as_it_was_asked(run, script, home, untracked):
+    script.set(works_for={"npu:0": 95})
+    assert run(*TRAIN, "--budget", 60, "--dtype", "w8a8", "--strategy", "random").status == 2
+    earlier = sum(row.role == "train" for row in stored(home))
+    assert 10 <= earlier < 60
+    (script.folder / "npu:0 is gone").touch()
+    elsewhere = run(*TRAIN, "--hardware", "910b2")
+    assert elsewhere.json["training_rows"] == earlier and "cannot go on here" in elsewhere.err
+    (script.folder / "npu:0 is gone").unlink()
+    script.set()
+    assert run(*TRAIN, "--hardware", "910b2").json["training_rows"] == 60
+    assert {row.shape["dtype"] for row in stored(home)} == {"w8a8"} and not list(home.glob("unfinished/*/*"))
+
+
+def test_adapting_measures_only_shapes_that_the_base_never_saw(run, script, home, untracked):
+    run(*TRAIN, "--budget", 40)
+    script.set(cann="9.0.0")
+    assert run(*TRAIN, "--from", "910b2", "--force").json["error"]["basis"] == "held-out"
+    old, new = (
+        [row.shape for row in stored(home) if row.software["cann"] == cann and row.role == "train"]
+        for cann in ("8.5.1", "9.0.0")
+    )
+    assert len(new) == 40 and not any(shape in old for shape in new)
 
 
 def test_a_models_shapes_are_favoured(run, script, home, tmp_path):

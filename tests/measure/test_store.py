@@ -38,15 +38,15 @@ def store(tmp_path):
 def test_format_1_still_reads(store):
     assert store.measurements("chip", "collective") == [ROW]
     assert store.failures("chip", "collective") == [FAILURE]
-    assert store.calibration("chip", "collective", "eager-warm", SOFTWARE) == {"all_reduce": 1.5}
+    assert store.probes("chip", "collective", "eager-warm", SOFTWARE) == {"all_reduce": 1.5}
     assert store.contents() == [("chip", "collective")]
 
 
 def test_first_values_stand_and_a_row_clears_its_failure(store):
     assert store.add("chip", [dataclasses.replace(ROW, latency_us=99), sized(1024)]) == 1
-    store.add_calibration("chip", "collective", "eager-warm", SOFTWARE, {"all_reduce": 9, "all_gather": 2})
+    store.add_probes("chip", "collective", "eager-warm", SOFTWARE, {"all_reduce": 9, "all_gather": 2})
     assert store.measurements("chip", "collective") == [ROW, sized(1024)] and not store.failures("chip", "collective")
-    assert store.calibration("chip", "collective", "eager-warm", SOFTWARE) == {"all_reduce": 1.5, "all_gather": 2}
+    assert store.probes("chip", "collective", "eager-warm", SOFTWARE) == {"all_reduce": 1.5, "all_gather": 2}
 
 
 def test_rows_are_added_all_or_none(store):

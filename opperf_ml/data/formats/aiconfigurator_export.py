@@ -21,7 +21,7 @@ EXPRESSIBLE = {
 }
 NEXT_STEP = (
     "pass {folder} to AIConfigurator as a systems path, with backend vllm and version 0.24.0."
-    " Models on several devices need the comm tables, which --op collective estimates if they are not listed above"
+    " Models on several devices need the comm tables, so export the op collective if they are not listed above"
 )
 
 # AIConfigurator 0.12 answers for listed back ends and versions only, so these are labels and no more.

@@ -7,8 +7,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from opperf_ml.core.errors import DataError
+from opperf_ml.core.fields import column_key
 from opperf_ml.data.formats.numerals import plain_number, positive_time
-from opperf_ml.data.formats.sheet import Row, Sheet, column_key
+from opperf_ml.data.formats.sheet import Row, Sheet
 from opperf_ml.data.formats.tally import Case, Layout, Skipped
 from opperf_ml.data.formats.tensors import CallCells, clean
 

@@ -54,7 +54,7 @@ def predict_grids(
     if trained := [grid for grid in grids if (grid.source == "model").any()]:
         return trained
     if not op:
-        raise DataError("no model of this chip covers these grids; train one, or name an --op to export estimates")
+        raise DataError("no model of this chip covers these grids; train one, or name an `op=` to export estimates")
     log.warning("the model has no measurements among these %s shapes, so every row is an estimate", op)
     return grids[:1]
 
@@ -66,7 +66,7 @@ def by_column(records: Sequence[Record]) -> list[tuple[str, list[Any]]]:
 def check_replaceable(folder: Path, paths: Sequence[Path]) -> None:
     """Measurements cost device time, so an export replaces nothing but an earlier export."""
     if folder.exists() and not folder.is_dir():
-        raise UsageError(f"{folder} is a file; this format needs --out to be a folder")
+        raise UsageError(f"{folder} is a file; this format needs `out=` to be a folder")
     for path in paths:
         if path.exists() and not _is_ours(path):
             raise DataError(f"{path} holds rows that opperf-ml did not predict; export to another folder")

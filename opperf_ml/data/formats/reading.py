@@ -1,27 +1,25 @@
 """Finding measurement files, and recognising each by its columns."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from opperf_ml.core.errors import DataError
 from opperf_ml.data.formats import aiconfigurator, aiconfigurator_npu, msmodeling, profiler, table
-from opperf_ml.data.formats.sheet import PARQUET_SUFFIXES, Sheet, open_sheet
+from opperf_ml.data.formats.sheet import PARQUET_SUFFIXES, Sheet, Table, is_frame, open_sheet, table_name
 from opperf_ml.data.formats.tally import Layout, Reading, merge_repeats, tally
 from opperf_ml.hardware import Hardware
 from opperf_ml.ops import get_family
-
-PathLike = str | os.PathLike[str]
 
 _SUFFIXES = (".csv", ".tsv", *PARQUET_SUFFIXES)
 _OTHER_TOOLS = (aiconfigurator, aiconfigurator_npu, profiler, msmodeling)  # The more particular columns first.
 _KNOWN_COLUMNS = table.COLUMNS.union(*(tool.COLUMNS for tool in _OTHER_TOOLS))
 
 
-def read_measurements(paths: PathLike | Iterable[PathLike], hardware: Hardware, op: str | None = None) -> Reading:
-    """Read files and folders in any known format, keeping the rows of `op`, or of every op."""
+def read_measurements(tables: Table | Iterable[Table], hardware: Hardware, op: str | None = None) -> Reading:
+    """Read files, folders and DataFrames in any known format, keeping the rows of `op`, or of every op."""
     op = op and get_family(op).name
-    given = [Path(paths)] if isinstance(paths, str | os.PathLike) else [Path(path) for path in paths]
+    given = as_tables(tables)
     reading = Reading()
     for path, is_named in _files(given):
         recognised = False
@@ -38,11 +36,23 @@ def read_measurements(paths: PathLike | Iterable[PathLike], hardware: Hardware, 
     reading.rows = merge_repeats(reading.file_rows)
     if not reading.rows:
         causes = "; ".join(note.strip() for note in reading.losses()[:5]).replace(":; ", ": ")
-        names = ", ".join(map(str, given))
+        names = ", ".join(map(table_name, given))
         raise DataError(
             f"no usable {op + ' ' if op else ''}rows in {names:.300}: {causes or 'no rows under the header'}"
         )
     return reading
+
+
+def as_tables(given: Table | Iterable[Table]) -> list[Table]:
+    """One table or several, as a list."""
+    several = isinstance(given, Iterable) and not (is_frame(given) or isinstance(given, str | bytes | Mapping))
+    tables = list(given) if several else [given]
+    for each in tables:
+        if not (is_frame(each) or isinstance(each, str | os.PathLike)):
+            raise DataError(f"a table is a path or a pandas DataFrame, not {each!r:.60}")
+    if not tables:
+        raise DataError("the list of tables is empty")
+    return tables
 
 
 def _layout(sheet: Sheet, op: str | None) -> Layout:
@@ -52,10 +62,10 @@ def _layout(sheet: Sheet, op: str | None) -> Layout:
     return table.layout(sheet, op)
 
 
-def _files(given: list[Path]) -> list[tuple[Path, bool]]:
-    """Each file once, and whether it was named or only found in a folder."""
-    files: dict[Path, tuple[Path, bool]] = {}
-    for path in given:
+def _files(given: list[Table]) -> list[tuple[Table, bool]]:
+    """Each table once, and whether it was named or only found in a folder."""
+    files: dict[object, tuple[Table, bool]] = {id(each): (each, True) for each in given if is_frame(each)}
+    for path in (Path(each) for each in given if not is_frame(each)):
         if not path.is_dir():
             files[path.resolve()] = path, True
             continue

@@ -1,43 +1,36 @@
-"""A CSV or Parquet file as a header and a stream of numbered rows."""
+"""A CSV file, a Parquet file or a DataFrame as a header and a stream of numbered rows."""
 
 import csv
-import re
-import unicodedata
+import os
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import lru_cache
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
 from opperf_ml.core import extras
 from opperf_ml.core.errors import DataError
+from opperf_ml.core.fields import column_keys, is_blank
 from opperf_ml.data.formats.numerals import decimal_mark
 
 Row = Sequence[Any]
+Table = Any  # A file's path, or a DataFrame.
 
 PARQUET_SUFFIXES = (".parquet", ".pq")
 _DELIMITERS = ",;\t|"
 _TOTALS = ("total", "totals", "grand total", "合计", "总计")
 _HEADER_WITHIN_LINES = 100
 _LOOK_AHEAD_ROWS = 2000
+_BATCH_ROWS = 8192
 
 
-@lru_cache(maxsize=4096)
-def column_key(title: str) -> str:
-    """`Latency (us)`, `LATENCY_US` and `latency-µs` are one column."""
-    return re.sub(r"[\W_]+", "_", unicodedata.normalize("NFKC", title).lower().replace("\u03bc", "u")).strip("_")
+def is_frame(table: Table) -> bool:
+    return hasattr(table, "columns") and hasattr(table, "iloc")
 
 
-def _keys(header: Iterable[str], known: Collection[str]) -> list[str]:
-    """`kvHeads` is kv_heads, and `Top K` is topk."""
-    joined = {key.replace("_", ""): key for key in known}
-    return [joined.get(key.replace("_", ""), key) for key in map(column_key, header)]
-
-
-def is_blank(cell: Any) -> bool:
-    return cell is None or (isinstance(cell, str) and not cell.strip())
+def table_name(table: Table) -> str:
+    return "the DataFrame" if is_frame(table) else str(table)
 
 
 @dataclass
@@ -46,7 +39,7 @@ class Sheet:
     header: list[str]
     rows: Iterator[tuple[int, Row]]  # Numbered. A row is as long as the header, or longer if it overflows.
     keys: list[str]  # The header in our own spelling.
-    delimiter: str = ""  # Empty for Parquet.
+    delimiter: str = ""  # Empty unless the table is text.
 
     def has(self, *keys: str) -> bool:
         return all(key in self.keys for key in keys)
@@ -87,8 +80,14 @@ class Sheet:
 
 
 @contextmanager
-def open_sheet(path: Path, known: Collection[str]) -> Iterator[Sheet]:
+def open_sheet(table: Table, known: Collection[str]) -> Iterator[Sheet]:
     """The header is the line near the top that names the most `known` columns."""
+    if is_frame(table):
+        yield _frame_sheet(table, known)
+        return
+    if not isinstance(table, str | os.PathLike):
+        raise DataError(f"a table is a file's path or a pandas DataFrame, not {table!r:.60}")
+    path = Path(table)
     if not path.exists():
         raise DataError(f"{path} does not exist")
     if path.is_dir():
@@ -119,11 +118,11 @@ def _text_sheet(path: Path, lines: Iterator[str], known: Collection[str]) -> She
         line = top[choice[0]][: csv.field_size_limit()].replace("\0", "")
         return next(csv.reader([line], delimiter=choice[1], skipinitialspace=True))
 
-    index, delimiter = max(choices, key=lambda choice: len({*_keys(titles(choice), known)} & {*known}))
+    index, delimiter = max(choices, key=lambda choice: len({*column_keys(titles(choice), known)} & {*known}))
     header = titles((index, delimiter))
     reader = csv.reader(chain(top[index + 1 :], lines), delimiter=delimiter, skipinitialspace=True, strict=True)
     rows = _text_rows(path, header, reader, lambda: index + 1 + reader.line_num)
-    return Sheet(path, header, rows, _keys(header, known), delimiter)
+    return Sheet(path, header, rows, column_keys(header, known), delimiter)
 
 
 def _text_rows(
@@ -142,6 +141,20 @@ def _text_rows(
         raise DataError(f"{path}, line {line}: not valid CSV ({error}); look for a stray or missing quote") from error
 
 
+def _frame_sheet(frame: Any, known: Collection[str]) -> Sheet:
+    if levels := [name for name in frame.index.names if name is not None and name not in frame.columns]:
+        frame = frame.reset_index(levels)  # As `groupby` leaves the fields.
+
+    def rows() -> Iterator[Row]:
+        for start in range(0, len(frame), _BATCH_ROWS):
+            batch = frame.iloc[start : start + _BATCH_ROWS].astype(object)
+            yield from batch.where(batch.notna(), None).itertuples(index=False, name=None)
+
+    header = [str(title) for title in frame.columns]
+    filled = ((number, row) for number, row in enumerate(rows()) if not all(map(is_blank, row)))
+    return Sheet(Path(table_name(frame)), header, filled, column_keys(header, known))
+
+
 @contextmanager
 def _parquet_sheet(path: Path, known: Collection[str]) -> Iterator[Sheet]:
     extras.require("train", f"reading {path}", "pyarrow")
@@ -150,9 +163,9 @@ def _parquet_sheet(path: Path, known: Collection[str]) -> Iterator[Sheet]:
 
     try:
         with pyarrow.parquet.ParquetFile(path) as file:
-            batches = ([column.to_pylist() for column in batch.columns] for batch in file.iter_batches(8192))
+            batches = ([column.to_pylist() for column in batch.columns] for batch in file.iter_batches(_BATCH_ROWS))
             rows = chain.from_iterable(zip(*columns, strict=True) for columns in batches)
             header = file.schema_arrow.names
-            yield Sheet(path, header, enumerate(rows, 1), _keys(header, known))
+            yield Sheet(path, header, enumerate(rows, 1), column_keys(header, known))
     except (pyarrow.ArrowException, OSError) as error:
         raise DataError(f"{path} is a damaged Parquet file: {error}") from error

@@ -1,18 +1,16 @@
 """Our own tables of measurements: a column per field, and `latency_us`."""
 
 import json
-import os
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
-from pathlib import Path
 from typing import Any
 
 from opperf_ml.core.errors import DataError
-from opperf_ml.core.fields import Choice
+from opperf_ml.core.fields import Choice, column_key, is_blank
 from opperf_ml.data.formats.numerals import plain_number, positive_time
-from opperf_ml.data.formats.sheet import Row, Sheet, column_key, is_blank
+from opperf_ml.data.formats.sheet import Row, Sheet
 from opperf_ml.data.formats.tally import Case, Layout, Skipped
-from opperf_ml.data.formats.writing import Column, from_text, write_columns
+from opperf_ml.data.formats.writing import Column, from_text
 from opperf_ml.data.store import Measurement
 from opperf_ml.ops import FAMILIES, Family
 
@@ -85,8 +83,8 @@ def in_microseconds(time: float, unit: str) -> float:
     return time if unit == "latency_us" else float(f"{time * MICROSECONDS[unit]:.12g}")
 
 
-def write_measurements(path: str | os.PathLike[str] | None, family: Family, rows: Sequence[Measurement]) -> None:
-    """Write rows with their method, software and role, which `read_measurements` reads back."""
+def measurement_columns(family: Family, rows: Sequence[Measurement]) -> list[Column]:
+    """Rows with their method, software and role, which `read_measurements` reads back."""
     columns: list[Column] = [(name, [row.shape[name] for row in rows]) for name in family.names]
     columns += [
         ("latency_us", [row.latency_us for row in rows]),
@@ -95,7 +93,7 @@ def write_measurements(path: str | os.PathLike[str] | None, family: Family, rows
         ("software", [json.dumps(dict(row.software), sort_keys=True) if row.software else "" for row in rows]),
         ("role", [row.role for row in rows]),
     ]
-    write_columns(None if path is None else Path(path), columns)
+    return columns
 
 
 def _time_column(sheet: Sheet) -> tuple[str, int]:
@@ -122,7 +120,7 @@ def _family_name(sheet: Sheet, families: list[Family], op: str | None) -> str:
             return choice[0]
     if op:
         FieldCells(sheet, FAMILIES[op], None)
-    raise DataError(f"{sheet.path} could hold {' or '.join(best)}; say which with --op, or add a column op")
+    raise DataError(f"{sheet.path} could hold {' or '.join(best)}; say which with `op=`, or add a column op")
 
 
 @lru_cache(maxsize=256)

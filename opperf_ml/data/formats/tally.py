@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from opperf_ml.core.dtypes import DTYPES
 from opperf_ml.core.errors import DataError, ShapeError
 from opperf_ml.core.fields import Shape
+from opperf_ml.core.wording import counted
 from opperf_ml.data.formats.completing import Completer
 from opperf_ml.data.formats.sheet import Row, Sheet
 from opperf_ml.data.store import Measurement
@@ -78,21 +79,21 @@ class Reading:
         for op, labels in _grouped(self.taken).items():
             shapes = sum(row.op == op for row in self.rows)
             kinds = "" if list(labels) == [op] else f": {_listing(labels)}"
-            notes.append(f"took {_count(labels.total(), 'row')} as {_count(shapes, f'{op} shape')}{kinds}")
-        notes += [f"assumed for {_count(rows, 'row')}: {what}" for what, rows in self.assumed.items()]
+            notes.append(f"took {counted(labels.total(), 'row')} as {counted(shapes, f'{op} shape')}{kinds}")
+        notes += [f"assumed for {counted(rows, 'row')}: {what}" for what, rows in self.assumed.items()]
         return notes + self.losses()
 
     def losses(self) -> list[str]:
         notes = [
-            f"skipped {_count(labels.total(), 'row')} ({reason}): {_listing(labels)}"
+            f"skipped {counted(labels.total(), 'row')} ({reason}): {_listing(labels)}"
             for reason, labels in _grouped(self.skipped).items()
         ]
         notes += [f"skipped a file: {why}" for why in self.skipped_files[:_LISTED_FILES]]
         if len(self.skipped_files) > _LISTED_FILES:
-            notes.append(f"skipped {_count(len(self.skipped_files) - _LISTED_FILES, 'more file')}")
+            notes.append(f"skipped {counted(len(self.skipped_files) - _LISTED_FILES, 'more file')}")
         if self.unusable:
             first = f" (the first {_LISTED_ROWS} follow)" if self.unusable > _LISTED_ROWS else ""
-            notes.append(f"left out {_count(self.unusable, 'unusable row')}{first}:")
+            notes.append(f"left out {counted(self.unusable, 'unusable row')}{first}:")
             notes += [f"  {example}" for example in self.unusable_examples]
         return notes
 
@@ -226,7 +227,3 @@ def _grouped(counts: Counter[tuple[str, str]]) -> dict[str, Counter[str]]:
 def _listing(labels: Counter[str]) -> str:
     listed = ", ".join(f"{label:.60} {rows:,}" for label, rows in labels.most_common(_LISTED_KINDS))
     return listed + (f" and {len(labels) - _LISTED_KINDS} more types" if len(labels) > _LISTED_KINDS else "")
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"

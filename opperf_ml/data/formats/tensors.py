@@ -6,7 +6,8 @@ from itertools import zip_longest
 from typing import Any, NamedTuple
 
 from opperf_ml.core.errors import DataError
-from opperf_ml.data.formats.sheet import Row, Sheet, column_key
+from opperf_ml.core.fields import column_key
+from opperf_ml.data.formats.sheet import Row, Sheet
 from opperf_ml.data.formats.tally import Skipped
 
 TITLES = ("Input Shapes", "Input Data Types", "Input Formats", "Output Shapes", "Output Data Types", "Output Formats")

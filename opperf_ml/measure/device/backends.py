@@ -12,12 +12,14 @@ from typing import Any
 import torch
 
 from opperf_ml.core.errors import DeviceError
+from opperf_ml.core.wording import counted
 from opperf_ml.hardware.host import host_profile
 from opperf_ml.hardware.profile import GIB, MIB
 from opperf_ml.measure.device.protocol import DeviceInfo
 from opperf_ml.measure.workloads import Bench
 
 _A2_CHIPS = range(220, 226)  # As torch.npu.get_soc_version numbers them.
+_OR_CPU = 'To measure the CPU instead, pass `device="cpu"`'
 _BUSY_BYTES = 6 * GIB  # An idle 910B shows about 3.5 GiB in use.
 
 
@@ -56,7 +58,7 @@ def import_torch_npu() -> Any:
         raise DeviceError(
             f"torch_npu is installed but does not load ({error.__cause__ or error!s:.200}). Source CANN's"
             " set_env.sh, usually /usr/local/Ascend/ascend-toolkit/set_env.sh, and check that torch-npu matches"
-            " torch and CANN. To measure the CPU instead, pass --device cpu"
+            f" torch and CANN. {_OR_CPU}"
         ) from error
     return torch_npu
 
@@ -117,7 +119,8 @@ def _open_cpu(device: str) -> Backend:
     software = {"torch": str(torch.__version__), "processor": chip, "threads": str(threads)}
     memory, cache = int(host.memory_gib * GIB), int(host.l2_mib * MIB)
     load, cores = os.getloadavg()[0], os.cpu_count() or 1
-    notices = [f"this machine is busy (load {load:.1f} on {cores} cores), so times will be noisy"] * (load > cores)
+    busy = f"this machine is busy (load {load:.1f} on {cores} cores), so times will be noisy"
+    notices = [busy] if load > cores else []
     info = DeviceInfo("cpu", device, chip, memory, memory, cache, threads, software, socket.gethostname(), notices)
     return Backend(info, Bench("cpu"))
 
@@ -126,15 +129,15 @@ def _accelerator(runtime: Any, device: str, chip: Any, cores: int, software: dic
     kind, index = device.split(":")
     free, total = runtime.mem_get_info(int(index))
     busy = f"{(total - free) / GIB:.0f} GiB of {device} is already in use; another process there will spoil the times"
-    notices = [busy] * (total - free > _BUSY_BYTES)
+    notices = [busy] if total - free > _BUSY_BYTES else []
     host = socket.gethostname()
     return DeviceInfo(kind, device, chip.name, total, free, chip.L2_cache_size, cores, software, host, notices)
 
 
 def _check_index(name: str, index: int, count: int, cure: str) -> None:
     if index >= count:
-        instead = "" if count else ". To measure the CPU instead, pass --device cpu"
-        raise DeviceError(f"torch sees {count} {name}{'s' * (count != 1)}. Check {cure}{instead}")
+        instead = "" if count else f". {_OR_CPU}"
+        raise DeviceError(f"torch sees {counted(count, name)}. Check {cure}{instead}")
 
 
 def _those_held(abilities: dict[str, bool]) -> frozenset[str]:

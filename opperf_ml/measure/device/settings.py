@@ -72,5 +72,5 @@ def _ascend_findings(environment: Mapping[str, str], versions: Mapping[str, str]
     if "ASCEND_HOME_PATH" not in environment:
         found.append(Finding(False, "ASCEND_HOME_PATH is not set, so CANN's set_env.sh was probably not sourced"))
     if not shutil.which("msprof", path=environment.get("PATH")):
-        found.append(Finding(False, "msprof is not on PATH, so --timer profiler will not work"))
+        found.append(Finding(False, 'msprof is not on PATH, so `timer="profiler"` will not work'))
     return found

@@ -109,7 +109,7 @@ class Timer:
             with self.backend.runtime.graph(graph):
                 rotation.run(calls)
         except RuntimeError as error:
-            raise CaptureError(f"{error.__context__ or error} (--timer eager needs no graph)") from error
+            raise CaptureError(f'{error.__context__ or error} (`timer="eager"` needs no graph)') from error
         # Replays are queued back to back, so that the host's cost of starting one is paid once a sample.
         self.elapsed_us(graph.replay)
         replays = math.ceil(self._pace.sample_us / self.elapsed_us(graph.replay))

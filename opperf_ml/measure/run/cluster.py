@@ -81,8 +81,8 @@ class RemoteWorker:
 def cluster_workers(address: str, kind: str | None) -> Iterator[list[RemoteWorker]]:
     """A worker for each device of `kind`, by default the best kind there. A host's CPUs are one device."""
     if address == "local":  # Ray would start a cluster that listens on every interface.
-        raise DeviceError("--ray takes the address of a running cluster, or auto. On one host, use --devices")
-    extras.require("cluster", "--ray")
+        raise DeviceError("`ray=` takes the address of a running cluster, or auto. On one host, use `devices=`")
+    extras.require("cluster", "`ray=`")
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     import ray
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
@@ -98,7 +98,8 @@ def cluster_workers(address: str, kind: str | None) -> Iterator[list[RemoteWorke
         kind = kind or next((each for each, resource in _RESOURCES.items() if totals.get(resource)), "npu")
         workers: list[RemoteWorker] = []
         for node in ray.nodes():
-            count, ip = int(node["Resources"].get(_RESOURCES[kind], 0)) * node["Alive"], node["NodeManagerAddress"]
+            count = int(node["Resources"].get(_RESOURCES[kind], 0)) if node["Alive"] else 0
+            ip = node["NodeManagerAddress"]
             needs: dict[str, Any] = {
                 "npu": {"resources": {"NPU": 1}, "num_cpus": 0},
                 "cuda": {"num_gpus": 1, "num_cpus": 0},

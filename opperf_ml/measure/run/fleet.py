@@ -39,7 +39,7 @@ class Fleet:
 
     def team(self) -> Team:
         if len(self.workers) < 2:
-            raise UsageError("a collective needs two or more devices: pass --devices, as in npu:0-7, or --ray")
+            raise UsageError("a collective needs two or more devices: pass `devices=`, as in npu:0-7, or `ray=`")
         folder = self.cleanup.enter_context(TemporaryDirectory(prefix="opperf-ml-", ignore_cleanup_errors=True))
         return Team(self.workers, self.nodes, self.address, folder)
 
@@ -124,13 +124,13 @@ def identify(info: DeviceInfo, name: str | None, home: Home) -> Hardware:
     another_chip = own and find_profile(hardware.name) and hardware.name != own.name
     if another_chip or (hardware.profiled and hardware.vendor not in (*_VENDORS[info.kind], "other")):
         raise UsageError(
-            f"--hardware is {hardware.name}, but {info.device} is {own.name if own else info.chip}."
-            " Drop --hardware, or run this on that chip"
+            f"`hardware=` is {hardware.name}, but {info.device} is {own.name if own else info.chip}."
+            " Drop `hardware=`, or run this on that chip"
         )
     if hardware.profiled:
         return hardware
     if own:
         return dataclasses.replace(own, name=hardware.name, aliases=())
-    vendor = _VENDORS[info.kind]["rocm" in info.software]
+    vendor = "amd" if "rocm" in info.software else _VENDORS[info.kind][0]
     sizes = {"cores": info.cores, "l2_mib": info.cache_bytes / MIB, "memory_gib": info.memory_bytes / GIB}
     return dataclasses.replace(hardware, vendor=vendor, **sizes)  # type: ignore[arg-type]

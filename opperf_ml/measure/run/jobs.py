@@ -17,6 +17,7 @@ from opperf_ml.ops import Family, Shape
 
 TOO_LARGE = "the shape needs more than"
 _MEMORY_SHARE = {"npu": 0.7, "cuda": 0.7, "cpu": 0.4}
+_TIMERS = {"npu": ("graph", "eager", "profiler"), "cuda": ("graph", "eager"), "cpu": ("eager",)}
 _PARSING_S = 600.0
 
 
@@ -40,7 +41,7 @@ class Method:
         return f"{self.timer}-{self.cache}"
 
     def time_limit_s(self, timeout_s: float, shapes: int = 1) -> float:
-        return timeout_s + (_PARSING_S + 5 * shapes) * (self.timer == "profiler")
+        return timeout_s + _PARSING_S + 5 * shapes if self.timer == "profiler" else timeout_s
 
     def order(self, op: str, jobs: Sequence[Job], action: str = "measure") -> Message:
         common = {"op": op, "timer": self.timer, "cache": self.cache}
@@ -49,9 +50,9 @@ class Method:
 
 
 def choose_method(kind: str, timer: str | None, cache: str, collective: bool = False) -> Method:
-    possible = ["eager"] if kind == "cpu" or collective else ["graph", "eager", *["profiler"] * (kind == "npu")]
+    possible = _TIMERS["cpu" if collective else kind]
     if timer not in (None, *possible):
-        raise UsageError(f"--timer is {timer}; {'a collective' if collective else kind} takes {' or '.join(possible)}")
+        raise UsageError(f"`timer=` is {timer}; {'a collective' if collective else kind} takes {' or '.join(possible)}")
     return Method(timer or possible[0], "warm" if collective else cache)
 
 
@@ -65,14 +66,16 @@ def screen(station: Station, family: Family, hardware: Hardware, shapes: Sequenc
     if "failure" in reply:
         raise DeviceError(f"{station.label} cannot take {family.name}: {reply['failure']['reason']}")
     described = describe(family, hardware, family.encode(shapes))
-    overlapped, serial = np.array([weight[:2] for weight in family.weights.values()], dtype=float).T
+    overlapped, serial = np.array(
+        [(weight.overlapped, weight.serial) for weight in family.weights.values()], dtype=float
+    ).T
     nominal_us = (described.terms * overlapped).max(axis=1) + described.terms @ serial + hardware.launch_us
     room = _MEMORY_SHARE[station.info.kind] * station.info.memory_bytes
     too_large = f"{TOO_LARGE} {room / GIB:.0f} GiB"
     regimes = [family.regimes[index] for index in described.regimes]
     rows = zip(shapes, regimes, reply["objections"], reply["memory_bytes"], described.bytes, nominal_us, strict=True)
     return [
-        Job(shape, regime, objection or too_large * (memory > room), memory, float(moved), float(nominal))
+        Job(shape, regime, objection or (too_large if memory > room else ""), memory, float(moved), float(nominal))
         for shape, regime, objection, memory, moved, nominal in rows
     ]
 

@@ -4,11 +4,11 @@ import hashlib
 import json
 import logging
 from collections import Counter
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
-from opperf_ml.core.errors import StoreError
+from opperf_ml.core.locks import locked
 from opperf_ml.data.store import Failure, Measurement, Store
 from opperf_ml.hardware import Hardware
 from opperf_ml.measure.device.protocol import Message
@@ -44,16 +44,16 @@ class Ledger:
         flag = f"faster than the peak of {self.hardware.name} allows ({fastest_us:.4g} us)"
         row = Measurement(
             op, job.shape, method=self.method, device=device, software=self.software, role=job.role,
-            flag=flag * (reply["latency_us"] < fastest_us), **reply,
+            flag=flag if reply["latency_us"] < fastest_us else "", **reply,
         )  # fmt: skip
         self.store.add(self.hardware.name, [row])
         return row
 
-    def calibration(self) -> Message:
-        return self.store.calibration(self.hardware.name, self.family.name, self.method, self.software)
+    def probes(self) -> Message:
+        return self.store.probes(self.hardware.name, self.family.name, self.method, self.software)
 
-    def keep_calibration(self, figures: Message) -> None:
-        self.store.add_calibration(self.hardware.name, self.family.name, self.method, self.software, figures)
+    def keep_probes(self, figures: Message) -> None:
+        self.store.add_probes(self.hardware.name, self.family.name, self.method, self.software, figures)
 
     def mention_others(self) -> None:
         rows = self.store.measurements(self.hardware.name, self.family.name)
@@ -62,27 +62,11 @@ class Ledger:
             why = "come from a file" if imported else "have other software" if method == self.method else ""
             log.info("this run leaves aside %d stored rows (%s), which %s", count, method, why or "have another method")
 
-    @contextmanager
-    def exclusive(self, dtype: str) -> Iterator[None]:
-        """Two processes with the same job take turns, and the second finds it done. The lock dies with its holder."""
-        import fcntl  # Not on Windows, where training from files must still import this module.
-
+    def exclusive(self, dtype: str) -> AbstractContextManager[None]:
+        """Two processes with the same job take turns, and the second finds it done."""
         job = json.dumps([self.hardware.name, self.family.name, self.method, self.software, dtype], sort_keys=True)
         path = self.store.path.with_name("locks") / hashlib.sha256(job.encode()).hexdigest()[:16]
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            lock = path.open("a")
-        except OSError as error:
-            raise StoreError(f"cannot write to the home {self.store.path.parent}: {error}") from error
-        with lock:
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                log.info("another process is measuring the same %s shapes in this home; waiting", self.family.name)
-                fcntl.flock(lock, fcntl.LOCK_EX)
-            except OSError as error:
-                log.info("this file system has no locks (%s), so do not run the same command twice at once", error)
-            yield
+        return locked(path, f"another process is measuring the same {self.family.name} shapes in this home; waiting")
 
     def _is_own(self, row: Measurement | Failure) -> bool:
         return row.method == self.method and row.software == self.software

@@ -20,11 +20,11 @@ _EACH = 3
 _HOPELESS = 10  # Failed probes, with none that worked.
 
 
-def calibrate(
+def probe(
     station: Station, ledger: Ledger, method: Method, jobs: Sequence[Job], timeout_s: float, stores: bool
 ) -> tuple[Costs, Control | None]:
     """What is learnt is stored, so that the same command makes the same plan again."""
-    kept = ledger.calibration()
+    kept = ledger.probes()
     timed: list[tuple[Job, Message]] = []
     failed: dict[str, str] = {}
     for tried, job in enumerate(_probes([job for job in jobs if job.regime not in kept])):
@@ -51,12 +51,14 @@ def calibrate(
         job, timing = min(timed, key=lambda pair: pair[1]["spread"])
         found["control"] = {"shape": job.shape, "latency_us": timing["latency_us"]}
         if stores:
-            ledger.keep_calibration(found)
+            ledger.keep_probes(found)
 
     figures = {**found, **kept}
-    first = figures.pop("control")
-    (job,) = screen(station, ledger.family, ledger.hardware, [first["shape"]])
+    first = figures.pop("control", None)
     costs = Costs(ledger.hardware, station.info.kind == "cpu", figures, broken)
+    if first is None:
+        return costs, None
+    (job,) = screen(station, ledger.family, ledger.hardware, [first["shape"]])
     return costs, None if job.objection else Control(job, first["latency_us"])
 
 

@@ -9,6 +9,7 @@ from opperf_ml.data.store import Measurement, Store
 from opperf_ml.hardware import Hardware
 from opperf_ml.measure.run.choosing import Chooser
 from opperf_ml.measure.run.options import DEFAULT_BUDGET, Options
+from opperf_ml.model.bundle import Bundle
 from opperf_ml.ops import Family
 from opperf_ml.sampler import Sampler
 
@@ -16,7 +17,12 @@ log = logging.getLogger(__name__)
 
 
 def replay(
-    table: Sequence[Measurement], family: Family, hardware: Hardware, store: Store, options: Options
+    table: Sequence[Measurement],
+    family: Family,
+    hardware: Hardware,
+    store: Store,
+    options: Options,
+    base: Bundle | None,
 ) -> tuple[list[Measurement], int]:
     """The rows chosen, in this run or an earlier one, and how many are new. The sampler sees only their latencies."""
     usable = [row for row in table if row.role == "train" and options.dtype in (None, row.shape.get("dtype"))]
@@ -33,7 +39,10 @@ def replay(
     earlier = len(chosen)
 
     shapes = [row.shape for row in rows.values()]
-    sampler = Sampler(family, hardware, shapes, budget=budget, seed=options.seed, strategy=options.strategy)
+    seen = base.has_seen(family.encode(shapes)) if base else None
+    sampler = Sampler(
+        family, hardware, shapes, budget=budget, seed=options.seed, strategy=options.strategy, last_resort=seen
+    )
     chooser = Chooser(sampler, budget, options.target_error, ((row.shape, row.latency_us) for row in chosen))
     while asked := chooser.take(1 if options.target_error else budget):
         batch = [rows[family.key(shape)] for shape in asked]

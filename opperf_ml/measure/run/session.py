@@ -9,7 +9,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from itertools import compress, islice
 
 from opperf_ml.data.store import Failure, Measurement, Store
 from opperf_ml.hardware import Hardware
@@ -21,6 +21,7 @@ from opperf_ml.measure.run.ledger import Ledger
 from opperf_ml.measure.run.options import DEFAULT_BUDGET, OPEN_ENDED_BUDGET, Options
 from opperf_ml.measure.run.planning import Plan, Planner
 from opperf_ml.measure.run.worker import Station
+from opperf_ml.model.bundle import Bundle
 from opperf_ml.ops import Family, Shape
 from opperf_ml.sampler import Sampler
 
@@ -44,10 +45,13 @@ class Collected:
 
 
 class Session:
-    def __init__(self, fleet: Fleet, family: Family, hardware: Hardware, store: Store, options: Options) -> None:
+    def __init__(
+        self, fleet: Fleet, family: Family, hardware: Hardware, store: Store, options: Options, base: Bundle | None
+    ) -> None:
+        """Shapes that `base` was trained on are measured last, because they cannot show its error."""
         together = family.name == "collective"
         self.stations: Sequence[Station] = [fleet.team()] if together else fleet.workers
-        self.family, self.options = family, options
+        self.family, self.options, self._base = family, options, base
         self.method = choose_method(fleet.info.kind, options.timer, options.cache, together)
         self.ledger = Ledger(store, family, hardware, str(self.method), fleet.info.software)
         self._dtype = (options.dtype or hardware.default_dtype) if "dtype" in family.names else None
@@ -70,7 +74,7 @@ class Session:
             log.warning("warning: %d rows are faster than the chip's peak, and are left out", len(rows) - len(usable))
         if failures:
             kinds = ", ".join(f"{kind} {count}" for kind, count in Counter(row.kind for row in failures).items())
-            log.info("%d shapes have failed (%s); --retry-failed tries them again", len(failures), kinds)
+            log.info("%d shapes have failed (%s); `retry_failed=True` tries them again", len(failures), kinds)
         train, holdout = ([row for row in usable if row.role == role] for role in ("train", "holdout"))
         return Collected(hardware, train, holdout, self._measured, failures, len(rows) - len(usable), device_s)
 
@@ -139,11 +143,13 @@ class Session:
         """Shuffled, so that a run cut short still covers every sweep and drift does not look like a trend."""
         done = {self.family.key(row.shape) for row in self._stored()}
         jobs = random.Random(0).sample(plan.holdout, len(plan.holdout))
+        if self._base and not (seen := self._base.has_seen(self.family.encode(job.shape for job in jobs))).all():
+            jobs = list(compress(jobs, ~seen))
         return [job for job in jobs if self.family.key(job.shape) not in done]
 
     def _budget(self, plan: Plan) -> int:
         options = self.options
-        if options.shapes:
+        if options.by_name:
             return min(options.budget or len(plan.candidates), len(plan.candidates))
         return options.budget or (OPEN_ENDED_BUDGET if options.minutes or options.target_error else DEFAULT_BUDGET)
 
@@ -154,7 +160,7 @@ class Session:
         jobs = {key(plan.candidates[index].shape): plan.candidates[index] for index in kept}
 
         def counts(shape: Shape) -> bool:
-            return key(shape) in jobs or (not options.shapes and shape.get("dtype") == self._dtype)
+            return key(shape) in jobs or (not options.by_name and shape.get("dtype") == self._dtype)
 
         known = [(row.shape, _latency(row)) for row in stored if row.role == "train" and counts(row.shape)]
         budget = expected = self._budget(plan)
@@ -164,8 +170,10 @@ class Session:
         if cost_s and options.minutes:
             in_time = 60 * options.minutes * len(self.stations) / statistics.median(cost_s)
             expected = min(expected, len(known) + math.ceil(min(in_time, budget)))
+        shapes = [job.shape for job in jobs.values()]
         sampler = Sampler(
-            self.family, self.ledger.hardware, [job.shape for job in jobs.values()], budget=expected,
+            self.family, self.ledger.hardware, shapes, budget=expected,
+            last_resort=self._base.has_seen(self.family.encode(shapes)) if self._base else None,
             seed=options.seed, strategy=options.strategy, cost_s=cost_s,
             importance=[plan.importance[index] for index in kept] if plan.importance else None,
         )  # fmt: skip
@@ -180,7 +188,7 @@ class Session:
             if isinstance(outcome, Failure):
                 log.info("%s failed (%s): %.200s", shape_text(self.family, outcome.shape), outcome.kind, outcome.reason)
             if done == total or time.monotonic() - reported > _PROGRESS_EVERY_S:
-                log.info("  %d%s %s shapes", done, f" of {total}" * (total != OPEN_ENDED_BUDGET), what)
+                log.info("  %d%s %s shapes", done, "" if total == OPEN_ENDED_BUDGET else f" of {total}", what)
                 reported = time.monotonic()
 
 

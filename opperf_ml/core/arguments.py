@@ -1,0 +1,45 @@
+"""Checking a caller's arguments. Each check returns the value in its plain form."""
+
+import math
+import os
+from collections.abc import Sequence
+from numbers import Integral, Real
+from pathlib import Path
+from typing import Any
+
+from opperf_ml.core.errors import UsageError
+
+LARGEST_SEED = 2**31 - 1
+
+
+def whole(name: str, value: Any, least: int = 1, most: float = math.inf) -> int:
+    if isinstance(value, bool) or not (isinstance(value, Integral) and least <= int(value) <= most):
+        raise _refusal(name, value, f"a whole number of at least {least}{_and_at_most(most)}")
+    return int(value)
+
+
+def positive(name: str, value: Any, most: float = math.inf) -> float:
+    is_number = isinstance(value, Real) and not isinstance(value, bool)
+    if not (is_number and 0 < value < math.inf and value <= most):
+        raise _refusal(name, value, f"a positive number{_and_at_most(most)}")
+    return float(value)
+
+
+def one_of(name: str, value: Any, options: Sequence[str]) -> str:
+    if (word := str(value).strip().lower()) not in options:
+        raise _refusal(name, value, f"one of {', '.join(options)}")
+    return word
+
+
+def path(name: str, value: Any) -> Path:
+    if not isinstance(value, str | os.PathLike) or "\0" in str(value):
+        raise _refusal(name, value, "a path")
+    return Path(value)
+
+
+def _and_at_most(most: float) -> str:
+    return f" and at most {most:,.0f}" if most < math.inf else ""
+
+
+def _refusal(name: str, value: Any, allowed: str) -> UsageError:
+    return UsageError(f"`{name}=` is {value!r:.60}; it must be {allowed}")

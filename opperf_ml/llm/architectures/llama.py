@@ -1,0 +1,9 @@
+"""Llama and Mistral."""
+
+from opperf_ml.llm.architectures.decoder import decoder, grouped_attention
+from opperf_ml.llm.architectures.parts import Architecture
+from opperf_ml.llm.config import Settings
+
+
+def read(settings: Settings) -> Architecture:
+    return decoder(settings, grouped_attention(settings))

@@ -1,0 +1,103 @@
+"""Scoring a saved model on fresh measurements."""
+
+import logging
+from collections import Counter
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from opperf_ml.core import arguments, extras
+from opperf_ml.core.errors import DataError
+from opperf_ml.core.files import PathOrName
+from opperf_ml.core.home import Home
+from opperf_ml.data.formats.reading import as_tables
+from opperf_ml.data.formats.sheet import Table
+from opperf_ml.data.rows import Rows, one_timing
+from opperf_ml.data.store import Store
+from opperf_ml.model.bundle import Bundle
+from opperf_ml.ops import get_family
+from opperf_ml.serving import calls
+from opperf_ml.serving.catalogue import Catalogue
+from opperf_ml.serving.layout import SOURCES
+from opperf_ml.serving.scoring import Scores, score
+from opperf_ml.tracking import runs
+from opperf_ml.workflows.inputs import read_rows, tables_text
+from opperf_ml.workflows.results import Scored
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Evaluated(Scored):
+    op: str
+    hardware: str
+    error: dict[str, Any]
+    sources: dict[str, int]
+    trained_on: int  # How many of the scored shapes the model was trained on.
+    passed: bool  # False if the MAPE is above `max_error`.
+    mlflow_run: str | None
+
+
+def evaluate(
+    op: str,
+    *,
+    hardware: PathOrName | None = None,
+    data: Table | None = None,
+    max_error: float | None = None,
+    only: str | None = None,
+    mix: bool = False,
+    home: PathOrName | None = None,
+) -> Evaluated:
+    """Score on `data`, one table or several; without it, on the stored rows that are new to the model."""
+    family, folder = get_family(op), Home.find(home)
+    limit = np.inf if max_error is None else arguments.positive("max_error", max_error)
+    catalogue, data = Catalogue(folder), None if data is None else as_tables(data)
+    profile = catalogue.hardware(hardware)
+    served, bundle = catalogue.serve(family, profile), catalogue.bundle(profile.name, family.name)
+    found = (
+        read_rows(data, profile, family.name) if data else Store(folder.store).measurements(profile.name, family.name)
+    )
+    rows = Rows.of(family, one_timing(found, only, mix))
+    seen = bundle.has_seen(rows.codes) if bundle else np.zeros(len(rows), bool)
+    if not data and _trained_timing(bundle).issuperset(rows.timing):  # Then they are the very rows it was fitted to.
+        rows, seen = rows[~seen], seen[~seen]
+    if not len(rows):
+        raise DataError(
+            f"the store has no {family.name} rows for {profile.name} that are new to the model; pass `data=`"
+        )
+    if seen.any():
+        log.warning("note: the model was trained on %d of these %d shapes, which flatters it", seen.sum(), len(rows))
+
+    scores = score(served, rows, "fresh")
+    counts = Counter(served.estimate_codes(rows.codes)[:, calls.SOURCE].astype(int).tolist())
+    sources = {SOURCES[number]: count for number, count in sorted(counts.items())}
+    passed = scores.figures()["mape_pct"] <= limit
+    parameters = {
+        "op": family.name,
+        "hardware": profile.name,
+        "data": tables_text(data) if data else "store",
+        "timing": "; ".join(rows.timing),
+        "holdout_digest": rows.digest(),
+        "scored_on": scores.basis,
+        "max_error": max_error,
+        "passed": passed,
+    }
+    run_id = _record(folder, scores, parameters)
+    return Evaluated(family.name, profile.name, scores.summary(), sources, int(seen.sum()), passed, run_id)
+
+
+def _trained_timing(bundle: Bundle | None) -> set[str]:
+    return {name for model in bundle.regimes.values() for name in model.card.get("timing", ())} if bundle else set()
+
+
+def _record(home: Home, scores: Scores, parameters: dict[str, Any]) -> str | None:
+    if not (extras.installed("mlflow") and extras.installed("matplotlib")):
+        log.info("this is not logged to MLflow, which comes with the 'train' extra")
+        return None
+    from opperf_ml.tracking.plots import draw_all
+
+    name, metrics = f"{parameters['hardware']}, evaluation", runs.scores_as_metrics(scores)
+    run = runs.Run(name, parameters, metrics, partial(draw_all, scores))
+    return runs.record(home, f"opperf-ml {scores.family.name}", run)

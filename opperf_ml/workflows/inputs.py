@@ -1,0 +1,54 @@
+"""Turning the arguments that several workflows take into what they stand for."""
+
+import logging
+import os
+
+from opperf_ml.core.errors import DataError
+from opperf_ml.core.files import PathOrName
+from opperf_ml.core.home import Home
+from opperf_ml.data import formats
+from opperf_ml.data.formats.reading import as_tables
+from opperf_ml.data.formats.sheet import Table, table_name
+from opperf_ml.data.store import Measurement
+from opperf_ml.hardware import Hardware, find_profile
+from opperf_ml.hardware.profile import canonical_name
+from opperf_ml.model.bundle import Bundle
+from opperf_ml.ops import Family, get_family
+from opperf_ml.serving.catalogue import Catalogue
+
+log = logging.getLogger(__name__)
+
+
+def family_or_all(op: str) -> Family | None:
+    return None if str(op).strip().lower() == "all" else get_family(op)
+
+
+def named_hardware(hardware: PathOrName | None) -> str | None:
+    return str(hardware) if hardware else os.environ.get("OPPERF_ML_HARDWARE") or None
+
+
+def stored_name(hardware: PathOrName, home: Home) -> str:
+    """The name that a chip's rows and models are filed under. No model is read, since it may be damaged."""
+    profile = find_profile(hardware, home)
+    return profile.name if profile else canonical_name(str(hardware))
+
+
+def read_rows(tables: Table, hardware: Hardware, op: str | None) -> list[Measurement]:
+    reading = formats.read_measurements(tables, hardware, op)
+    for note in reading.notes():
+        log.info("%s", note)
+    return reading.rows
+
+
+def tables_text(tables: Table) -> str:
+    return " ".join(map(table_name, as_tables(tables)))
+
+
+def base_bundle(base: PathOrName | None, home: Home, family: Family, needed: bool) -> Bundle | None:
+    if not base:
+        return None
+    catalogue = Catalogue(home)
+    name = catalogue.hardware(base).name
+    if not (bundle := catalogue.bundle(name, family.name)) and needed:
+        raise DataError(f"`base=` is {name}, but there is no {family.name} model for it, shipped or in the home")
+    return bundle
