@@ -3,10 +3,9 @@
 from opperf_ml.compiled.jit import jitable
 from opperf_ml.core.dtypes import DTYPES
 
-W8A8 = list(DTYPES).index("w8a8")
-
 _WEIGHT_BYTES = tuple(each.weight_bits / 8 for each in DTYPES.values())
 _ACTIVATION_BYTES = tuple(each.activation_bits / 8 for each in DTYPES.values())
+_QUANTISES_INPUT = tuple(each.quantises_input for each in DTYPES.values())
 _RESULT_BYTES = tuple(each.result_bits / 8 for each in DTYPES.values())
 
 
@@ -30,3 +29,8 @@ def result_bytes(dtype: float) -> float:
 @jitable
 def is_quantised(dtype: float) -> bool:
     return weight_bytes(dtype) < 2
+
+
+@jitable
+def quantises_input(dtype: float) -> bool:
+    return _QUANTISES_INPUT[int(dtype)]

@@ -21,7 +21,7 @@ class Deployment:
     hardware: Hardware
     tp: int
     ep: int
-    dtype: str  # Of the layers' weights.
+    dtype: str  # As it was asked for. The experts' weights have it.
     activations: str  # Also the type of the KV cache, the router and the LM head.
 
     @classmethod
@@ -39,6 +39,13 @@ class Deployment:
         if hardware.fp16_tflops and not hardware.peak_flops_per_us(weights):
             raise UsageError(f"{hardware.name} has no {weights} arithmetic; {_NAME_A_DTYPE}")
         return cls(model, hardware, tp, ep, weights, "fp16" if plain == "fp16" else "bf16")
+
+    @property
+    def linear_dtype(self) -> str:
+        """In a model with experts, only those are four bits wide."""
+        if self.dtype == "w4a8":
+            return "w8a8"
+        return self.activations if self.dtype == "w4a16" and self.model.experts else self.dtype
 
     def share(self, size: int) -> int:
         """One device's part of a dimension that tensor parallelism splits."""

@@ -173,7 +173,7 @@ class _Builder:
             yield self.vector("shared expert sum", "add", hidden, layers)
 
     def linear(self, name: str, n: int, k: int, calls: int, **options: Any) -> Operator:
-        return self.operator(name, "gemm", calls, "m", m=1, n=n, k=k, **{"dtype": self.on.dtype, **options})
+        return self.operator(name, "gemm", calls, "m", m=1, n=n, k=k, **{"dtype": self.on.linear_dtype, **options})
 
     def vector(self, name: str, kind: str, width: int, calls: int, dtype: str | None = None) -> Operator:
         dtype = dtype or self.on.activations

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from opperf_ml.compiled.dtypes import W8A8, activation_bytes, result_bytes, weight_bytes
+from opperf_ml.compiled.dtypes import activation_bytes, quantises_input, result_bytes, weight_bytes
 from opperf_ml.compiled.jit import jitable
 from opperf_ml.core.dtypes import DTYPES
 from opperf_ml.core.fields import DTYPE, Choice, Flag, Shape, Size, sizes
@@ -109,7 +109,9 @@ def describe(s: Gemm, chip: Chip) -> tuple[Terms, Features]:
     rate = matrix_rate(chip, s.dtype)
     flops, moved = work(s)
     weights = s.batch * s.n * s.k * weight_bytes(s.dtype)
-    input_bytes = s.batch * s.m * s.k * (5.0 if s.dtype == W8A8 else p.element_bytes)  # Quantising reads twice.
+    input_bytes = (
+        s.batch * s.m * s.k * (5.0 if quantises_input(s.dtype) else p.element_bytes)
+    )  # Quantising reads twice.
     output_bytes = s.batch * s.m * s.n * result_bytes(s.dtype)
     if chip.vendor == ASCEND:
         plan = cann_plan(p, chip)

@@ -52,14 +52,14 @@ home, chip = sys.argv[1], "ascend-910b3"
 found = {"before": answers(home)}
 stored = pd.DataFrame(workflows.export("gemm", hardware=chip, home=home).table)
 found["added again"] = workflows.import_files(stored, hardware=chip, home=home).added
-new = stored[:30].assign(dtype="w2a8", extra_11=[1, 2] * 15)
+new = stored[stored.dtype == "w8a8"].assign(dtype="w2a8", extra_11=[1, 2] * 20)
 found["trained on"] = workflows.evaluate("gemm", hardware=chip, data=stored, home=home).trained_on
 workflows.train("gemm", hardware=chip, data=new, trials=1, home=home)
 adapted = workflows.train("gemm", hardware="rack-8", data=stored, dtype="w8a8", base=chip, trials=1, home=home)
 found["adapted"] = [layer.formulas for layer in read_bundle(Path(adapted.model)).regimes["w8a8"].layers]
 found["adapted error"] = adapted.mape_pct
 found["after"] = answers(home)
-shape = {name: int(new[name].median()) for name in "mnk"}
+shape = {"m": 64, "n": 2048, "k": 2048}
 asked = [{"dtype": "w2a8", "extra_11": 2}, {"extra_11": 1}, {"extra_11": 2}]
 found["sources"] = [Predictor(chip, home=home).estimate("gemm", shape | each).source for each in asked]
 print(json.dumps(found))
