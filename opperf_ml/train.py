@@ -68,7 +68,7 @@ def train(
         models, bounds_us = _fit_models(family, hardware, shapes, rows, validation, chosen, predicted_us, judged, seed)
     for number, start in base_models(base).items():
         if model := models.get(name := family.regimes[number]):
-            models[name] = dataclasses.replace(model, seen=np.union1d(model.seen, start.seen))
+            models[name] = dataclasses.replace(model, inherited=start.lineage())
     bundle = Bundle(family, hardware, models)
     validated = Scores("cross-validated", family, rows, names, predicted_us, *bounds_us)
     if baselines and holdout is None:

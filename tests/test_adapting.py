@@ -1,11 +1,16 @@
 """An adapted model's error and intervals, against shapes that neither it nor its base has seen."""
 
 import numpy as np
+import pandas as pd
 import pytest
 
+from opperf_ml import workflows
 from opperf_ml.data.rows import Rows
+from opperf_ml.model.bundle_file import read_bundle
+from opperf_ml.model.directory import BundleDirectory
 from opperf_ml.serving.scoring import score, serve_alone
 from opperf_ml.train import train
+from tests.compatibility.pins import FIXTURES
 from tests.made_up import CHIP, GEMM, gemm_rows
 
 # Each shape has a quirk of its own, which a base can only learn by heart.
@@ -37,7 +42,7 @@ def test_the_reported_error_and_the_intervals_hold_on_new_shapes(base, known, ne
     assert (adapted.scores.basis, reported["rows"]) == (basis, scored)
     assert 0.75 < reported["mape_pct"] / truth["mape_pct"] < 1.4
     assert truth["coverage_pct"] > 82
-    assert adapted.bundle.has_seen(upgraded(KNOWN, dtype=dtype).codes).all()
+    assert adapted.bundle.has_seen(upgraded(KNOWN, dtype=dtype).codes, through_base=True).all()
 
 
 def test_held_out_rows_that_the_base_saw_are_not_scored(base):
@@ -48,3 +53,24 @@ def test_held_out_rows_that_the_base_saw_are_not_scored(base):
     )
     assert mixed.summary() == fair.summary()
     assert unfair.basis == "estimated" and unfair.figures()["mape_pct"] > 0.9 * fair.figures()["mape_pct"]
+
+
+def test_an_adapted_model_is_defended_and_evaluated_on_its_bases_shapes(base, home, untracked, caplog):
+    BundleDirectory(home / "models").install(base)
+    chip, few = "ascend-910-9372", frame(KNOWN[100:112])
+    workflows.import_files(frame(KNOWN[:60]), hardware=chip)
+    workflows.train("gemm", hardware=chip, base=CHIP.name, trials=1)
+    assert workflows.train("gemm", hardware=chip, data=frame(KNOWN[100:112], 0.5), trials=1).kept_aside
+    workflows.import_files(few, hardware=chip)
+    scored = workflows.evaluate("gemm", hardware=chip)
+    assert (scored.error["rows"], scored.trained_on) == (12, 0) and "base may have been trained on 12" in caplog.text
+
+
+def test_a_base_that_an_older_release_adapted_may_have_seen_anything():
+    old = read_bundle(FIXTURES / "home-6e7dc00" / "models" / "rack-7" / "gemm.npz")
+    assert train(GEMM, CHIP, NEW[:30], base=old, trials=1).scores.basis == "estimated"
+
+
+def frame(rows, scatter=0.0):
+    noise = np.exp(np.random.default_rng(0).normal(0, scatter, len(rows)))
+    return pd.DataFrame(map(GEMM.decode, rows.codes)).assign(latency_us=rows.latency_us * (1 + np.abs(noise - 1)))

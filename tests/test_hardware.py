@@ -96,3 +96,11 @@ def test_a_bad_profile_names_its_fault(tmp_path, text, message):
     (tmp_path / "chip.json").write_text(text)
     with pytest.raises(HardwareError, match=message):
         find_profile(tmp_path / "chip.json")
+
+
+def test_an_implausible_profile_in_the_home_stops_only_its_own_chip(home):
+    (home / "hardware").mkdir(parents=True)
+    (home / "hardware" / "mine.json").write_text('{"like": "910b3", "compute_efficiency": 70}')
+    assert Predictor("910b4").estimate("gemm", (1, 64, 64)).predicted_us > 0
+    with pytest.raises(HardwareError, match=r"mine\.json: compute_efficiency"):
+        Predictor("mine")

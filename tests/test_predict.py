@@ -119,6 +119,7 @@ def test_a_dataframes_titles_are_matched_as_a_files_are(shipped, titles):
     frame = pd.DataFrame([[9, "w8a8", True, 512, 512]], columns=[*titles, "n", "k"])
     shape = {"m": 9, "n": 512, "k": 512, "dtype": "w8a8", "trans_b": True}
     assert shipped.predict_many("gemm", frame)[0] == shipped.predict("gemm", shape)
+    assert shipped.predict_many("gemm", frame.set_index(titles[1]))[0] == shipped.predict("gemm", shape)
     with pytest.raises(ShapeError, match="several columns named k"):
         shipped.predict_many("gemm", frame.assign(K=1))
 

@@ -141,3 +141,10 @@ def column_keys(header: Iterable[str], known: Collection[str]) -> list[str]:
     """`kvHeads` is kv_heads, and `Top K` is topk."""
     joined = {key.replace("_", ""): key for key in known}
     return [joined.get(key.replace("_", ""), key) for key in map(column_key, header)]
+
+
+def with_index_columns(frame: Any) -> Any:
+    """A DataFrame whose named index levels, as `groupby` leaves them, are columns again."""
+    names = getattr(getattr(frame, "index", None), "names", ())
+    levels = [name for name in names if name is not None and name not in frame.columns]
+    return frame.reset_index(levels) if levels else frame

@@ -1,6 +1,9 @@
 """Writing a file so that a reader, or a crash, never meets half of it."""
 
 import os
+import re
+import shutil
+import tempfile
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,12 +11,17 @@ from pathlib import Path
 
 PathOrName = str | os.PathLike[str]
 
+_DESCRIPTOR = re.compile(r"/dev/std(out|err)|/(dev|proc/self)/fd/\d+")
+
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yield a scratch path that takes the place of `path` if the block succeeds."""
-    if path.exists() and not path.is_file() and not path.is_dir():
-        yield path  # A pipe or /dev/stdout must be written to, not replaced.
+    if path.exists() and not path.is_dir() and (not path.is_file() or _DESCRIPTOR.fullmatch(str(path))):
+        with tempfile.NamedTemporaryFile() as spooled:  # A pipe, or where /dev/stdout leads, is added to.
+            yield Path(spooled.name)
+            with path.open("ab") as stream:
+                shutil.copyfileobj(spooled, stream)
         return
     path = path.resolve()
     path.parent.mkdir(parents=True, exist_ok=True)

@@ -32,7 +32,7 @@ def judge(base: Bundle | None, rows: Rows, regimes: np.ndarray, predicted_us: np
     judged, optimism = np.ones(len(rows), bool), dict[str, float]()
     if base is None:
         return Judged(judged, optimism)
-    seen, errors = base.has_seen(rows.codes), errors_pct(predicted_us, rows.latency_us)
+    seen, errors = base.has_seen(rows.codes, through_base=True), errors_pct(predicted_us, rows.latency_us)
     for name in np.unique(regimes[seen]).tolist():
         own = regimes == name
         if (own & ~seen).sum() >= LEAST_FAIR_ROWS:

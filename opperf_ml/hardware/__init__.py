@@ -21,16 +21,24 @@ _BRANDS = re.compile(r"^(?:(?:huawei|ascend|nvidia|amd|instinct|radeon)[\s_-]*)+
 
 
 def known_profiles(home: Home | None = None) -> dict[str, Hardware]:
-    """The built-in profiles, overridden and extended by the JSON files in the home's `hardware` folder."""
-    own = [_read_profile(path) for path in sorted(home.profiles.glob("*.json"))] if home else []
-    return {**_built_in(), "cpu": host_profile(), **{profile.name: profile for profile in own}}
+    """The built-in profiles, overridden and extended by the sound JSON files in the home's `hardware` folder."""
+    return {
+        name: profile for name, (profile, origin) in _listed(home).items() if not (origin and profile.implausibility())
+    }
 
 
 def find_profile(name: str | os.PathLike[str], home: Home | None = None) -> Hardware | None:
     """The profile for a name, a runtime name or the path of a JSON file; None if the name has none."""
     if str(name).lower().endswith(".json"):
-        return _read_profile(Path(name))
-    return _match(str(name), known_profiles(home))
+        profile, origin = _read_profile(Path(name)), str(name)
+    else:
+        listed = _listed(home)
+        if not (found := _match(str(name), {key: each for key, (each, _) in listed.items()})):
+            return None
+        profile, origin = listed[found.name]
+    if origin and (fault := profile.implausibility()):
+        raise HardwareError(f"{origin}: {fault}")
+    return profile
 
 
 def profile_or_placeholder(name: str, home: Home | None = None) -> Hardware:
@@ -47,6 +55,13 @@ def profile_or_placeholder(name: str, home: Home | None = None) -> Hardware:
     return dataclasses.replace(
         nearest, name=name, aliases=(), profiled=False, fp16_tflops=0, fp32_tflops=0, int8_tops=0, fp8_tflops=0
     )
+
+
+def _listed(home: Home | None) -> dict[str, tuple[Hardware, str]]:
+    """Each profile, and the user's file that it came from, if any."""
+    own = [(_read_profile(path), str(path)) for path in sorted(home.profiles.glob("*.json"))] if home else []
+    built_in = [(profile, "") for profile in (*_built_in().values(), host_profile())]
+    return {profile.name: (profile, origin) for profile, origin in built_in + own}
 
 
 @cache
@@ -69,15 +84,12 @@ def _read_profile(path: Path) -> Hardware:
     base = {}
     if like := figures.pop("like", None):
         if not (parent := _match(str(like), _built_in())):
-            raise HardwareError(f"{path}: like is {like!r}; did you mean {nearest_name(str(like), _built_in())!r}?")
+            raise HardwareError(f"{path}: like is {like!r:.60}; did you mean {nearest_name(str(like), _built_in())!r}?")
         base = dataclasses.asdict(parent) | {"aliases": ()}
     for key, value in figures.items():
         if isinstance(value, bool) and key != "profiled":
             raise HardwareError(f"{path}: {key} is {value!r}; only profiled takes true or false")
-    profile = Hardware.from_mapping({**base, "name": path.stem, **figures}, str(path))
-    if fault := profile.implausibility():
-        raise HardwareError(f"{path}: {fault}")
-    return profile
+    return Hardware.from_mapping({**base, "name": path.stem, **figures}, str(path))
 
 
 def _match(name: str, profiles: dict[str, Hardware]) -> Hardware | None:

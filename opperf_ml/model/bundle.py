@@ -23,10 +23,12 @@ class Bundle:
         names = (wanted._replace(dtype=twin).name for twin in twins(wanted.dtype))
         return next((name for name in names if name in self.regimes), None)
 
-    def has_seen(self, codes: np.ndarray) -> np.ndarray:
+    def has_seen(self, codes: np.ndarray, through_base: bool = False) -> np.ndarray:
         """Which of these shapes the model that answers for them was fitted to."""
         numbers, seen = describe(self.family, self.hardware, codes).regimes, np.zeros(len(codes), bool)
         for number in np.unique(numbers):
             if name := self.same_kernel(self.family.regimes[number]):
-                seen[numbers == number] = self.regimes[name].has_seen(self.family, codes[numbers == number])
+                seen[numbers == number] = self.regimes[name].has_seen(
+                    self.family, codes[numbers == number], through_base
+                )
         return seen

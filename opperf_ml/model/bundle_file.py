@@ -109,6 +109,7 @@ def _regime(family: Family, stored: Document, added_fields: list[str]) -> Regime
         measured_range=np.hstack([code_range, np.tile(defaults, (2, 1)), feature_range]),
         grid=np.pad(stored["grid"], ((0, len(defaults)), (0, 0))),
         seen=stored["seen"],
+        inherited=stored["inherited"],
         card=stored["card"],
     )
 

@@ -63,20 +63,29 @@ class RegimeModel:
     calibration: Calibration
     measured_range: np.ndarray  # [2, fields + 1]: least and greatest codes, then the family's ranged feature.
     grid: np.ndarray  # [fields, MOST_GRID_VALUES]: a coarsely measured size's values, rising; else zeros.
-    seen: np.ndarray = field(default_factory=lambda: np.zeros(0, np.uint32))  # Fingerprints, a base's included.
+    seen: np.ndarray = field(default_factory=lambda: np.zeros(0, np.uint32))  # Fingerprints of its own shapes.
+    # Those of the models that it was adapted from. None where an older release did not record them.
+    inherited: np.ndarray | None = field(default_factory=lambda: np.zeros(0, np.uint32))
     card: dict[str, Any] = field(default_factory=dict)  # Provenance and errors.
 
-    def has_seen(self, family: Family, codes: np.ndarray) -> np.ndarray:
-        """Which of these shapes it was fitted to, in their own dtype or a twin of it."""
+    def lineage(self) -> np.ndarray | None:
+        """The fingerprints of every shape that has shaped it, if they are known."""
+        return None if self.inherited is None else np.union1d(self.seen, self.inherited)
+
+    def has_seen(self, family: Family, codes: np.ndarray, through_base: bool = False) -> np.ndarray:
+        """Which of these shapes it was fitted to, in their own dtype or a twin of it; or else a base was."""
+        seen = self.lineage() if through_base else self.seen
+        if seen is None:
+            return np.ones(len(codes), bool)
         if "dtype" not in family.names:
-            return np.isin(fingerprints(family, codes), self.seen)
+            return np.isin(fingerprints(family, codes), seen)
         column, found = family.names.index("dtype"), np.zeros(len(codes), bool)
         for code in np.unique(codes[:, column]):
             alike = codes[:, column] == code
             respelled = codes[alike]
             for twin in twins(DTYPE.decode(code)):
                 respelled[:, column] = DTYPE.encode(twin)
-                found[alike] |= np.isin(fingerprints(family, respelled), self.seen)
+                found[alike] |= np.isin(fingerprints(family, respelled), seen)
         return found
 
 

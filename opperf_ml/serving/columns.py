@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from opperf_ml.core.errors import ShapeError
-from opperf_ml.core.fields import Choice, Field, Size, column_keys
+from opperf_ml.core.fields import Choice, Field, Size, column_keys, with_index_columns
 from opperf_ml.hardware import Hardware
 from opperf_ml.ops import Family
 
@@ -20,7 +20,7 @@ class Columns:
     def __init__(self, family: Family, hardware: Hardware, given: Any) -> None:
         self._family, self._hardware = family, hardware
         if hasattr(given, "columns"):
-            given = _field_columns(family, given)
+            given = _field_columns(family, with_index_columns(given))
         if not isinstance(given, Mapping):
             raise ShapeError(f"shapes is a {type(given).__name__}; it must be a dict of columns or a DataFrame")
         self._columns = {name: _as_array(values) for name, values in family.named(given).items()}

@@ -35,8 +35,10 @@ class Scores:
         return replace(self, **by_row, baselines_us=baselines)
 
     def errors_pct(self) -> np.ndarray:
-        factors = np.array([self.optimism.get(name, 1.0) for name in self.regimes.tolist()])
-        return factors * errors_pct(self.predicted_us, self.rows.latency_us)
+        return self._factors() * errors_pct(self.predicted_us, self.rows.latency_us)
+
+    def _factors(self) -> np.ndarray:
+        return np.array([self.optimism.get(name, 1.0) for name in self.regimes.tolist()])
 
     def figures(self, regime: str | None = None) -> dict[str, float]:
         chosen = self.regimes == regime if regime is not None else slice(None)
@@ -51,7 +53,7 @@ class Scores:
             "p90_pct": np.quantile(errors, 0.9),
             "worst_pct": errors.max(),
             "coverage_pct": 100 * ((low <= measured) & (measured <= high)).mean(),
-            "width_pct": 100 * np.median((high - low) / self.predicted_us[chosen]),
+            "width_pct": 100 * np.median(self._factors()[chosen] * (high - low) / self.predicted_us[chosen]),
             **baselines,
         }
         return {**{name: round(float(value), 3) for name, value in figures.items()}, "rows": len(errors)}

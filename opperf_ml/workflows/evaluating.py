@@ -69,6 +69,8 @@ def evaluate(
         )
     if seen.any():
         log.warning("note: the model was trained on %d of these %d shapes, which flatters it", seen.sum(), len(rows))
+    if bundle and (inherited := int((bundle.has_seen(rows.codes, through_base=True) & ~seen).sum())):
+        log.warning("note: the model's base may have been trained on %d of these shapes, which flatters it", inherited)
 
     scores = score(served, rows, "fresh")
     counts = Counter(served.estimate_codes(rows.codes)[:, calls.SOURCE].astype(int).tolist())

@@ -114,7 +114,7 @@ class RowSource:
         with open_session(family, self.hardware, self.home, options, base) as session:
             name = session.ledger.hardware.name
             BundleDirectory(self.home.models).load_replaceable(name, family.name)  # Before any device time is spent.
-            with resuming.noted_until_done(self.home, name, family.name, options):
+            with resuming.noted_until_done(self.home, session.ledger.hardware, family.name, options):
                 found = session.run()
         return TrainingSet(family, found.hardware, found.train + found.holdout, "device")
 

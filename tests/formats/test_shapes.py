@@ -1,5 +1,6 @@
 import json
 import os
+import pathlib
 import subprocess
 import sys
 
@@ -99,3 +100,9 @@ def test_text_that_an_ascii_locale_lacks(write, tmp_path):
     done = subprocess.run([sys.executable, "-c", program], env=os.environ | locale, capture_output=True)
     assert done.returncode == 0, done.stderr
     assert all(text in done.stdout.decode() for text in ("层,1,2,3", "gemm,计时", r"\u8ba1\u65f6"))
+
+
+def test_a_redirected_descriptor_is_added_to(write):
+    with write("earlier\n", "log").open("a") as log:
+        write_columns(f"/dev/fd/{log.fileno()}", [("m", [1])])
+    assert pathlib.Path(log.name).read_text() == "earlier\nm\n1\n"

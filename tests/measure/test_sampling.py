@@ -158,9 +158,8 @@ def test_dry_run_lists_what_the_run_then_measures(run, script, home):
 TRAIN = ("train", "--op", "gemm", "--trials", 1, "--json")
 
 
-@pytest.mark.parametrize("limit", [("--budget", 20), ("--minutes", 0.03), ("--from", "910b2")])
+@pytest.mark.parametrize("limit", [("--budget", 20), ("--budget", 20, "--minutes", 5), ("--from", "910b2")])
 def test_naming_the_chip_after_a_finished_training_measures_nothing(run, script, untracked, limit):
-    script.set(seconds=0.02 if "--minutes" in limit else 0)
     rows = run(*TRAIN, *limit).json["training_rows"]
     requests = len(script.journal)
     assert run(*TRAIN, "--hardware", "910b2").json["training_rows"] == rows
@@ -179,6 +178,14 @@ def test_naming_the_chip_finishes_an_interrupted_training_as_it_was_asked(run, s
     script.set()
     assert run(*TRAIN, "--hardware", "910b2").json["training_rows"] == 60
     assert {row.shape["dtype"] for row in stored(home)} == {"w8a8"} and not list(home.glob("unfinished/*/*"))
+
+
+def test_a_finished_training_settles_an_interrupted_one_of_its_dtype(run, script, untracked):
+    script.set(works_for={"npu:0": 95})
+    assert run(*TRAIN, "--budget", 60).status == 2
+    script.set()
+    rows = run(*TRAIN, "--budget", 20, "--dtype", "bfloat16").json["training_rows"]
+    assert run(*TRAIN, "--hardware", "910b2").json["training_rows"] == rows < 60
 
 
 def test_adapting_measures_only_shapes_that_the_base_never_saw(run, script, home, untracked):

@@ -11,7 +11,7 @@ from typing import Any
 
 from opperf_ml.core import extras
 from opperf_ml.core.errors import DataError
-from opperf_ml.core.fields import column_keys, is_blank
+from opperf_ml.core.fields import column_keys, is_blank, with_index_columns
 from opperf_ml.data.formats.numerals import decimal_mark
 
 Row = Sequence[Any]
@@ -142,8 +142,7 @@ def _text_rows(
 
 
 def _frame_sheet(frame: Any, known: Collection[str]) -> Sheet:
-    if levels := [name for name in frame.index.names if name is not None and name not in frame.columns]:
-        frame = frame.reset_index(levels)  # As `groupby` leaves the fields.
+    frame = with_index_columns(frame)
 
     def rows() -> Iterator[Row]:
         for start in range(0, len(frame), _BATCH_ROWS):

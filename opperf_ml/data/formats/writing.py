@@ -10,7 +10,7 @@ from typing import Any, TextIO
 import numpy as np
 
 from opperf_ml.core import arguments, extras
-from opperf_ml.core.errors import DataError
+from opperf_ml.core.errors import DataError, WriteError
 from opperf_ml.core.files import PathOrName, replacing
 from opperf_ml.data.formats.sheet import PARQUET_SUFFIXES
 
@@ -21,7 +21,8 @@ Out = PathOrName | TextIO
 # Whoever names one of these expects more than CSV under that name.
 _OTHER_FORMATS = """
     .xlsx .xlsm .xlsb .xls .ods .numbers .json .jsonl .ndjson .xml .html .htm .yaml .yml .toml .md .pdf .png
-    .gz .tgz .bz2 .xz .zst .zip .tar .7z .feather .arrow .orc .avro .h5 .hdf5 .npy .npz .pkl .pickle .db .sqlite
+    .gz .tgz .bz2 .xz .zst .lz4 .lzma .z .br .zip .tar .7z .rar
+    .feather .arrow .orc .avro .h5 .hdf5 .npy .npz .pkl .pickle .db .sqlite
 """.split()  # noqa: SIM905
 
 _FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
@@ -55,12 +56,17 @@ def write_batches(out: Out, batches: Batches) -> None:
     if not isinstance(out, str | os.PathLike):
         _write_text(out, batches, ",")
         return
-    with replacing(path := Path(out)) as scratch:
-        if is_parquet(path):
-            _write_parquet(scratch, batches)
-        else:
-            with scratch.open("w", encoding="utf-8", newline="") as text:
-                _write_text(text, batches, "\t" if path.suffix.lower() == ".tsv" else ",")
+    try:
+        with replacing(path := Path(out)) as scratch:
+            if is_parquet(path):
+                _write_parquet(scratch, batches)
+            else:
+                with scratch.open("w", encoding="utf-8", newline="") as text:
+                    _write_text(text, batches, "\t" if path.suffix.lower() == ".tsv" else ",")
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        raise WriteError(f"cannot write {out}: {error}") from error
 
 
 def as_text(cell: Any) -> Any:

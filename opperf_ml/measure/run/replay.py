@@ -39,7 +39,7 @@ def replay(
     earlier = len(chosen)
 
     shapes = [row.shape for row in rows.values()]
-    seen = base.has_seen(family.encode(shapes)) if base else None
+    seen = base.has_seen(family.encode(shapes), through_base=True) if base else None
     sampler = Sampler(
         family, hardware, shapes, budget=budget, seed=options.seed, strategy=options.strategy, last_resort=seen
     )

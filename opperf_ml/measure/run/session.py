@@ -11,6 +11,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import compress, islice
 
+import numpy as np
+
 from opperf_ml.data.store import Failure, Measurement, Store
 from opperf_ml.hardware import Hardware
 from opperf_ml.measure.run.choosing import Chooser
@@ -143,9 +145,14 @@ class Session:
         """Shuffled, so that a run cut short still covers every sweep and drift does not look like a trend."""
         done = {self.family.key(row.shape) for row in self._stored()}
         jobs = random.Random(0).sample(plan.holdout, len(plan.holdout))
-        if self._base and not (seen := self._base.has_seen(self.family.encode(job.shape for job in jobs))).all():
+        if not (seen := self._known_to_base([job.shape for job in jobs])).all():
             jobs = list(compress(jobs, ~seen))
         return [job for job in jobs if self.family.key(job.shape) not in done]
+
+    def _known_to_base(self, shapes: Sequence[Shape]) -> np.ndarray:
+        if not self._base:
+            return np.zeros(len(shapes), bool)
+        return self._base.has_seen(self.family.encode(shapes), through_base=True)
 
     def _budget(self, plan: Plan) -> int:
         options = self.options
@@ -173,7 +180,7 @@ class Session:
         shapes = [job.shape for job in jobs.values()]
         sampler = Sampler(
             self.family, self.ledger.hardware, shapes, budget=expected,
-            last_resort=self._base.has_seen(self.family.encode(shapes)) if self._base else None,
+            last_resort=self._known_to_base(shapes),
             seed=options.seed, strategy=options.strategy, cost_s=cost_s,
             importance=[plan.importance[index] for index in kept] if plan.importance else None,
         )  # fmt: skip
