@@ -11,10 +11,12 @@ from typing import Any
 
 import numpy as np
 
+from opperf_ml.core import arguments
 from opperf_ml.core.errors import BundleError, UsageError
 from opperf_ml.core.files import PathOrName
 from opperf_ml.core.home import Home
 from opperf_ml.hardware import Hardware
+from opperf_ml.model.timing import MEASURED, TIMINGS
 from opperf_ml.ops import FAMILIES, get_family
 from opperf_ml.serving import calls, checks
 from opperf_ml.serving.binding import Binding
@@ -58,19 +60,25 @@ class Predictor:
     """Latency on one chip. Loading does all the compiling, and any thread may then call it."""
 
     def __init__(
-        self, hardware: PathOrName | None = None, *, home: PathOrName | None = None, strict: bool = False
+        self,
+        hardware: PathOrName | None = None,
+        *,
+        home: PathOrName | None = None,
+        strict: bool = False,
+        timing: str = MEASURED,
     ) -> None:
         """`hardware` is a name or a profile's path. With `strict`, transferred and analytical answers raise.
 
+        `timing` is "measured", as the measurements behind the model would be, or "serving", as inside a running model.
         An op whose model cannot be read is logged here, and raises `BundleError` when it is asked about.
         """
         self._home, self._strict = Home.find(home), strict
-        catalogue = Catalogue(self._home)
+        self._timing, catalogue = arguments.one_of("timing", timing, TIMINGS), Catalogue(self._home)
         self._profile = catalogue.hardware(hardware)
         self._given = hardware or self._profile.name
         self._predict_one = calls.compiled().predict_one
         self._bindings: weakref.WeakSet[Binding] = weakref.WeakSet()
-        self._served, self._unreadable = _load(catalogue, self._profile)
+        self._served, self._unreadable = _load(catalogue, self._profile, self._timing)
         for error in self._unreadable.values():
             log.warning("warning: %s", error)
 
@@ -81,6 +89,10 @@ class Predictor:
     @property
     def strict(self) -> bool:
         return self._strict
+
+    @property
+    def timing(self) -> str:
+        return self._timing
 
     def predict(self, op: str, shape: GivenShape, *, quantile: float | None = None) -> float:
         """Microseconds. `shape` is a tuple of the required fields, or a dict of fields."""
@@ -145,7 +157,7 @@ class Predictor:
         """
         catalogue = Catalogue(self._home)
         profile = catalogue.hardware(self._given)
-        served, unreadable = _load(catalogue, profile)
+        served, unreadable = _load(catalogue, profile, self._timing)
         with _binding_lock:
             # One assignment: a call in another thread sees the old models or the new.
             self._served = {**self._served, **served}
@@ -157,7 +169,7 @@ class Predictor:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy loads the models afresh: addresses mean nothing in another process."""
-        return partial(Predictor, home=self._home.root, strict=self._strict), (self._given,)
+        return partial(Predictor, home=self._home.root, strict=self._strict, timing=self._timing), (self._given,)
 
     def __repr__(self) -> str:
         return f"Predictor({self.hardware!r})"
@@ -172,11 +184,13 @@ class Predictor:
         notice_unmeasured(served.family.name, self.hardware, source, self._strict)
 
 
-def _load(catalogue: Catalogue, hardware: Hardware) -> tuple[dict[str, ServedFamily], dict[str, BundleError]]:
+def _load(
+    catalogue: Catalogue, hardware: Hardware, timing: str
+) -> tuple[dict[str, ServedFamily], dict[str, BundleError]]:
     served, unreadable = {}, {}
     for op, family in FAMILIES.items():
         try:
-            served[op] = catalogue.serve(family, hardware)
+            served[op] = catalogue.serve(family, hardware, timing)
         except BundleError as error:
             unreadable[op] = error
     return served, unreadable
@@ -188,18 +202,26 @@ def _checked_threads(threads: Any) -> int:
     return threads
 
 
-_predictors: dict[Any, Predictor] = {}
+_predictors: dict[tuple[Any, str], Predictor] = {}
 
 
-def _shared(hardware: PathOrName | None) -> Predictor:
-    return _predictors.get(hardware) or _predictors.setdefault(hardware, Predictor(hardware))
+def _shared(hardware: PathOrName | None, timing: str) -> Predictor:
+    key = hardware, timing
+    return _predictors.get(key) or _predictors.setdefault(key, Predictor(hardware, timing=timing))
 
 
-def predict(op: str, shape: GivenShape, *, hardware: PathOrName | None = None, quantile: float | None = None) -> float:
-    """Microseconds, from a `Predictor` that is loaded on the first call for each `hardware`."""
-    return (_predictors.get(hardware) or _shared(hardware)).predict(op, shape, quantile=quantile)
+def predict(
+    op: str,
+    shape: GivenShape,
+    *,
+    hardware: PathOrName | None = None,
+    quantile: float | None = None,
+    timing: str = MEASURED,
+) -> float:
+    """Microseconds, from a `Predictor` that is loaded on the first call for each `hardware` and `timing`."""
+    return (_predictors.get((hardware, timing)) or _shared(hardware, timing)).predict(op, shape, quantile=quantile)
 
 
-def estimate(op: str, shape: GivenShape, *, hardware: PathOrName | None = None) -> Estimate:
+def estimate(op: str, shape: GivenShape, *, hardware: PathOrName | None = None, timing: str = MEASURED) -> Estimate:
     """The prediction with its 90% interval and its source."""
-    return _shared(hardware).estimate(op, shape)
+    return _shared(hardware, timing).estimate(op, shape)

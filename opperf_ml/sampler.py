@@ -153,7 +153,9 @@ class Sampler:
         return describe(self._family, self._hardware, self._family.encode(shapes))
 
     def _fit(self, rows: int) -> "dict[int, Smooth]":
-        from opperf_ml.fitting.smooth import fit_smooth
+        from opperf_ml.fitting.smooth import Start, fit_smooth
 
         shapes = self._describe(self._measured[:rows])
-        return fit_smooth(self._family, self._hardware, shapes, np.array(self._latency_us[:rows]))
+        start, latency_us = Start(self._family, self._hardware), np.array(self._latency_us[:rows])
+        fits = fit_smooth(start, shapes, latency_us, np.zeros(rows, np.intp))
+        return {group.regime: smooth for group, smooth in fits.items()}

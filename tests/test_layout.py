@@ -67,7 +67,9 @@ def test_imports_form_no_cycle():
 def test_the_command_touches_no_store_model_or_device():
     used = set().union(*(imports(module) for module in TREES if module.startswith("cli")))
     assert {
-        name for name in used if re.match(r"data|fitting|train$|model\.(?!intervals)|measure.*(fleet|open)", name)
+        name
+        for name in used
+        if re.match(r"data|fitting|train$|model\.(?!intervals|timing)|measure.*(fleet|open)", name)
     } == set()
 
 

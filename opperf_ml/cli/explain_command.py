@@ -14,13 +14,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    found = explain(args.op, given_shape(args), hardware=args.hardware, home=args.home)
+    found = explain(args.op, given_shape(args), hardware=args.hardware, timing=args.timing, home=args.home)
     report(args, found, _text(found))
 
 
 def _text(found: dict[str, Any]) -> str:
+    origin = f"{found['answered_by']}, timed by {found['timed_by']}" if found["timed_by"] else found["answered_by"]
     parts = [
-        _listing(f"{found['op']} on {found['hardware']}, answered from {found['answered_by']}", found["shape"])
+        _listing(f"{found['op']} on {found['hardware']}, answered from {origin}", found["shape"])
         + f"\n  {found['flops'] / 1e9:,.2f} GFLOP, at least {found['bytes'] / 1e6:,.1f} MB moved"
     ]
     if found["stages"]:

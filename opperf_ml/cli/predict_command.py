@@ -10,6 +10,7 @@ from typing import Any
 from opperf_ml.cli.shared import assignments, keywords, report, table_out
 from opperf_ml.core.errors import UsageError
 from opperf_ml.core.home import Home
+from opperf_ml.model.timing import MEASURED, TIMINGS
 from opperf_ml.ops import FAMILIES, get_family
 from opperf_ml.predict import Predictor
 from opperf_ml.serving.catalogue import Catalogue
@@ -20,6 +21,7 @@ def add_shape_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--op", required=True, help=", ".join(FAMILIES))
     add("--hardware", help="a chip's name, or a profile's path")
+    add("--timing", type=str.lower, choices=TIMINGS, default=MEASURED, help="serving answers as inside a running model")
     add("fields", nargs="*", metavar="FIELD=VALUE", help="the shape, as in m=128 n=4096 k=7168; a named shape may lead")
 
 
@@ -69,7 +71,7 @@ def _print_json_list(records: Iterable[dict[str, Any]]) -> None:
 def _one(args: argparse.Namespace) -> None:
     family = get_family(args.op)
     op, shape = family.name, family.shape(given_shape(args), Catalogue(Home.find(args.home)).hardware(args.hardware))
-    predictor = Predictor(args.hardware, home=args.home, strict=args.strict)
+    predictor = Predictor(args.hardware, home=args.home, strict=args.strict, timing=args.timing)
     answer = predictor.estimate(op, shape)
     result = {"op": op, "hardware": predictor.hardware, "shape": shape, **dataclasses.asdict(answer)}
     text = (

@@ -1,10 +1,10 @@
-"""Measurements as arrays, and the rule that one model takes one timing method."""
+"""Measurements as arrays, each with the timing method behind it."""
 
 import hashlib
-import logging
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -12,32 +12,42 @@ from opperf_ml.core.errors import DataError
 from opperf_ml.data.store import Failure, Measurement, Tally
 from opperf_ml.ops import Family
 
-log = logging.getLogger(__name__)
+MIXED = "mixed of="  # Opens the name of several timings that count as one.
 
 
 @dataclass(frozen=True)
 class Rows:
-    """Distinct shapes in a fixed order, so that neither order nor repeats in a file change a model."""
+    """Each timing's distinct shapes in a fixed order, so that neither order nor repeats in a file change a model."""
 
     codes: np.ndarray  # [rows, fields]
     latency_us: np.ndarray
-    timing: tuple[str, ...] = ()  # The methods and software behind them.
+    timing: tuple[str, ...] = ("table",)  # The methods and software behind them, the one with most rows first.
+    timed_by: np.ndarray = field(default_factory=lambda: np.zeros((), np.intp))  # [rows], an index into `timing`
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "timed_by", np.broadcast_to(self.timed_by, len(self.codes)))
 
     @classmethod
-    def of(cls, family: Family, measurements: Sequence[Measurement]) -> "Rows":
-        repeats: dict[tuple[float, ...], list[float]] = {}
+    def of(cls, family: Family, measurements: Sequence[Measurement], mix: bool = False) -> "Rows":
+        """With `mix`, all timings count as one."""
+        pooled = MIXED + "; ".join(sorted({timing(row) for row in measurements})) if mix else ""
+        repeats: dict[tuple[str, tuple[float, ...]], list[float]] = {}
         for row in measurements:
-            repeats.setdefault(family.as_record(row.shape), []).append(row.latency_us)
-        shapes = sorted(repeats)
-        latencies = [times[0] if len(times) == 1 else np.median(times) for times in map(repeats.__getitem__, shapes)]
-        codes = np.array(shapes, np.float64).reshape(-1, len(family.fields))
-        return cls(codes, np.array(latencies, np.float64), tuple(sorted({timing(row) for row in measurements})))
+            name = pooled if "; " in pooled else timing(row)
+            repeats.setdefault((name, family.as_record(row.shape)), []).append(row.latency_us)
+        counts = Counter(name for name, _ in repeats)
+        names = sorted(counts, key=lambda name: (-counts[name], name))
+        keys = sorted(repeats, key=lambda key: (names.index(key[0]), key[1]))
+        latencies = [times[0] if len(times) == 1 else np.median(times) for times in map(repeats.__getitem__, keys)]
+        codes = np.array([record for _, record in keys], np.float64).reshape(-1, len(family.fields))
+        timed_by = np.array([names.index(name) for name, _ in keys], np.intp)
+        return cls(codes, np.array(latencies, np.float64), tuple(names), timed_by)
 
     def __len__(self) -> int:
         return len(self.codes)
 
-    def __getitem__(self, chosen: np.ndarray) -> "Rows":
-        return Rows(self.codes[chosen], self.latency_us[chosen], self.timing)
+    def __getitem__(self, chosen: Any) -> "Rows":
+        return Rows(self.codes[chosen], self.latency_us[chosen], self.timing, self.timed_by[chosen])
 
     def among(self, other: "Rows") -> np.ndarray:
         """Which of these shapes `other` has too."""
@@ -53,20 +63,12 @@ def timing(row: Measurement | Failure | Tally) -> str:
     return " ".join([row.method, *(f"{name}={version}" for name, version in sorted(row.software.items()))])
 
 
-def one_timing(rows: Sequence[Measurement], only: str | None, mix: bool) -> list[Measurement]:
-    """Unflagged rows of one timing method and software. `only` picks by part of its description."""
-    usable = [row for row in rows if not row.flag]
-    counts = Counter(map(timing, usable))
-    listing = "; ".join(f"{name!r} ({count} rows)" for name, count in counts.most_common())
-    kept = {name for name in counts if only is None or only.lower() in name.lower()}
-    if only and only in counts:
-        kept = {only}
+def usable(rows: Sequence[Measurement], only: str | None) -> list[Measurement]:
+    """The unflagged rows. `only` picks timings by part of their description."""
+    unflagged = [row for row in rows if not row.flag]
+    counts = Counter(map(timing, unflagged))
+    kept = {only} if only in counts else {name for name in counts if str(only or "").lower() in name.lower()}
     if counts and not kept:
-        raise DataError(f"`only=` is {only!r}, which matches none of the rows, which are: {listing}")
-    if len(kept) > 1 and not mix:
-        raise DataError(
-            f"the rows mix timing methods or software: {listing}. Pick one with `only=`, or pass `mix=True`"
-        )
-    if len(kept) > 1:
-        log.warning("warning: mixing %s", "; ".join(sorted(kept)))
-    return [row for row in usable if timing(row) in kept]
+        listing = "; ".join(f"{name!r} ({count} rows)" for name, count in counts.most_common())
+        raise DataError(f"`only=` is {only!r}, which matches none of the rows. They are: {listing}")
+    return [row for row in unflagged if timing(row) in kept]

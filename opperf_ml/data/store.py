@@ -42,7 +42,7 @@ class Measurement:
     op: str
     shape: Shape  # Complete: every field, with its defaults filled in.
     latency_us: float
-    method: str  # How it was timed, cache mode included. One model takes one method.
+    method: str  # How it was timed, cache mode included.
     spread: float | None = None  # Interquartile range of the repeats over their median.
     repeats: int = 1
     device: str = ""

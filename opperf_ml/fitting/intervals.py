@@ -1,7 +1,8 @@
 """Conformal intervals from out-of-fold errors, normalised by a fitted scale that depends on the shape."""
 
 import dataclasses
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -15,6 +16,10 @@ _GAINS = (1.0, 1.15, 1.3)
 _OWN_QUANTILE_ROWS = 150
 _SKEW_ROWS = 300  # With this many rows, half of the errors' skew is believed.
 _LEAST_SCALE = 0.002
+_SAME_POINT = 1e-4  # Centres are kept in single precision.
+_NEAREST_SHARE = 0.25  # Of the rows: those nearest to another fold, whose scale is the least that any shape gets.
+
+Key = TypeVar("Key")
 
 
 class RegimeErrors(NamedTuple):
@@ -25,7 +30,7 @@ class RegimeErrors(NamedTuple):
     judged: np.ndarray | slice = slice(None)  # The rows whose errors count.
 
 
-def calibrate(regimes: dict[int, RegimeErrors]) -> dict[int, tuple[Calibration, np.ndarray]]:
+def calibrate(regimes: Mapping[Key, RegimeErrors]) -> dict[Key, tuple[Calibration, np.ndarray]]:
     """Each regime's calibration, and its judged rows' scales, each fitted without that row's own error."""
     errors = {number: each.errors[each.judged] for number, each in regimes.items()}
     typical = float(np.abs(np.concatenate(list(errors.values()))).mean())
@@ -45,7 +50,9 @@ def _fit_scale(regime: RegimeErrors, typical: float) -> tuple[Calibration, np.nd
         # A roofline fitted to a handful of rows can be far off between them, whatever those rows say.
         scale = (sizes.sum() + 3 * max(typical, 0.15)) / (rows + 3)
         return Calibration.assumed(inputs, scale), np.full(rows, scale)
-    thin = np.log(NEAR + _distance_to_other_folds(regime)[regime.judged])
+    gaps = _distance_to_other_folds(regime)[regime.judged]
+    least_distance = float(np.quantile(gaps, _NEAREST_SHARE))
+    thin = np.log(NEAR + np.maximum(gaps, least_distance))
     target = np.log(sizes + 0.15 * np.median(sizes) + 1e-4) - THINNESS * thin
     raw = np.column_stack([regime.inputs[regime.judged], thin]).astype(np.float64)
     origin, spread = raw.mean(axis=0), np.maximum(raw.std(axis=0), 0.1)
@@ -68,7 +75,8 @@ def _fit_scale(regime: RegimeErrors, typical: float) -> tuple[Calibration, np.nd
     slopes, by_shape, scales = gain * slopes, gain * by_shape, np.exp(gain * shape_left_out + thinness * thin)
     level = float(np.log(max((sizes / scales).mean(), _LEAST_SCALE / np.median(scales))))
     least, most = level + float(by_shape.min()), level + float(by_shape.max())
-    return Calibration(slopes[:-1], level, least, most, thinness, laplace_quantiles()), scales * np.exp(level)
+    calibration = Calibration(slopes[:-1], level, least, most, thinness, laplace_quantiles(), least_distance)
+    return calibration, scales * np.exp(level)
 
 
 def _ridge(standard: np.ndarray, target: np.ndarray, penalty: float) -> tuple[np.ndarray, np.ndarray]:
@@ -86,8 +94,8 @@ def _distance_to_other_folds(regime: RegimeErrors) -> np.ndarray:
     gaps = distances(regime.trend.points(regime.inputs), regime.trend.centres.astype(np.float64))
     if gaps.shape[0] == gaps.shape[1]:
         gaps[regime.folds[:, None] == regime.folds] = np.inf
-    else:  # The centres are a subset, which another fold would have chosen just as densely.
-        gaps[gaps.argmin(axis=0), np.arange(gaps.shape[1])] = np.inf
+    else:  # The centres are a subset or hold borrowed rows, which another fold would have chosen just as densely.
+        gaps[gaps < _SAME_POINT] = np.inf
     return np.minimum(gaps.min(axis=1), 10.0)
 
 

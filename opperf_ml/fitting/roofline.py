@@ -1,5 +1,7 @@
 """Fit the roofline's positive coefficients to log latency, with a robust loss and a weak prior."""
 
+from collections.abc import Sequence
+
 import numpy as np
 from scipy.optimize import least_squares
 
@@ -15,6 +17,8 @@ _STEEPEST = 16.0
 # Parameters are logarithms: the overlapped weights, the serial weights, then these.
 _FLOOR, _LAUNCH, _HOST, _POWER, _CLIFF, _STEEPNESS = range(-6, 0)
 _PRIOR_WIDTHS = (2.0, 2.0, 2.0, 0.7, 1.5, 0.5)
+_OWN = [_FLOOR, _LAUNCH, _HOST, _CLIFF]  # What each timing has of its own, beside a level.
+_OFFSET_WIDTHS = (0.2, 2.0, 2.0, 2.0, 1.5)  # Of that level, and of these.
 
 
 def fit_roofline(
@@ -28,22 +32,39 @@ def fit_roofline(
 ) -> Roofline:
     """`prior_strength` scales the prior: above 1 for a prior that was itself fitted to measurements."""
     rng = np.random.default_rng(0)
+    problem = _problem(family, shapes, latency_us, prior, prior_strength, rng)
+    return problem.roofline(_solve(problem, starts, rng))
+
+
+def fit_jointly(
+    family: Family, timings: Sequence[tuple[Description, np.ndarray]], prior: Roofline, prior_strength: float = 1.0
+) -> list[Roofline]:
+    """One roofline for each timing's shapes and latencies. They share the work terms' weights, and differ in level,
+    fixed costs and the place of the cliff."""
+    rng = np.random.default_rng(0)
+    joint = _JointProblem([_problem(family, *each, prior, prior_strength, rng) for each in timings])
+    found = _solve(joint, 4, rng)
+    return [problem.roofline(own @ found) for problem, own in zip(joint.problems, joint.maps, strict=True)]
+
+
+def _problem(
+    family: Family,
+    shapes: Description,
+    latency_us: np.ndarray,
+    prior: Roofline,
+    strength: float,
+    rng: np.random.Generator,
+) -> "_Problem":
     rows = rng.permutation(len(shapes))[:_MOST_ROWS]
     noise = NOISE * np.exp(shapes.features[:, [family.features.index(name) for name in family.noisy]].sum(axis=1))
-    problem = _Problem(shapes[rows], np.log(latency_us[rows]), prior, prior_strength, noise[rows])
-    fits = [
-        least_squares(
-            problem.residuals,
-            problem.guess(start, rng),
-            problem.jacobian,
-            max_nfev=50,
-            ftol=1e-4,
-            x_scale=1.0,
-            method="lm",
-        )
-        for start in range(starts)
-    ]
-    return problem.roofline(min(fits, key=lambda fit: fit.cost).x)
+    return _Problem(shapes[rows], np.log(latency_us[rows]), prior, strength, noise[rows])
+
+
+def _solve(problem: "_Problem | _JointProblem", starts: int, rng: np.random.Generator) -> np.ndarray:
+    settings = {"max_nfev": 50, "ftol": 1e-4, "x_scale": 1.0, "method": "lm"}
+    guesses = (problem.guess(start, rng) for start in range(starts))
+    fits = [least_squares(problem.residuals, guess, problem.jacobian, **settings) for guess in guesses]
+    return min(fits, key=lambda fit: fit.cost).x
 
 
 class _Problem:
@@ -127,3 +148,32 @@ class _Problem:
         softening = np.sqrt((1 + root) / 2) / root
         slopes *= (softening / (self.noise * device_us * (1 + host_excess)))[:, None]
         return np.vstack([slopes, np.diag(self.stiffness)])
+
+
+class _JointProblem:
+    """The parameters are the first timing's, then each other timing's offsets from them."""
+
+    def __init__(self, problems: list[_Problem]) -> None:
+        self.problems, first = problems, problems[0]
+        shared, each = len(first.centre), len(_OFFSET_WIDTHS)
+        self.maps = [np.eye(shared, shared + each * (len(problems) - 1)) for _ in problems]
+        for place, own in enumerate(self.maps[1:]):
+            level = shared + each * place
+            own[:_FLOOR, level] = 1
+            own[_OWN, level + 1 + np.arange(len(_OWN))] = 1
+        self._centre = np.pad(first.centre, (0, each * (len(problems) - 1)))
+        self._stiffness = np.concatenate([first.stiffness, np.tile(np.reciprocal(_OFFSET_WIDTHS), len(problems) - 1)])
+
+    def guess(self, start: int, rng: np.random.Generator) -> np.ndarray:
+        first, *others = (problem.guess(start, rng) for problem in self.problems)
+        return np.concatenate([first, *([0.0, *(other - first)[_OWN]] for other in others)])
+
+    def residuals(self, logs: np.ndarray) -> np.ndarray:
+        pairs = zip(self.problems, self.maps, strict=True)
+        errors = [problem.residuals(own @ logs)[: len(problem.log_us)] for problem, own in pairs]
+        return np.concatenate([*errors, (logs - self._centre) * self._stiffness])
+
+    def jacobian(self, logs: np.ndarray) -> np.ndarray:
+        pairs = zip(self.problems, self.maps, strict=True)
+        slopes = [problem.jacobian(own @ logs)[: len(problem.log_us)] @ own for problem, own in pairs]
+        return np.vstack([*slopes, np.diag(self._stiffness)])

@@ -18,6 +18,12 @@ __all__ = ["Hardware", "find_profile", "known_profiles", "profile_or_placeholder
 log = logging.getLogger(__name__)
 
 _BRANDS = re.compile(r"^(?:(?:huawei|ascend|nvidia|amd|instinct|radeon)[\s_-]*)+")
+_PRODUCT_LINES = {
+    "A2": r"a2|atlas.*a2.*|910b",
+    "A3": r"a3|atlas.*a3.*|910c|91093|(atlas)?cloudmatrix.*",
+    "310P": r"310p|atlas300[iv](duo|pro)?",
+    "950": r"950(pr|dt)?|a5|atlas(350|850|950).*",
+}
 
 
 def known_profiles(home: Home | None = None) -> dict[str, Hardware]:
@@ -48,13 +54,24 @@ def profile_or_placeholder(name: str, home: Home | None = None) -> Hardware:
     name = canonical_name(name)
     known = known_profiles(home)
     nearest = known[nearest_name(name, known)]
-    log.warning("%s has no profile (the nearest name is %s), so its rates are fitted from the data", name, nearest.name)
+    hint = product_line(name) or f"the nearest name is {nearest.name}"
+    log.warning("%s has no profile (%s), so its rates are fitted from the data", name, hint)
     if _key(name)[:3] != _key(nearest.name)[:3]:
         return Hardware(name, vendor="ascend" if name.startswith("ascend") else "other", profiled=False)
     # A variant of a known chip: its cores and buffers are the best guess at the tiling, but its peaks bind nothing.
     return dataclasses.replace(
         nearest, name=name, aliases=(), profiled=False, fp16_tflops=0, fp32_tflops=0, int8_tops=0, fp8_tflops=0
     )
+
+
+def product_line(name: str) -> str | None:
+    """For a name such as A3 or Atlas 800I A2, which fixes no one chip: the chips that it may mean, in words."""
+    key = _key(name)
+    for generation, pattern in _PRODUCT_LINES.items():
+        if re.fullmatch(pattern, key):
+            chips = ", ".join(each.name for each in _built_in().values() if each.generation == generation)
+            return f"{generation} is a line of several chips, and `npu-smi info` shows which you have: {chips}"
+    return None
 
 
 def _listed(home: Home | None) -> dict[str, tuple[Hardware, str]]:

@@ -13,6 +13,7 @@ from opperf_ml.core.errors import HardwareError, nearest_name
 
 VENDORS = ("ascend", "nvidia", "amd", "cpu", "other")
 ASCEND, CPU = VENDORS.index("ascend"), VENDORS.index("cpu")
+ASCEND_950 = "3510"  # The architecture of that generation. A2 and A3 share 2201.
 KIB, MIB, GIB = 2**10, 2**20, 2**30
 
 _RATE_OF_DTYPE = tuple({"fp16": 0, "fp32": 1, "int8": 2, "fp8": 2}[each.peak] for each in DTYPES.values())
@@ -68,6 +69,8 @@ class Hardware:
 
     name: str
     vendor: str = "other"
+    generation: str = ""  # The product line, such as A2. A model is borrowed within it first.
+    architecture: str = ""  # The design of the cores, where one design's kernels say nothing of another's.
     cores: int = 100
     vector_cores: int = 0
     clock_mhz: float = 1500
@@ -116,6 +119,11 @@ class Hardware:
             if not least <= (value := getattr(self, key)) <= most:
                 return f"{key} is {value!r}; it must be {unit}, from {least:g} to {most:g}"
         return None
+
+    @property
+    def has_rates(self) -> bool:
+        """False where the rates are only placeholders, for training to scale."""
+        return self.profiled and self.vendor != "cpu"
 
     @property
     def default_dtype(self) -> str:
@@ -171,7 +179,7 @@ def canonical_name(name: str) -> str:
 def _objection(key: str, value: object, default: object) -> str | None:
     if key == "vendor":
         return None if value in VENDORS else f"one of {', '.join(VENDORS)}"
-    if key == "name":
+    if key in ("name", "generation", "architecture"):
         return None if isinstance(value, str) else "text"
     if isinstance(default, tuple):
         return None if isinstance(value, list | tuple) and all(isinstance(v, str) for v in value) else "a list of names"

@@ -14,8 +14,8 @@ import numpy as np
 from opperf_ml.compiled.jit import compile_now, jitable
 from opperf_ml.compiled.pointers import call, doubles, integers, load, stack_doubles
 from opperf_ml.serving import layout
-from opperf_ml.serving.engine import time_at
 from opperf_ml.serving.layout import EXCHANGE_SIZE, MOST_FIELDS, PackedFamily
+from opperf_ml.serving.uncertainty import time_at
 from opperf_ml.tiling.attention import visible_pairs
 from opperf_ml.tiling.rounding import round_up
 

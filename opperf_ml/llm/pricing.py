@@ -13,6 +13,7 @@ from opperf_ml.llm.deployment import Deployment
 from opperf_ml.llm.kernels import ATTENDED, COLUMNS, GROUP_STARTS, GROUPS, SHORT, PackedStep
 from opperf_ml.llm.operators import Operator, operators
 from opperf_ml.llm.shapes import as_record, batch_totals, calls_of, reach_of
+from opperf_ml.model.timing import SERVING
 from opperf_ml.serving import calls
 from opperf_ml.serving.catalogue import Catalogue
 from opperf_ml.serving.layout import MOST_FIELDS, SOURCES
@@ -42,9 +43,8 @@ class Pricing:
         self._operators, self._arrays = operators(deployment), list[np.ndarray]()
         self._reach = reach_of(self._operators)
         hardware = deployment.hardware
-        # In a real step, each layer's weights and cache come from memory, however small they are.
         self._packings = {
-            family: Packing(family, hardware, catalogue.resolve(family, hardware), cold=True)
+            family: Packing(family, hardware, catalogue.resolve(family, hardware), SERVING)
             for family in {each.family for each in self._operators}
         }
         anchors = _anchors()

@@ -20,6 +20,7 @@ from opperf_ml.model.bundle_migrations import MIGRATIONS
 from opperf_ml.model.intervals import LEVELS, MOST_GRID_VALUES, Calibration
 from opperf_ml.model.regime import Layer, RegimeModel
 from opperf_ml.model.roofline import DERIVED_FEATURES, MEMORY_TERM, Roofline
+from opperf_ml.model.timing import Timing
 from opperf_ml.model.trees import Trees
 from opperf_ml.model.trend import Trend
 from opperf_ml.ops import FAMILIES, Family
@@ -47,9 +48,9 @@ def write_bundle(bundle: Bundle, path: Path) -> None:
 def read_bundle(path: Path) -> Bundle:
     try:
         with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
-            manifest = json.loads(archive["manifest"].tobytes())
-            manifest = migrated(manifest, manifest["format_version"], MIGRATIONS)
-            return _bundle(_with_arrays(manifest, archive))
+            text = archive["manifest"].tobytes()
+            manifest = json.loads(text, object_hook=lambda each: archive[each["array"]] if "array" in each else each)
+            return _bundle(migrated(manifest, manifest["format_version"], MIGRATIONS))
     except NewerFormat as lacking:
         raise NewerBundleError(f"the model {path} has {lacking}, from a newer opperf-ml; upgrade to use it") from None
     except _DAMAGE as error:
@@ -71,14 +72,6 @@ def _flatten(value: Any, arrays: dict[str, Any]) -> Any:
     return [_flatten(each, arrays) for each in value] if isinstance(value, tuple) else value
 
 
-def _with_arrays(value: Any, archive: Any) -> Any:
-    if isinstance(value, dict):
-        if "array" in value:
-            return archive[value["array"]]
-        return {name: _with_arrays(each, archive) for name, each in value.items()}
-    return [_with_arrays(each, archive) for each in value] if isinstance(value, list) else value
-
-
 def _require_known(what: str, names: Iterable[str], known: Collection[str]) -> None:
     """A release may add names without a new format. The archive's checksums rule out that damage made one."""
     for name in names:
@@ -94,7 +87,7 @@ def _bundle(manifest: Document) -> Bundle:
     regimes = {}
     for name, stored in manifest["regimes"].items():
         regimes[name] = _regime(family, stored, manifest["added_fields"])
-        if not _is_sound(family, regimes[name]):
+        if not all(_is_sound(family, model) for model in regimes[name].by_timing):
             raise ValueError(f"the parts of regime {name!r} do not fit together")
     return Bundle(family, _hardware(manifest["hardware"]), regimes)
 
@@ -102,16 +95,15 @@ def _bundle(manifest: Document) -> Bundle:
 def _regime(family: Family, stored: Document, added_fields: list[str]) -> RegimeModel:
     # The model was measured at the default of each field that has been added since.
     defaults = [each.encode(each.default) for each in family.fields if each.added and each.name not in added_fields]
-    code_range, feature_range = np.split(stored["measured_range"], [-1], axis=1)
-    return RegimeModel(
-        layers=tuple(_layer(family, layer) for layer in stored["layers"]),
-        calibration=Calibration(**stored["calibration"]),
-        measured_range=np.hstack([code_range, np.tile(defaults, (2, 1)), feature_range]),
-        grid=np.pad(stored["grid"], ((0, len(defaults)), (0, 0))),
-        seen=stored["seen"],
-        inherited=stored["inherited"],
-        card=stored["card"],
-    )
+    parts = {
+        "layers": tuple(_layer(family, layer) for layer in stored["layers"]),
+        "calibration": Calibration(**stored["calibration"]),
+        "measured_range": np.hstack([stored["measured_range"], np.tile(defaults, (2, 1))]),
+        "grid": np.pad(stored["grid"], ((0, len(defaults)), (0, 0))),
+        "timing": stored["timing"] and Timing(**stored["timing"]),
+        "alternatives": tuple(_regime(family, each, added_fields) for each in stored["alternatives"]),
+    }
+    return RegimeModel(**{**stored, **parts})
 
 
 def _layer(family: Family, stored: Document) -> Layer:
@@ -131,12 +123,14 @@ def _is_sound(family: Family, model: RegimeModel) -> bool:
     """Compiled code reads these arrays without bounds checks."""
     calibration = model.calibration
     expected = [
-        (model.measured_range, (2, len(family.fields) + 1)),
+        (model.measured_range, (2, len(family.fields))),
         (model.grid, (len(family.fields), MOST_GRID_VALUES)),
         (calibration.slopes, (len(model.layers[-1].formulas.features) + len(DERIVED_FEATURES),)),
         (calibration.quantiles, LEVELS.shape),
     ]
     numbers = [model.measured_range, model.grid, *vars(calibration).values()]
+    numbers += [model.most_fixed_us, model.bandwidth_share, *model.feature_range.values()]
+    expected += [(np.array(ends), (2,)) for ends in model.feature_range.values()]
     for layer in model.layers:
         roofline, trend, trees = layer.roofline, layer.trend, layer.trees
         terms, inputs = len(layer.formulas.terms), len(layer.formulas.features) + len(DERIVED_FEATURES)

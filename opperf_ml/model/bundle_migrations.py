@@ -6,10 +6,21 @@ from opperf_ml.core.migrations import Document, Migration
 
 
 def _from_format_1(manifest: Document) -> Document:
-    """Format 1 names the terms and features once for the whole file, and keeps none of a base's shapes."""
+    """Format 1 names the terms and features once for the whole file, and knows of one timing and no base's shapes."""
     formulas = {"terms": manifest.pop("terms"), "features": manifest.pop("features")}
     for regime in manifest["regimes"].values():
         regime["inherited"] = None if regime["card"].get("adapted_from") else np.zeros(0, np.uint32)
+        regime |= {
+            "timing": None,
+            "most_fixed_us": 0.0,
+            "bandwidth_share": 1.0,
+            "has_chunks": False,
+            "alternatives": [],
+        }
+        regime["measured_range"], feature_range = np.split(regime["measured_range"], [-1], axis=1)
+        ranged = ["context_over_query"] if manifest["op"] == "attention" else []
+        regime["feature_range"] = dict.fromkeys(ranged, feature_range.ravel().tolist())
+        regime["calibration"]["least_distance"] = 0.0
         for layer in regime["layers"]:
             layer["formulas"] = formulas
             layer["trend"]["envelope_slope"] = layer["trend"].pop("swell")

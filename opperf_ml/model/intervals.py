@@ -6,17 +6,13 @@ import numpy as np
 
 LEVELS = np.linspace(0, 1, 201)
 LOW_LEVEL, HIGH_LEVEL = 0.05, 0.95
+LEAST_TAIL = 0.0005
 NEAR = 0.004  # Added to the distance to the nearest centre, so that measured shapes do not get zero width.
-# Outside the measured range nothing can be calibrated. These are added to the scale, a mean absolute log error.
-SCALE_PER_LOG_OUTSIDE = 0.035
-# Nor can folds of a coarse grid say what happens between its values.
-SCALE_PER_LOG_GAP = 0.015
 MOST_GRID_VALUES = 24  # A size with more distinct values than this counts as densely measured.
-UNSEEN_SETTING_DISTANCE = 3.0  # What a flag or option that was never measured counts as.
 
 
 def laplace_quantiles() -> np.ndarray:
-    levels = np.clip(LEVELS, 0.0005, 0.9995)
+    levels = np.clip(LEVELS, LEAST_TAIL, 1 - LEAST_TAIL)
     return -np.sign(levels - 0.5) * np.log(1 - 2 * np.abs(levels - 0.5))
 
 
@@ -30,6 +26,7 @@ class Calibration:
     most: float
     thinness: float
     quantiles: np.ndarray  # Of log(measured / predicted) / scale, at LEVELS.
+    least_distance: float = 0.0  # No error was seen nearer to a centre than this, so no scale is narrower.
 
     @classmethod
     def assumed(cls, inputs: int, scale: float) -> "Calibration":

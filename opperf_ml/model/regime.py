@@ -13,6 +13,7 @@ from opperf_ml.features import Description, describe
 from opperf_ml.hardware import Hardware
 from opperf_ml.model.intervals import Calibration
 from opperf_ml.model.roofline import Roofline
+from opperf_ml.model.timing import Timing
 from opperf_ml.model.trees import Trees
 from opperf_ml.model.trend import Trend
 from opperf_ml.ops import Family
@@ -61,12 +62,23 @@ class RegimeModel:
 
     layers: tuple[Layer, ...]
     calibration: Calibration
-    measured_range: np.ndarray  # [2, fields + 1]: least and greatest codes, then the family's ranged feature.
+    measured_range: np.ndarray  # [2, fields]: least and greatest codes.
     grid: np.ndarray  # [fields, MOST_GRID_VALUES]: a coarsely measured size's values, rising; else zeros.
     seen: np.ndarray = field(default_factory=lambda: np.zeros(0, np.uint32))  # Fingerprints of its own shapes.
     # Those of the models that it was adapted from. None where an older release did not record them.
     inherited: np.ndarray | None = field(default_factory=lambda: np.zeros(0, np.uint32))
     card: dict[str, Any] = field(default_factory=dict)  # Provenance and errors.
+    feature_range: dict[str, list[float]] = field(default_factory=dict)  # Least and greatest logarithm, by name.
+    # None for a model of format 1. That keeps the answers it gave: no bandwidth floor, no bridging, and its host time.
+    timing: Timing | None = None
+    most_fixed_us: float = 0.0  # Under a timing with host time: how much of the fixed cost may be the device's.
+    bandwidth_share: float = 1.0  # Above 1 where its own rows beat the profile's bandwidth.
+    has_chunks: bool = False  # Whether several new tokens over a cached prefix were measured.
+    alternatives: tuple["RegimeModel", ...] = ()  # The same regime under its other timings, which have fewer rows.
+
+    @property
+    def by_timing(self) -> tuple["RegimeModel", ...]:
+        return self, *self.alternatives
 
     def lineage(self) -> np.ndarray | None:
         """The fingerprints of every shape that has shaped it, if they are known."""

@@ -7,7 +7,7 @@ Terms marked `past_cliff` count only once the family's first feature (a working 
 passes a fitted threshold.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -49,26 +49,32 @@ class Roofline:
     @classmethod
     def analytical(cls, family: Family, hardware: Hardware, regime: str = "") -> "Roofline":
         """From the profile's default efficiencies alone."""
-        variant = family.regime_parts[regime].variant if regime else ""
+        prior = family.prior(hardware, family.regime_parts[regime].variant if regime else "")
         efficiency = {
             "": 1.0,
             "compute": hardware.compute_efficiency,
             "memory": hardware.memory_efficiency,
-            "vector": family.vector_efficiency.get(hardware.vendor, {}).get(variant, 1.0),
+            "vector": prior.vector_efficiency,
         }
-        weights = family.weights.values()
+        weights = {**family.weights, **prior.weights}.values()
         launch_us = hardware.vector_launch_us if family.on_vector_units else hardware.launch_us
         return cls(
             overlapped=np.array([each.overlapped / efficiency[each.limit] for each in weights]),
             serial=np.array([each.serial / efficiency[each.limit] for each in weights]),
             gated=np.array([float(each.past_cliff) for each in weights]),
             floor_us=launch_us / 4,
-            launch_us=launch_us,
+            launch_us=prior.launch_us or launch_us,
             host_us=launch_us / 2,
             power=4.0,
             cliff=0.0,
             steepness=4.0,
         )
+
+    def without_host(self, most_fixed_us: float) -> "Roofline":
+        """No host floor, and no more fixed cost than the kernels alone are taken to have."""
+        launch_us = min(self.launch_us, most_fixed_us)
+        floor_us = min(self.floor_us, max(most_fixed_us - launch_us, launch_us / 4))
+        return replace(self, launch_us=launch_us, floor_us=floor_us, host_us=0.0)
 
     def gate(self, shapes: Description) -> np.ndarray:
         return cliff_gate(shapes.features[:, CLIFF_FEATURE].astype(np.float64), self.cliff, self.steepness)

@@ -20,6 +20,12 @@ class Trees:
         splits = (count, SPLITS)
         return cls(np.zeros(splits, np.int32), np.zeros(splits, np.float32), np.zeros((count, LEAVES), np.float32))
 
+    def with_first_input_zero(self) -> "Trees":
+        """The trees over the other inputs."""
+        settled = np.where(self.thresholds > 0, 1, -1) * np.finfo(np.float32).max
+        thresholds = np.where(self.columns == 0, settled, self.thresholds).astype(np.float32)
+        return Trees(np.maximum(self.columns - 1, 0), thresholds, self.leaves)
+
     def predict(self, inputs: np.ndarray) -> np.ndarray:
         total, rows = np.zeros(len(inputs)), np.arange(len(inputs))
         for columns, thresholds, leaves in zip(self.columns, self.thresholds, self.leaves, strict=True):

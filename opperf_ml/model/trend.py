@@ -1,6 +1,6 @@
 """The smooth part of the roofline's log residual: a Gaussian process's mean, as a weighted sum of kernels."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -39,6 +39,13 @@ class Trend:
     def none(cls) -> "Trend":
         empty = np.zeros((0, DIMENSIONS), np.float32)
         return cls(empty[:, 0], empty, empty, empty[:, 0])
+
+    def with_first_input_zero(self) -> "Trend":
+        """The trend over the other inputs."""
+        if not len(self.origin):
+            return self
+        centres = self.centres + self.origin[0] * self.projection[0]
+        return replace(self, origin=self.origin[1:], projection=self.projection[1:], centres=centres)
 
     def points(self, inputs: np.ndarray) -> np.ndarray:
         if not len(self.origin):

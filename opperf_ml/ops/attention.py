@@ -7,9 +7,9 @@ import numpy as np
 from opperf_ml.compiled.dtypes import result_bytes, weight_bytes
 from opperf_ml.compiled.jit import jitable
 from opperf_ml.core.fields import DTYPE, Flag, Size, sizes
-from opperf_ml.hardware.profile import Chip, matrix_rate
+from opperf_ml.hardware.profile import ASCEND_950, Chip, matrix_rate
 from opperf_ml.ops import axes
-from opperf_ml.ops.family import Family, Rule, Weight
+from opperf_ml.ops.family import Family, Prior, Rule, Weight
 from opperf_ml.ops.requests import LENGTH_RULE, PHASES, REQUEST_FIELDS, paged_phase
 from opperf_ml.tiling.attention import QUERY_BLOCK, divide_attention, visible_pairs
 from opperf_ml.tiling.rounding import alignment, cdiv, round_up
@@ -192,11 +192,15 @@ FAMILY = Family(
     sweep="kv_len",
     sweep_values=axes.LENGTHS,
     tokens=("kv_len", "q_len"),
-    ranged="context_over_query",
+    ranged=("context_over_query",),
     rules=(LENGTH_RULE, Rule("kv_heads", "a divisor of heads ({heads})")),
     broken_rule=broken_rule,
     variants=PHASES,
     variant=paged_phase,
     streams_cold=True,
+    streamed=("spill_us", "strided_spill_us"),
+    chunked=True,
+    alike=(PHASES,),
+    priors={"ascend": {"": Prior(launch_us=20)}, ASCEND_950: {}},
     tiling=_tiling,
 )

@@ -9,12 +9,14 @@ from opperf_ml.core.fields import Choice, Size
 from opperf_ml.hardware.profile import Chip
 from opperf_ml.ops import axes
 from opperf_ml.ops.family import Family, Rule, Weight
+from opperf_ml.tiling.rounding import alignment, round_up
 
 KINDS = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all")
 _ALL_REDUCE, _ALL_TO_ALL = KINDS.index("all_reduce"), KINDS.index("all_to_all")
 _BUFFER_BYTES = tuple(2**power for power in range(9, 30))
 _LINK_EFFICIENCY = 0.7
 _SHORT_MESSAGE_BYTES = 2.0**21
+_ALIGNED_BYTES = 64
 
 
 class Collective(NamedTuple):
@@ -32,6 +34,7 @@ class Terms(NamedTuple):
     short_protocol_us: float
     bulk_setup_us: float
     bulk_hops_us: float
+    unaligned_us: float
 
 
 class Features(NamedTuple):
@@ -39,6 +42,7 @@ class Features(NamedTuple):
     ranks: float
     nodes: float
     bytes_per_rank: float
+    share_alignment: float
 
 
 @jitable
@@ -66,6 +70,7 @@ def describe(s: Collective, chip: Chip) -> tuple[Terms, Features]:
     # Reductions and gathers cross the network once per node, shared among its devices; all-to-all cannot.
     crossing = s.bytes * (s.nodes - 1) / s.nodes / (1.0 if s.kind == _ALL_TO_ALL else local)
     local_hops = min(local - 1, 1.0) if chip.mesh_peers else (local - 1) / 7
+    share_alignment = alignment(round_up(s.bytes / s.ranks, 4.0), _ALIGNED_BYTES)
     terms = Terms(
         link_us=link_us,
         memory_us=2 * s.bytes / chip.memory_rate,
@@ -75,9 +80,15 @@ def describe(s: Collective, chip: Chip) -> tuple[Terms, Features]:
         short_protocol_us=link_us / (1 + s.bytes / (_SHORT_MESSAGE_BYTES * s.ranks)),
         bulk_setup_us=10 * chip.link_latency_us,
         bulk_hops_us=10 * local_hops * chip.link_latency_us,
+        # Empirical: a reduction is several times slower where each rank's share starts off a 64-byte boundary.
+        unaligned_us=link_us * min(_ALIGNED_BYTES / share_alignment - 1, 3.0),
     )
     return terms, Features(
-        bytes_over_short=s.bytes / _SHORT_MESSAGE_BYTES, ranks=s.ranks, nodes=s.nodes, bytes_per_rank=s.bytes / s.ranks
+        bytes_over_short=s.bytes / _SHORT_MESSAGE_BYTES,
+        ranks=s.ranks,
+        nodes=s.nodes,
+        bytes_per_rank=s.bytes / s.ranks,
+        share_alignment=share_alignment,
     )
 
 
@@ -106,6 +117,7 @@ FAMILY = Family(
         "short_protocol_us": Weight(0, empirical=True),
         "bulk_setup_us": Weight(0, past_cliff=True, empirical=True),
         "bulk_hops_us": Weight(0, past_cliff=True, empirical=True),
+        "unaligned_us": Weight(0, empirical=True),
     },
     grid=_grid,
     sweep="bytes",
@@ -114,4 +126,5 @@ FAMILY = Family(
     broken_rule=broken_rule,
     variants=KINDS,
     variant=variant,
+    alike=(("all_reduce", "all_gather", "reduce_scatter"),),
 )

@@ -9,19 +9,23 @@ from opperf_ml.compiled.jit import jitable
 from opperf_ml.core.fields import DTYPE, Choice, sizes
 from opperf_ml.hardware.profile import Chip
 from opperf_ml.ops import axes
-from opperf_ml.ops.family import Family, Weight
+from opperf_ml.ops.family import Family, Prior, Weight
 from opperf_ml.tiling.rounding import alignment, cdiv, round_up
 
 KINDS = ("add", "mul", "rms_norm", "add_rms_norm", "swiglu", "rope", "softmax", "quant", "pad")
 # By kind: tensors of [tokens, hidden] read or written, and vector operations per element.
 _TENSORS = (3.0, 3.0, 2.0, 4.0, 3.0, 2.0, 2.0, 1.5, 2.0)
 _OPERATIONS = (1.0, 1.0, 5.0, 6.0, 7.0, 4.0, 8.0, 5.0, 1.0)
-# From a real profile (experiments/vector_efficiency.py). A kind that it lacks takes the figure of a like one.
+# Two real profiles (experiments/vector_efficiency.py). A kind that they lack takes the figures of a like one.
 _ASCEND_EFFICIENCY = {
-    **dict.fromkeys(("add", "mul", "pad"), 0.04),
-    **dict.fromkeys(("rms_norm", "add_rms_norm", "softmax", "quant"), 0.11),
-    "rope": 0.07,
-    "swiglu": 0.18,
+    **dict.fromkeys(("add", "mul", "pad"), 0.05),
+    **dict.fromkeys(("rms_norm", "add_rms_norm", "softmax", "quant"), 0.13),
+    "rope": 0.09,
+    "swiglu": 0.22,
+}
+_ASCEND = {
+    kind: Prior(14 if kind == "pad" else 3, efficiency, {"core_start_us": Weight(0, 2.2)})
+    for kind, efficiency in _ASCEND_EFFICIENCY.items()
 }
 _PAD = KINDS.index("pad")
 
@@ -41,6 +45,7 @@ class Terms(NamedTuple):
     waves_us: float
     paired_waves_us: float
     paired_rows_us: float
+    core_start_us: float
 
 
 class Features(NamedTuple):
@@ -79,6 +84,7 @@ def describe(s: Elementwise, chip: Chip) -> tuple[Terms, Features]:
         waves_us=waves * 100 / chip.clock_mhz,
         paired_waves_us=paired_waves * 1000 / chip.clock_mhz,
         paired_rows_us=paired_waves * row_us,
+        core_start_us=0.1 * min(s.tokens, chip.vector_cores),  # Empirical: each core in use adds to a short call.
     )
     features = Features(
         tokens=s.tokens,
@@ -119,6 +125,7 @@ FAMILY = Family(
         "waves_us": Weight(0, empirical=True),
         "paired_waves_us": Weight(0, empirical=True),
         "paired_rows_us": Weight(0, empirical=True),
+        "core_start_us": Weight(0, empirical=True),
     },
     grid=_grid,
     sweep="tokens",
@@ -127,5 +134,6 @@ FAMILY = Family(
     variants=KINDS,
     variant=variant,
     on_vector_units=True,
-    vector_efficiency={"ascend": _ASCEND_EFFICIENCY},
+    alike=(("add", "mul", "pad"), ("rms_norm", "add_rms_norm", "softmax", "quant")),
+    priors={"ascend": _ASCEND},
 )

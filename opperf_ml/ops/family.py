@@ -31,6 +31,17 @@ class Weight(NamedTuple):
     empirical: bool = False  # Found by fitting measurements, and not a documented fact of the hardware.
 
 
+class Prior(NamedTuple):
+    """What profiles of real chips show about one kernel, in place of the general defaults."""
+
+    launch_us: float = 0.0  # The device's fixed cost of a call; 0 for the profile's.
+    vector_efficiency: float = 1.0
+    weights: Mapping[str, Weight] = {}
+
+
+_NO_PRIOR = Prior()
+
+
 class Formulas(NamedTuple):
     """The names of the work terms and features that a model reads."""
 
@@ -90,16 +101,19 @@ class Family:
     retired_features: tuple[str, ...] = ()  # Only older models read these.
     tokens: tuple[str, ...] = ()  # Fields that a scheduler sets to any value, so unaligned ones are offered too.
     noisy: tuple[str, ...] = ()  # Features that say how much a measurement scatters.
-    ranged: str = ""  # A feature that must, like the fields, be in its measured range for an answer to be `model`.
+    ranged: tuple[str, ...] = ()  # Features that must, like the fields, be in their measured range to be `model`.
     streams_cold: bool = False  # In a real step its weights or cache come from memory, past the cliff.
+    streamed: tuple[str, ...] = ()  # The terms that add up to reading those at full bandwidth.
+    chunked: bool = False  # Whether q_len between 1 and kv_len can be bridged from a decode and a whole prompt.
     rules: tuple[Rule, ...] = ()
     broken_rule: Callable[[Any], int] = no_broken_rule  # -> index into `rules`, or -1
     variants: tuple[str, ...] = ("",)  # Cases that run different kernels. With the dtype, they make a regime.
     variant: Callable[[Any], int] = single_variant
+    alike: tuple[tuple[str, ...], ...] = ()  # Variants that do the same sort of work, and may lend a roofline.
     derived_defaults: Callable[[Shape, Hardware], Shape] | None = None  # May read choices only, never sizes.
     on_vector_units: bool = False
-    # The vector units' efficiency by vendor and variant, where it is known.
-    vector_efficiency: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
+    # By architecture or else vendor, then by variant; "" stands for any variant.
+    priors: Mapping[str, Mapping[str, Prior]] = field(default_factory=dict)
     presets: Mapping[str, Shape] = field(default_factory=dict)
     stages: Callable[[Any], list[Stage]] | None = None
     tiling: Callable[[Any, Any], dict[str, Any]] | None = None  # Tiling in full, for `explain`.
@@ -198,6 +212,10 @@ class Family:
 
     def regime(self, shape: Shape) -> str:
         return Regime(self.variants[self.variant(self.as_record(shape))], shape.get("dtype", "")).name
+
+    def prior(self, hardware: Hardware, variant: str) -> Prior:
+        known = self.priors.get(hardware.architecture, self.priors.get(hardware.vendor, {}))
+        return known.get(variant) or known.get("") or _NO_PRIOR
 
     def fastest_possible_us(self, shape: Shape, hardware: Hardware) -> float:
         """The time at the chip's peak arithmetic rate; 0 where no peak is listed."""

@@ -8,9 +8,9 @@ from opperf_ml.compiled.dtypes import activation_bytes, quantises_input, result_
 from opperf_ml.compiled.jit import jitable
 from opperf_ml.core.dtypes import DTYPES
 from opperf_ml.core.fields import DTYPE, Choice, Flag, Shape, Size, sizes
-from opperf_ml.hardware.profile import ASCEND, Chip, Hardware, matrix_rate
+from opperf_ml.hardware.profile import ASCEND, ASCEND_950, Chip, Hardware, matrix_rate
 from opperf_ml.ops import axes
-from opperf_ml.ops.family import Family, Weight
+from opperf_ml.ops.family import Family, Prior, Weight
 from opperf_ml.tiling.cann import cann_buffering, cann_plan, converted_bytes
 from opperf_ml.tiling.gpu import gpu_plan
 from opperf_ml.tiling.plan import Product
@@ -248,7 +248,10 @@ FAMILY = Family(
     sweep="m",
     sweep_values=axes.GEMM_ROWS,
     tokens=("m",),
+    ranged=("n_alignment", "k_alignment"),
     streams_cold=True,
+    streamed=("weight_stream_us",),
+    priors={ASCEND_950: {"": Prior(weights={"conversion_us": Weight(0)})}},  # It shows no alignment cliff.
     derived_defaults=_layout,
     tiling=_tiling,
 )

@@ -57,4 +57,8 @@ FAMILY = Family(
     sweep="m",
     sweep_values=axes.EXPERT_TOKENS,
     tokens=("m",),
+    ranged=gemm.FAMILY.ranged,
+    priors=gemm.FAMILY.priors,
+    streams_cold=True,
+    streamed=gemm.FAMILY.streamed,
 )

@@ -9,7 +9,7 @@ from opperf_ml.compiled.jit import jitable
 from opperf_ml.core.fields import DTYPE, Size
 from opperf_ml.hardware.profile import ASCEND, Chip, matrix_rate
 from opperf_ml.ops import axes, deepseek
-from opperf_ml.ops.family import Family, Stage, Weight
+from opperf_ml.ops.family import Family, Prior, Stage, Weight
 from opperf_ml.ops.requests import LENGTH_RULE, PHASES, REQUEST_FIELDS, broken_length_rule, phase
 from opperf_ml.tiling.attention import visible_pairs
 from opperf_ml.tiling.rounding import cdiv, round_up
@@ -140,6 +140,8 @@ FAMILY = Family(
     broken_rule=broken_length_rule,
     variants=PHASES,
     variant=phase,
+    alike=(PHASES,),
+    priors={"ascend": {"": Prior(launch_us=38)}},  # From two shapes in a profile of a GLM-5 server on an A3.
     presets=deepseek.presets(heads=deepseek.INDEX_HEADS),
     stages=lambda s: [deepseek.indexer_projections(s), scoring_stage(s)],
 )

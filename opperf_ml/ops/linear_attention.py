@@ -13,12 +13,12 @@ from opperf_ml.compiled.jit import jitable
 from opperf_ml.core.fields import DTYPE, Size, sizes
 from opperf_ml.hardware.profile import Chip, matrix_rate
 from opperf_ml.ops import axes
-from opperf_ml.ops.family import Family, Rule, Weight
+from opperf_ml.ops.family import Family, Prior, Rule, Weight
 from opperf_ml.ops.requests import PHASES, phase
 from opperf_ml.tiling.rounding import cdiv
 
 CHUNK = 64.0
-_STATE_BYTES = 4.0  # The state is fp32, whatever the dtype.
+_STATE_BYTES = 4.0  # Servers keep the state in fp32, whatever the dtype.
 _STEP_CYCLES = 2000.0
 _BATCHES = (*axes.BATCHES, 256, 512)
 
@@ -76,12 +76,13 @@ def work(s: LinearAttention) -> tuple[float, float]:
     moved = 2 * tokens * (s.key_heads * s.key_dim + s.value_heads * s.value_dim) * result_bytes(s.dtype)
     # Each token reads the state with its key and with its query, and adds an outer product to it.
     flops = 6 * tokens * s.value_heads * s.key_dim * s.value_dim
-    return flops, moved + _state_bytes(s)
+    return flops, moved + _state_bytes(s) / 2  # At the least: torch_npu's own kernels keep it in 16 bits.
 
 
 @jitable
 def describe(s: LinearAttention, chip: Chip) -> tuple[Terms, Features]:
-    flops, moved = work(s)
+    flops, least_moved = work(s)
+    moved = least_moved + _state_bytes(s) / 2
     sequences, state = s.batch * s.value_heads, s.key_dim * s.value_dim
     chunks = cdiv(s.q_len, CHUNK)
     tasks, step_us = sequences * chunks, _STEP_CYCLES / chip.clock_mhz
@@ -156,4 +157,6 @@ FAMILY = Family(
     variants=PHASES,
     variant=phase,
     streams_cold=True,
+    streamed=("state_us",),
+    priors={"ascend": {"prefill": Prior(launch_us=30)}},  # Six kernels.
 )

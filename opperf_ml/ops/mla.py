@@ -7,9 +7,9 @@ import numpy as np
 from opperf_ml.compiled.dtypes import result_bytes, weight_bytes
 from opperf_ml.compiled.jit import jitable
 from opperf_ml.core.fields import DTYPE, Size
-from opperf_ml.hardware.profile import Chip, matrix_rate
+from opperf_ml.hardware.profile import ASCEND_950, Chip, matrix_rate
 from opperf_ml.ops import axes, deepseek
-from opperf_ml.ops.family import Family, Stage, Weight
+from opperf_ml.ops.family import Family, Prior, Stage, Weight
 from opperf_ml.ops.requests import LENGTH_RULE, PHASES, REQUEST_FIELDS, broken_length_rule, paged_phase
 from opperf_ml.tiling.attention import divide_latent, visible_pairs
 from opperf_ml.tiling.rounding import cdiv, round_up
@@ -143,6 +143,10 @@ FAMILY = Family(
     variants=PHASES,
     variant=paged_phase,
     streams_cold=True,
+    streamed=("spill_us",),
+    chunked=True,
+    alike=(PHASES,),
+    priors={"ascend": {"": Prior(launch_us=15)}, ASCEND_950: {}},
     presets=deepseek.presets(),
     stages=_stages,
     tiling=_tiling,

@@ -10,7 +10,7 @@ from opperf_ml.compiled.jit import jitable
 from opperf_ml.core.fields import DTYPE, Size, sizes
 from opperf_ml.hardware.profile import Chip, matrix_rate
 from opperf_ml.ops import axes
-from opperf_ml.ops.family import Family, Rule, Weight
+from opperf_ml.ops.family import Family, Prior, Rule, Weight
 from opperf_ml.tiling.rounding import alignment, cdiv, round_up
 
 _TILE_ROWS = 128.0
@@ -167,7 +167,9 @@ FAMILY = Family(
     sweep_values=axes.EXPERT_TOKENS[:-1],
     tokens=("tokens",),
     noisy=("routing_scatter",),
+    ranged=("intermediate_alignment",),
     streams_cold=True,
+    priors={"ascend": {"": Prior(launch_us=25)}},  # Five kernels.
     rules=(Rule("topk", "at most experts ({experts})"), Rule("ep", "at most experts ({experts})")),
     broken_rule=broken_rule,
 )

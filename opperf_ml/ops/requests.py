@@ -7,6 +7,7 @@ from opperf_ml.core.fields import sizes
 from opperf_ml.ops.family import Rule
 
 REQUEST_FIELDS = sizes("batch", "q_len", "kv_len", "heads")
+Q_LEN, KV_LEN = 1, 2  # Their places.
 LENGTH_RULE = Rule("kv_len", "at least q_len ({q_len}), because it includes the new tokens")
 _MOST_DRAFT_TOKENS = 8
 PHASES = ("decode", "prefill")

@@ -9,7 +9,7 @@ from opperf_ml.compiled.jit import jitable
 from opperf_ml.core.fields import DTYPE, Choice, Shape, Size
 from opperf_ml.hardware.profile import Chip, Hardware, matrix_rate
 from opperf_ml.ops import axes, deepseek, indexer
-from opperf_ml.ops.family import Family, Rule, Stage, Weight
+from opperf_ml.ops.family import Family, Prior, Rule, Stage, Weight
 from opperf_ml.ops.requests import LENGTH_RULE, REQUEST_FIELDS, phase
 from opperf_ml.tiling.attention import visible_pairs
 from opperf_ml.tiling.rounding import cdiv, round_down, round_up
@@ -230,6 +230,8 @@ FAMILY = Family(
     broken_rule=broken_rule,
     variants=("dsa-decode", "dsa-prefill", "nsa-decode", "nsa-prefill"),
     variant=variant,
+    alike=(("dsa-decode", "dsa-prefill"), ("nsa-decode", "nsa-prefill")),
+    priors={"ascend": {"": Prior(launch_us=72)}},  # Three shapes on an A3 all take about 90 us.
     derived_defaults=_topk,
     presets=deepseek.presets(),
     stages=_stages,

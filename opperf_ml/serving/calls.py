@@ -12,13 +12,13 @@ from opperf_ml.compiled.pointers import C_FUNCTION, call, doubles, floats, integ
 from opperf_ml.compiled.vectors import LANES, tree_sums
 from opperf_ml.model.intervals import HIGH_LEVEL, LOW_LEVEL
 from opperf_ml.serving import layout
-from opperf_ml.serving.engine import answer, time_at
-from opperf_ml.serving.layout import EXCHANGE_SIZE, MOST_FIELDS, MOST_INPUTS, PackedFamily, PackedLayer, PackedRegime
+from opperf_ml.serving.engine import answer
+from opperf_ml.serving.layout import EXCHANGE_SIZE, MOST_FIELDS, MOST_INPUTS, PackedFamily, PackedLayer, PackedModel
+from opperf_ml.serving.uncertainty import time_at
 
 _BLOCK_SIZE = MOST_INPUTS * LANES // 2
 # The columns that `_estimate_rows` writes.
-TIME, LOW, HIGH, SOURCE, SCALE = range(5)
-ESTIMATE_COLUMNS = 5
+TIME, LOW, HIGH, SOURCE, MODEL_NUMBER, ESTIMATE_COLUMNS = range(6)
 
 
 def _predict_one(packed: int, quantile: float, codes: Any) -> float:
@@ -45,7 +45,7 @@ def _estimate_rows(packed: int, quantile: float, codes: np.ndarray, out: np.ndar
             return row
         for column, level in enumerate((quantile, LOW_LEVEL, HIGH_LEVEL)):
             out[row, column] = time_at(family, number, exchange, level)
-        out[row, SOURCE], out[row, SCALE] = exchange[layout.SOURCE], exchange[layout.SCALE]
+        out[row, SOURCE], out[row, MODEL_NUMBER] = exchange[layout.SOURCE], number
     return -1
 
 
@@ -54,6 +54,7 @@ def _predict_rows(packed: int, codes: np.ndarray, out: np.ndarray) -> tuple[int,
     family, exchange = load(PackedFamily, packed, 0), stack_doubles(EXCHANGE_SIZE)
     inputs, block = floats(doubles(exchange, layout.INPUTS), 0), floats(stack_doubles(_BLOCK_SIZE), 0)
     numbers, floors, sums = stack_doubles(LANES), stack_doubles(LANES), floats(stack_doubles(LANES), 0)
+    shares = stack_doubles(LANES)
     for index in range(MOST_INPUTS):
         inputs[index] = 0
     for index in range(MOST_INPUTS * LANES):
@@ -66,20 +67,20 @@ def _predict_rows(packed: int, codes: np.ndarray, out: np.ndarray) -> tuple[int,
             if numbers[lane] < 0:
                 return first + lane, source
             out[first + lane], floors[lane] = exchange[layout.TIME_US], exchange[layout.FLOOR_US]
-            source = max(source, exchange[layout.SOURCE])
+            shares[lane], source = exchange[layout.TREE_SHARE], max(source, exchange[layout.SOURCE])
             for index in range(MOST_INPUTS):
                 block[index * LANES + lane] = inputs[index]
-        for leader in range(lanes):  # One pass of the trees for each regime in the block.
+        for leader in range(lanes):  # One pass of the trees for each model in the block.
             number = numbers[leader]
             if number < 0:
                 continue
-            regime = load(PackedRegime, family.regimes_at, int(number))
-            layer = load(PackedLayer, regime.layers_at, int(regime.layers) - 1)
+            model = load(PackedModel, family.models_at, int(number))
+            layer = load(PackedLayer, model.layers_at, int(model.layers) - 1)
             columns, thresholds = integers(layer.tree_columns_at, 0), floats(layer.thresholds_at, 0)
             tree_sums(block, int(layer.trees), columns, thresholds, floats(layer.leaves_at, 0), sums)
             for lane in range(leader, lanes):
                 if numbers[lane] == number:
-                    out[first + lane] = max(out[first + lane] * math.exp(np.float64(sums[lane])), floors[lane])
+                    out[first + lane] = max(out[first + lane] * math.exp(shares[lane] * sums[lane]), floors[lane])
                     numbers[lane] = -1
     return -1, source
 

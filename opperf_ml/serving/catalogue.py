@@ -4,16 +4,17 @@ import dataclasses
 import logging
 import os
 from collections.abc import Iterator
+from pathlib import Path
 
 from opperf_ml.core.errors import BundleError, HardwareError, nearest_name
 from opperf_ml.core.home import Home
-from opperf_ml.hardware import Hardware, find_profile, known_profiles
+from opperf_ml.hardware import Hardware, find_profile, known_profiles, product_line
 from opperf_ml.hardware.profile import canonical_name
 from opperf_ml.model.bundle import Bundle
 from opperf_ml.model.directory import BundleDirectory
+from opperf_ml.model.timing import MEASURED
 from opperf_ml.ops import Family
-from opperf_ml.serving.donors import profile_distance, resolve
-from opperf_ml.serving.packing import ResolvedModel
+from opperf_ml.serving.donors import ResolvedModel, kinship, may_lend, resolve
 from opperf_ml.serving.served import ServedFamily
 
 log = logging.getLogger(__name__)
@@ -24,11 +25,11 @@ DEFAULT_HARDWARE = "ascend-910b2"
 class Catalogue:
     """The models in a home and the shipped ones. Each file is read at most once."""
 
-    def __init__(self, home: Home) -> None:
+    def __init__(self, home: Home, shipped: BundleDirectory | None = None) -> None:
         self.home = home
-        self._directories = (BundleDirectory.shipped(), BundleDirectory(home.models))  # The later one wins.
+        self._directories = (shipped or BundleDirectory.shipped(), BundleDirectory(home.models))  # The later one wins.
         self._contents = [directory.contents() for directory in self._directories]
-        self._bundles: dict[tuple[str, str], Bundle | None] = {}
+        self._bundles: dict[Path, Bundle | None] = {}
 
     def hardware(self, name: str | os.PathLike[str] | None = None) -> Hardware:
         """Any chip with a profile or a model; with no name, the default one."""
@@ -46,34 +47,41 @@ class Catalogue:
                 unreadable.append(error)
         if unreadable:
             raise unreadable[0]
+        if line := product_line(canonical):
+            raise HardwareError(f"hardware {str(name)!r} names no one chip. {line}")
         nearest = nearest_name(canonical, [*known_profiles(self.home), *self._contents[-1]])
         raise HardwareError(f"hardware {str(name)!r} has neither a profile nor a model; did you mean {nearest!r}?")
 
     def bundle(self, hardware: str, op: str) -> Bundle | None:
         """The chip's own regimes: the home's, and the shipped ones that the home lacks."""
-        if (hardware, op) not in self._bundles:
-            found = [bundle for directory in self._directories if (bundle := directory.load(hardware, op))]
-            regimes = {name: model for bundle in found for name, model in bundle.regimes.items()}
-            self._bundles[hardware, op] = dataclasses.replace(found[-1], regimes=regimes) if found else None
-        return self._bundles[hardware, op]
+        found = [bundle for directory in self._directories if (bundle := self._load(directory, hardware, op))]
+        regimes = {name: model for bundle in found for name, model in bundle.regimes.items()}
+        return dataclasses.replace(found[-1], regimes=regimes) if found else None
 
     def resolve(self, family: Family, hardware: Hardware) -> list[ResolvedModel]:
-        own = self.bundle(hardware.name, family.name)
-        return resolve(family, hardware, own, list(self._relatives(family, hardware)))
+        own, in_home = (
+            self.bundle(hardware.name, family.name),
+            self._load(self._directories[-1], hardware.name, family.name),
+        )
+        shipped = own.regimes.keys() - (in_home.regimes if in_home else ()) if own else ()
+        return resolve(family, hardware, own, list(self._relatives(family, hardware)), shipped)
 
-    def serve(self, family: Family, hardware: Hardware) -> ServedFamily:
-        return ServedFamily(family, hardware, self.resolve(family, hardware))
+    def serve(self, family: Family, hardware: Hardware, timing: str = MEASURED) -> ServedFamily:
+        return ServedFamily(family, hardware, self.resolve(family, hardware), timing)
+
+    def _load(self, directory: BundleDirectory, hardware: str, op: str) -> Bundle | None:
+        if (key := directory.path(hardware, op)) not in self._bundles:
+            self._bundles[key] = directory.load(hardware, op)
+        return self._bundles[key]
 
     def _relatives(self, family: Family, hardware: Hardware) -> Iterator[Bundle]:
-        """Models of the vendor's other chips, nearest first. Another vendor's kernels say little."""
-        if hardware.vendor in ("cpu", "other") or not hardware.profiled:
-            return
+        """Models of the other chips that may lend theirs, nearest first."""
         profiles = known_profiles(self.home)
         names = {name for contents in self._contents for name, ops in contents.items() if family.name in ops}
-        others = [profiles[name] for name in names - {hardware.name} if name in profiles]
-        for other in sorted(others, key=lambda each: (profile_distance(each, hardware), each.name)):
+        others = [profiles[name] for name in sorted(names & profiles.keys() - {hardware.name})]
+        for other in sorted(others, key=lambda each: kinship(each, hardware)):
             try:
-                if other.vendor == hardware.vendor and (bundle := self.bundle(other.name, family.name)):
+                if may_lend(other, hardware) and (bundle := self.bundle(other.name, family.name)):
                     yield bundle
             except BundleError as error:
                 log.warning("warning: %s borrows nothing from %s: %s", hardware.name, other.name, error)

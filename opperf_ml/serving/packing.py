@@ -1,7 +1,8 @@
 """Lay a family's models out in memory for the engine."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from itertools import accumulate
+from typing import Any
 
 import numpy as np
 
@@ -10,46 +11,79 @@ from opperf_ml.core.fields import Size
 from opperf_ml.features import kernel, places
 from opperf_ml.hardware import Hardware
 from opperf_ml.model.regime import Layer, RegimeModel
+from opperf_ml.model.roofline import Roofline
+from opperf_ml.model.timing import MEASURED, SERVING, Timing
 from opperf_ml.model.trend import Trend
 from opperf_ml.ops import Family
+from opperf_ml.serving import layout, widening
 from opperf_ml.serving.calls import compiled
-from opperf_ml.serving.layout import MOST_INPUTS, PackedFamily, PackedLayer, PackedRegime
+from opperf_ml.serving.donors import ResolvedModel, analytical
+from opperf_ml.serving.layout import MOST_INPUTS, FixedCosts, PackedFamily, PackedLayer, PackedModel, RangedFeature
 
 _ALIGNMENT_BYTES = 64
-
-
-class ResolvedModel(NamedTuple):
-    """The model that answers for a regime, and how far it can be trusted there."""
-
-    model: RegimeModel
-    source: int
-    extra_scale: float = 0.0
-    origin: str = ""
 
 
 class Packing:
     """`address` is valid for as long as this object lives."""
 
     def __init__(
-        self, family: Family, hardware: Hardware, resolved: Sequence[ResolvedModel], cold: bool = False
+        self,
+        family: Family,
+        hardware: Hardware,
+        resolved: Sequence[ResolvedModel],
+        timing: str | Timing = MEASURED,
+        amounts: widening.Widening | None = None,
     ) -> None:
-        """`resolved` has one entry for each of the family's regimes."""
-        self._family, self._hardware, self._cold = family, hardware, cold and family.streams_cold
+        """`resolved` has one entry for each regime. A `Timing` asks for answers as that method would measure them."""
+        self._family, self._hardware = family, hardware
+        self._amounts = amounts = widening.default_widening() if amounts is None else amounts
         self._arrays: list[np.ndarray] = []
         self._chips: dict[Hardware, int] = {}
         self._layers: dict[int, PackedLayer] = {}
-        self._settings_at = self._keep([not isinstance(each, Size) for each in family.fields])
-        regimes = [self._regime(name, each) for name, each in zip(family.regimes, resolved, strict=True)]
-        self.address = self._keep(
+        self._serving = timing == SERVING or (isinstance(timing, Timing) and timing.in_model)
+        candidates = [self._candidates(each.model, timing) for each in resolved]
+        # By the number that the engine returns.
+        self.models = [
+            each._replace(model=model) for each, own in zip(resolved, candidates, strict=True) for model in own
+        ]
+        regimes = [name for name, own in zip(family.regimes, candidates, strict=True) for _ in own]
+        packed = [self._model(name, each) for name, each in zip(regimes, self.models, strict=True)]
+        self._analytical = None
+        if any(each.bridged for each in packed):
+            unmeasured = [analytical(family, hardware, name) for name in family.regimes]
+            self._analytical = Packing(family, hardware, unmeasured, timing)
+        settings, chip = [not isinstance(each, Size) for each in family.fields], hardware.chip()
+        outside = [
+            amounts.get(widening.SETTING, 0.0) if is_setting else widening.outside(amounts, family.name, name)
+            for name, is_setting in zip(family.names, settings, strict=True)
+        ]
+        self.address: int = self._keep(
             PackedFamily(
                 answer_at=compiled().engine.address,
                 kernel_at=kernel(family).address,
                 fields=len(family.fields),
                 chip_at=self._chip(min(resolved, key=lambda each: each.source).model.layers[0].hardware),
                 allowed_at=self._keep(np.transpose([each.codes for each in family.fields])),
-                regimes_at=self._keep(regimes),
+                settings_at=self._keep(settings),
+                first_models_at=self._keep([0, *accumulate(map(len, candidates))], np.int32),
+                models_at=self._keep(packed),
+                analytical_at=self._analytical.address if self._analytical else 0,
+                cache_bytes=chip.l2_bytes,
+                memory_rate=chip.memory_rate,
+                outside_at=self._keep(outside),
+                gap=amounts.get(widening.GAP, 0.0),
+                bridge=amounts.get(widening.BRIDGE, 0.0),
+                conversion=amounts.get(widening.CONVERSION, 0.0),
             )
         )
+
+    def _candidates(self, model: RegimeModel, timing: str | Timing) -> Sequence[RegimeModel]:
+        """The regime's timings, in the order in which they are preferred."""
+        if own := [each for each in model.by_timing if each.timing == timing]:
+            return own
+        if not self._serving:
+            return model.by_timing
+        return sorted(model.by_timing, key=lambda each: each.timing.distance_from_serving if each.timing else ())
 
     def _keep(self, values: Any, dtype: Any = np.float64) -> int:
         array = np.array(values, dtype=dtype, order="C")
@@ -61,33 +95,54 @@ class Packing:
             self._chips[hardware] = self._keep(hardware.chip())
         return self._chips[hardware]
 
-    def _regime(self, name: str, resolution: ResolvedModel) -> PackedRegime:
-        model, calibration = resolution.model, resolution.model.calibration
+    def _model(self, regime: str, resolved: ResolvedModel) -> PackedModel:
+        family, hardware, model, amounts = self._family, self._hardware, resolved.model, self._amounts
         for layer in model.layers:
             if id(layer) not in self._layers:
                 self._layers[id(layer)] = self._layer(layer)
-        features, ranged = model.layers[-1].formulas.features, self._family.ranged
-        dtype = self._family.regime_parts[name].dtype or "bf16"
-        return PackedRegime(
+        last, timing, calibration = model.layers[-1], model.timing, model.calibration
+        features, dtype = last.formulas.features, family.regime_parts[regime].dtype or "bf16"
+        ranged = [
+            RangedFeature(features.index(name), least, most, widening.outside(amounts, family.name, name))
+            for name, (least, most) in model.feature_range.items()
+            if name in features
+        ]
+        doubts = {
+            cause: share * widening.amount(amounts, family.name, cause) for cause, share in resolved.doubts.items()
+        }
+        launch_floor, kernel_floor = doubts.pop(widening.LAUNCH_FLOOR, 0.0), doubts.pop(widening.KERNEL_FLOOR, 0.0)
+        has_floors, fixed_at = bool(timing) and hardware.has_rates, self._layers[id(last)].fixed_at
+        if timing and timing.host:
+            fixed_at = self._fixed(last.roofline.without_host(model.most_fixed_us))
+        return PackedModel(
             layers_at=self._keep([self._layers[id(layer)] for layer in model.layers]),
             layers=len(model.layers),
-            source=resolution.source,
+            source=resolved.source,
             # The profile that a model was trained with may know of a higher peak.
-            peak_flops_per_us=max(
-                each.ceiling_flops_per_us(dtype) for each in (self._hardware, model.layers[-1].hardware)
-            ),
+            peak_flops_per_us=max(each.ceiling_flops_per_us(dtype) for each in (hardware, last.hardware)),
+            bandwidth_share=model.bandwidth_share if has_floors else 0,
+            bridged=bool(family.chunked and timing and not model.has_chunks and resolved.source != layout.ANALYTICAL),
             range_at=self._keep(model.measured_range),
-            ranged_input=features.index(ranged) if ranged in features else -1,
+            ranged=len(ranged),
+            ranged_at=self._keep(ranged),
             grid_at=self._keep(model.grid),
-            settings_at=self._settings_at,
-            extra_scale=resolution.extra_scale,
+            converted=self._serving,
+            cold=family.streams_cold and not (timing and timing.cold),
+            streamed_at=self._keep([has_floors and name in family.streamed for name in last.formulas.terms]),
+            fixed_at=fixed_at,
+            launch_floor_doubt=kernel_floor if self._serving else launch_floor,
+            doubt=sum(doubts.values()),
             slopes_at=self._keep(calibration.slopes),
             level=calibration.level,
             least=calibration.least,
             most=calibration.most,
             thinness=calibration.thinness,
+            least_distance=calibration.least_distance,
             quantiles_at=self._keep(calibration.quantiles),
         )
+
+    def _fixed(self, roofline: Roofline) -> int:
+        return self._keep(FixedCosts(roofline.floor_us, roofline.launch_us, roofline.host_us))
 
     def _layer(self, layer: Layer) -> PackedLayer:
         roofline, trend, trees = layer.roofline, layer.trend, layer.trees
@@ -99,14 +154,11 @@ class Packing:
             term_places_at=self._keep(terms, np.int32),
             feature_places_at=self._keep(np.pad(features, (0, MOST_INPUTS - len(features)), "edge"), np.int32),
             weights_at=self._keep([roofline.overlapped, roofline.serial, roofline.gated]),
-            floor_us=roofline.floor_us,
-            launch_us=roofline.launch_us,
-            host_us=roofline.host_us,
+            fixed_at=self._fixed(roofline),
             power=roofline.power,
             negligible=1e-8 ** (1 / roofline.power),
             cliff=roofline.cliff,
             steepness=roofline.steepness,
-            cold=self._cold,
             origin_at=self._keep(trend.origin, np.float32),
             projection_at=self._keep(trend.projection, np.float32),
             envelope_slope=trend.envelope_slope,

@@ -8,6 +8,7 @@ from opperf_ml.data.rows import Rows
 from opperf_ml.features import describe
 from opperf_ml.hardware import Hardware
 from opperf_ml.model.bundle import Bundle
+from opperf_ml.model.timing import Timing
 from opperf_ml.ops import Family
 from opperf_ml.serving import calls
 from opperf_ml.serving.donors import resolve
@@ -61,8 +62,13 @@ class Scores:
     def by_regime(self) -> dict[str, dict[str, float]]:
         return {name: self.figures(name) for name in np.unique(self.regimes).tolist()}
 
+    def by_timing(self) -> dict[str, dict[str, float]]:
+        timed_by = self.rows.timed_by
+        return {self.rows.timing[index]: self[timed_by == index].figures() for index in np.unique(timed_by).tolist()}
+
     def summary(self) -> dict[str, object]:
-        return {"basis": self.basis, "digest": self.rows.digest(), **self.figures(), "by_regime": self.by_regime()}
+        parts = {"by_regime": self.by_regime(), "by_timing": self.by_timing()}
+        return {"basis": self.basis, "digest": self.rows.digest(), **self.figures(), **parts}
 
 
 def errors_pct(predicted_us: np.ndarray, measured_us: np.ndarray) -> np.ndarray:
@@ -75,10 +81,20 @@ def serve_alone(bundle: Bundle) -> ServedFamily:
 
 
 def score(served: ServedFamily, rows: Rows, basis: str) -> Scores:
-    """Through the compiled path, so that what is scored is what is served."""
-    answers = served.estimate_codes(rows.codes)
-    regimes = regime_names(served.family, served.hardware, rows)
-    return Scores(basis, served.family, rows, regimes, *answers[:, [calls.TIME, calls.LOW, calls.HIGH]].T)
+    answers = answer_as_timed(served, rows)[:, [calls.TIME, calls.LOW, calls.HIGH]]
+    return Scores(basis, served.family, rows, regime_names(served.family, served.hardware, rows), *answers.T)
+
+
+def answer_as_timed(served: ServedFamily, rows: Rows) -> np.ndarray:
+    """Each row under its own timing if the model has that, and a profile's in serving timing.
+
+    It goes through the compiled path, so that what is scored is what is served.
+    """
+    answers = np.empty((len(rows), calls.ESTIMATE_COLUMNS))
+    for index, name in enumerate(rows.timing):
+        timed = ServedFamily(served.family, served.hardware, served.resolved, Timing.named(name, served.hardware))
+        answers[rows.timed_by == index] = timed.estimate_codes(rows.codes[rows.timed_by == index])
+    return answers
 
 
 def regime_names(family: Family, hardware: Hardware, rows: Rows) -> np.ndarray:

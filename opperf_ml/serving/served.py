@@ -8,21 +8,31 @@ import numpy as np
 
 from opperf_ml.core.fields import Choice
 from opperf_ml.hardware import Hardware
+from opperf_ml.model.timing import MEASURED, Timing
 from opperf_ml.ops import Family
 from opperf_ml.serving.calls import ESTIMATE_COLUMNS, compiled
 from opperf_ml.serving.columns import Columns
+from opperf_ml.serving.donors import ResolvedModel
 from opperf_ml.serving.layout import MOST_FIELDS
-from opperf_ml.serving.packing import Packing, ResolvedModel
+from opperf_ml.serving.packing import Packing
+from opperf_ml.serving.widening import Widening
 
 WHOLE_NUMBERS: Any = frozenset((int, np.int64, np.int32, np.uint32, np.uint64))
 _MOST_REMEMBERED = 512
 
 
 class ServedFamily:
-    def __init__(self, family: Family, hardware: Hardware, resolved: Sequence[ResolvedModel]) -> None:
+    def __init__(
+        self,
+        family: Family,
+        hardware: Hardware,
+        resolved: Sequence[ResolvedModel],
+        timing: str | Timing = MEASURED,
+        amounts: Widening | None = None,
+    ) -> None:
         self.family, self.hardware, self.resolved = family, hardware, resolved
-        self._packing = Packing(family, hardware, resolved)
-        self.address = self._packing.address
+        self._packing = Packing(family, hardware, resolved, timing, amounts)
+        self.address, self.models = self._packing.address, self._packing.models
         self._required = family.required
         self._padding = (0.0,) * (MOST_FIELDS - len(family.fields))
         lead = family.fields[0]

@@ -14,14 +14,14 @@ from opperf_ml.core.files import PathOrName
 from opperf_ml.core.home import Home
 from opperf_ml.data.formats.reading import as_tables
 from opperf_ml.data.formats.sheet import Table
-from opperf_ml.data.rows import Rows, one_timing
+from opperf_ml.data.rows import MIXED, Rows, usable
 from opperf_ml.data.store import Store
 from opperf_ml.model.bundle import Bundle
 from opperf_ml.ops import get_family
 from opperf_ml.serving import calls
 from opperf_ml.serving.catalogue import Catalogue
 from opperf_ml.serving.layout import SOURCES
-from opperf_ml.serving.scoring import Scores, score
+from opperf_ml.serving.scoring import Scores, answer_as_timed, score
 from opperf_ml.tracking import runs
 from opperf_ml.workflows.inputs import read_rows, tables_text
 from opperf_ml.workflows.results import Scored
@@ -59,10 +59,11 @@ def evaluate(
     found = (
         read_rows(data, profile, family.name) if data else Store(folder.store).measurements(profile.name, family.name)
     )
-    rows = Rows.of(family, one_timing(found, only, mix))
+    rows = Rows.of(family, usable(found, only), mix)
     seen = bundle.has_seen(rows.codes) if bundle else np.zeros(len(rows), bool)
-    if not data and _trained_timing(bundle).issuperset(rows.timing):  # Then they are the very rows it was fitted to.
-        rows, seen = rows[~seen], seen[~seen]
+    if not data:
+        fitted = seen & np.isin(rows.timing, list(_trained_timing(bundle)))[rows.timed_by]  # The very rows.
+        rows, seen = rows[~fitted], seen[~fitted]
     if not len(rows):
         raise DataError(
             f"the store has no {family.name} rows for {profile.name} that are new to the model; pass `data=`"
@@ -73,7 +74,7 @@ def evaluate(
         log.warning("note: the model's base may have been trained on %d of these shapes, which flatters it", inherited)
 
     scores = score(served, rows, "fresh")
-    counts = Counter(served.estimate_codes(rows.codes)[:, calls.SOURCE].astype(int).tolist())
+    counts = Counter(answer_as_timed(served, rows)[:, calls.SOURCE].astype(int).tolist())
     sources = {SOURCES[number]: count for number, count in sorted(counts.items())}
     passed = scores.figures()["mape_pct"] <= limit
     parameters = {
@@ -91,7 +92,9 @@ def evaluate(
 
 
 def _trained_timing(bundle: Bundle | None) -> set[str]:
-    return {name for model in bundle.regimes.values() for name in model.card.get("timing", ())} if bundle else set()
+    names = {name for model in bundle.regimes.values() for name in model.card.get("timing", ())} if bundle else set()
+    pooled = {part for name in names for part in name.removeprefix(MIXED).split("; ")}
+    return names | pooled | {MIXED + "; ".join(sorted(pooled))}
 
 
 def _record(home: Home, scores: Scores, parameters: dict[str, Any]) -> str | None:

@@ -5,8 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from opperf_ml.core import arguments
 from opperf_ml.core.files import PathOrName
 from opperf_ml.core.home import Home
+from opperf_ml.model.timing import MEASURED, TIMINGS
 from opperf_ml.ops import Shape, get_family
 from opperf_ml.predict import GivenShape
 from opperf_ml.serving import calls
@@ -16,20 +18,26 @@ from opperf_ml.serving.served import ServedFamily
 
 
 def explain(
-    op: str, shape: GivenShape, *, hardware: PathOrName | None = None, home: PathOrName | None = None
+    op: str,
+    shape: GivenShape,
+    *,
+    hardware: PathOrName | None = None,
+    timing: str = MEASURED,
+    home: PathOrName | None = None,
 ) -> dict[str, Any]:
     """The tiling, work terms and corrections behind the prediction for `shape`, which is as `predict` takes it."""
     family, catalogue = get_family(op), Catalogue(Home.find(home))
     profile = catalogue.hardware(hardware)
     complete = family.shape(shape, profile)
-    return _explain(catalogue.serve(family, profile), complete)
+    return _explain(catalogue.serve(family, profile, arguments.one_of("timing", timing, TIMINGS)), complete)
 
 
 def _explain(served: ServedFamily, shape: Shape) -> dict[str, Any]:
     family, regime = served.family, served.family.regime(shape)
-    resolution = served.resolved[family.regimes.index(regime)]
-    *inherited, layer = resolution.model.layers
     codes, record = family.encode([shape]), family.as_record(shape)
+    answer = served.estimate_codes(codes)[0].tolist()
+    resolution = served.models[int(answer[calls.MODEL_NUMBER])]
+    *inherited, layer = resolution.model.layers
     described = layer.describe(family, codes)
     roofline, inputs = layer.roofline, layer.roofline.inputs(described)
     active = roofline.active_terms(described)[0]
@@ -45,7 +53,9 @@ def _explain(served: ServedFamily, shape: Shape) -> dict[str, Any]:
     corrections = {"trend": layer.trend.predict(inputs)[0], "trees": layer.trees.predict(inputs)[0]}
     if inherited:
         corrections["inherited"] = sum(each.correction(family, codes)[0] for each in inherited)
-    answer = served.estimate_codes(codes)[0].tolist()
+    # Whatever else moved the answer: serving timing, a floor at the chip's peaks, or bridging to a whole prompt.
+    if abs(rest := math.log(answer[calls.TIME] / roofline.time_us(described)[0]) - sum(corrections.values())) > 1e-3:
+        corrections["serving, floors or bridging"] = rest
     empirical = {name for name, weight in family.weights.items() if weight.empirical}
     stages = family.stages(record) if family.stages else []
     return {
@@ -54,6 +64,7 @@ def _explain(served: ServedFamily, shape: Shape) -> dict[str, Any]:
         "shape": shape,
         "regime": regime,
         "answered_by": resolution.origin,
+        "timed_by": resolution.model.timing.name if resolution.model.timing else "",
         "flops": float(described.flops[0]),
         "bytes": float(described.bytes[0]),
         "stages": [stage._asdict() for stage in stages],

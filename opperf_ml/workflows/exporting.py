@@ -18,6 +18,7 @@ from opperf_ml.data.store import Store
 from opperf_ml.engines.vllm_ascend import FILE_NAME, profile_table
 from opperf_ml.llm import StepModel
 from opperf_ml.llm.config import GivenConfig
+from opperf_ml.model.timing import SERVING
 from opperf_ml.ops import get_family
 from opperf_ml.predict import Predictor
 from opperf_ml.serving.catalogue import Catalogue
@@ -87,7 +88,7 @@ def export(
     if not out:
         raise UsageError(f'`format="{format}"` needs `out=`, the folder to write')
     database, profile = DATABASES[format], Catalogue(folder).hardware(hardware)
-    grids = predict_grids(Predictor(hardware, home=home).estimate_many, database.EXPRESSIBLE, op, dtype)
+    grids = predict_grids(Predictor(hardware, home=home, timing=SERVING).estimate_many, database.EXPRESSIBLE, op, dtype)
     files = database.write(arguments.path("out", out), grids, profile)
     sources = Counter(source for grid in grids for source in grid.source.tolist())
     return ExportedDatabase(profile.name, {str(path): rows for path, rows in files.items()}, dict(sources))

@@ -10,6 +10,7 @@ from opperf_ml.core.home import Home
 from opperf_ml.data.formats.shapes import AnsweredTable, shape_batches
 from opperf_ml.data.formats.sheet import Table
 from opperf_ml.data.formats.writing import Out, check_out
+from opperf_ml.model.timing import MEASURED
 from opperf_ml.ops import get_family
 from opperf_ml.predict import Predictor
 from opperf_ml.serving.catalogue import Catalogue
@@ -30,6 +31,7 @@ def predict_table(
     out: Out | None = None,
     quantile: float | None = None,
     strict: bool = False,
+    timing: str = MEASURED,
     home: PathOrName | None = None,
 ) -> Answered:
     """`out`, a path or a text stream, gets the table's own rows followed by their answers."""
@@ -38,7 +40,8 @@ def predict_table(
         check_out(out)
     table, sources, predictor = AnsweredTable(), Counter[str](), None
     for batch in shape_batches(shapes, family, profile):
-        predictor = predictor or Predictor(hardware, home=home, strict=strict)  # A bad table is refused sooner.
+        # Loaded only now, so that a bad table is refused sooner.
+        predictor = predictor or Predictor(hardware, home=home, strict=strict, timing=timing)
         answers = {**vars(predictor.estimate_many(family.name, batch.shapes))}
         if quantile is not None:
             answers["quantile_us"] = predictor.predict_many(family.name, batch.shapes, quantile=quantile)

@@ -10,7 +10,7 @@ from opperf_ml.core.errors import DataError, DeviceError, OpperfError, UsageErro
 from opperf_ml.core.files import PathOrName
 from opperf_ml.core.home import Home
 from opperf_ml.data.formats.sheet import Table
-from opperf_ml.data.rows import Rows, one_timing
+from opperf_ml.data.rows import Rows, usable
 from opperf_ml.data.store import Measurement, Store
 from opperf_ml.hardware import Hardware, profile_or_placeholder
 from opperf_ml.measure.run.opening import open_session, runnable_families
@@ -36,12 +36,12 @@ class TrainingSet:
     def split(self, holdout: Table | None, dtype: str | None, only: str | None, mix: bool) -> tuple[Rows, Rows | None]:
         """The rows to fit, and the held-out ones. No shape is in both."""
         family = self.family
-        measurements = one_timing(_of_dtype(self.measurements, dtype), only, mix)
-        rows = Rows.of(family, [row for row in measurements if row.role == "train"])
+        measurements = usable(_of_dtype(self.measurements, dtype), only)
+        rows = Rows.of(family, [row for row in measurements if row.role == "train"], mix)
         held_rows = [row for row in measurements if row.role != "train"]
         if holdout is not None:
             held_rows = _of_dtype(read_rows(holdout, self.hardware, family.name), dtype)
-        held = Rows.of(family, held_rows)
+        held = Rows.of(family, held_rows, mix)
         if (seen := held.among(rows)).any():
             if seen.all() and holdout is not None:
                 raise DataError("every shape of `holdout=` is also a training shape, so nothing is held out")
