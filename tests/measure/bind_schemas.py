@@ -65,11 +65,12 @@ def output_size(op, s):
         "mla": lambda: (tokens, s["heads"], 512),
         "indexer": lambda: (tokens, 1, s["topk"]),
         "sparse_attention": lambda: (tokens, s["heads"], 128 if s["kind"] == "nsa" else 512),
+        "linear_attention": lambda: (tokens, s["value_heads"], s["value_dim"]),
     }[op]()
 
 
 def cases(bench):
-    yield from npu_examples()
+    yield from ((op, shape) for op, shape in npu_examples() if not workload_for(op).objection(bench, shape))
     for op in ONE_DEVICE:
         workload, taken = workload_for(op), {}
         for dtype in ("bf16", "fp16", "int8", "w8a8"):
@@ -82,7 +83,8 @@ def cases(bench):
 def main(folder, atb_folder):
     alive = register(Path(folder) / "torch_npu", Path(atb_folder) / "torch_npu")
     ops = MetaOps(torch.ops.npu)
-    bench, bound, wrong = Bench("meta", ops, NPU_ABILITIES), 0, []
+    lacking = set() if hasattr(torch.ops.npu, "npu_chunk_gated_delta_rule") else {"chunk_delta"}
+    bench, bound, wrong = Bench("meta", ops, NPU_ABILITIES - lacking), 0, []
     for op, shape in cases(bench):
         case = workload_for(op).npu(bench, shape)
         output = case.call(*case.operands())

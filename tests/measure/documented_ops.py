@@ -155,3 +155,31 @@ def npu_nsa_select_attention_infer(query, key, value, blocks, scale, heads, kv_h
     cached = [_gathered(pool, o["block_table"], o["actual_seq_kvlen"]) for pool in (key, value)]
     selected = [[rows[own] for rows, own in zip(each, chosen, strict=True)] for each in cached]
     return _attend(query, *selected, scale).unsqueeze(1)
+
+
+def _delta_rule(query, key, value, states, *, beta, g, scale, actual_seq_lengths):
+    """The output, and each request's last state."""
+    assert {x.dtype for x in (query, key, value, states, beta)} == {torch.bfloat16} and g.dtype == torch.float32
+    assert all(x.is_contiguous() for x in (query, key, value, states, beta, g))
+    assert actual_seq_lengths.dtype == torch.int32 and beta.shape == g.shape == value.shape[:2]
+    assert query.shape == key.shape and states.shape[1:] == (*value.shape[1:], key.shape[2])
+    query, key = (x.float().repeat_interleave(value.shape[1] // x.shape[1], 1) for x in (query, key))
+    output, last = torch.empty_like(value), []
+    for rows, state in zip(_split(range(len(value)), actual_seq_lengths.cumsum(0)), states.float(), strict=True):
+        for row in rows:
+            state = state * g[row, :, None, None].exp()
+            error = value[row] - torch.einsum("hvk,hk->hv", state, key[row])
+            state = state + torch.einsum("h,hv,hk->hvk", beta[row].float(), error, key[row])
+            output[row] = torch.einsum("hvk,hk->hv", state, query[row]) * scale
+        last.append(state)
+    return output, torch.stack(last).to(states.dtype)
+
+
+def npu_recurrent_gated_delta_rule(query, key, value, state, *, ssm_state_indices, **o):
+    assert ssm_state_indices.dtype == torch.int32 and len(ssm_state_indices.unique()) == len(query)
+    output, state[ssm_state_indices] = _delta_rule(query, key, value, state[ssm_state_indices], **o)
+    return output
+
+
+def npu_chunk_gated_delta_rule(query, key, value, *, initial_state, **o):
+    return _delta_rule(query, key, value, initial_state, **o)

@@ -13,6 +13,8 @@ ATTENTION = {"batch": 2, "q_len": 1, "kv_len": 300, "heads": 8, "kv_heads": 2, "
 LATENT = {"batch": 2, "q_len": 1, "kv_len": 4096, "heads": 16}
 NSA = {**LATENT, "kind": "nsa"}
 MOE = {"tokens": 4, "hidden": 64, "intermediate": 32, "experts": 8, "topk": 2}
+LINEAR = {"batch": 3, "q_len": 1, "key_heads": 1, "value_heads": 3}
+LINEAR_PREFILL = {**LINEAR, "q_len": 2}
 EDGES = [
     ("attention", {**ATTENTION, "window": 40}),
     ("attention", {**ATTENTION, "q_len": 20, "window": 40}),
@@ -22,6 +24,8 @@ EDGES = [
     ("sparse_attention", {**LATENT, "q_len": 20, "kv_len": 20, "topk": 8}),
     ("moe", {**MOE, "ep": 8}),
     ("gemm", {"m": 3, "n": 32, "k": 16, "weight_format": "nz"}),
+    ("linear_attention", {**LINEAR, "key_dim": 64, "value_dim": 32}),
+    ("linear_attention", LINEAR_PREFILL),
 ]
 
 
@@ -46,6 +50,8 @@ def test_poses_the_same_problem_as_the_cpu(op, shape):
         ("mla", LATENT, "fused_infer_attention_score_v2"),
         ("indexer", LATENT, "lightning_indexer"),
         ("sparse_attention", LATENT, "sparse_flash_attention"),
+        ("linear_attention", LINEAR, "recurrent_gated_delta_rule"),
+        ("linear_attention", LINEAR_PREFILL, "chunk_gated_delta_rule"),
     ],
 )  # fmt: skip
 def test_times_what_a_latency_covers(op, given, timed):
@@ -90,6 +96,13 @@ def test_times_what_a_latency_covers(op, given, timed):
         ("sparse_attention", NSA, "select_block", 32, 40),
         ("elementwise", {"kind": "rope", "tokens": 1}, "hidden", 9728, 9856),
         ("elementwise", {"kind": "rope", "tokens": 1}, "hidden", 192, 200),
+        ("linear_attention", LINEAR, "dtype", "bf16", "fp16"),
+        ("linear_attention", LINEAR, "value_heads", 256, 257),
+        ("linear_attention", LINEAR, "key_dim", 256, 257),
+        ("linear_attention", LINEAR, "value_dim", 256, 257),
+        ("linear_attention", LINEAR_PREFILL, "value_heads", 64, 65),
+        ("linear_attention", LINEAR_PREFILL, "key_dim", 128, 64),
+        ("linear_attention", LINEAR_PREFILL, "value_dim", 128, 256),
     ],
 )
 def test_documented_limits(op, given, field, within, beyond):
@@ -100,6 +113,25 @@ def test_documented_limits(op, given, field, within, beyond):
 
 def test_decode_without_nnal_names_the_cure():
     assert "NNAL" in workload_for("attention").objection(Bench("cpu", documented_ops), complete("attention", ATTENTION))
+
+
+@pytest.mark.parametrize(
+    ("kernel", "refused", "taken"), [("chunk", LINEAR_PREFILL, LINEAR), ("recurrent", LINEAR, LINEAR_PREFILL)]
+)
+def test_a_missing_delta_rule_op_stops_its_own_phase_only(kernel, refused, taken):
+    bench = Bench("cpu", documented_ops, NPU_ABILITIES - {f"{kernel}_delta"})
+    objection = workload_for("linear_attention").objection
+    assert f"npu_{kernel}_gated_delta_rule" in objection(bench, complete("linear_attention", refused))
+    assert not objection(bench, complete("linear_attention", taken))
+
+
+@pytest.mark.parametrize("dtype", ["w4a8", "w4a16", "w8a16"])
+@pytest.mark.parametrize("bench", [NPU, Bench("cpu"), Bench("cuda:0", abilities=frozenset({"fp8", "grouped_mm"}))])
+def test_dtypes_that_no_workload_builds_are_refused(bench, dtype):
+    for op, example in npu_examples():
+        workload, shape = workload_for(op), {**example, "dtype": dtype}
+        assert "runs the op in bf16" in workload.objection(bench, shape), op
+        assert workload.memory_bytes(bench, shape) > 0, op  # Screening sizes a refused shape too.
 
 
 def test_a_cast_that_gives_nd_is_refused(monkeypatch):

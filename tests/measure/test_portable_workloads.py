@@ -171,6 +171,38 @@ def test_nsa(q_len, monkeypatch):
     assert distance(got, torch.stack(wanted)) < 1e-5
 
 
+LINEAR = {"batch": 2, "key_heads": 2, "value_heads": 6, "key_dim": 16, "value_dim": 8}
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("fp32", 1e-5), ("fp16", 3e-3), ("bf16", 0.02)])
+@pytest.mark.parametrize("q_len", [1, 2, 64, 65, 200])
+def test_linear_attention(q_len, dtype, tolerance):
+    shape = complete("linear_attention", {**LINEAR, "q_len": q_len, "dtype": dtype}, "cpu")
+    case = workload_for("linear_attention").portable(CPU, shape)
+    outputs = case.call(*case.operands())
+    queries, keys = (x / x.norm(dim=-1, keepdim=True) for x in (values(n, 2 * q_len, 2, 16) for n in ("query", "key")))
+    vals, states = values("value", 2 * q_len, 6, 8), values("state", 2, 6, 8, 16, scale=0.25)
+    betas, decays = values("beta", 2 * q_len, 6).sigmoid(), (-values("decay", 2 * q_len, 6).sigmoid() / 32).exp()
+    wanted = torch.empty_like(vals)
+    for row, head in itertools.product(range(2 * q_len), range(6)):
+        state, key, beta = states[row // q_len, head], keys[row, head // 3], betas[row, head]
+        kept = decays[row, head] * state @ (torch.eye(16) - beta * key.outer(key))
+        state.copy_(kept + beta * vals[row, head].outer(key))
+        wanted[row, head] = state @ queries[row, head // 3] / 4
+    assert distance(case.result(outputs), wanted) < tolerance
+    assert distance(outputs[1].flatten(1, 2), states) < tolerance
+
+
+@pytest.mark.parametrize(("q_len", "calls"), [(1, 3000), (70, 50)])
+def test_linear_attention_stays_in_the_normal_range_when_repeated(q_len, calls):
+    shape = complete("linear_attention", {**LINEAR, "q_len": q_len, "dtype": "fp16"}, "cpu")
+    case = workload_for("linear_attention").portable(CPU, shape)
+    (state,) = case.operands()
+    for _ in range(calls):
+        output, last = case.call(state)
+    assert output.isfinite().all() and torch.finfo(last.dtype).tiny < last.abs().min() <= last.abs().max() < 10
+
+
 def test_elementwise():
     x, y, wide, gamma = values("x", 5, 640), values("y", 5, 640), values("x", 5, 1280), values("gamma", 640)
 

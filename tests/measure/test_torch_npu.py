@@ -12,7 +12,7 @@ import torch
 
 from opperf_ml.measure.device import protocol
 from tests.measure import documented_ops
-from tests.measure.examples import npu_examples
+from tests.measure.examples import NPU_ABILITIES, npu_examples
 
 ROOT = Path(__file__).parents[2]
 EMPTY_LIBRARIES = ("hccl", "acl_op_compiler", "ge_runner", "graph", "acl_tdt_channel", "atb")
@@ -25,11 +25,11 @@ def run_module(name, *words, **environment):
     return json.loads(done.stdout.splitlines()[-1])
 
 
-@pytest.mark.parametrize("version", ["2.9.0", "2.13.0"])
-def test_every_call_binds_to_the_real_schemas_and_shape_functions(torch_npu_wheel, version):
+@pytest.mark.parametrize(("version", "absent"), [("2.9.0", {"npu_chunk_gated_delta_rule"}), ("2.13.0", set())])
+def test_every_call_binds_to_the_real_schemas_and_shape_functions(torch_npu_wheel, version, absent):
     report = run_module("bind_schemas", torch_npu_wheel(version), torch_npu_wheel("2.9.0"))
     assert report["wrong"] == [] and report["bound"] > 150
-    assert report["called"] == sorted(name for name in dir(documented_ops) if "npu" in name)
+    assert report["called"] == sorted(name for name in dir(documented_ops) if "npu" in name and name not in absent)
 
 
 @pytest.fixture(scope="module")
@@ -85,7 +85,7 @@ def test_the_worker_and_timers_against_the_real_package(importable_wheel, stand_
     )
     info = report["info"]
     assert (info["device"], info["chip"], info["software"]["torch_npu"]) == ("npu:0", "Ascend910B2", "2.13.0")
-    assert "already in use" in info["notices"][0] and report["abilities"] == ["dsa", "nnal", "nsa"]
+    assert "already in use" in info["notices"][0] and report["abilities"] == sorted(NPU_ABILITIES)
     timings = report["graph"].get("timings", report["graph"])
     assert len(timings) == len(npu_examples()) and report["graphs"] == [len(timings)] * 2, timings
     for timing in timings + report["eager"]["timings"]:  # Every interval was 0.25 ms.

@@ -87,6 +87,8 @@ def _open_npu(index: int) -> Backend:
         "nnal": hasattr(torch.ops.atb, "_npu_reshape_and_cache"),
         "dsa": hasattr(torch_npu, "npu_lightning_indexer"),
         "nsa": hasattr(torch_npu, "npu_nsa_select_attention_infer") and npu.get_soc_version() in _A2_CHIPS,
+        "recurrent_delta": hasattr(torch_npu, "npu_recurrent_gated_delta_rule"),
+        "chunk_delta": hasattr(torch_npu, "npu_chunk_gated_delta_rule"),
     }
     chip = npu.get_device_properties(index)
     info = _accelerator(npu, f"npu:{index}", chip, chip.cube_core_num, npu_software(torch_npu))
