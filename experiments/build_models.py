@@ -1,71 +1,73 @@
-"""Rebuild the shipped models, and the table in their card.
+"""Rebuild the shipped models, and the tables in their card.
 
-    python experiments/build_models.py [HARDWARE/OP ...]
+    python experiments/build_models.py
 
-Each is first trained without a random fifth of its table and scored on that fifth; the shipped one takes every row.
+Each is first trained without a random fifth of each table and scored on that fifth; the shipped one takes every row.
 """
 
-import argparse
 import re
+import tempfile
+from collections.abc import Iterable, Iterator
+from itertools import chain
 from pathlib import Path
 
-from public_data import split, table
+import recipe
+from other_sources import SEED, held_out_lines
 
 from opperf_ml.core.fields import Size
 from opperf_ml.model.bundle import Bundle
 from opperf_ml.model.bundle_file import write_bundle
 from opperf_ml.model.directory import BundleDirectory
-from opperf_ml.ops import FAMILIES
-from opperf_ml.train import train
+from opperf_ml.serving.scoring import score, serve_alone
 
-MODELS = Path(__file__).parents[1] / "models"
-SHIPPED = {
-    "ascend-910b2": ("gemm", "attention", "moe"),
-    "h100-sxm": ("gemm", "attention", "moe", "mla", "indexer", "sparse_attention", "elementwise", "collective"),
-}
+MODELS = recipe.ROOT / "models"
+FIGURES = ("mape_pct", "p90_pct", "coverage_pct")
 
 
-def build(hardware_name: str, op: str) -> Bundle:
-    hardware, rows = table(hardware_name, op)
-    pool, test = split(rows, 0.2, seed=0, most_test_rows=len(rows))
-    scores = train(FAMILIES[op], hardware, pool, holdout=test).scores
-    bundle = train(FAMILIES[op], hardware, rows, baselines=False).bundle
+def card_lines(bundle: Bundle, without_fifth: Bundle) -> Iterator[str]:
+    """Also writes each regime's held-out error into the bundle."""
+    hardware, op = bundle.hardware.name, bundle.family.name
+    held = recipe.rows_of(op, chain(*recipe.fifths(hardware, op, SEED).values()))
+    scores = score(serve_alone(without_fifth), held, "held-out")
     for name, model in bundle.regimes.items():
-        model.card["error"] = {"basis": scores.basis, "digest": test.digest(), **scores.figures(name)}
-    return bundle
+        if name in scores.regimes and name in without_fifth.regimes:
+            model.card["error"] = {"basis": scores.basis, "digest": held.digest(), **scores.figures(name)}
+        for each in model.by_timing:
+            own = scores[(scores.regimes == name) & (held.timed_by == _place(held.timing, each.timing.name))]
+            cells = ["0", "", "", ""]
+            if len(own.rows):
+                figures = own.figures()
+                cells = [
+                    f"{len(own.rows):,}",
+                    *(f"{figures[key]:.1f}" for key in ("mape_pct", "p90_pct", "coverage_pct")),
+                ]
+            ranges = [
+                f"{field.name} {least:,.0f}" + (f" to {most:,.0f}" if most > least else "")
+                for field, least, most in zip(bundle.family.fields, *each.measured_range, strict=True)
+                if isinstance(field, Size) and (field.required or most > least)
+            ]
+            source = each.timing.name.rpartition("=")[2]
+            yield f"| {' | '.join([hardware, op, name, source, str(len(own.rows)), *figures, '; '.join(ranges)])} |"
 
 
-def card_lines(bundle: Bundle) -> list[str]:
-    lines = []
-    for name, model in bundle.regimes.items():
-        error = model.card["error"]
-        ranges = [
-            f"{field.name} {least:,.0f}" + (f" to {most:,.0f}" if most > least else "")
-            for field, least, most in zip(bundle.family.fields, *model.measured_range, strict=False)
-            if isinstance(field, Size) and (field.required or most > least)
-        ]
-        figures = [f"{error[key]:.1f}" for key in ("mape_pct", "p90_pct", "coverage_pct", "interpolation_mape_pct")]
-        cells = [bundle.hardware.name, bundle.family.name, name, f"{model.card['rows']:,}", *figures, "; ".join(ranges)]
-        lines.append(f"| {' | '.join(cells)} |")
-    return lines
+def _place(timings: tuple[str, ...], name: str) -> int:
+    return timings.index(name) if name in timings else -1
+
+
+def replace_table(text: str, last_heading: str, lines: Iterable[str]) -> str:
+    return re.sub(rf"(\| {last_heading} \|\n.*\n)(\|.*\n)*", lambda head: head[1] + "\n".join(lines) + "\n", text)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("only", nargs="*", metavar="HARDWARE/OP")
-    only, directory, lines = parser.parse_args().only, BundleDirectory(MODELS), []
-    for hardware, ops in SHIPPED.items():
-        for op in ops:
-            if not only or f"{hardware}/{op}" in only:
-                write_bundle(build(hardware, op), directory.path(hardware, op))
-                print(f"built {hardware}/{op}", flush=True)
-            lines += card_lines(bundle) if (bundle := directory.load(hardware, op)) else []
-    card = MODELS / "README.md"
-    card.write_text(
-        re.sub(
-            r"(\| Measured range \|\n.*\n)(\|.*\n)*", lambda head: head[1] + "\n".join(lines) + "\n", card.read_text()
-        )
-    )
+    shipped, lines, card = BundleDirectory(MODELS), [], MODELS / "README.md"
+    with tempfile.TemporaryDirectory() as scratch:
+        whole, partial = recipe.build_all(Path(scratch) / "whole"), recipe.build_all(Path(scratch) / "fifths", SEED)
+        for hardware, op in recipe.RECIPES:
+            bundle = whole.load(hardware, op)
+            lines += card_lines(bundle, partial.load(hardware, op))
+            write_bundle(bundle, shipped.path(hardware, op))
+        text = replace_table(card.read_text(), "High / low", held_out_lines(partial))
+    card.write_text(replace_table(text, "Measured range", lines))
 
 
 if __name__ == "__main__":

@@ -21,7 +21,7 @@ from threadpoolctl import threadpool_limits
 from opperf_ml.core.home import Home
 from opperf_ml.data.rows import Rows
 from opperf_ml.features import describe
-from opperf_ml.fitting.smooth import fit_smooth
+from opperf_ml.fitting.smooth import Start, fit_smooth
 from opperf_ml.fitting.trees import boost
 from opperf_ml.fitting.trend import fit_trend
 from opperf_ml.fitting.tuning import DEFAULTS
@@ -53,7 +53,7 @@ def ours(
     """Predictions with each part of `without` removed in turn; "" removes nothing."""
     shapes, asked = describe(family, hardware, known.codes), describe(family, hardware, codes)
     answers = {part: np.full(len(codes), np.median(known.latency_us)) for part in without}
-    for number, smooth in fit_smooth(family, hardware, shapes, known.latency_us).items():
+    for (number, _), smooth in fit_smooth(Start(family, hardware), shapes, known.latency_us, known.timed_by).items():
         own, wanted = shapes.regimes == number, asked.regimes == number
         for part in without:
             inputs, new = smooth.inputs, smooth.roofline.inputs(asked[wanted])

@@ -33,6 +33,7 @@ _TRAINING_ROWS, _MOST_SCORED = 300, 2000
 
 class Case(NamedTuple):
     name: str
+    team: str  # Who measured it.
     op: str
     rows: Rows
     serve: Callable[[Widening | None], ServedFamily]
@@ -41,16 +42,16 @@ class Case(NamedTuple):
 def without_each_source(whole: BundleDirectory, scratch: Path) -> Iterator[Case]:
     """A source is all of one team's tables of an op on a chip. The models are trained again without it, untuned."""
     for hardware, op in RECIPES:
-        for team, grouped in groupby(recipe.tables(hardware, op), lambda table: table.source.split("-")[0]):
+        for source, grouped in groupby(recipe.tables(hardware, op), lambda table: table.source.split("-")[0]):
             tables = list(grouped)
             rows = [row for table in tables for row in recipe.measurements(table)]
-            directory = BundleDirectory(shutil.copytree(whole.folder, scratch / f"{hardware} {op} {team}"))
+            directory = BundleDirectory(shutil.copytree(whole.folder, scratch / f"{hardware} {op} {source}"))
             recipe.build(hardware, op, directory, rows, trials=1)
-            name = f"{Table(hardware, op, team)}*" if len(tables) > 1 else str(tables[0])
-            yield Case(name, op, recipe.rows_of(op, rows), _remembering(recipe.serve(directory, tables[0]), tables[0]))
+            name = f"{Table(hardware, op, source)}*" if len(tables) > 1 else str(tables[0])
+            yield Case(name, tables[0].team, op, recipe.rows_of(op, rows), _serving(directory, tables[0]))
     for table in NEVER_TRAINED_ON:
         rows = recipe.rows_of(table.op, recipe.measurements(table))
-        yield Case(str(table), table.op, rows, _remembering(recipe.serve(whole, table), table))
+        yield Case(str(table), table.team, table.op, rows, _serving(whole, table))
 
 
 def without_each_range() -> Iterator[Case]:
@@ -79,8 +80,9 @@ def _case(table: Table, what: str, rows: Rows, known: np.ndarray) -> Iterator[Ca
     # A size may also choose the regime, and a missing regime is another matter.
     unknown = unknown[np.isin(regime_names(family, bundle.hardware, unknown), list(bundle.regimes))]
     serve = partial(ServedFamily, family, bundle.hardware, resolve(family, bundle.hardware, bundle, []), "measured")
-    yield Case(f"{table}: {what}", table.op, unknown, serve)
+    yield Case(f"{table}: {what}", table.team, table.op, unknown, serve)
 
 
-def _remembering(served: ServedFamily, table: Table) -> Callable[[Widening | None], ServedFamily]:
+def _serving(directory: BundleDirectory, table: Table) -> Callable[[Widening | None], ServedFamily]:
+    served = recipe.serve(directory, table)
     return partial(ServedFamily, served.family, served.hardware, served.resolved, recipe.timing_of(table))

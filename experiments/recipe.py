@@ -15,7 +15,7 @@ from public_data import data_folder
 
 from opperf_ml.core.home import Home
 from opperf_ml.data import formats
-from opperf_ml.data.rows import Rows
+from opperf_ml.data.rows import Rows, timing
 from opperf_ml.data.store import Measurement
 from opperf_ml.hardware import profile_or_placeholder
 from opperf_ml.model.bundle import Bundle
@@ -32,7 +32,7 @@ A2, A3, PR, H100 = "ascend-910b2", "ascend-910-9392", "ascend-950pr-9579", "h100
 # The method says what a timing includes (see `Timing.named`). The rest keeps the sources apart.
 _NPU, _XIAOWAN = "events source=aiconfigurator-npu", "events source=xiaowan"
 _GLM5, _CANN_BENCH, _AIC = "profiler source=glm5", "profiler-cold source=cann-bench", "aiconfigurator source=main"
-RECIPES = {  # The tables of each model, by source; "" is the one in tables/.
+RECIPES = {  # The tables of each model, by source, the preferred first; "" is the one in tables/.
     (A2, "gemm"): {"": _NPU, "xiaowan": _XIAOWAN, "xiaowan-bmm": f"{_XIAOWAN}-bmm", "glm5-sweep": "events source=glm5"},
     (A2, "attention"): {
         "": _NPU,
@@ -72,10 +72,17 @@ class Table(NamedTuple):
 
     @property
     def path(self) -> Path:
-        name = (
-            f"sources/{self.hardware}/{self.op}.{self.source}" if self.source else f"tables/{self.hardware}/{self.op}"
-        )
-        return data_folder() / f"{name}.csv"
+        if self.source == "llm-train-profile":
+            return data_folder() / "raw/profiler/llm-train"
+        if self.source:
+            return data_folder() / f"sources/{self.hardware}/{self.op}.{self.source}.csv"
+        return data_folder() / f"tables/{self.hardware}/{self.op}.csv"
+
+    @property
+    def team(self) -> str:
+        if not self.hardware.startswith("ascend"):
+            return f"{self.hardware} {self.op}"  # Each op has a collector of its own.
+        return self.source.split("-")[0] or "glm5"  # One author made the GLM-5 tables and the main ones.
 
     def __str__(self) -> str:
         return f"{self.hardware} {self.op}.{self.source}".rstrip(".")
@@ -89,13 +96,17 @@ def tables(hardware: str, op: str) -> list[Table]:
 def measurements(table: Table) -> list[Measurement]:
     """In the order of `Rows`."""
     rows = formats.read_measurements(table.path, profile_or_placeholder(table.hardware), table.op).rows
-    timing = RECIPES.get((table.hardware, table.op), {}).get(table.source, _GLM5)
+    method = RECIPES.get((table.hardware, table.op), {}).get(table.source, _GLM5)
     rows.sort(key=lambda row: FAMILIES[table.op].as_record(row.shape))
-    return [dataclasses.replace(row, method=timing) for row in rows]
+    return [dataclasses.replace(row, method=method) for row in rows]
 
 
 def rows_of(op: str, found: Iterable[Measurement]) -> Rows:
-    return Rows.of(FAMILIES[op], list(found))
+    """The timings are preferred in the order in which they come."""
+    found = list(found)
+    rows, order = Rows.of(FAMILIES[op], found), list(dict.fromkeys(map(timing, found)))
+    places = np.array([order.index(name) for name in rows.timing], np.intp)
+    return dataclasses.replace(rows, timing=tuple(order), timed_by=places[rows.timed_by])
 
 
 def fifths(hardware: str, op: str, seed: int) -> dict[Table, list[Measurement]]:

@@ -29,6 +29,20 @@ def test_names_that_fix_no_chip_have_no_profile(name):
     assert find_profile(name) is None
 
 
+@pytest.mark.parametrize(
+    ("line", "chip", "other"),
+    [
+        ("A2", "ascend-910b3", "9392"),
+        ("a3", "ascend-910-9392", "910b"),
+        ("Atlas 800I A2", "ascend-910b4", "9392"),
+        ("atlas-800t-a3", "ascend-910-9362", "910b"),
+    ],
+)
+def test_a_product_line_lists_its_chips(run, line, chip, other):
+    done = run("predict", "--op", "gemm", "--hardware", line, "m=1", "n=1", "k=1")
+    assert done.status == 2 and chip in done.err and other not in done.err
+
+
 def test_ascend_peaks_follow_the_cube_formula():
     chips = [each for each in known_profiles().values() if each.vendor == "ascend"]
     assert len(chips) > 20

@@ -9,7 +9,8 @@ from opperf_ml.features import describe
 from opperf_ml.fitting import trees
 from opperf_ml.fitting.folds import CrossValidation
 from opperf_ml.fitting.intervals import RegimeErrors, calibrate
-from opperf_ml.fitting.roofline import _Problem
+from opperf_ml.fitting.roofline import _JointProblem, _Problem
+from opperf_ml.fitting.smooth import Start
 from opperf_ml.fitting.trend import _Evidence, invert
 from opperf_ml.fitting.tuning import DEFAULTS
 from opperf_ml.hardware import find_profile, profile_or_placeholder
@@ -83,10 +84,10 @@ def test_the_same_seed_and_rows_give_the_same_model_whatever_is_held_out():
 
 def test_a_rows_latency_never_reaches_its_own_cross_validated_prediction():
     rows = gemm_rows(40)
-    spoiled = rows.latency_us * np.where(np.arange(40) == 7, 1.5, 1)
+    spoiled = Rows(rows.codes, rows.latency_us * np.where(np.arange(40) == 7, 1.5, 1))
     shapes = describe(GEMM, CHIP, rows.codes)
     honest, changed = (
-        CrossValidation(GEMM, CHIP, shapes, us, {}, 0).predict_us(DEFAULTS) for us in (rows.latency_us, spoiled)
+        CrossValidation(Start(GEMM, CHIP), shapes, each, 0).predict_us(DEFAULTS) for each in (rows, spoiled)
     )
     assert honest[7] == changed[7]
     assert (honest != changed).sum() >= 30
@@ -160,8 +161,9 @@ def test_the_hand_written_gradients():
     rows, rng = gemm_rows(30), np.random.default_rng(0)
     shapes = describe(GEMM, CHIP, rows.codes)
     problem = _Problem(shapes, np.log(rows.latency_us), Roofline.analytical(GEMM, CHIP), 1.0, np.full(30, 0.04))
-    point = problem.guess(1, rng)
-    np.testing.assert_allclose(problem.jacobian(point), numeric_slopes(problem.residuals, point), atol=1e-5)
+    for each in (problem, _JointProblem([problem] * 3)):
+        point = each.guess(1, rng)
+        np.testing.assert_allclose(each.jacobian(point), numeric_slopes(each.residuals, point), atol=1e-5)
     evidence = _Evidence(rng.normal(size=(30, 3)), rng.normal(0, 0.1, 30), np.ones(30), np.full(3, 0.5), rng.random(30))
     point = rng.normal(size=9)
     np.testing.assert_allclose(

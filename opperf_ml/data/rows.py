@@ -21,7 +21,7 @@ class Rows:
 
     codes: np.ndarray  # [rows, fields]
     latency_us: np.ndarray
-    timing: tuple[str, ...] = ("table",)  # The methods and software behind them, the one with most rows first.
+    timing: tuple[str, ...] = ("table",)  # The methods and software behind them, the preferred one first.
     timed_by: np.ndarray = field(default_factory=lambda: np.zeros((), np.intp))  # [rows], an index into `timing`
 
     def __post_init__(self) -> None:
@@ -29,7 +29,7 @@ class Rows:
 
     @classmethod
     def of(cls, family: Family, measurements: Sequence[Measurement], mix: bool = False) -> "Rows":
-        """With `mix`, all timings count as one."""
+        """The timing with most shapes is preferred. With `mix`, all timings count as one."""
         pooled = MIXED + "; ".join(sorted({timing(row) for row in measurements})) if mix else ""
         repeats: dict[tuple[str, tuple[float, ...]], list[float]] = {}
         for row in measurements:

@@ -69,7 +69,7 @@ def assemble(
 
 
 def _with_alternatives(start: Start, models: dict[Group, RegimeModel], members: dict[Group, np.ndarray]) -> RegimeModel:
-    """A timing of only a few rows has had its say in the joint roofline, and answers nothing itself."""
+    """In the order of the timings. One of a few rows has had its say in the joint roofline, and answers nothing."""
     family, hardware, regime = start.family, start.hardware, next(iter(models)).regime
     launch_us = hardware.vector_launch_us if family.on_vector_units else hardware.launch_us
     prior = family.prior(hardware, family.regime_parts[family.regimes[regime]].variant)
@@ -77,7 +77,7 @@ def _with_alternatives(start: Start, models: dict[Group, RegimeModel], members: 
     on_device = [models[group].layers[-1].roofline for group in kept if not start.timings[group.timing].host]
     assumed_us = max(prior.launch_us, _MOST_LAUNCHES * launch_us)
     most_fixed_us = min([assumed_us, *(max(each.launch_us + each.floor_us, each.host_us) for each in on_device)])
-    first, *others = (replace(models[group], most_fixed_us=most_fixed_us) for group in kept)
+    first, *others = (replace(models[group], most_fixed_us=most_fixed_us) for group in sorted(kept))
     return replace(first, alternatives=tuple(others))
 
 

@@ -74,7 +74,7 @@ class RegimeModel:
     most_fixed_us: float = 0.0  # Under a timing with host time: how much of the fixed cost may be the device's.
     bandwidth_share: float = 1.0  # Above 1 where its own rows beat the profile's bandwidth.
     has_chunks: bool = False  # Whether several new tokens over a cached prefix were measured.
-    alternatives: tuple["RegimeModel", ...] = ()  # The same regime under its other timings, which have fewer rows.
+    alternatives: tuple["RegimeModel", ...] = ()  # The same regime under its other timings, in order of preference.
 
     @property
     def by_timing(self) -> tuple["RegimeModel", ...]:

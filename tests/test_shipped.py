@@ -1,0 +1,111 @@
+"""What the shipped models must get right, beyond their errors."""
+
+from functools import cache
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from opperf_ml import Predictor, UnmeasuredError, workflows
+from opperf_ml.core.home import Home
+from opperf_ml.hardware import find_profile
+from opperf_ml.ops import FAMILIES
+from opperf_ml.serving.catalogue import Catalogue
+
+pytestmark = pytest.mark.filterwarnings("ignore::opperf_ml.UnmeasuredWarning")
+
+A2, A3, H100 = "ascend-910b2", "ascend-910-9392", "h100-sxm"
+
+
+@cache
+def on(chip, timing="measured"):
+    return Predictor(chip, timing=timing)
+
+
+def width(answer):
+    return answer.high_us / answer.low_us
+
+
+def covered(answers, measured_us):
+    return np.mean((answers.low_us <= measured_us) & (measured_us <= answers.high_us))
+
+
+def test_weights_come_from_memory_in_serving_timing():
+    """A real decode shows 24 us for this product, and a microbenchmark 15."""
+    assert on(A2).predict("gemm", (12, 5120, 2048)) < 17
+    answer = on(A2, "serving").estimate("gemm", (12, 5120, 2048))
+    assert answer.low_us < 24 < answer.high_us and answer.predicted_us == pytest.approx(24, rel=0.2)
+
+
+def test_an_unmeasured_alignment_widens_the_interval():
+    aligned, odd = (on(A2).estimate("gemm", (128, 4096, k)) for k in (4096, 4097))
+    assert (aligned.source, odd.source) == ("model", "extrapolated") and width(odd) > 1.1 * width(aligned)
+
+
+def test_a_cached_prefix_gets_a_usable_interval():
+    rng = np.random.default_rng(0)
+    q_len, cached = (np.rint(2 ** rng.uniform(1, most, 2000)) for most in (13, 16))
+    shapes = {"batch": rng.choice([1, 4, 32], 2000), "q_len": q_len, "kv_len": q_len + cached}
+    answers = on(A2).estimate_many("attention", {**shapes, "heads": 32, "kv_heads": 8, "head_dim": 128})
+    assert (width(answers) < 10).all() and np.median(width(answers)) < 4
+
+
+@pytest.mark.parametrize("timing", ["measured", "serving"])
+@pytest.mark.parametrize("chip", [A2, A3, "ascend-910b4", "ascend-950pr-9599", H100, "h200-sxm"])
+@pytest.mark.parametrize("op", sorted(FAMILIES.keys() - {"collective"}))
+def test_no_answer_beats_the_bandwidth_past_the_cache(op, chip, timing):
+    family, profile = FAMILIES[op], find_profile(chip)
+    frame = pd.DataFrame(family.grid(np.random.default_rng(0), 600))
+    frame = frame[(frame.get("heads", 1) % frame.get("kv_heads", 1) == 0) & (frame.get("ep", frame.index * 0) <= 8)]
+    moved = np.array([family.work(family.as_record(family.shape(s, profile)))[1] for s in frame.to_dict("records")])
+    past = moved > 1.1 * profile.chip().l2_bytes
+    shares = (moved / on(chip, timing).estimate_many(op, frame).low_us / profile.chip().memory_rate)[past]
+    # Only a model whose own rows beat the profile may do so.
+    own = Catalogue(Home.find()).bundle(chip, op)
+    models = [each for model in own.regimes.values() for each in model.by_timing] if own else []
+    assert past.any() and shares.max() <= max([1.0, *(each.bandwidth_share for each in models)]) * (1 + 1e-9)
+
+
+@pytest.mark.parametrize("chip", [A2, H100])
+@pytest.mark.parametrize(("op", "sizes"), [("attention", (32, 8, 128)), ("attention", (8, 1, 128)), ("mla", (16,))])
+def test_no_jump_between_draft_tokens_and_a_short_prompt(chip, op, sizes):
+    for batch in (1, 32):
+        for kv_len in (1024, 32_768):
+            times = np.array([on(chip).predict(op, (batch, q_len, kv_len, *sizes)) for q_len in (8, 9)])
+            assert 0.9 < times[1] / times[0] < 1.6, (batch, kv_len)
+
+
+def test_a_donor_is_of_the_same_generation_and_does_the_same_work():
+    catalogue = Catalogue(Home.find())
+
+    def origin(chip, op, regime):
+        family = FAMILIES[op]
+        return catalogue.resolve(family, find_profile(chip))[family.regimes.index(regime)].origin
+
+    assert origin("910-9362", "collective", "all_reduce") == f"{A3} all_reduce"
+    assert origin("910b4", "collective", "all_reduce") == f"{A2} all_reduce"
+    assert origin("950dt-9591", "attention", "decode-bf16").startswith("ascend-950pr")
+    assert origin(H100, "elementwise", "softmax-fp16") == f"{H100} rms_norm-fp16"
+    with pytest.raises(UnmeasuredError):
+        Predictor(H100, strict=True).predict("elementwise", ("softmax", 64, 4096))
+
+
+def test_narrower_weights_make_a_decode_faster():
+    def time_us(op, sizes, dtype):
+        return on(A2, "serving").predict(op, {**dict(zip(FAMILIES[op].required, sizes, strict=True)), "dtype": dtype})
+
+    for op, sizes in (("gemm", (4, 16_384, 8192)), ("moe", (64, 4096, 2048, 64, 8))):
+        assert time_us(op, sizes, "w4a16") < time_us(op, sizes, "w8a16") < time_us(op, sizes, "bf16")
+        assert time_us(op, sizes, "w4a8") < time_us(op, sizes, "w8a8")
+
+
+def test_the_expert_intervals_hold_their_own_rows(shared):
+    rows = pd.read_csv(shared / f"data/tables/{A2}/moe.csv").query("dtype == 'w8a8'")
+    assert covered(on(A2).estimate_many("moe", rows), rows.latency_us) > 0.85
+
+
+def test_a_model_of_one_head_size_is_unsure_of_another(shared, home, untracked):
+    rows = pd.read_csv(shared / f"data/tables/{H100}/attention.csv").query("q_len == 1")
+    workflows.train("attention", hardware=H100, data=rows.query("head_dim == 128").sample(300, random_state=0), trials=1)
+    other = rows.query("head_dim == 64")
+    assert covered(Predictor(H100).estimate_many("attention", other), other.latency_us) > 0.85
