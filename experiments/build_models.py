@@ -34,13 +34,7 @@ def card_lines(bundle: Bundle, without_fifth: Bundle) -> Iterator[str]:
             model.card["error"] = {"basis": scores.basis, "digest": held.digest(), **scores.figures(name)}
         for each in model.by_timing:
             own = scores[(scores.regimes == name) & (held.timed_by == _place(held.timing, each.timing.name))]
-            cells = ["0", "", "", ""]
-            if len(own.rows):
-                figures = own.figures()
-                cells = [
-                    f"{len(own.rows):,}",
-                    *(f"{figures[key]:.1f}" for key in ("mape_pct", "p90_pct", "coverage_pct")),
-                ]
+            figures = [f"{own.figures()[key]:.1f}" if len(own.rows) else "" for key in FIGURES]
             ranges = [
                 f"{field.name} {least:,.0f}" + (f" to {most:,.0f}" if most > least else "")
                 for field, least, most in zip(bundle.family.fields, *each.measured_range, strict=True)

@@ -15,17 +15,19 @@ import numpy as np
 import recipe
 from left_out import Case, without_each_range, without_each_source
 from scipy.optimize import minimize
+from threadpoolctl import threadpool_limits
 
-from opperf_ml.core.fields import Size
+from opperf_ml.core.fields import DTYPE, Size
 from opperf_ml.ops import FAMILIES
 from opperf_ml.serving import calls, widening
 from opperf_ml.serving.uncertainty import MOST_SCALE
 
 CAUSES = [
-    *(widening.GAP, widening.SETTING, widening.TEAM, widening.LAUNCH_FLOOR, widening.KERNEL_FLOOR),
+    *(widening.GAP, widening.SETTING, widening.TEAM, *widening.FLOORS),
     *(widening.OTHER_DTYPE, widening.OTHER_KERNEL, widening.OTHER_CHIP, widening.CHIP_DISTANCE, widening.ANALYTICAL),
-    f"collective.{widening.OTHER_CHIP}",  # Generations differ far more in their links than in their cores.
 ]
+# Ascend's teams and defaults differ in their own ways from those of GPUs.
+BY_VENDOR = [widening.TEAM, *widening.FLOORS[:2], widening.OTHER_DTYPE, widening.ANALYTICAL]
 _REACH = np.log(10)  # Laplace's 95% quantile, in scales.
 _PROBE = 1e-3
 _PRIOR = np.log(0.01)
@@ -38,11 +40,12 @@ class Evidence(NamedTuple):
 
     errors: np.ndarray  # log(measured / predicted)
     unwidened: np.ndarray  # [2, rows]: the squared log reach of the interval, down and up.
-    effects: dict[str, np.ndarray]  # What a unit of each amount adds to the square of the scale.
+    effects: dict[str, np.ndarray]  # [2, rows]: what a unit of each amount adds to the square of the scale.
 
 
 def evidence(case: Case) -> Evidence:
-    family, rows = FAMILIES[case.op], case.rows[np.random.default_rng(0).permutation(len(case.rows))[:_MOST_ROWS]]
+    family, rows = FAMILIES[case.op], case.rows[~_is_artefact(case)]
+    rows = rows[np.random.default_rng(0).permutation(len(rows))[:_MOST_ROWS]]
 
     def answers(amounts: dict[str, float]) -> tuple[np.ndarray, np.ndarray]:
         found = case.serve({**widening.ASSUMED, **amounts}).estimate_codes(rows.codes)
@@ -50,19 +53,31 @@ def evidence(case: Case) -> Evidence:
 
     predicted_us, unwidened = answers({})
     sizes = [each.name for each in family.fields if isinstance(each, Size)]
-    specific = [name for name in CAUSES if name.startswith(f"{case.op}.")]
-    names = [name for name in CAUSES if name in specific or ("." not in name and f"{case.op}.{name}" not in specific)]
+    on_ascend = case.name.startswith("ascend")
+    names = [f"ascend.{name}" if on_ascend and name in BY_VENDOR else name for name in CAUSES]
     names += [f"{case.op}.{name}" for name in (*sizes, *family.ranged)]
-    effects = {name: (answers({name: _PROBE})[1] - unwidened)[1].clip(0) / _PROBE / _REACH**2 for name in names}
+    effects = {name: (answers({name: _PROBE})[1] - unwidened).clip(0) / _PROBE / _REACH**2 for name in names}
     return Evidence(
         np.log(rows.latency_us / predicted_us), unwidened, {n: e for n, e in effects.items() if e.max() > 1e-6}
     )
 
 
+def _is_artefact(case: Case) -> np.ndarray:
+    """Rows that time something else. They are still scored, but no width could hold them and be of use."""
+    family, codes = FAMILIES[case.op], case.rows.codes
+    if case.name.startswith("ascend-910b2 linear_attention.xiaowan"):  # Prompts hold 2 ms of host time.
+        return codes[:, family.names.index("q_len")] > 1
+    if case.name == "h100-sxm moe.fp8":  # Per-tensor fp8 fell back on a kernel that is five times slower.
+        return codes[:, family.names.index("dtype")] == DTYPE.encode("fp8")
+    return np.zeros(len(codes), bool)
+
+
+@threadpool_limits.wrap(limits=1)
 def fit(cases: Sequence[Evidence]) -> dict[str, float]:
     """A large case counts for more, but not in proportion: its rows share one team's ways."""
     names = sorted({*CAUSES, *(name for case in cases for name in case.effects)})
-    effects = np.hstack([[case.effects.get(name, np.zeros(len(case.errors))) for name in names] for case in cases])
+    by_case = [[case.effects.get(name, 0 * case.unwidened) for name in names] for case in cases]
+    effects = np.concatenate(by_case, axis=2).reshape(len(names), -1)
     errors, unwidened = np.concatenate([case.errors for case in cases]), np.hstack([case.unwidened for case in cases])
     weights = np.concatenate(
         [np.full(len(each.errors), min(len(each.errors) / 200, 1) ** 0.5 / len(each.errors)) for each in cases]
@@ -70,18 +85,19 @@ def fit(cases: Sequence[Evidence]) -> dict[str, float]:
     excess = np.array([-errors, errors])
 
     def loss(logs: np.ndarray) -> tuple[float, np.ndarray]:
-        added = np.exp(logs) @ effects
+        added = (np.exp(logs) @ effects).reshape(2, -1)
         reach = np.sqrt(unwidened + _REACH**2 * np.minimum(added, MOST_SCALE**2) + 1e-12)
         slopes = 0.05 - (excess > reach)
         value = weights @ (slopes * (reach - excess)).sum(axis=0) + _PRIOR_WEIGHT / 2 * np.square(logs - _PRIOR).sum()
-        by_added = weights * (slopes / (2 * reach)).sum(axis=0) * _REACH**2 * (added < MOST_SCALE**2)
-        return value, np.exp(logs) * (effects @ by_added) + _PRIOR_WEIGHT * (logs - _PRIOR)
+        by_added = weights * slopes / (2 * reach) * _REACH**2 * (added < MOST_SCALE**2)
+        return value, np.exp(logs) * (effects @ by_added.ravel()) + _PRIOR_WEIGHT * (logs - _PRIOR)
 
     found = dict(
         zip(names, np.exp(minimize(loss, np.full(len(names), _PRIOR), jac=True, method="L-BFGS-B").x), strict=True)
     )
     # A size that no case moved may well be one of the worse ones.
-    found[widening.OUTSIDE] = np.quantile([value for name, value in found.items() if name not in CAUSES], 0.75)
+    sizes = [value for name, value in found.items() if name.partition(".")[0] in FAMILIES]
+    found[widening.OUTSIDE] = np.quantile(sizes, 0.75)
     return {name: float(f"{value:.3g}") for name, value in sorted(found.items())}
 
 

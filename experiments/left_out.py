@@ -55,12 +55,15 @@ def without_each_source(whole: BundleDirectory, scratch: Path) -> Iterator[Case]
 
 
 def without_each_range() -> Iterator[Case]:
-    """A small model of the middle values of one size, scored on the rest; and one of every other value of the sweep."""
+    """Small models, each scored on what it lacks: one dtype, the outer values of one size, or every other value of
+    the sweep."""
     for hardware, op in (each for each in RECIPES if each[0] in (A2, H100)):
         family, table = FAMILIES[op], recipe.tables(hardware, op)[0]
         rows = recipe.rows_of(op, recipe.measurements(table))
         for field, column in zip(family.fields, rows.codes.T, strict=True):
             values = np.unique(column)
+            for value in values if field.name == "dtype" and len(values) > 1 else ():
+                yield from _case(table, f"{field.decode(value)} unseen", rows, column != value, same_regime=False)
             if not isinstance(field, Size) or len(values) < 3:
                 continue
             edge = max(len(values) // 4, 1)
@@ -69,7 +72,7 @@ def without_each_range() -> Iterator[Case]:
                 yield from _case(table, f"{field.name} between", rows, np.isin(column, [*values[::2], values[-1]]))
 
 
-def _case(table: Table, what: str, rows: Rows, known: np.ndarray) -> Iterator[Case]:
+def _case(table: Table, what: str, rows: Rows, known: np.ndarray, same_regime: bool = True) -> Iterator[Case]:
     if known.sum() < 40:
         return
     rng, family = np.random.default_rng(0), FAMILIES[table.op]
@@ -77,8 +80,8 @@ def _case(table: Table, what: str, rows: Rows, known: np.ndarray) -> Iterator[Ca
         table.hardware, table.op, rows[np.sort(rng.permutation(np.flatnonzero(known))[:_TRAINING_ROWS])]
     )
     unknown = rows[rng.permutation(np.flatnonzero(~known))[:_MOST_SCORED]]
-    # A size may also choose the regime, and a missing regime is another matter.
-    unknown = unknown[np.isin(regime_names(family, bundle.hardware, unknown), list(bundle.regimes))]
+    if same_regime:  # A size may also choose the regime, and a missing regime is another matter.
+        unknown = unknown[np.isin(regime_names(family, bundle.hardware, unknown), list(bundle.regimes))]
     serve = partial(ServedFamily, family, bundle.hardware, resolve(family, bundle.hardware, bundle, []), "measured")
     yield Case(f"{table}: {what}", table.team, table.op, unknown, serve)
 

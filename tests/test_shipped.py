@@ -106,6 +106,8 @@ def test_the_expert_intervals_hold_their_own_rows(shared):
 
 def test_a_model_of_one_head_size_is_unsure_of_another(shared, home, untracked):
     rows = pd.read_csv(shared / f"data/tables/{H100}/attention.csv").query("q_len == 1")
-    workflows.train("attention", hardware=H100, data=rows.query("head_dim == 128").sample(300, random_state=0), trials=1)
+    workflows.train(
+        "attention", hardware=H100, data=rows.query("head_dim == 128").sample(300, random_state=0), trials=1
+    )
     other = rows.query("head_dim == 64")
     assert covered(Predictor(H100).estimate_many("attention", other), other.latency_us) > 0.85

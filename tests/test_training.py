@@ -31,7 +31,7 @@ def served_us(bundle, codes):
 def batched_us(bundle, codes):
     out = np.empty(len(codes))
     served = serve_alone(bundle)
-    calls.compiled().predict_rows(served.address, codes, out)
+    calls.predict_rows()(served.address, codes, out)
     return out
 
 

@@ -32,7 +32,7 @@ class Binding:
         self.op, self._quantile, self._strict, self._predict = family.name, quantile, strict, predict
         self._chosen = family.canonical(fixed)
         self._free = tuple(name for name in family.required if name not in self._chosen)
-        self._predict_one = calls.compiled().predict_one
+        self._predict_one = calls.predict_one()
         self.table: list[float] = []  # Indexed by the free size. 0 marks a value to ask the predictor about.
         self._direct: tuple[ServedFamily, tuple[float, ...], tuple[float, ...]] | None = None
         self.tabulate(served)
@@ -65,7 +65,7 @@ class Binding:
     def _answers(self, served: ServedFamily, codes: np.ndarray, sizes: range) -> list[float]:
         if not self._quantile:
             out = np.empty(len(codes))
-            invalid, source = calls.compiled().predict_rows(served.address, codes, out)
+            invalid, source = calls.predict_rows()(served.address, codes, out)
             if invalid < 0 and (source < layout.TRANSFERRED or not self._strict):
                 notice_unmeasured(self.op, served.hardware.name, int(source), self._strict)
                 return out.tolist()

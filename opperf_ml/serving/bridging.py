@@ -26,20 +26,22 @@ def bridge(packed: Any, codes: Any, exchange: Any) -> None:
     for index in range(int(family.fields)):
         end[index] = codes[index]
     towards_prompt = min(math.log(codes[Q_LEN]) / math.log(min(codes[KV_LEN], QUERY_BLOCK)), 1.0)
-    time_us, scale, widening = _analytical_us(family, codes, at_end), 0.0, 0.0
+    time_us, scale, low, high = _analytical_us(family, codes, at_end), 0.0, 0.0, 0.0
     for q_len, weight in ((1.0, 1 - towards_prompt), (codes[KV_LEN], towards_prompt)):
         if weight:
             end[Q_LEN] = q_len
             analytical_us = _analytical_us(family, end, at_end)
-            at_end[layout.SCALE] = at_end[layout.WIDENING] = 0.0
+            at_end[layout.SCALE] = at_end[layout.LOW_WIDENING] = at_end[layout.HIGH_WIDENING] = 0.0
             if exchange[layout.WANTED] == layout.WANT_SCALE:
                 at_end[layout.WANTED] = layout.WANT_SCALE
             call(family.answer_at, packed, end, at_end)
             time_us *= (max(at_end[layout.TIME_US], at_end[layout.FLOOR_US]) / analytical_us) ** weight
-            scale, widening = scale + weight * at_end[layout.SCALE], widening + weight * at_end[layout.WIDENING]
+            scale += weight * at_end[layout.SCALE]
+            low, high = low + weight * at_end[layout.LOW_WIDENING], high + weight * at_end[layout.HIGH_WIDENING]
     unlike_either = min(math.log2(min(codes[Q_LEN], codes[KV_LEN] / codes[Q_LEN])), 1.0)
     exchange[layout.TIME_US], exchange[layout.TREE_SHARE], exchange[layout.SCALE] = time_us, 0.0, scale
-    exchange[layout.WIDENING] = math.sqrt(widening * widening + family.bridge * unlike_either)
+    exchange[layout.LOW_WIDENING] = math.sqrt(low * low + family.bridge * unlike_either)
+    exchange[layout.HIGH_WIDENING] = math.sqrt(high * high + family.bridge * unlike_either)
     exchange[layout.SOURCE] = max(exchange[layout.SOURCE], layout.EXTRAPOLATED)
 
 

@@ -1,16 +1,19 @@
 """The compiled functions that Python calls: one shape or many, a time or a whole estimate."""
 
 import math
-from collections.abc import Callable
-from functools import cache
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+from typing import Any
 
 import numpy as np
 
 from opperf_ml.compiled.jit import compile_now
 from opperf_ml.compiled.pointers import C_FUNCTION, call, doubles, floats, integers, load, stack_doubles
+from opperf_ml.compiled.together import compile_together
 from opperf_ml.compiled.vectors import LANES, tree_sums
+from opperf_ml.features import kernel
 from opperf_ml.model.intervals import HIGH_LEVEL, LOW_LEVEL
+from opperf_ml.ops import FAMILIES
 from opperf_ml.serving import layout
 from opperf_ml.serving.engine import answer
 from opperf_ml.serving.layout import EXCHANGE_SIZE, MOST_FIELDS, MOST_INPUTS, PackedFamily, PackedLayer, PackedModel
@@ -85,23 +88,32 @@ def _predict_rows(packed: int, codes: np.ndarray, out: np.ndarray) -> tuple[int,
     return -1, source
 
 
-class Calls(NamedTuple):
-    engine: Any
-    predict_one: Callable[[int, float, tuple[Any, ...]], float]
-    predict_rows: Callable[[int, np.ndarray, np.ndarray], tuple[int, float]]
-    estimate_rows: Callable[[int, float, np.ndarray, np.ndarray], int]
+@cache
+def engine() -> Any:
+    return compile_now(answer, C_FUNCTION, as_c=True)
 
 
 @cache
-def compiled() -> Calls:
+def predict_one() -> Callable[[int, float, tuple[Any, ...]], float]:
     one = compile_now(_predict_one, f"float64(int64, float64, UniTuple(float64, {MOST_FIELDS}))")
-    return Calls(
-        engine=compile_now(answer, C_FUNCTION, as_c=True),
-        predict_one=one.get_overload(one.signatures[0]),  # Skips the dispatcher's look at the argument types.
-        predict_rows=compile_now(
-            _predict_rows, "Tuple((int64, float64))(int64, float64[:, ::1], float64[::1])", nogil=True
-        ),
-        estimate_rows=compile_now(
-            _estimate_rows, "int64(int64, float64, float64[:, ::1], float64[:, ::1])", nogil=True
-        ),
-    )
+    return one.get_overload(one.signatures[0])  # Skips the dispatcher's look at the argument types.
+
+
+@cache
+def predict_rows() -> Callable[[int, np.ndarray, np.ndarray], tuple[int, float]]:
+    return compile_now(_predict_rows, "Tuple((int64, float64))(int64, float64[:, ::1], float64[::1])", nogil=True)
+
+
+@cache
+def estimate_rows() -> Callable[[int, float, np.ndarray, np.ndarray], int]:
+    return compile_now(_estimate_rows, "int64(int64, float64, float64[:, ::1], float64[:, ::1])", nogil=True)
+
+
+def prepare(ops: Sequence[str], batches: bool = True, as_helper: bool = False) -> None:
+    """Compile, or load from the cache, all that answering about `ops` takes. A helper starts from the other end."""
+    jobs: list[Callable[[], Any]] = [partial(kernel, FAMILIES[op]) for op in ops]
+    jobs += [*((predict_rows, estimate_rows) if batches else ()), predict_one, engine]
+    if as_helper:
+        compile_together(jobs[::-1])
+    else:
+        compile_together(jobs, f"from {__name__} import prepare; prepare({list(ops)!r}, {batches}, True)")

@@ -81,7 +81,7 @@ class Catalogue:
         others = [profiles[name] for name in sorted(names & profiles.keys() - {hardware.name})]
         for other in sorted(others, key=lambda each: kinship(each, hardware)):
             try:
-                if may_lend(other, hardware) and (bundle := self.bundle(other.name, family.name)):
+                if may_lend(family, other, hardware) and (bundle := self.bundle(other.name, family.name)):
                     yield bundle
             except BundleError as error:
                 log.warning("warning: %s borrows nothing from %s: %s", hardware.name, other.name, error)

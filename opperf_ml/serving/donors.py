@@ -20,7 +20,7 @@ from opperf_ml.serving import widening
 from opperf_ml.serving.layout import ANALYTICAL, EXTRAPOLATED, MODEL, TRANSFERRED
 
 _ROOFLINE_SCALE = 0.05  # A roofline's own error, before it is borrowed or assumed.
-_UNKNOWN_FLOOR = {widening.LAUNCH_FLOOR: 1.0, widening.KERNEL_FLOOR: 1.0}
+_UNKNOWN_FLOOR = dict.fromkeys(widening.FLOORS, 1.0)
 # How a donor's kernel differs from the wanted one, from the least to the most.
 _SAME, _TWIN, _OTHER_DTYPE, _OTHER_KERNEL = range(4)
 
@@ -75,8 +75,10 @@ def analytical(family: Family, hardware: Hardware, regime: str) -> ResolvedModel
     return ResolvedModel(model, ANALYTICAL, doubts, "the profile alone")
 
 
-def may_lend(lender: Hardware, borrower: Hardware) -> bool:
-    """Another vendor's kernels say little, and so do those for another design of core."""
+def may_lend(family: Family, lender: Hardware, borrower: Hardware) -> bool:
+    """Another vendor's kernels say little. So do those for another design of core, and a mesh's links of a switch's."""
+    if family.name == "collective" and bool(lender.mesh_peers) != bool(borrower.mesh_peers):
+        return False
     designs = {lender.architecture, borrower.architecture} - {""}
     return borrower.has_rates and borrower.vendor == lender.vendor != "other" and len(designs) < 2
 

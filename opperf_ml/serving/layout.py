@@ -55,7 +55,8 @@ class PackedModel(NamedTuple):
     fixed_at: float  # A FixedCosts record
     # The interval.
     doubt: float
-    launch_floor_doubt: float
+    lower_floor_doubt: float
+    higher_floor_doubt: float
     slopes_at: float
     level: float
     least: float
@@ -102,7 +103,7 @@ class PackedLayer(NamedTuple):
 
 
 # The exchange area of one call: the first slot says what is wanted, and the rest are results.
-# SCALE goes with the model's own quantiles, and WIDENING with Laplace's. TREE_SHARE scales the last trees.
-WANTED, TIME_US, FLOOR_US, SCALE, WIDENING, SOURCE, TREE_SHARE, INPUTS = range(8)
+# SCALE goes with the model's own quantiles, and the widenings with Laplace's. TREE_SHARE scales the last trees.
+WANTED, TIME_US, FLOOR_US, SCALE, LOW_WIDENING, HIGH_WIDENING, SOURCE, TREE_SHARE, INPUTS = range(9)
 EXCHANGE_SIZE = INPUTS + MOST_INPUTS // 2  # The inputs are single precision.
 WANT_TIME, WANT_SCALE, WANT_ALL_BUT_TREES = range(3)

@@ -15,8 +15,7 @@ from opperf_ml.model.roofline import Roofline
 from opperf_ml.model.timing import MEASURED, SERVING, Timing
 from opperf_ml.model.trend import Trend
 from opperf_ml.ops import Family
-from opperf_ml.serving import layout, widening
-from opperf_ml.serving.calls import compiled
+from opperf_ml.serving import calls, layout, widening
 from opperf_ml.serving.donors import ResolvedModel, analytical
 from opperf_ml.serving.layout import MOST_INPUTS, FixedCosts, PackedFamily, PackedLayer, PackedModel, RangedFeature
 
@@ -59,7 +58,7 @@ class Packing:
         ]
         self.address: int = self._keep(
             PackedFamily(
-                answer_at=compiled().engine.address,
+                answer_at=calls.engine().address,
                 kernel_at=kernel(family).address,
                 fields=len(family.fields),
                 chip_at=self._chip(min(resolved, key=lambda each: each.source).model.layers[0].hardware),
@@ -108,9 +107,9 @@ class Packing:
             if name in features
         ]
         doubts = {
-            cause: share * widening.amount(amounts, family.name, cause) for cause, share in resolved.doubts.items()
+            cause: share * widening.amount(amounts, hardware.vendor, cause) for cause, share in resolved.doubts.items()
         }
-        launch_floor, kernel_floor = doubts.pop(widening.LAUNCH_FLOOR, 0.0), doubts.pop(widening.KERNEL_FLOOR, 0.0)
+        lower_floor, higher_floor, kernel_floor = (doubts.pop(cause, 0.0) for cause in widening.FLOORS)
         has_floors, fixed_at = bool(timing) and hardware.has_rates, self._layers[id(last)].fixed_at
         if timing and timing.host:
             fixed_at = self._fixed(last.roofline.without_host(model.most_fixed_us))
@@ -130,7 +129,8 @@ class Packing:
             cold=family.streams_cold and not (timing and timing.cold),
             streamed_at=self._keep([has_floors and name in family.streamed for name in last.formulas.terms]),
             fixed_at=fixed_at,
-            launch_floor_doubt=kernel_floor if self._serving else launch_floor,
+            lower_floor_doubt=kernel_floor if self._serving else lower_floor,
+            higher_floor_doubt=kernel_floor if self._serving else higher_floor,
             doubt=sum(doubts.values()),
             slopes_at=self._keep(calibration.slopes),
             level=calibration.level,

@@ -10,7 +10,8 @@ from opperf_ml.core.fields import Choice
 from opperf_ml.hardware import Hardware
 from opperf_ml.model.timing import MEASURED, Timing
 from opperf_ml.ops import Family
-from opperf_ml.serving.calls import ESTIMATE_COLUMNS, compiled
+from opperf_ml.serving import calls
+from opperf_ml.serving.calls import ESTIMATE_COLUMNS
 from opperf_ml.serving.columns import Columns
 from opperf_ml.serving.donors import ResolvedModel
 from opperf_ml.serving.layout import MOST_FIELDS
@@ -72,7 +73,7 @@ class ServedFamily:
     def estimate_codes(self, codes: np.ndarray, quantile: float = 0.0) -> np.ndarray:
         """[rows, ESTIMATE_COLUMNS] for rows that are known to be valid."""
         out = np.full((len(codes), ESTIMATE_COLUMNS), np.nan)
-        compiled().estimate_rows(self.address, quantile, np.array(codes, np.float64, order="C"), out)
+        calls.estimate_rows()(self.address, quantile, np.array(codes, np.float64, order="C"), out)
         return out
 
     def estimate_columns(self, given: Any, quantile: float, threads: int) -> np.ndarray:
@@ -80,7 +81,7 @@ class ServedFamily:
         out = np.empty((columns.rows, ESTIMATE_COLUMNS))
 
         def fill(rows: slice) -> int:
-            return compiled().estimate_rows(self.address, quantile, columns.codes(rows), out[rows])
+            return calls.estimate_rows()(self.address, quantile, columns.codes(rows), out[rows])
 
         _fill_chunks(columns, fill, threads)
         return out
@@ -91,7 +92,7 @@ class ServedFamily:
         out, sources = np.empty(columns.rows), {0}
 
         def fill(rows: slice) -> int:
-            invalid, source = compiled().predict_rows(self.address, columns.codes(rows), out[rows])
+            invalid, source = calls.predict_rows()(self.address, columns.codes(rows), out[rows])
             sources.add(int(source))
             return invalid
 

@@ -26,7 +26,8 @@ def time_at(family: PackedFamily, number: int, exchange: Any, quantile: float) -
         step = min(int(quantile * _STEPS), _STEPS - 1)
         between = quantile * _STEPS - step
         own = exchange[layout.SCALE] * (quantiles[step] * (1 - between) + quantiles[step + 1] * between)
-        widened = exchange[layout.WIDENING] * math.log(2 * max(min(quantile, 1 - quantile), LEAST_TAIL))
+        widening = exchange[layout.HIGH_WIDENING if quantile > 0.5 else layout.LOW_WIDENING]
+        widened = widening * math.log(2 * max(min(quantile, 1 - quantile), LEAST_TAIL))
         time_us *= math.exp(math.copysign(math.sqrt(own * own + widened * widened), quantile - 0.5))
     return max(time_us, exchange[layout.FLOOR_US])
 
@@ -47,7 +48,7 @@ def fill_interval(
 ) -> None:
     """`nearest` is the distance to the trend's nearest centre, and `converted` the log change to serving timing."""
     floor = math.log1p(FLOOR_US / exchange[layout.TIME_US])
-    doubt = model.doubt + model.launch_floor_doubt * floor * floor + family.conversion * converted * converted
+    doubt = model.doubt + family.conversion * converted * converted
     if model.source != layout.ANALYTICAL:
         distance = 0.0
         for index in range(int(family.fields)):
@@ -61,7 +62,8 @@ def fill_interval(
         if distance > 0:
             exchange[layout.SOURCE] = max(model.source, layout.EXTRAPOLATED)
     exchange[layout.SCALE] = min(_own_scale(model, inputs, nearest), MOST_SCALE)
-    exchange[layout.WIDENING] = min(math.sqrt(doubt), MOST_SCALE)
+    exchange[layout.LOW_WIDENING] = min(math.sqrt(doubt + model.lower_floor_doubt * floor * floor), MOST_SCALE)
+    exchange[layout.HIGH_WIDENING] = min(math.sqrt(doubt + model.higher_floor_doubt * floor * floor), MOST_SCALE)
 
 
 @jitable

@@ -13,15 +13,17 @@ Widening = Mapping[str, float]
 
 FITTED = Path(__file__).with_name("widening.json")
 
-# "OP.CAUSE" overrides a cause for one op. "OP.FIELD" overrides OUTSIDE for one field, or one ranged feature.
+# "VENDOR.CAUSE" overrides a cause on one vendor's chips.
+# "OP.FIELD" overrides OUTSIDE for one field, or one ranged feature.
 # These two are per unit of log distance.
 OUTSIDE, GAP = "outside", "gap"
 SETTING = "setting"  # For each flag or option that was never measured.
 # For a model that someone else measured.
 TEAM = "team"
-LAUNCH_FLOOR = "launch floor"  # Times log(1 + FLOOR_US / time)^2: their launch cost is not yours.
-KERNEL_FLOOR = "kernel floor"  # The same in serving timing, which has no host time.
-FLOOR_US = 20.0
+# Times log(1 + FLOOR_US / time)^2, each on one side of the interval: their launch cost is not yours.
+LOWER_FLOOR, HIGHER_FLOOR = "lower floor", "higher floor"
+KERNEL_FLOOR = "kernel floor"  # The same on both sides in serving timing, which has no host time.
+FLOORS, FLOOR_US = (LOWER_FLOOR, HIGHER_FLOOR, KERNEL_FLOOR), 20.0
 # For a borrowed model, or none.
 OTHER_DTYPE, OTHER_KERNEL, OTHER_CHIP = "other dtype", "other kernel", "other chip"
 CHIP_DISTANCE = "chip distance"  # Per unit of `profile_distance`.
@@ -41,8 +43,8 @@ def default_widening() -> Widening:
     return {**json.loads(FITTED.read_bytes()), **ASSUMED}
 
 
-def amount(widening: Widening, op: str, cause: str) -> float:
-    return widening.get(f"{op}.{cause}", widening.get(cause, 0.0))
+def amount(widening: Widening, vendor: str, cause: str) -> float:
+    return widening.get(f"{vendor}.{cause}", widening.get(cause, 0.0))
 
 
 def outside(widening: Widening, op: str, name: str) -> float:
