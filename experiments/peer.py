@@ -18,8 +18,7 @@ def gemm_op(n: int, k: int) -> Any:
 
 
 def off_grid_shape(rng: random.Random) -> tuple[int, int, int]:
-    n, k = (2 * rng.randrange(500, 6000) + 1 for _ in range(2))  # Odd, so never on its grid.
-    return rng.randint(1, 8192), n, k
+    return rng.randint(1, 8192), rng.randint(1, 16_384), rng.randint(1, 16_384)
 
 
 def peer_queries(rng: random.Random, count: int) -> list[Callable[[], object]]:

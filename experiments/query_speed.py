@@ -1,6 +1,6 @@
 """Prediction speed beside AIConfigurator and XGBoost, as ratios within one run.
 
-    python experiments/query_speed.py [--hardware ascend-910b2] [--rounds 9]
+    python experiments/query_speed.py [--hardware ascend-910b2] [--rounds 9] [--earlier CHECKOUT]
 
 Shapes are random, off both grids, and new in every round. The peer's operators are built outside the timing.
 """
@@ -62,7 +62,7 @@ def single_round(predictor: Predictor, rng: random.Random) -> dict[tuple[str, fl
     off_grid = each_us(lambda: [ask(op, is_context=True, batch_size=1, s=1, x=m) for op, m in ops])
     on_grid = each_us(lambda: [ask(known, is_context=True, batch_size=1, s=1, x=m) for m in sizes])
     return {
-        ("predict", 0.7): (each_us(lambda: [predict("gemm", s, hardware=hardware) for s in shapes]), off_grid),
+        ("predict", 0.6): (each_us(lambda: [predict("gemm", s, hardware=hardware) for s in shapes]), off_grid),
         ("predict, dict", None): (each_us(lambda: [predictor.predict("gemm", s) for s in named]), off_grid),
         ("predict, quantile", None): (
             each_us(lambda: [predictor.predict("gemm", s, quantile=0.9) for s in shapes]),
@@ -151,8 +151,19 @@ def starting(hardware: str, rounds: int) -> None:
     runs = [(fresh_process(ours), fresh_process(PEER_START)) for _ in range(rounds)]
     show("import to first answer", [(one[0], other[0]) for one, other in runs], "s ", 1.0)
     print(f"memory at the first answer: {max(one[1] for one, _ in runs):.0f} MB (limit 200)")
+
+
+def first_answer_s(code: str, **environment: str) -> float:
     with tempfile.TemporaryDirectory() as empty:
-        print(f"first compile ever: {fresh_process(ours, NUMBA_CACHE_DIR=empty)[0]:.1f} s (limit 30)")
+        return fresh_process(code, NUMBA_CACHE_DIR=empty, **environment)[0]
+
+
+def compiling(hardware: str, earlier: Path | None) -> None:
+    code = OUR_START.format(hardware=hardware)
+    if earlier:
+        pairs = [(first_answer_s(code), first_answer_s(code, PYTHONPATH=str(earlier.resolve()))) for _ in range(3)]
+        show("first answer with no cache", pairs, "s ", 0.4)
+    print(f"a whole Predictor with no cache: {first_answer_s('import opperf_ml; opperf_ml.Predictor()'):.1f} s")
 
 
 def growth(predictor: Predictor) -> None:
@@ -170,6 +181,7 @@ def main() -> None:
     parser.add_argument("--hardware", default="ascend-910b2")
     parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--quick", action="store_true", help="leave out start-up and growth")
+    parser.add_argument("--earlier", type=Path, help="a checkout of 6e7dc00, whose first answer is the yardstick")
     args = parser.parse_args()
     predictor, rng = Predictor(args.hardware), random.Random(0)
     predict("gemm", (1, 1, 1), hardware=predictor.hardware)
@@ -181,6 +193,7 @@ def main() -> None:
     batches(predictor, args.rounds)
     if not args.quick:
         starting(args.hardware, args.rounds)
+        compiling(args.hardware, args.earlier)
         growth(predictor)
 
 

@@ -76,8 +76,12 @@ class Predictor:
         self._timing, catalogue = arguments.one_of("timing", timing, TIMINGS), Catalogue(self._home)
         self._profile = catalogue.hardware(hardware)
         self._given = hardware or self._profile.name
-        self._predict_one = calls.compiled().predict_one
         self._bindings: weakref.WeakSet[Binding] = weakref.WeakSet()
+        self._start(catalogue)
+
+    def _start(self, catalogue: Catalogue) -> None:
+        calls.prepare(list(FAMILIES))
+        self._predict_one = calls.predict_one()
         self._served, self._unreadable = _load(catalogue, self._profile, self._timing)
         for error in self._unreadable.values():
             log.warning("warning: %s", error)
@@ -184,6 +188,21 @@ class Predictor:
         notice_unmeasured(served.family.name, self.hardware, source, self._strict)
 
 
+class OnDemand(Predictor):
+    """Compiles and loads an op when it is first asked about, for the quickest way to one answer."""
+
+    def _start(self, catalogue: Catalogue) -> None:
+        self._catalogue, self._served = catalogue, {}
+
+    def _family(self, op: str) -> ServedFamily:
+        family = get_family(op)
+        if family.name not in self._served:
+            calls.prepare([family.name], batches=False)
+            self._predict_one = calls.predict_one()
+            self._served[family.name] = self._catalogue.serve(family, self._profile, self._timing)
+        return self._served[family.name]
+
+
 def _load(
     catalogue: Catalogue, hardware: Hardware, timing: str
 ) -> tuple[dict[str, ServedFamily], dict[str, BundleError]]:
@@ -207,7 +226,7 @@ _predictors: dict[tuple[Any, str], Predictor] = {}
 
 def _shared(hardware: PathOrName | None, timing: str) -> Predictor:
     key = hardware, timing
-    return _predictors.get(key) or _predictors.setdefault(key, Predictor(hardware, timing=timing))
+    return _predictors.get(key) or _predictors.setdefault(key, OnDemand(hardware, timing=timing))
 
 
 def predict(
@@ -218,7 +237,7 @@ def predict(
     quantile: float | None = None,
     timing: str = MEASURED,
 ) -> float:
-    """Microseconds, from a `Predictor` that is loaded on the first call for each `hardware` and `timing`."""
+    """Microseconds. The first call for each op, `hardware` and `timing` loads its model, and may compile."""
     return (_predictors.get((hardware, timing)) or _shared(hardware, timing)).predict(op, shape, quantile=quantile)
 
 

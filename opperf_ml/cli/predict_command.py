@@ -12,7 +12,7 @@ from opperf_ml.core.errors import UsageError
 from opperf_ml.core.home import Home
 from opperf_ml.model.timing import MEASURED, TIMINGS
 from opperf_ml.ops import FAMILIES, get_family
-from opperf_ml.predict import Predictor
+from opperf_ml.predict import OnDemand
 from opperf_ml.serving.catalogue import Catalogue
 from opperf_ml.workflows import predict_table
 
@@ -71,7 +71,7 @@ def _print_json_list(records: Iterable[dict[str, Any]]) -> None:
 def _one(args: argparse.Namespace) -> None:
     family = get_family(args.op)
     op, shape = family.name, family.shape(given_shape(args), Catalogue(Home.find(args.home)).hardware(args.hardware))
-    predictor = Predictor(args.hardware, home=args.home, strict=args.strict, timing=args.timing)
+    predictor = OnDemand(args.hardware, home=args.home, strict=args.strict, timing=args.timing)
     answer = predictor.estimate(op, shape)
     result = {"op": op, "hardware": predictor.hardware, "shape": shape, **dataclasses.asdict(answer)}
     text = (

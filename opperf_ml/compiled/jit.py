@@ -1,8 +1,10 @@
 """Compiling with Numba, through a cache that cannot go stale."""
 
+import gc
 import hashlib
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
@@ -13,6 +15,8 @@ from numba.core.registry import cpu_target
 from numba.core.runtime import rtsys
 from numba.core.sigutils import normalize_signature
 from numba.extending import register_jitable
+
+from opperf_ml.compiled.together import claimed
 
 _PACKAGE = Path(__file__).parents[1]
 _COMPILED_SOURCES = (
@@ -32,7 +36,9 @@ _COMPILED_SOURCES = (
     "serving/widening.py",
     "serving/engine.py",
     "serving/layout.py",
+    "llm/correcting.py",
     "llm/kernels.py",
+    "llm/sharing.py",
 )
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -68,18 +74,40 @@ def _compile(function: Callable[..., Any], signature: Any, as_c: bool, options: 
         compiled = CFunc(function, normalize_signature(signature), locals={}, options=options)
     else:
         compiled = numba.njit(**options)(function)
-    if cached:
-        compiled.enable_caching()
-        _load_without_compiler(compiled)
-    compiled.compile(*([] if as_c else [signature]))
+    with ExitStack() as until_saved:
+        if cached:
+            compiled.enable_caching()
+            _take_over_loading(compiled, function.__qualname__, until_saved)
+        compiled.compile(*([] if as_c else [signature]))
     return compiled
 
 
-def _load_without_compiler(compiled: Any) -> None:
+def _take_over_loading(compiled: Any, name: str, until_saved: ExitStack) -> None:
     """Before it reads its cache Numba imports its whole compiler, and SciPy: half of the time to a first answer.
+    Cached code needs only the runtime. On a miss, one process compiles and the others then load its result.
 
-    Cached code needs only the runtime. A Numba without this private method just takes the usual way.
+    A Numba without this private method just takes the usual way.
     """
-    if load := getattr(getattr(compiled, "_cache", None), "_load_overload", None):
-        rtsys.initialize(cpu_target.target_context)
-        compiled._cache.load_overload = load
+    if not (load := getattr(getattr(compiled, "_cache", None), "_load_overload", None)):
+        return
+
+    def load_or_claim(*arguments: Any) -> Any:
+        if (found := load(*arguments)) is None:
+            until_saved.enter_context(claimed(Path(compiled._cache.cache_path), name))
+            until_saved.enter_context(_without_collection())
+        return found or load(*arguments)
+
+    rtsys.initialize(cpu_target.target_context)
+    compiled._cache.load_overload = load_or_claim
+
+
+@contextmanager
+def _without_collection() -> Iterator[None]:
+    """The compiler makes millions of objects, and looking through them takes a fifth of its time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

@@ -12,7 +12,7 @@ from opperf_ml.data.formats.sheet import Table
 from opperf_ml.data.formats.writing import Out, check_out
 from opperf_ml.model.timing import MEASURED
 from opperf_ml.ops import get_family
-from opperf_ml.predict import Predictor
+from opperf_ml.predict import OnDemand
 from opperf_ml.serving.catalogue import Catalogue
 
 
@@ -41,7 +41,7 @@ def predict_table(
     table, sources, predictor = AnsweredTable(), Counter[str](), None
     for batch in shape_batches(shapes, family, profile):
         # Loaded only now, so that a bad table is refused sooner.
-        predictor = predictor or Predictor(hardware, home=home, strict=strict, timing=timing)
+        predictor = predictor or OnDemand(hardware, home=home, strict=strict, timing=timing)
         answers = {**vars(predictor.estimate_many(family.name, batch.shapes))}
         if quantile is not None:
             answers["quantile_us"] = predictor.predict_many(family.name, batch.shapes, quantile=quantile)

@@ -1,0 +1,15 @@
+"""`opperf-ml warmup`."""
+
+import argparse
+
+from opperf_ml.cli.shared import report
+from opperf_ml.workflows import warmup
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "The cache is beside the package, or else in the user's cache folder. NUMBA_CACHE_DIR moves it."
+
+
+def run(args: argparse.Namespace) -> None:
+    seconds = warmup()
+    report(args, {"seconds": seconds}, f"Everything is compiled, after {seconds:.1f} s.")

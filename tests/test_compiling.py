@@ -1,0 +1,34 @@
+"""The first compile, in processes with an empty cache."""
+
+import os
+import subprocess
+import sys
+
+ASK = "from opperf_ml import predict; print(predict('collective', ('all_reduce', 4096, 8)))"
+COUNTED = (
+    "from numba.core import event\n"
+    "with event.install_recorder('numba:compile') as seen:\n"
+    "    {}\n"
+    "print(sum(each.is_start and each.data['dispatcher'].py_func.__name__ == '_predict_one' for _, each in seen.buffer))"
+)
+
+
+def start(code, cache, *before):
+    environment = os.environ | {"NUMBA_CACHE_DIR": str(cache)}
+    return subprocess.Popen([sys.executable, *before, code], env=environment, stdout=subprocess.PIPE, text=True)
+
+
+def test_processes_that_start_together_share_the_work_and_compile_only_what_is_asked(tmp_path):
+    started = [start(COUNTED.format(ASK), tmp_path, "-c") for _ in range(2)]
+    answers, compiles = zip(*(each.communicate()[0].split() for each in started), strict=True)
+    assert len(set(answers)) == 1 and sum(map(int, compiles)) <= 1
+    cached = " ".join(path.name for path in tmp_path.rglob("*.nbi"))
+    assert "collective" in cached and "gemm" not in cached and "predict_rows" not in cached
+
+
+def test_after_warmup_nothing_is_left_to_compile(run, tmp_path):
+    assert run("warmup").status == 0
+    load = "import opperf_ml as o; o.Predictor(); o.StepModel('examples/small-model'); o.predict('mla', (1, 1, 9, 8))"
+    code = f"from numba.core import event\nwith event.install_recorder('numba:compile') as seen: {load}\n"
+    done = subprocess.run([sys.executable, "-c", code + "print(len(seen.buffer))"], capture_output=True, text=True)
+    assert done.stdout.split() == ["0"], done.stderr
