@@ -17,7 +17,7 @@ from opperf_ml.core.errors import (
     UnmeasuredWarning,
     UsageError,
 )
-from opperf_ml.llm import StepModel, StepPart
+from opperf_ml.llm import Memory, Simulation, StepModel, StepPart, simulate
 
 # Importing the module first, then rebinding its name, leaves `opperf_ml.predict` as the function for good.
 from opperf_ml.predict import Estimate, Estimates, Predictor, estimate, predict
@@ -31,10 +31,12 @@ __all__ = [
     "Estimate",
     "Estimates",
     "HardwareError",
+    "Memory",
     "MissingExtraError",
     "OpperfError",
     "Predictor",
     "ShapeError",
+    "Simulation",
     "StepModel",
     "StepPart",
     "StoreError",
@@ -44,4 +46,5 @@ __all__ = [
     "__version__",
     "estimate",
     "predict",
+    "simulate",
 ]

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from itertools import starmap
 from typing import Any
 
-from opperf_ml.core.errors import ShapeError
+from opperf_ml.core.errors import ShapeError, UsageError
 from opperf_ml.core.fields import LARGEST_SIZE, Size
 
 Batch = Iterable[Sequence[int]]
@@ -49,6 +49,15 @@ def checked_batch(batch: Iterable[Any]) -> list[tuple[int, int]]:
         if sum(pairs[-1]) > LARGEST_SIZE:
             raise ShapeError(f"request {index} has {sum(pairs[-1]):,} tokens; it may have at most {LARGEST_SIZE:,}")
     return pairs
+
+
+def checked_others(others: Any, replicas: int) -> list[Batch]:
+    if others is not None and not isinstance(others, Iterable):
+        raise UsageError(f"others is {others!r:.60}; it must be a list of batches, one for each other rank")
+    batches = [] if others is None else list(others)
+    if len(batches) >= replicas:
+        raise UsageError(f"others has {len(batches)} batches, but ep / tp leaves {replicas - 1} other ranks")
+    return batches
 
 
 def _listed(batch: Any) -> list[Any]:

@@ -12,28 +12,39 @@ from opperf_ml.core.fields import Size
 Settings = Mapping[str, Any]
 GivenConfig = str | os.PathLike[str] | Settings
 
-_MOST_BYTES = 2**24
+_MOST_BYTES = 2**27  # A description lists every expert's tensors.
+DESCRIPTION = "quant_model_description.json"  # Written by Ascend's msModelSlim. Also its key among the settings.
 
 
 def read_config(given: GivenConfig) -> dict[str, Any]:
-    """The settings in a mapping, a `config.json`, or the folder that holds one."""
+    """The language model's settings, from a mapping, a `config.json`, or the folder that holds one."""
     if isinstance(given, Mapping):
-        return dict(given)
-    if not isinstance(given, str | os.PathLike):
+        settings = dict(given)
+    elif isinstance(given, str | os.PathLike):
+        path = Path(given).expanduser()
+        path = path / "config.json" if path.is_dir() else path
+        settings = _read_object(path, "a model's config.json")
+        if (description := path.with_name(DESCRIPTION)).exists():
+            settings[DESCRIPTION] = _read_object(description, "a description of quantised weights")
+    else:
         raise ConfigError(f"config is {given!r:.60}; it must be the path of a config.json, or a dict of its contents")
-    path = Path(given).expanduser()
-    path = path / "config.json" if path.is_dir() else path
+    text = settings.pop("text_config", None) or {}
+    if not isinstance(text, Mapping):
+        raise ConfigError(f"the config's text_config is {text!r:.60}; it must be a JSON object")
+    return settings | {name: value for name, value in text.items() if value is not None}
+
+
+def _read_object(path: Path, what: str) -> dict[str, Any]:
     try:
-        with path.open("rb") as file:
-            text = file.read(_MOST_BYTES + 1)
-        if len(text) > _MOST_BYTES:
+        if path.stat().st_size > _MOST_BYTES:
             raise ValueError(f"it is over {_MOST_BYTES >> 20} MiB")
-        settings = json.loads(text)
+        with path.open("rb") as file:
+            contents = json.loads(file.read(_MOST_BYTES))
     except (OSError, ValueError, RecursionError) as error:
-        raise ConfigError(f"cannot read {path} as a model's config.json: {error}") from error
-    if not isinstance(settings, dict):
-        raise ConfigError(f"{path}: a model's config.json is one JSON object")
-    return settings
+        raise ConfigError(f"cannot read {path} as {what}: {error}") from error
+    if not isinstance(contents, dict):
+        raise ConfigError(f"{path}: {what} is one JSON object")
+    return contents
 
 
 def size(settings: Settings, name: str, default: int | None = None, most: int = 1_000_000) -> int:

@@ -1,18 +1,22 @@
-"""A model on a chip: how it is split, and in which types it runs."""
+"""A model on a chip: how it is split, in which types it runs, and under which engine."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from typing import Any
 
-from opperf_ml.core.dtypes import DTYPES
+from opperf_ml.core import arguments
 from opperf_ml.core.errors import ConfigError, ShapeError, UsageError
-from opperf_ml.core.fields import DTYPE, Size
+from opperf_ml.core.fields import Size
 from opperf_ml.hardware import Hardware
 from opperf_ml.llm.architectures import architecture
-from opperf_ml.llm.architectures.parts import Architecture, GroupedAttention
+from opperf_ml.llm.architectures.parts import Architecture, GroupedAttention, LinearAttention
+from opperf_ml.llm.config import Settings
+from opperf_ml.llm.engine import Engine
+from opperf_ml.llm.precision import Precision
 
+DRAFTS = ("mtp", "eagle3", "none")
 _MOST_RANKS = 4096
-_NAME_A_DTYPE = "say what it runs in with `dtype=`, such as bf16 or w8a8"
+_MOST_SPECULATIVE_TOKENS = 64
 
 
 @dataclass(frozen=True)
@@ -21,71 +25,73 @@ class Deployment:
     hardware: Hardware
     tp: int
     ep: int
-    dtype: str  # As it was asked for. The experts' weights have it.
-    activations: str  # Also the type of the KV cache, the router and the LM head.
+    precision: Precision
+    engine: Engine
+    speculative_tokens: int
+    draft: str
 
     @classmethod
-    def of(cls, settings: Mapping[str, Any], hardware: Hardware, tp: int, ep: int, dtype: str | None) -> "Deployment":
-        model = architecture(settings)
+    def of(
+        cls,
+        settings: Settings,
+        hardware: Hardware,
+        tp: int = 1,
+        ep: int = 1,
+        dtype: str | None = None,
+        *,
+        kv_dtype: str | None = None,
+        speculative_tokens: int = 0,
+        draft: str | None = None,
+        engine: str | None = None,
+        capture_sizes: Iterable[int] | None = None,
+        approximate: bool = False,
+    ) -> "Deployment":
+        model = architecture(settings, approximate)
         try:
             tp, ep = Size("tp", most=_MOST_RANKS).encode(tp), Size("ep", most=_MOST_RANKS).encode(ep)
         except ShapeError as error:
             raise UsageError(str(error)) from None
-        _check_split(model, tp, ep)
-        plain = _stored_type(settings, hardware)
-        weights = _spelled(dtype) if dtype else _quantised_type(settings) or plain
-        if not DTYPES[weights].quantised:
-            return cls(model, hardware, tp, ep, weights, weights)
-        if hardware.fp16_tflops and not hardware.peak_flops_per_us(weights):
-            raise UsageError(f"{hardware.name} has no {weights} arithmetic; {_NAME_A_DTYPE}")
-        return cls(model, hardware, tp, ep, weights, "fp16" if plain == "fp16" else "bf16")
+        check_split(model, tp, ep)
+        try:
+            precision = Precision.of(settings, hardware, bool(model.experts), dtype, kv_dtype)
+        except ConfigError as refusal:
+            if not approximate:
+                raise
+            precision = Precision.of({}, hardware, bool(model.experts), dtype, kv_dtype)
+            assumed = f"{str(refusal).partition(';')[0]}, so the weights are taken as {precision.name}"
+            model = replace(model, assumptions=(*model.assumptions, assumed))
+        drafted = arguments.whole("speculative_tokens", speculative_tokens, 0, _MOST_SPECULATIVE_TOKENS)
+        served_by = Engine.of(engine, hardware, 1 + drafted, capture_sizes)
+        if served_by.name == "trtllm" and precision.name == "fp8" and kv_dtype in (None, "auto"):
+            precision = replace(precision, cache="fp8")  # Its fp8 checkpoints come with scales for the cache.
+        return cls(model, hardware, tp, ep, precision, served_by, drafted, _draft(model, draft) if drafted else "none")
 
     @property
-    def linear_dtype(self) -> str:
-        """In a model with experts, only those are four bits wide."""
-        if self.dtype == "w4a8":
-            return "w8a8"
-        return self.activations if self.dtype == "w4a16" and self.model.experts else self.dtype
+    def replicas(self) -> int:
+        """Past tp, ep spans data-parallel replicas."""
+        return max(self.ep // self.tp, 1)
+
+    @property
+    def decode_tokens(self) -> int:
+        return 1 + self.speculative_tokens
+
+    @property
+    def on_ascend(self) -> bool:
+        return self.hardware.vendor == "ascend"
 
     def share(self, size: int) -> int:
         """One device's part of a dimension that tensor parallelism splits."""
         return -(-size // self.tp)
 
 
-def _spelled(dtype: Any) -> str:
-    name = DTYPE.canonical(dtype)
-    return "w8a8" if name == "int8" else name  # In a model, an int8 product always quantises its input first.
-
-
-def _stored_type(settings: Mapping[str, Any], hardware: Hardware) -> str:
-    stored = settings.get("torch_dtype") or settings.get("dtype")
-    try:
-        return _spelled(stored) if stored and hardware.vendor != "cpu" else hardware.default_dtype
-    except ShapeError as error:
-        raise ConfigError(f"the config's {error}") from None
-
-
-def _quantised_type(settings: Mapping[str, Any]) -> str | None:
-    if label := settings.get("quantize"):  # Written by Ascend's msModelSlim.
-        if str(label).lower() in ("w8a8", "w8a8_dynamic"):
-            return "w8a8"
-        raise ConfigError(f"the step model does not cover quantize {label!r:.60}; {_NAME_A_DTYPE}")
-    scheme = settings.get("quantization_config")
-    if not scheme:
-        return None
-    method = scheme.get("quant_method") if isinstance(scheme, Mapping) else scheme
-    if method == "fp8" and isinstance(scheme, Mapping):
-        return "fp8_block" if scheme.get("weight_block_size") else "fp8"
-    raise ConfigError(f"the step model does not cover quant_method {method!r:.60}; {_NAME_A_DTYPE}")
-
-
-def _check_split(model: Architecture, tp: int, ep: int) -> None:
-    if model.heads % tp:
-        raise UsageError(f"tp is {tp}; it must divide the model's {model.heads} attention heads")
-    if isinstance(model.attention, GroupedAttention):
-        kv_heads = model.attention.kv_heads
-        if kv_heads % tp and tp % kv_heads:
-            raise UsageError(f"tp is {tp}; it must be a divisor or a multiple of the model's {kv_heads} KV heads")
+def check_split(model: Architecture, tp: int, ep: int) -> None:
+    for mixer in (block.mixer for block in model.blocks):
+        if mixer.heads % tp:
+            raise UsageError(f"tp is {tp}; it must divide the model's {mixer.heads} attention heads")
+        if isinstance(mixer, GroupedAttention) and mixer.kv_heads % tp and tp % mixer.kv_heads:
+            raise UsageError(f"tp is {tp}; it must be a divisor or a multiple of the model's {mixer.kv_heads} KV heads")
+        if isinstance(mixer, LinearAttention) and mixer.key_heads % tp:
+            raise UsageError(f"tp is {tp}; it must divide the model's {mixer.key_heads} linear attention key heads")
     if ep == 1:
         return
     if not model.experts:
@@ -94,3 +100,9 @@ def _check_split(model: Architecture, tp: int, ep: int) -> None:
         raise UsageError(f"ep is {ep}; it must be at most the model's {model.experts.count} experts")
     if tp % ep and ep % tp:
         raise UsageError(f"ep is {ep}; it must be a divisor or a multiple of tp ({tp})")
+
+
+def _draft(model: Architecture, asked: Any) -> str:
+    if asked is None:
+        return "mtp" if model.has_mtp else "eagle3"
+    return arguments.one_of("draft", asked, DRAFTS)

@@ -1,130 +1,141 @@
-"""A deployment's operators, packed for the compiled step and tabulated by token count."""
+"""A deployment's operators, tabulated and packed for the compiled step."""
 
-import math
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from opperf_ml.core.fields import Shape
-from opperf_ml.llm import kernels
+from opperf_ml.features import describe
+from opperf_ml.llm import kernels, tables
+from opperf_ml.llm.batches import Batch, checked_others, packed_batch, refusal
+from opperf_ml.llm.correction import Correction
 from opperf_ml.llm.deployment import Deployment
-from opperf_ml.llm.kernels import ATTENDED, COLUMNS, GROUP_STARTS, GROUPS, SHORT, PackedStep
-from opperf_ml.llm.operators import Operator, operators
-from opperf_ml.llm.shapes import as_record, batch_totals, calls_of, reach_of
+from opperf_ml.llm.engine import MOST_CAPTURED
+from opperf_ml.llm.kernels import TOKENS, Others, PackedStep, Work
+from opperf_ml.llm.operators import Load, Operator, operators
+from opperf_ml.llm.shapes import loads
+from opperf_ml.llm.sharing import COUNTS, POINTS
 from opperf_ml.model.timing import SERVING
 from opperf_ml.serving import calls
 from opperf_ml.serving.catalogue import Catalogue
-from opperf_ml.serving.layout import MOST_FIELDS, SOURCES
-from opperf_ml.serving.packing import Packing
 
-_PAGE_TOKENS = 128  # The context of the smallest call, whose time stands for a launch.
+_KERNELS = {"moe": 4, "linear_attention": 6}  # In one call.
+_LAUNCHES_BETWEEN_GRAPHS = 3  # For each layer: a piece of the graph, the cache write and the attention.
 
 
-@dataclass(frozen=True)
-class StepPart:
-    """One operator's part of a step. `shapes` has one entry for each group of requests that attention serves."""
+class Ranks:
+    """The other ranks' batches, packed. `address` is valid for as long as this object lives."""
 
-    name: str
-    op: str
-    calls: int
-    time_us: float
-    share: float
-    source: str
-    shapes: tuple[Shape, ...]
+    def __init__(self, works: Sequence[Work] = (), replicas: int = 1) -> None:
+        self.most = Work(*np.max([Work(), *works], axis=0))
+        self._most = np.array(self.most)
+        mean_tokens = sum(each.tokens for each in works) / replicas
+        self._record = np.array(Others(self._most.ctypes.data, 1 - len(works) / replicas, mean_tokens), np.float64)
+        self.address = self._record.ctypes.data
+
+
+ALIKE = Ranks()
 
 
 class Pricing:
     """Nothing here changes once it is made. `address` is valid for as long as this object lives."""
 
-    def __init__(self, deployment: Deployment, catalogue: Catalogue) -> None:
-        self.deployment, self.kernels = deployment, kernels.compiled()
-        self._operators, self._arrays = operators(deployment), list[np.ndarray]()
-        self._reach = reach_of(self._operators)
-        hardware = deployment.hardware
-        self._packings = {
-            family: Packing(family, hardware, catalogue.resolve(family, hardware), SERVING)
-            for family in {each.family for each in self._operators}
-        }
-        anchors = _anchors()
-        table = np.zeros((len(anchors), COLUMNS))
-        priced = []
-        for operator in self._operators:
-            if operator.tabulated:
-                self.kernels.add_to_table(self._keep(self._record(operator)), anchors, table)
-            else:
-                priced.append(self._record(operator))
-        assert len(priced) <= kernels.MOST_PRICED
-        self.address = self._keep(
-            PackedStep(
-                table_at=self._keep(table),
-                least_token_us_at=self._keep((table[1:] / anchors[1:, None]).min(axis=0)),
-                operators_at=self._keep(priced),
-                operators=len(priced),
-                reach=self._reach,
-            )
-        )
+    def __init__(self, on: Deployment, catalogue: Catalogue) -> None:
+        self.deployment, self.operators, self._arrays = on, operators(on), list[np.ndarray]()
+        families = dict.fromkeys(each.family for each in self.operators)
+        calls.prepare([family.name for family in families])
+        self.kernels = kernels.compiled()
+        self._served = {family: catalogue.serve(family, on.hardware, SERVING) for family in families}
+        self.table = tables.by_count(on, self.operators, self.time_us)
+        self.decode_us = float(self.table[1].sum())
+        self._curves = tables.by_request(on, self.operators, self.time_us)
+        self.address = self._keep(self._packed())
 
-    def sources(self) -> Iterator[tuple[str, int]]:
-        """Each operator's family, and its least trusted source over a batch with every group of requests."""
-        for part in self.parts([(new, _PAGE_TOKENS) for new in GROUP_STARTS]):
-            yield part.op, SOURCES.index(part.source)
+    def time_us(self, operator: Operator, load: Load) -> np.ndarray:
+        """Of all its calls, for each batch."""
+        codes, worth = operator.sized(load)
+        codes, times = codes[worth > 0], np.zeros(len(worth))
+        is_new = np.diff(codes, axis=0, prepend=-1).any(axis=1)  # Padding repeats a shape.
+        found = np.empty(is_new.sum())
+        invalid, _ = calls.predict_rows()(self._served[operator.family].address, codes[is_new], found)
+        assert invalid < 0, (operator.name, codes[is_new][invalid])
+        if operator.fixed_us:
+            hardware = self.deployment.hardware
+            moved = describe(operator.family, hardware, codes[is_new]).bytes
+            found = np.maximum(found, operator.fixed_us + moved / hardware.chip().memory_rate)
+        times[worth > 0] = found[is_new.cumsum() - 1]
+        return operator.calls * worth * times
 
-    def parts(self, batch: Iterable[tuple[float, float]]) -> Iterator[StepPart]:
-        """What the compiled step sums, one operator at a time. The shares are left at 0."""
-        totals = batch_totals(batch, self._reach)
-        for operator in self._operators:
-            made = list(calls_of(operator, totals))
-            if not made:
-                continue
-            times, sources = [0.0] * GROUPS, []
-            for call in made:
-                time_us, source = self._estimate(operator, call.shape)
-                times[call.group] = call.worth * time_us
-                sources.append(source)
-            time_us = operator.calls * kernels.in_one_launch(times, 0, self._launches(operator))
-            shapes = tuple(call.shape for call in made)
-            yield StepPart(
-                operator.name, operator.family.name, operator.calls, time_us, 0.0, SOURCES[max(sources)], shapes
-            )
+    def estimates(self, operator: Operator, codes: np.ndarray) -> np.ndarray:
+        return self._served[operator.family].estimate_codes(codes)
 
-    def _estimate(self, operator: Operator, shape: Shape) -> tuple[float, int]:
-        out = np.empty((1, calls.ESTIMATE_COLUMNS))
-        address = self._packings[operator.family].address
-        calls.compiled().estimate_rows(address, 0.0, operator.family.encode([shape]), out)
-        return float(out[0, calls.TIME]), int(out[0, calls.SOURCE])
+    def price(self, correction: Correction, batch: Batch, others: Iterable[Batch] | None = None) -> tuple[float, ...]:
+        """The corrected time, then the fields of its `Step`. Nothing where no rank has work."""
+        packed, ranks = packed_batch(batch), self.ranks(others)
+        address, length = packed.buffer_info()
+        if not (length or ranks.most.tokens):
+            return ()
+        shared = self.address, correction.address, ranks.address
+        priced = self.kernels.price(*shared, address, length // 2, room_for(length))
+        if not priced[0] > 0:
+            raise refusal(packed)
+        return priced
 
-    def _launches(self, operator: Operator) -> list[float]:
-        if operator.driver != ATTENDED:
-            return [0.0] * GROUPS
-        decode, prefill = (
-            self._estimate(operator, {**operator.shape, "q_len": new, "kv_len": context})[0]
-            for new, context in ((1, _PAGE_TOKENS), (int(GROUP_STARTS[SHORT]), _PAGE_TOKENS))
-        )
-        return [decode if group < SHORT else prefill for group in range(GROUPS)]
+    def ranks(self, others: Iterable[Batch] | None) -> Ranks:
+        if others is None:
+            return ALIKE
+        replicas = self.deployment.replicas
+        return Ranks([self.work(each) for each in checked_others(others, replicas)], replicas)
 
-    def _record(self, operator: Operator) -> kernels.PackedOperator:
-        family, shape = operator.family, operator.shape
-        codes = family.as_record(shape)
-        # An attention operator's stored shape has exactly one query-key pair.
-        peak = self.deployment.hardware.ceiling_flops_per_us(shape.get("dtype", "bf16"))
-        return as_record(
-            operator,
-            family_at=self._packings[family].address,
-            codes_at=self._keep(np.pad(codes, (0, MOST_FIELDS - len(codes)))),
-            launches_at=self._keep(self._launches(operator)),
-            least_pair_us=family.work(codes)[0] / peak,
+    def work(self, batch: Batch) -> Work:
+        packed = packed_batch(batch)
+        address, length = packed.buffer_info()
+        work = Work(*self.kernels.summarise(self.address, address, length // 2, room_for(length)))
+        if work.attention_us != work.attention_us:
+            raise refusal(packed)
+        return work
+
+    @cached_property
+    def kernel_count(self) -> int:
+        """In a step that runs eagerly."""
+        prompt = loads(self.deployment, [(2 * MOST_CAPTURED, 0)])
+        running = (each for each in self.operators if each.sized(prompt[each.driver])[1].any())
+        return sum(each.calls * _KERNELS.get(each.family.name, 1) for each in running)
+
+    @property
+    def prompt_launches(self) -> int:
+        """In a step with a prompt that is small enough for a graph."""
+        on = self.deployment
+        piecewise = min(_LAUNCHES_BETWEEN_GRAPHS * on.model.layers, self.kernel_count)
+        return piecewise if on.engine.captures_prompts else self.kernel_count
+
+    def _packed(self) -> PackedStep:
+        on, news, costs = self.deployment, tables.news(self.deployment), self.deployment.engine.costs
+        return PackedStep(
+            table_at=self._keep(self.table),
+            least_token_us=(self.table[1:, TOKENS] / tables.anchors()[1:]).min(),
+            curves_at=self._keep(self._curves),
+            counts_at=self._keep(COUNTS),
+            news_at=self._keep(news),
+            news=len(news),
+            cacheds_at=self._keep(tables.CACHEDS),
+            cacheds=len(tables.CACHEDS),
+            decode_tokens=on.decode_tokens,
+            most_captured=max(on.engine.capture_sizes, default=0),
+            step_us=costs.step_us,
+            request_us=costs.request_us,
+            hidden_request_us=costs.hidden_request_us,
+            decode_floor_us=costs.floor_us(self.kernel_count, 0),
+            prompt_floor_us=costs.floor_us(self.kernel_count, self.prompt_launches),
+            eager_floor_us=costs.floor_us(self.kernel_count, self.kernel_count),
         )
 
     def _keep(self, values: Any) -> int:
-        self._arrays.append(np.array(values, dtype=np.float64, order="C"))
+        self._arrays.append(np.ascontiguousarray(values, dtype=np.float64))
         return self._arrays[-1].ctypes.data
 
 
-def _anchors() -> np.ndarray:
-    """The token count of each row of the table."""
-    doublings = range(int(math.log2(kernels.MOST_TABULATED / kernels.EXACT_TOKENS)))
-    steps = 1 + np.arange(1, kernels.ROWS_PER_DOUBLING + 1) / kernels.ROWS_PER_DOUBLING
-    sparse = [kernels.EXACT_TOKENS * 2**each * steps for each in doublings]
-    return np.concatenate([np.arange(kernels.EXACT_TOKENS + 1.0), *sparse])
+def room_for(numbers: int) -> np.ndarray:
+    """Scratch space for the curves of a packed batch of this many numbers, and of one more request."""
+    return np.empty((numbers // 2 + 1) * POINTS)

@@ -1,32 +1,42 @@
 """The time of a whole step, the largest chunk that fits a budget, and learning from measured steps."""
 
 import math
+import warnings
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
 from numbers import Real
 from typing import Any
 
 from opperf_ml.core import arguments
-from opperf_ml.core.errors import UsageError
+from opperf_ml.core.errors import UnmeasuredWarning, UsageError
 from opperf_ml.core.fields import LARGEST_SIZE, Size
 from opperf_ml.core.files import PathOrName
 from opperf_ml.core.home import Home
-from opperf_ml.llm.batches import Batch, checked_batch, packed_batch, refusal
+from opperf_ml.llm import intervals
+from opperf_ml.llm.batches import Batch, checked_batch, checked_others, packed_batch, refusal
+from opperf_ml.llm.breakdown import StepPart, device_parts
 from opperf_ml.llm.config import GivenConfig, read_config
-from opperf_ml.llm.correction import Correction, Step
+from opperf_ml.llm.correcting import Step
+from opperf_ml.llm.correction import Correction
 from opperf_ml.llm.correction_file import read_correction, write_correction
 from opperf_ml.llm.deployment import Deployment
-from opperf_ml.llm.pricing import Pricing, StepPart
+from opperf_ml.llm.memory import MEMORY_SHARE, RESERVE_BYTES, Memory, memory_of
+from opperf_ml.llm.pricing import Pricing, room_for
 from opperf_ml.serving.catalogue import Catalogue
 from opperf_ml.serving.checks import checked_quantile, notice_unmeasured
+from opperf_ml.serving.layout import SOURCES
 
 _LIMIT, _CACHED, _ALIGN = Size("limit", least=0, most=2**63), Size("cached", least=0), Size("align")
+_IMPOSSIBLY_FAST = 100
+_PROMPT_TOKENS = 1 + Step._fields.index("prompt_tokens")  # Its place in what the kernel returns.
 
 
 class StepModel:
     """One model on one chip. Loading does all the compiling, and any thread may then call it.
 
-    A batch is a list of (new tokens, cached tokens), one pair for each request.
+    A batch is a list of (new tokens, cached tokens), one pair for each request. `others` are the batches of the other
+    data-parallel ranks that share the experts; a rank that is not given is taken to run a batch like this one.
     """
 
     def __init__(
@@ -37,16 +47,29 @@ class StepModel:
         ep: int = 1,
         dtype: str | None = None,
         *,
+        kv_dtype: str | None = None,
+        speculative_tokens: int = 0,
+        draft: str | None = None,
+        engine: str | None = None,
+        capture_sizes: Iterable[int] | None = None,
+        approximate: bool = False,
         home: PathOrName | None = None,
         strict: bool = False,
     ) -> None:
-        """`config` is a Hugging Face config.json, its folder or its contents. With `strict`, loading raises if an
-        operator would be transferred or analytical."""
+        """`config` is a Hugging Face config.json, its folder or its contents. Without an `engine`, times are the
+        device's alone. With `strict`, loading raises if an operator would be transferred or analytical."""
         self._settings, self._home, self._strict = read_config(config), Home.find(home), strict
         catalogue = Catalogue(self._home)
         profile = catalogue.hardware(hardware)
         self._given = hardware or profile.name
-        self._pricing = self._load(Deployment.of(self._settings, profile, tp, ep, dtype), catalogue)
+        self._options: dict[str, Any] = {
+            **{"tp": tp, "ep": ep, "dtype": dtype, "kv_dtype": kv_dtype, "engine": engine, "draft": draft},
+            **{"speculative_tokens": speculative_tokens, "approximate": approximate},
+        }
+        on = Deployment.of(self._settings, profile, **self._options, capture_sizes=capture_sizes)
+        if on.model.assumptions:
+            warnings.warn(f"steps are approximate: {'; '.join(on.model.assumptions)}", UnmeasuredWarning, stacklevel=2)
+        self._load(on, catalogue)
         self._correction = Correction()
 
     @property
@@ -55,25 +78,28 @@ class StepModel:
 
     @property
     def dtype(self) -> str:
-        return self._pricing.deployment.dtype
+        return self._pricing.deployment.precision.name
+
+    @property
+    def speculative_tokens(self) -> int:
+        return self._pricing.deployment.speculative_tokens
+
+    @property
+    def assumptions(self) -> tuple[str, ...]:
+        """What `approximate=True` had to assume."""
+        return self._pricing.deployment.model.assumptions
 
     @property
     def observations(self) -> int:
         return self._correction.observations
 
-    def predict(self, batch: Batch, *, quantile: float | None = None) -> float:
-        """Microseconds. An empty batch takes none."""
+    def predict(self, batch: Batch, *, quantile: float | None = None, others: Iterable[Batch] | None = None) -> float:
+        """Microseconds. An empty batch takes none, unless it waits for `others`."""
         # Each is read once: that keeps its memory alive while another thread reloads or observes.
         pricing, correction = self._pricing, self._correction
-        level, margin = (0.0, 1.0) if quantile is None else correction.at_quantile(checked_quantile(quantile))
-        packed = packed_batch(batch)
-        address, length = packed.buffer_info()
-        if not length:
-            return 0.0
-        time_us = pricing.kernels.step_us(pricing.address, correction.address, address, length // 2, level)[0]
-        if not time_us > 0:
-            raise refusal(packed)
-        return time_us * margin
+        decode_margin, prompt_margin = self._margins(correction, quantile)
+        priced = pricing.price(correction, batch, others)
+        return priced[0] * (prompt_margin if priced[_PROMPT_TOKENS] else decode_margin) if priced else 0.0
 
     def max_tokens_within(
         self,
@@ -84,11 +110,12 @@ class StepModel:
         cached: int = 0,
         align: int = 1,
         quantile: float | None = None,
+        others: Iterable[Batch] | None = None,
     ) -> int:
         """The most new tokens, for one more request with `cached` done and `limit` to go, whose step beside
         `running` takes at most `budget_us`. It is a multiple of `align`, or `limit` itself; 0 if nothing fits."""
         pricing, correction = self._pricing, self._correction
-        level, margin = (0.0, 1.0) if quantile is None else correction.at_quantile(checked_quantile(quantile))
+        margins, ranks = self._margins(correction, quantile), pricing.ranks(others)
         if not (isinstance(budget_us, Real) and budget_us == budget_us):
             raise UsageError(f"budget_us is {budget_us!r:.60}; it must be a number of microseconds")
         cached, align = _CACHED.encode(cached), _ALIGN.encode(align)
@@ -96,36 +123,49 @@ class StepModel:
         packed = packed_batch(running)
         address, length = packed.buffer_info()
         chunk = pricing.kernels.largest_chunk(
-            *(pricing.address, correction.address, address, length // 2, level, margin),
+            *(pricing.address, correction.address, ranks.address, address, length // 2, room_for(length), *margins),
             *(float(budget_us), limit if limit <= room else room // align * align, float(cached), align),
         )
         if chunk < 0:
             raise refusal(packed)
         return chunk
 
-    def observe(self, batch: Batch, measured_us: float) -> None:
+    def observe(self, batch: Batch, measured_us: float, *, others: Iterable[Batch] | None = None) -> None:
         """Learn from one measured step. Of two calls at the same moment, one may go unlearned."""
         if not (isinstance(measured_us, Real) and 0 < float(measured_us) < math.inf):
             raise UsageError(f"measured_us is {measured_us!r:.60}; it must be a positive number of microseconds")
         pricing, correction = self._pricing, self._correction
-        packed = packed_batch(batch)
-        address, length = packed.buffer_info()
-        if not length:
+        if not (priced := pricing.price(correction, batch, others)):
             return
-        requests = length // 2
-        time_us, tokens, *times = pricing.kernels.step_us(pricing.address, correction.address, address, requests, 0.0)
-        if not time_us > 0:
-            raise refusal(packed)
-        self._correction = correction.after(Step(tokens, requests, *times), float(measured_us))
+        step = Step(*priced[1:])
+        device_us = step.other_us + step.attention_us
+        # What has been learned counts only so far, or a slow start would shut out every normal step.
+        if float(measured_us) * _IMPOSSIBLY_FAST < min(priced[0], 10 * device_us):
+            message = "steps are over 100 times faster than predicted, and are ignored. Is measured_us in microseconds?"
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
+            return
+        self._correction = correction.after(step, float(measured_us), pricing.decode_us)
 
-    def breakdown(self, batch: Batch) -> list[StepPart]:
-        """The parts that `predict` sums, in the order they run. What `observe` has learned is the last."""
-        requests = checked_batch(batch)
-        parts, step_us = list(self._pricing.parts(requests)), self.predict(requests)
-        if parts and self.observations:
+    def breakdown(self, batch: Batch, *, others: Iterable[Batch] | None = None) -> list[StepPart]:
+        """The parts that `predict` sums, in the order they run. The engine's and what `observe` learned come last."""
+        pricing, requests = self._pricing, checked_batch(batch)
+        theirs = [checked_batch(each) for each in checked_others(others, pricing.deployment.replicas)]
+        if not (priced := pricing.price(self._correction, requests, theirs)):
+            return []
+        step_us, step = priced[0], Step(*priced[1:])
+        parts = [part for part, _ in device_parts(pricing, requests, theirs)]
+        waiting_us = step.floor_us - step.other_us - step.attention_us
+        for name, time_us in (("waiting for launches", waiting_us), ("host", step.host_us)):
+            parts += [StepPart(name, "", 1, time_us, 0.0, "engine", ())] if time_us > 0 else []
+        if self.observations:
             learned_us = step_us - sum(part.time_us for part in parts)
             parts.append(StepPart("correction", "", 1, learned_us, 0.0, "observed", ()))
         return [replace(part, share=part.time_us / step_us) for part in parts]
+
+    def memory(self, *, memory_share: float = MEMORY_SHARE, reserve_bytes: int = RESERVE_BYTES) -> Memory:
+        """One device's weights and KV cache, when the engine takes `memory_share` of it and keeps a reserve."""
+        share = arguments.positive("memory_share", memory_share, most=1)
+        return memory_of(self._pricing.deployment, share, arguments.whole("reserve_bytes", reserve_bytes, least=0))
 
     def save_correction(self, path: PathOrName) -> None:
         write_correction(arguments.path("path", path), self._correction, self._pricing.deployment)
@@ -137,21 +177,31 @@ class StepModel:
     def reload(self) -> None:
         """Take up retrained models, and keep the correction. If this fails, the loaded ones stay."""
         catalogue = Catalogue(self._home)
-        deployment = replace(self._pricing.deployment, hardware=catalogue.hardware(self._given))
-        self._pricing = self._load(deployment, catalogue)
+        self._load(replace(self._pricing.deployment, hardware=catalogue.hardware(self._given)), catalogue)
+
+    def __copy__(self) -> "StepModel":
+        """Shares the tables, and learns apart."""
+        twin = object.__new__(StepModel)
+        vars(twin).update(vars(self))
+        return twin
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy loads the models afresh: addresses mean nothing in another process."""
-        on = self._pricing.deployment
-        make = partial(StepModel, home=self._home.root, strict=self._strict)
-        return make, (self._settings, self._given, on.tp, on.ep, on.dtype), {"_correction": self._correction}
+        sizes = self._pricing.deployment.engine.capture_sizes
+        make = partial(StepModel, **self._options, capture_sizes=sizes, home=self._home.root, strict=self._strict)
+        return make, (self._settings, self._given), {"_correction": self._correction}
 
     def __repr__(self) -> str:
         on = self._pricing.deployment
-        return f"<StepModel of {on.model.layers} layers on {self.hardware}, tp={on.tp}, ep={on.ep}, {on.dtype}>"
+        return f"<StepModel of {on.model.layers} layers on {self.hardware}, tp={on.tp}, ep={on.ep}, {self.dtype}>"
 
-    def _load(self, deployment: Deployment, catalogue: Catalogue) -> Pricing:
-        pricing = Pricing(deployment, catalogue)
-        for op, source in pricing.sources():
-            notice_unmeasured(op, deployment.hardware.name, source, self._strict)
-        return pricing
+    def _margins(self, correction: Correction, quantile: float | None) -> tuple[float, float]:
+        return (1.0, 1.0) if quantile is None else correction.margins(checked_quantile(quantile), self._prior_scale)
+
+    def _load(self, on: Deployment, catalogue: Catalogue) -> None:
+        pricing, decodes = Pricing(on, catalogue), [(on.decode_tokens, 1000)] * 8
+        parts = [each for batch in (decodes, [*decodes, (1024, 128)]) for each in device_parts(pricing, batch)]
+        for part, _ in parts:
+            notice_unmeasured(part.op, on.hardware.name, SOURCES.index(part.source), self._strict)
+        high = sum(part.time_us * high for part, high in parts) / sum(part.time_us for part, _ in parts)
+        self._pricing, self._prior_scale = pricing, intervals.prior_scale(on, high)

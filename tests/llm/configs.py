@@ -2,6 +2,7 @@
 
 DENSE = {
     "architectures": ["Qwen3ForCausalLM"],
+    "model_type": "qwen3",
     "hidden_size": 2048,
     "intermediate_size": 8192,
     "num_attention_heads": 16,
@@ -15,6 +16,7 @@ WINDOWED = {**DENSE, "use_sliding_window": True, "sliding_window": 1024, "max_wi
 MOE = {
     **DENSE,
     "architectures": ["Qwen2MoeForCausalLM"],
+    "model_type": "qwen2_moe",
     "num_experts": 32,
     "num_experts_per_tok": 4,
     "moe_intermediate_size": 1024,
@@ -42,4 +44,35 @@ SPARSE = {
     "index_head_dim": 128,
     "index_topk": 1024,
 }
-CONFIGS = {"dense": DENSE, "windowed": WINDOWED, "moe": MOE, "latent": LATENT, "sparse": SPARSE}
+HYBRID = {
+    **MOE,
+    "architectures": ["Qwen3NextForCausalLM"],
+    "head_dim": 256,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 32,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+}
+_LOCAL_EXPERTS = {**DENSE, "num_local_experts": 32, "num_experts_per_tok": 2, "intermediate_size": 1024}
+CONFIGS = {"dense": DENSE, "windowed": WINDOWED, "moe": MOE, "latent": LATENT, "sparse": SPARSE, "hybrid": HYBRID}
+# With these, every reader in llm/architectures has one.
+ARCHITECTURES = {
+    **CONFIGS,
+    "llama": {**DENSE, "architectures": ["LlamaForCausalLM"]},
+    "qwen3 moe": {**MOE, "architectures": ["Qwen3MoeForCausalLM"], "shared_expert_intermediate_size": None},
+    "glm4": {**LATENT, "architectures": ["Glm4MoeForCausalLM"], "partial_rotary_factor": 0.5},
+    "minimax": {**_LOCAL_EXPERTS, "architectures": ["MiniMaxM2ForCausalLM"], "use_qk_norm": True},
+    "gpt-oss": {
+        **_LOCAL_EXPERTS,
+        "architectures": ["GptOssForCausalLM"],
+        "head_dim": 64,
+        "sliding_window": 128,
+        "layer_types": ["sliding_attention", "full_attention"] * 6,
+    },
+    "llama4": {
+        **_LOCAL_EXPERTS,
+        "architectures": ["Llama4ForCausalLM"],
+        "num_experts_per_tok": 1,
+        "attention_chunk_size": 8192,
+    },
+}

@@ -1,3 +1,4 @@
+import copy
 import json
 import warnings
 from functools import cache
@@ -5,7 +6,7 @@ from functools import cache
 import pytest
 
 from opperf_ml import StepModel, UnmeasuredWarning
-from tests.llm.configs import CONFIGS, DENSE
+from tests.llm.configs import ARCHITECTURES, DENSE
 
 
 @pytest.fixture(autouse=True)
@@ -21,13 +22,11 @@ def make(tmp_path_factory):
     empty_home = tmp_path_factory.mktemp("home")
 
     @cache
-    def loaded(name, hardware, tp):
-        return StepModel(CONFIGS[name], hardware, tp, home=empty_home)
+    def loaded(name, hardware, tp, **options):
+        return StepModel(ARCHITECTURES[name], hardware, tp, home=empty_home, **options)
 
-    def make(name="dense", hardware="ascend-910b2", tp=2):
-        step = object.__new__(StepModel)
-        vars(step).update(vars(loaded(name, hardware, tp)))
-        return step
+    def make(name="dense", hardware="ascend-910b2", tp=2, **options):
+        return copy.copy(loaded(name, hardware, tp, **options))
 
     return make
 

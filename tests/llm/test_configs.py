@@ -2,50 +2,55 @@ import json
 
 import pytest
 
-from opperf_ml import ConfigError, StepModel, UsageError
+from opperf_ml import ConfigError, StepModel, UnmeasuredWarning, UsageError
 from opperf_ml.hardware import find_profile
-from opperf_ml.llm import model_shapes
-from opperf_ml.llm.config import read_config
+from opperf_ml.llm import architectures, model_shapes
+from opperf_ml.llm.config import DESCRIPTION, read_config
 from opperf_ml.llm.deployment import Deployment
 from opperf_ml.llm.operators import operators
 from opperf_ml.ops import FAMILIES
-from tests.llm.configs import CONFIGS, DENSE, LATENT, MOE, SPARSE, WINDOWED
+from tests.llm.configs import ARCHITECTURES, CONFIGS, DENSE, HYBRID, LATENT, MOE, SPARSE, WINDOWED
 
 FP8 = {**LATENT, "quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}
-# Billions of parameters, from the models' own cards. DeepSeek's leave out the multi-token prediction layer.
-PARAMETERS = {
-    "Qwen3-8B": 8.2,
-    "Qwen3-32B": 32.8,
-    "Qwen3-30B-A3B": 30.5,
-    "Meta-Llama-3.1-70B": 70.6,
-    "Mixtral-8x7B-v0.1": 46.7,
-    "DeepSeek-V3": 671,
-    "DeepSeek-V3.2": 672,
-    "Kimi-K2-Instruct": 1026,
-}
 
 
-def listed(config, hardware="ascend-910b2", tp=1, ep=1, dtype=None):
-    return {each.name: each for each in operators(Deployment.of(config, find_profile(hardware), tp, ep, dtype))}
+def listed(config, hardware="ascend-910b2", **options):
+    return {each.name: each for each in operators(Deployment.of(config, find_profile(hardware), **options))}
 
 
-@pytest.mark.parametrize("name", PARAMETERS)
-def test_the_operators_of_a_real_model_hold_all_its_weights(shared, name):
-    config = read_config(shared / f"data/raw/model-configs/{name}.json")
-    weights = config["vocab_size"] * config["hidden_size"]  # The embedding.
-    for each in listed(config, dtype="bf16").values():
-        s = each.shape
-        if each.family.name == "gemm" and each.name != "kv expansion":  # It shares the absorbed form's weights.
-            weights += each.calls * s["batch"] * s["n"] * s["k"]
-        elif each.family.name == "moe":
-            weights += each.calls * 3 * s["experts"] * s["hidden"] * s["intermediate"]
-    assert weights / 1e9 == pytest.approx(PARAMETERS[name], rel=0.005)
+def test_every_published_config_loads_and_a_prompt_costs_more_than_a_decode(shared):
+    paths = sorted((shared / "data/steps/configs").glob("*.json"))
+    assert len(paths) >= 30
+    for path in paths:
+        step = StepModel(path, "h100-sxm", tp=1 if "Smol" in path.name else 4, approximate="V4" in path.name)
+        assert bool(step.assumptions) == ("V4" in path.name)
+        assert 500 < step.predict([(1, 1000)]) < step.predict([(1, 1000), (4096, 0)]) < 3e6, path.name
 
 
-@pytest.mark.parametrize("name", PARAMETERS)
-def test_a_real_model_loads_and_a_prompt_costs_more_than_a_decode(shared, name):
-    step = StepModel(shared / f"data/raw/model-configs/{name}.json", "h100-sxm", tp=8)
-    assert 1000 < step.predict([(1, 1000)]) < step.predict([(1, 1000), (4096, 0)]) < 2e6
+def test_the_made_up_models_cover_every_reader():
+    by_class = {name: read for (name, _), read in architectures._READERS.items()}
+    used = {by_class[each["architectures"][0].removesuffix("ForCausalLM")] for each in ARCHITECTURES.values()}
+    assert used == set(by_class.values())
+
+
+def test_the_language_model_is_read_from_text_config():
+    wrapped = {"architectures": ["Qwen3VLForConditionalGeneration"], "hidden_size": 1, "text_config": DENSE}
+    assert architectures.architecture(read_config(wrapped)) == architectures.architecture(DENSE)
+
+
+def test_linear_attention_runs_in_three_layers_of_four():
+    found = listed(HYBRID, tp=2)
+    assert [found[name].calls for name in ("linear attention", "convolution", "attention")] == [9, 9, 3]
+    assert [found["linear attention"].shape[name] for name in ("key_heads", "value_heads")] == [8, 16]
+
+
+def test_an_approximation_says_what_it_assumed_and_is_less_sure(make):
+    unknown = {**DENSE, "architectures": ["NovelForCausalLM"], "num_hidden_layers": None, "n_layer": 12}
+    with pytest.warns(UnmeasuredWarning, match="NovelForCausalLM.*12 layers are taken to have attention"):
+        step = StepModel(unknown, tp=2, approximate=True)
+    batch = [(1, 1000)] * 8
+    assert step.predict(batch) == pytest.approx(make().predict(batch), rel=0.1)
+    assert step.predict(batch, quantile=0.95) > 1.2 * make().predict(batch, quantile=0.95)
 
 
 def test_kv_heads_are_split_and_then_replicated():
@@ -56,17 +61,14 @@ def test_kv_heads_are_split_and_then_replicated():
 def test_collectives_follow_the_split():
     assert not any(each.family.name == "collective" for each in listed(DENSE).values())
     reduce = listed(DENSE, tp=16)["all-reduce"]
-    assert (reduce.calls, reduce.each, reduce.shape["ranks"], reduce.shape["nodes"]) == (25, 4096, 16, 2)
+    assert (reduce.calls, reduce.shape["ranks"], reduce.shape["nodes"]) == (25, 16, 2)
 
 
-@pytest.mark.parametrize(
-    ("tp", "ep", "intermediate", "replicas"), [(4, 1, 256, 1), (4, 2, 512, 1), (4, 4, 1024, 1), (2, 8, 1024, 4)]
-)
-def test_experts_are_split_by_width_or_by_expert(tp, ep, intermediate, replicas):
+@pytest.mark.parametrize(("tp", "ep", "intermediate"), [(4, 1, 256), (4, 2, 512), (4, 4, 1024), (2, 8, 1024)])
+def test_experts_are_split_by_width_or_by_expert(tp, ep, intermediate):
     found = listed(MOE, tp=tp, ep=ep)
     experts = found["experts"]
-    assert (experts.shape["intermediate"], experts.shape["ep"], experts.each) == (intermediate, ep, replicas)
-    assert ("dispatch and combine" in found) == (replicas > 1)
+    assert (experts.shape["intermediate"], experts.shape["experts"] // experts.shape["ep"]) == (intermediate, 32 // ep)
     assert (experts.calls, found["mlp down"].calls, found["shared expert down"].shape["k"]) == (11, 1, 4096 // tp)
 
 
@@ -88,6 +90,31 @@ def test_a_quantised_model_keeps_its_cache_router_and_head_in_16_bits():
     assert types["latent attention"] == types["router"] == types["LM head"] == "bf16"
 
 
+def test_an_ascend_checkpoint_is_read_layer_kind_by_layer_kind(tmp_path):
+    labels = {"self_attn.q_proj": "W8A8", "self_attn.o_proj": "W8A8", "mlp.up_proj": "W8A8_DYNAMIC"}
+    described = {f"model.layers.{n}.{name}.weight": label for n in range(12) for name, label in labels.items()}
+    described |= {f"model.layers.{n}.mlp.down_proj.weight": "FLOAT" if n < 3 else "W8A8_DYNAMIC" for n in range(12)}
+    (tmp_path / "config.json").write_text(json.dumps(DENSE))
+    (tmp_path / DESCRIPTION).write_text(json.dumps({**described, "kv_cache_type": "C8"}))
+    found = operators(Deployment.of(read_config(tmp_path), find_profile("ascend-910b2")))
+    calls = {(each.name, each.shape.get("dtype")): each.calls for each in found}
+    expected = {("qkv projection", "int8"): 12, ("mlp gate and up", "w8a8"): 12, ("attention", "int8"): 12}
+    expected |= {("mlp down", "bf16"): 3, ("mlp down", "w8a8"): 9, ("output projection quantisation", "bf16"): 12}
+    assert expected.items() <= calls.items() and ("LM head", "bf16") in calls
+    assert listed(read_config(tmp_path), dtype="bf16")["qkv projection"].shape["dtype"] == "bf16"
+
+
+def test_the_shared_ascend_checkpoint_is_faster_than_bf16(shared):
+    folder, batch = shared / "data/made-up/ascend-w8a8-model", [(1, 1000)] * 8
+    assert StepModel(folder).predict(batch) < 0.8 * StepModel(folder, dtype="bf16").predict(batch)
+
+
+@pytest.mark.parametrize(("dtype", "elsewhere"), [("w4a8", "w8a8"), ("w4a16", "bf16")])
+def test_4_bit_weights_are_the_experts_alone(dtype, elsewhere):
+    found = listed(MOE, dtype=dtype)
+    assert [found[name].shape["dtype"] for name in ("experts", "qkv projection")] == [dtype, elsewhere]
+
+
 def test_a_type_that_the_chip_lacks_asks_for_another():
     with pytest.raises(UsageError, match=r"ascend-910b2 has no fp8_block.*dtype="):
         listed(FP8)
@@ -97,15 +124,15 @@ def test_a_type_that_the_chip_lacks_asks_for_another():
 @pytest.mark.parametrize(
     ("change", "named"),
     [
-        ({"architectures": ["Qwen3NextForCausalLM"], "model_type": "qwen3"}, "Qwen3NextForCausalLM"),
+        ({"architectures": ["JambaForCausalLM"], "model_type": "qwen3"}, "JambaForCausalLM"),
         ({"architectures": None, "model_type": "mamba"}, "mamba"),
-        ({"architectures": None}, "architectures"),
+        ({"architectures": None, "model_type": None}, "architectures"),
         ({"hidden_act": "gelu"}, "gelu"),
         ({"layer_types": ["full_attention", "linear_attention"]}, "linear_attention"),
         ({"layer_types": 3}, "layer_types"),
         ({"attention_chunk_size": 8192}, "attention_chunk_size"),
         ({"quantization_config": {"quant_method": "awq"}}, "awq"),
-        ({"quantize": "w4a8"}, "w4a8"),
+        ({"quantize": "w2a8"}, "w2a8"),
         ({"torch_dtype": "float64"}, "float64"),
         ({"hidden_size": None}, "hidden_size"),
         ({"num_hidden_layers": 10**9}, "num_hidden_layers"),

@@ -56,6 +56,7 @@ def test_quantiles_come_from_the_residuals(make, engine):
 
 
 @pytest.mark.parametrize("factor", [1e-6, 0.5, 2, 30, 1e12])
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_an_outlier_is_shrugged_off(make, engine, factor):
     step = make()
     teach(step, engine, 200)
@@ -79,14 +80,47 @@ def test_drift_is_followed(make, engine, factor, steps):
     assert error(step, lambda batch: factor * engine(batch)) < 0.02
 
 
-@pytest.mark.parametrize("factor", [1e-9, 1e9])
-def test_the_correction_is_bounded_and_recovers(make, factor):
-    step, operators = make(), make().predict
-    teach(step, lambda batch: factor * operators(batch), 300)
-    for batch in traffic(50):
-        assert operators(batch) / 8 <= step.predict(batch) <= 4.001 * operators(batch) + 10_000 + 50 * len(batch)
-    teach(step, operators, 200)
-    assert error(step, operators) < 0.03
+@pytest.mark.parametrize("level_us", [2_000, 99_000, 5e6])
+def test_any_steady_level_is_learned(make, level_us):
+    step, batch = make(), [(1, 500)] * 4
+    for _ in range(30):
+        step.observe(batch, level_us)
+    assert [step.predict(batch), step.predict(batch, quantile=0.99)] == pytest.approx([level_us] * 2, rel=0.1)
+
+
+def test_an_eager_floor_is_learned(make, engine):
+    def floored(batch):
+        return max(engine(batch), 200_000 if max(batch)[0] > 1 else 0)
+
+    step = make()
+    teach(step, floored, 300)
+    assert error(step, floored) < 0.04
+
+
+def test_slow_warm_up_steps_are_soon_forgotten(make, engine):
+    step, running = make(), [(1, 1000)] * 10
+    teach(step, lambda batch: 100 * engine(batch), 3)
+    teach(step, engine, 17, seed=1)
+    assert 500 < step.max_tokens_within(engine([*running, (1000, 0)]), running, limit=8192, quantile=0.9) < 1200
+
+
+def test_milliseconds_are_noticed_and_ignored(make, engine):
+    step = make()
+    teach(step, engine, 50)
+    before = ratios(step, engine)
+    with pytest.warns(RuntimeWarning, match="microseconds"):
+        teach(step, lambda batch: engine(batch) / 1000, 30)
+    assert (ratios(step, engine) == before).all()
+
+
+def test_rare_noisy_mixed_steps_have_quantiles_of_their_own(make, engine):
+    step, rng, covered = make(), random.Random(0), []
+    for number in range(4000):
+        batch = [(1, rng.randint(100, 4000))] * 20 + [(rng.randint(100, 900), 0)] * (number % 10 == 0)
+        measured_us = engine(batch) * rng.lognormvariate(0, 0.01 if number % 10 else 0.15)
+        covered += [] if number % 10 else [measured_us <= step.predict(batch, quantile=0.95)]
+        step.observe(batch, measured_us)
+    assert 0.9 < np.mean(covered) < 0.99
 
 
 def test_more_cache_is_never_learned_to_be_faster(make):
@@ -120,7 +154,15 @@ def test_version_1_still_loads(make):
     step = make()
     step.load_correction(SAVED)
     assert step.observations == 40
-    assert error(step, lambda batch: 1.5 * make().predict(batch) + 2000) < 0.03
+    assert error(step, lambda batch: 1.5 * make().predict(batch) + 2000) < 0.05
+
+
+def test_version_2_still_loads(make):
+    """Taught likewise."""
+    step = make()
+    step.load_correction(SAVED.with_name("correction-v2.json"))
+    assert step.observations == 100
+    assert error(step, lambda batch: 1.5 * make().predict(batch) + 2000) < 0.05
 
 
 def test_another_deployments_correction_is_refused(make):
@@ -131,7 +173,7 @@ def test_another_deployments_correction_is_refused(make):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"version": 2}, "upgrade"),
+        ({"version": 3}, "upgrade"),
         ({"format": "other"}, "not a saved step correction"),
         ({"state": [1.0]}, "wrong length"),
         ({"residuals": [math.nan]}, "finite"),

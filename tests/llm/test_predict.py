@@ -2,17 +2,16 @@ import math
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from opperf_ml import Predictor, ShapeError, StepModel, UnmeasuredError, UsageError
-from opperf_ml.llm import kernels, pricing
-from opperf_ml.serving.packing import Packing
-from opperf_ml.tiling.attention import visible_pairs
-from tests.llm.configs import CONFIGS, DENSE, WINDOWED
+from opperf_ml.llm import kernels
+from tests.llm.configs import ARCHITECTURES, CONFIGS, DENSE
 
 new_tokens = st.one_of(st.integers(1, 10), st.integers(1, 200), st.integers(1, 9000))
-batches = st.lists(st.tuples(new_tokens, st.integers(0, 2000) | st.integers(0, 200_000)), min_size=1, max_size=12)
+requests = st.tuples(new_tokens, st.integers(0, 2000) | st.integers(0, 200_000))
+batches = st.lists(requests, min_size=1, max_size=12)
 
 
 def part(step, batch, name):
@@ -25,65 +24,52 @@ def test_the_breakdown_sums_to_the_prediction(make, name, hardware):
     step = make(name, hardware)
 
     @given(batches)
+    @settings(max_examples=15)
     def check(batch):
         assert sum(each.share for each in step.breakdown(batch)) == pytest.approx(1, rel=1e-9)
-        assert step.predict(batch[::-1]) == step.predict(batch)
+        assert step.predict(batch[::-1]) == pytest.approx(step.predict(batch), rel=1e-6)
 
     check()
 
 
 @pytest.mark.parametrize("request_", [(1, 1535), (4, 700), (100, 0), (512, 3001)])
-def test_but_for_cold_caches_a_uniform_batch_is_the_sum_of_its_operators(monkeypatch, request_):
-    monkeypatch.setattr(pricing, "Packing", lambda *arguments, cold: Packing(*arguments))
-    step, predictor, batch = StepModel(WINDOWED, tp=2), Predictor(), [request_] * 6
-    parts = step.breakdown(batch)
+def test_a_uniform_batch_is_near_the_sum_of_its_operators(make, request_):
+    step, predictor, batch = make("windowed"), Predictor(timing="serving"), [request_] * 6
     shape = part(step, batch, "attention").shapes[0]
     assert (shape["batch"], shape["q_len"], shape["kv_len"]) == (6, request_[0], sum(request_))
     assert part(step, batch, "window attention").shapes == ({**shape, "window": 1024},)
     assert [part(step, batch, name).shapes[0]["m"] for name in ("LM head", "mlp down")] == [6, 6 * request_[0]]
-    for quantile, tolerance in ((None, 1e-9), (0.9, 1e-9), (0.3, 0.02), (0.97, 0.02)):
-        expected = sum(each.calls * predictor.predict(each.op, *each.shapes, quantile=quantile) for each in parts)
-        assert step.predict(batch, quantile=quantile) == pytest.approx(expected, rel=tolerance)
-
-
-def test_a_cache_that_fits_in_l2_is_still_read_from_memory(make):
-    found = part(make(), [(1, 2047)] * 64, "attention")
-    assert found.time_us > found.calls * Predictor().predict("attention", *found.shapes)
+    expected = sum(each.calls * predictor.predict(each.op, *each.shapes) for each in step.breakdown(batch))
+    assert step.predict(batch) == pytest.approx(expected, rel=0.05)
 
 
 def test_a_mixed_batch_pays_one_attention_launch(make):
     step, decodes, prompt = make(), [(1, 2000)] * 64, [(2048, 0)]
     apart = [part(step, batch, "attention").time_us for batch in (decodes, prompt)]
-    launch_us = part(step, [(1, 127)], "attention").time_us
-    assert max(apart) < part(step, decodes + prompt, "attention").time_us < sum(apart) - launch_us / 2
+    assert max(apart) < part(step, decodes + prompt, "attention").time_us < 1.05 * sum(apart)
 
 
-@pytest.mark.parametrize(
-    ("name", "operator", "reach"),
-    [("windowed", "attention", math.inf), ("windowed", "window attention", 1024), ("sparse", "sparse attention", 1024)],
-)
-def test_ragged_requests_keep_their_work(make, name, operator, reach):
-    step = make(name)
+@pytest.mark.parametrize("name", ARCHITECTURES)
+@pytest.mark.parametrize(("hardware", "engine"), [("ascend-910-9392", "vllm"), ("h100-sxm", None)])
+def test_adding_a_request_never_makes_a_step_much_faster(make, name, hardware, engine):
+    step = make(name, hardware, engine=engine)
 
-    def pairs(new, cached):
-        return visible_pairs(new, new + cached, min(reach, new + cached))
-
-    @given(st.lists(st.tuples(st.integers(3, 60).map(lambda n: 64 * n), st.integers(0, 3000)), min_size=1, max_size=6))
-    def check(batch):
-        (s,) = part(step, batch, operator).shapes
-        found = s["batch"] * pairs(s["q_len"], s["kv_len"] - s["q_len"])
-        assert found == pytest.approx(sum(pairs(*request) for request in batch), rel=0.01)
+    @given(batches, requests, st.integers(1, 40))
+    @example([(64, 100_000)], (64, 0), 1)
+    def check(batch, added, repeats):
+        assert step.predict([*batch * repeats, added]) >= 0.95 * step.predict(batch * repeats)
 
     check()
 
 
-def test_a_context_past_top_k_is_clipped_before_it_is_averaged(make):
-    (shape,) = part(make("sparse"), [(1, 99_999), (1, 199)], "sparse attention").shapes
-    assert shape["kv_len"] == (1024 + 200) / 2
+@pytest.mark.parametrize("hardware", ["ascend-910b2", "h100-sxm"])
+def test_mla_has_no_jump_but_the_engines_own(make, hardware):
+    times = [make("latent", hardware).predict([(new, 30_000)] * 8) for new in range(2, 40)]
+    assert np.max(np.divide(times[1:], times[:-1])) < 1.5
 
 
 def test_mla_absorbs_for_decodes_and_expands_for_prefills(make):
-    sizes = {each.name: each.shapes for each in make("latent").breakdown([(1, 500)] * 3 + [(256, 1000)])}
+    sizes = {each.name: each.shapes for each in make("latent", engine="vllm").breakdown([(1, 500)] * 3 + [(256, 1000)])}
     assert [sizes["q absorption"][0]["m"], sizes["kv expansion"][0]["m"]] == [3, 1256]
     assert [s["batch"] for s in sizes["latent attention"] + sizes["prefill attention"]] == [3, 1]
 

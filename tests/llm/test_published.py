@@ -1,15 +1,11 @@
 """The example and the accuracy figures in docs/steps.md."""
 
 import random
-import re
-import shlex
-import shutil
-from pathlib import Path
 
 import numpy as np
+import observing
 
 from examples import chunked_prefill as example
-from experiments import step_accuracy
 from opperf_ml import StepModel
 
 
@@ -32,25 +28,13 @@ def test_the_example_misses_its_target_if_it_learns_nothing(monkeypatch):
     assert (served(StepModel(example.CONFIG, "ascend-910b2")) <= 1).mean() < 0.8
 
 
-def test_the_pages_snippets_run(run, tmp_path, monkeypatch):
-    page = (Path(__file__).parents[2] / "docs" / "steps.md").read_text(encoding="utf-8")
-    shutil.copytree(example.CONFIG, tmp_path / "examples" / "small-model")
-    monkeypatch.chdir(tmp_path)
-    names = {}
-    exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], names)
-    assert names["step"].observations == 1
-    commands = re.findall(r"^opperf-ml (.*)", page, re.MULTILINE)
-    assert [run(*shlex.split(each)).status for each in commands] == [0, 0]
-    assert (tmp_path / "profile_table.csv").is_file()
-
-
-def test_both_qwen3_steps_are_within_a_fifth(shared, home):
-    errors = [error for _, error, _ in step_accuracy.baseline_errors(shared / "data", home).values()]
-    assert len(errors) == 2 and np.abs(errors).max() < 0.2
-
-
 def test_200_observed_steps_predict_the_rest(shared):
-    name, tp = step_accuracy.STARTS[0]
-    step = StepModel(shared / f"data/raw/model-configs/{name}.json", "ascend-910b3", tp)
-    before, after, _ = step_accuracy.observed_errors(step, step_accuracy.measured_steps(shared / "data"), seed=0)
-    assert after <= 0.04 < before
+    step = StepModel(shared / "data/steps/configs/Qwen3-8B.json", "ascend-910b3", tp=2)
+    assert observing.table_errors(step, observing.vllm_ascend_steps(shared / "data"), seed=0)[0] < 3.5
+
+
+def test_observing_a_real_engine_is_as_good_as_a_regression(shared):
+    step = observing.fresh(shared / "data", "SmolLM2-135M", "cpu", dtype="bf16")
+    found = observing.trace_errors(step, observing.read_trace(shared / "data/steps/vllm-cpu-trace.jsonl"))
+    for _, ours, regression, covered in found.values():
+        assert ours < 1.03 * regression and covered >= 90

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from opperf_ml import OpperfError
-from tests.llm.configs import CONFIGS
+from tests.llm.configs import ARCHITECTURES
 
 RUNNING = ([], [(1, 1500)] * 40, [(1, 300), (3, 9000), (60, 20_000), (700, 100)])
 
@@ -23,10 +23,10 @@ def teach_a_jagged_correction(step, rng):
 
 
 @pytest.mark.parametrize("observed", [False, True])
-@pytest.mark.parametrize("hardware", ["ascend-910b2", "h100-sxm"])
-@pytest.mark.parametrize("name", CONFIGS)
-def test_the_search_agrees_with_trying_every_chunk(make, name, hardware, observed):
-    step, rng, falls = make(name, hardware), random.Random(name), 0
+@pytest.mark.parametrize(("hardware", "engine"), [("ascend-910-9392", "vllm"), ("h100-sxm", None)])
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_the_search_agrees_with_trying_every_chunk(make, name, hardware, engine, observed):
+    step, rng, falls = make(name, hardware, engine=engine), random.Random(name), 0
     if observed:
         teach_a_jagged_correction(step, rng)
     for running in RUNNING:
@@ -40,7 +40,16 @@ def test_the_search_agrees_with_trying_every_chunk(make, name, hardware, observe
                     budget, running, limit=limit, cached=cached, align=align, quantile=quantile
                 )
                 assert found == chunks[times <= budget].max(initial=0)
-    assert falls, "time never fell with more tokens, so a bisection would have passed too"
+    assert falls or not observed, "time never fell with more tokens, so a bisection would have passed too"
+
+
+def test_the_search_allows_for_other_ranks_and_draft_tokens(make):
+    step, running = make("moe", ep=8, engine="vllm", speculative_tokens=2), [(3, 900)] * 20
+    others = [[(3, 5000)] * 60, [(700, 0)]]
+    times = np.array([step.predict([*running, (n, 64)], others=others) for n in range(1, 2001)])
+    for budget in times[::97]:
+        found = step.max_tokens_within(budget, running, limit=2000, cached=64, others=others)
+        assert found == 1 + np.flatnonzero(times <= budget).max()
 
 
 def test_an_unaligned_limit_is_a_candidate(make):

@@ -1,32 +1,46 @@
-"""DeepSeek-V2 to V3.2, and Kimi-K2."""
+"""DeepSeek-V2 to V3.2, Kimi-K2 and GLM-5: latent attention, which an indexer may make sparse."""
 
-from opperf_ml.llm.architectures.decoder import decoder, layer_count, routed_experts
-from opperf_ml.llm.architectures.parts import Architecture, Experts, LatentAttention
+from dataclasses import replace
+
+from opperf_ml.core.errors import ConfigError
+from opperf_ml.llm.architectures.decoder import decoder, experts_where, layer_types, layers
+from opperf_ml.llm.architectures.parts import Architecture, Indexer, LatentAttention, Mlp
 from opperf_ml.llm.config import Settings, size
 
 
 def read(settings: Settings) -> Architecture:
-    return decoder(settings, _latent(settings, sparse=bool(settings.get("index_topk"))), experts(settings))
+    if settings.get("index_topk"):
+        return read_sparse(settings)
+    return decoder(settings, [_latent(settings)] * len(layers(settings)), mlps(settings))
 
 
 def read_sparse(settings: Settings) -> Architecture:
-    return decoder(settings, _latent(settings, sparse=True), experts(settings))
+    sharing = replace(_latent(settings), q_rank=size(settings, "q_lora_rank"), topk=size(settings, "index_topk"))
+    indexing = replace(sharing, indexer=Indexer(size(settings, "index_n_heads"), size(settings, "index_head_dim")))
+    return decoder(settings, [indexing if each else sharing for each in _indexing(settings)], mlps(settings))
 
 
-def experts(settings: Settings) -> Experts | None:
+def mlps(settings: Settings) -> list[Mlp]:
     every, first = size(settings, "moe_layer_freq", 1), size(settings, "first_k_dense_replace", 0)
-    layers = sum(layer % every == 0 for layer in range(first, layer_count(settings)))
-    return routed_experts(settings, size(settings, "n_routed_experts", 0), layers)
+    return experts_where(settings, "n_routed_experts", lambda layer: layer >= first and layer % every == 0)
 
 
-def _latent(settings: Settings, sparse: bool) -> LatentAttention:
+def _latent(settings: Settings) -> LatentAttention:
     return LatentAttention(
-        q_rank=size(settings, "q_lora_rank", None if sparse else 0),
+        heads=size(settings, "num_attention_heads"),
+        q_rank=size(settings, "q_lora_rank", 0),
         kv_rank=size(settings, "kv_lora_rank"),
         nope_dim=size(settings, "qk_nope_head_dim"),
         rope_dim=size(settings, "qk_rope_head_dim"),
         value_dim=size(settings, "v_head_dim"),
-        index_heads=size(settings, "index_n_heads") if sparse else 0,
-        index_dim=size(settings, "index_head_dim") if sparse else 0,
-        index_topk=size(settings, "index_topk") if sparse else 0,
     )
+
+
+def _indexing(settings: Settings) -> list[bool]:
+    """Which layers choose their own keys."""
+    if types := layer_types(settings, "indexer_types", ("full", "shared")):
+        return [each == "full" for each in types]
+    if settings.get("index_topk_pattern"):
+        raise ConfigError("the config sets index_topk_pattern, which the step model does not cover")
+    every, offset = size(settings, "index_topk_freq", 1), size(settings, "index_skip_topk_offset", 2)
+    return [max(layer - offset + 1, 0) % every == 0 for layer in layers(settings)]

@@ -1,9 +1,9 @@
-"""Llama and Mistral."""
+"""Llama up to 3, and Mistral."""
 
-from opperf_ml.llm.architectures.decoder import decoder, grouped_attention
+from opperf_ml.llm.architectures.decoder import decoder, grouped_attention, with_windows
 from opperf_ml.llm.architectures.parts import Architecture
 from opperf_ml.llm.config import Settings
 
 
 def read(settings: Settings) -> Architecture:
-    return decoder(settings, grouped_attention(settings))
+    return decoder(settings, with_windows(settings, grouped_attention(settings)))

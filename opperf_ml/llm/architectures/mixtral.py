@@ -1,10 +1,10 @@
-"""Mixtral."""
+"""Mixtral and gpt-oss: experts in every layer, and windows in some."""
 
-from opperf_ml.llm.architectures.decoder import decoder, grouped_attention, layer_count, routed_experts
+from opperf_ml.llm.architectures.decoder import decoder, grouped_attention, routed_experts, with_windows
 from opperf_ml.llm.architectures.parts import Architecture
-from opperf_ml.llm.config import Settings, size
+from opperf_ml.llm.config import Settings
 
 
 def read(settings: Settings) -> Architecture:
-    experts = routed_experts(settings, size(settings, "num_local_experts"), layer_count(settings), "intermediate_size")
-    return decoder(settings, grouped_attention(settings), experts)
+    mixers = with_windows(settings, grouped_attention(settings))
+    return decoder(settings, mixers, [routed_experts(settings, "num_local_experts", "intermediate_size")] * len(mixers))

@@ -1,36 +1,29 @@
-"""Qwen2 and Qwen3, dense or with experts."""
+"""Qwen2, Qwen3 and Qwen3-VL's language model, dense or with experts."""
 
-from opperf_ml.llm.architectures.decoder import decoder, grouped_attention, layer_count, routed_experts
-from opperf_ml.llm.architectures.parts import Architecture, Experts
+from opperf_ml.llm.architectures.decoder import decoder, experts_where, grouped_attention, layers, with_windows
+from opperf_ml.llm.architectures.parts import Architecture, GroupedAttention, Mlp
 from opperf_ml.llm.config import Settings, listed, size
 
 
-def read_qwen2(settings: Settings, experts: Experts | None = None) -> Architecture:
-    return decoder(settings, grouped_attention(settings, bias=True, window_layers=_window_layers(settings)), experts)
-
-
-def read_qwen2_moe(settings: Settings) -> Architecture:
-    return read_qwen2(settings, _experts(settings))
+def read_qwen2(settings: Settings) -> Architecture:
+    return _read(settings, grouped_attention(settings, bias=True))
 
 
 def read_qwen3(settings: Settings) -> Architecture:
-    attention = grouped_attention(settings, head_dim=128, qk_norm=True, window_layers=_window_layers(settings))
-    return decoder(settings, attention)
+    return _read(settings, grouped_attention(settings, head_dim=128, qk_norm="head"))
 
 
 def read_qwen3_moe(settings: Settings) -> Architecture:
-    attention = grouped_attention(settings, qk_norm=True, window_layers=_window_layers(settings))
-    return decoder(settings, attention, _experts(settings))
+    return _read(settings, grouped_attention(settings, qk_norm="head"))
 
 
-def _window_layers(settings: Settings) -> int:
-    if not settings.get("use_sliding_window"):
-        return 0
-    return max(layer_count(settings) - size(settings, "max_window_layers", 0), 0)
-
-
-def _experts(settings: Settings) -> Experts | None:
-    count = size(settings, "num_local_experts" if "num_local_experts" in settings else "num_experts")
+def mlps(settings: Settings) -> list[Mlp]:
+    count = "num_local_experts" if "num_local_experts" in settings else "num_experts"
     every, dense = size(settings, "decoder_sparse_step", 1), listed(settings, "mlp_only_layers")
-    layers = sum(layer not in dense and (layer + 1) % every == 0 for layer in range(layer_count(settings)))
-    return routed_experts(settings, count, layers)
+    return experts_where(settings, count, lambda layer: layer not in dense and (layer + 1) % every == 0)
+
+
+def _read(settings: Settings, attention: GroupedAttention) -> Architecture:
+    slides = settings.get("use_sliding_window")
+    first = size(settings, "max_window_layers", 0) if slides else len(layers(settings))
+    return decoder(settings, with_windows(settings, attention, first), mlps(settings))

@@ -1,0 +1,46 @@
+"""The requests that a simulation serves."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from opperf_ml.core import arguments
+from opperf_ml.core.errors import UsageError
+from opperf_ml.core.fields import LARGEST_SIZE
+
+GivenTable = Any  # A path or a DataFrame.
+MOST_REQUESTS, MOST_CONCURRENCY = 1_000_000, 10_000
+_ROUNDS, _POISSON_REQUESTS = 4, 1000  # By default: requests for each one in flight, or in all.
+
+
+@dataclass(frozen=True)
+class Traffic:
+    """One entry for each request, in the order of arrival."""
+
+    arrival_us: np.ndarray  # In a closed loop, infinite until an earlier request ends.
+    input_tokens: np.ndarray
+    output_tokens: np.ndarray
+    concurrency: int = 0  # Of a closed loop.
+
+    @classmethod
+    def of(
+        cls, concurrency: Any, rate: Any, arrivals: Any, input_tokens: Any, output_tokens: Any, requests: Any, seed: Any
+    ) -> "Traffic":
+        if sum(each is not None for each in (concurrency, rate, arrivals)) != 1:
+            raise UsageError("give the load as exactly one of `concurrency=`, `rate=` and `arrivals=`")
+        if arrivals is not None:
+            if (input_tokens, output_tokens, requests) != (None, None, None):
+                raise UsageError("`arrivals=` holds the requests, so it takes no lengths and no `requests=`")
+            from opperf_ml.data.formats.arrivals import read_arrivals  # Prediction alone imports no file readers.
+
+            return cls(*read_arrivals(arrivals, MOST_REQUESTS))
+        in_flight = 0 if concurrency is None else arguments.whole("concurrency", concurrency, most=MOST_CONCURRENCY)
+        requests = _ROUNDS * in_flight or _POISSON_REQUESTS if requests is None else requests
+        count = arguments.whole("requests", requests, most=MOST_REQUESTS)
+        inputs = np.full(count, arguments.whole("input_tokens", input_tokens, most=LARGEST_SIZE // 2))
+        outputs = np.full(count, arguments.whole("output_tokens", output_tokens, most=LARGEST_SIZE // 2))
+        if in_flight:
+            return cls(np.where(np.arange(count) < in_flight, 0.0, np.inf), inputs, outputs, in_flight)
+        rng = np.random.default_rng(arguments.whole("seed", seed, 0, arguments.LARGEST_SEED))
+        return cls(rng.exponential(1e6 / arguments.positive("rate", rate), count).cumsum(), inputs, outputs)

@@ -1,0 +1,114 @@
+"""`simulate` and `plan`. tests/engines compares `simulate` with vLLM's scheduler."""
+
+import json
+import shlex
+from dataclasses import replace
+
+import pandas as pd
+import pytest
+
+from opperf_ml import DataError, UsageError, simulate
+from opperf_ml.workflows import plan
+from tests.llm.configs import DENSE, MOE
+
+LENGTHS = {"input_tokens": 1000, "output_tokens": 50}
+ARRIVALS = "arrival_s,input_tokens,output_tokens\n0,1000,50\n0.25,3000,10\n9.5,20,1\n"
+
+
+def test_one_request_is_the_sum_of_its_steps(make):
+    step = make()
+    run = simulate(step, concurrency=1, requests=1, input_tokens=1000, output_tokens=600, max_batch_tokens=768)
+    assert run.mean_ttft_us == pytest.approx(step.predict([(768, 0)]) + step.predict([(232, 768)]))
+    assert run.mean_tpot_us == pytest.approx(sum(step.predict([(1, n)]) for n in range(1000, 1599)) / 599, rel=0.005)
+    assert run.steps == 601 and 0 < run.unmeasured_share < 1
+    assert run.fast.mean_tpot_us < run.mean_tpot_us < run.slow.mean_tpot_us
+
+
+def test_the_same_seed_gives_the_same_run(make):
+    runs = [simulate(make(), rate=20, requests=100, seed=seed, **LENGTHS) for seed in (1, 1, 2)]
+    assert runs[0] == runs[1] != runs[2]
+    assert runs[0].requests_per_s == pytest.approx(20, rel=0.2)
+
+
+def test_accepted_drafts_save_steps_and_a_decode_side_has_no_prefill(make):
+    step, load = make(speculative_tokens=3), {"concurrency": 8, "requests": 8, "decode_only": True}
+    runs = [simulate(step, **load, input_tokens=900, output_tokens=101, accept_length=each) for each in (1, 2.5)]
+    assert [(each.steps, each.mean_ttft_us) for each in runs] == [(100, 0), (40, 0)]
+
+
+def test_a_target_trades_first_tokens_for_even_steps(make):
+    load = {"rate": 2, "requests": 60, "input_tokens": 16_000, "output_tokens": 20}
+    stock, held = simulate(make(), **load), simulate(make(), **load, target_ms=30)
+    assert held.p99_tpot_us <= 30_000 < stock.p99_tpot_us and held.mean_ttft_us > stock.mean_ttft_us
+
+
+def test_a_small_cache_preempts_and_still_serves_everyone(make):
+    memory = make().memory()
+    small = replace(memory, kv_bytes=3000 * memory.kv_bytes_per_token)
+    run = simulate(make(), concurrency=8, input_tokens=500, output_tokens=2000, memory=small)
+    assert run.preemptions > 0 and 0 < run.mean_tpot_us < run.duration_us
+
+
+@pytest.mark.parametrize(
+    ("load", "message"),
+    [
+        ({"concurrency": 1, "input_tokens": 4_900_000, "output_tokens": 1}, "over the KV capacity"),
+        ({"rate": 1e6, **LENGTHS}, "never drains"),
+        ({"rate": 1, "concurrency": 1, **LENGTHS}, "exactly one"),
+        ({"concurrency": 1, "accept_length": 2, **LENGTHS}, "from 1 to 1"),
+        ({"concurrency": 1, "requests": 10**9, **LENGTHS}, "at most 1,000,000"),
+        ({"concurrency": 1}, "input_tokens"),
+    ],
+)
+def test_an_impossible_load_is_named(make, load, message):
+    with pytest.raises(UsageError, match=message):
+        simulate(make(), **load)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "My load\r\n\r\nArrival_S;Input_Tokens;Output_Tokens\r\n0;1000;50\r\n;;\r\n0,25;3000;10\r\n9,5;20;1\r\n",
+        "output_tokens\tinput_tokens\tarrival_ms\n1\t20\t9600\n50\t1000\t100\n10\t3000\t350\n",
+    ],
+)
+def test_arrivals_read_the_same_however_they_are_saved(make, tmp_path, text):
+    (tmp_path / "clean.csv").write_text(ARRIVALS)
+    (tmp_path / "saved.csv").write_text(text)
+    clean = simulate(make(), arrivals=pd.read_csv(tmp_path / "clean.csv"))
+    assert simulate(make(), arrivals=tmp_path / "saved.csv") == clean
+    assert clean.requests == 3 and clean.duration_us == pytest.approx(9.5e6 + make().predict([(20, 0)]))
+
+
+def test_a_bad_arrival_is_named_by_its_line(make, tmp_path):
+    (tmp_path / "load.csv").write_text(ARRIVALS + "10,0,5\n")
+    with pytest.raises(DataError, match=r"line 5.*input_tokens"):
+        simulate(make(), arrivals=tmp_path / "load.csv")
+
+
+def test_the_command_gives_the_librarys_run(run, make, config_file):
+    words = shlex.split("--tp 2 --concurrency 4 --input-tokens 1000 --output-tokens 50 --json")
+    expected = simulate(make(engine="vllm"), concurrency=4, **LENGTHS)
+    assert run("simulate", "--model", config_file, *words).json["mean_tpot_us"] == expected.mean_tpot_us
+
+
+def test_a_plan_ranks_what_fits_and_meets_the_limits(tmp_path):
+    large = {**MOE, "num_experts": 512}
+    done = plan(large, hardware="h100-sxm", devices=2, tpot_ms=20, plot=tmp_path / "plan.png", **LENGTHS)
+    assert [(each["tp"], each["ep"]) for each in done.do_not_fit] == [(1, 1)]
+    assert {(each.tp, each.ep) for each in done.best} == {(1, 2), (2, 1), (2, 2)}
+    rates = [each.tokens_per_s_per_device for each in done.best]
+    assert rates == sorted(rates, reverse=True) and all(each.tpot_us <= 20_000 for each in done.best)
+    assert rates[0] == max(each.tokens_per_s_per_device for each in done.candidates if each.tpot_us <= 20_000)
+    spread = next(each for each in done.best if each.tp == 1)
+    assert f"--data-parallel-size 2 --enable-expert-parallel --max-num-seqs {spread.concurrency} " in spread.flags
+    assert (tmp_path / "plan.png").read_bytes().startswith(b"\x89PNG") and done.tied > 1
+
+
+@pytest.mark.parametrize(
+    ("layers", "limit", "message"), [(12, ("--tpot-ms", 0.1), "% over the limit"), (2000, (), "does not fit")]
+)
+def test_a_plan_says_why_nothing_qualifies(run, tmp_path, layers, limit, message):
+    (tmp_path / "config.json").write_text(json.dumps({**DENSE, "num_hidden_layers": layers}))
+    outcome = run("plan", "--model", tmp_path, "--devices", 1, "--input-tokens", 99, "--output-tokens", 9, *limit)
+    assert outcome.status == 1 and message in outcome.out
