@@ -31,7 +31,8 @@ $(VENV)/.runtime: pyproject.toml
 	$(BIN)/python -m pip install --quiet --editable ".[train,measure]"
 	touch $@
 
-$(VENV)/.development: $(VENV)/.runtime scripts/fetch_torch_npu.py
+$(VENV)/.development: $(VENV)/.runtime scripts/fetch_torch_npu.py scripts/fetch_vllm.py
 	$(BIN)/python -m pip install --quiet --editable ".[all,dev]" "$(PEER)"
 	$(BIN)/python scripts/fetch_torch_npu.py
+	$(BIN)/python scripts/fetch_vllm.py
 	touch $@

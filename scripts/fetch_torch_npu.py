@@ -8,7 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-VERSIONS = ("2.9.0", "2.13.0")
+VERSIONS = ("2.9.0", "2.10.0.post4", "2.13.0")
 CACHE = Path(__file__).resolve().parents[1] / ".cache" / "torch-npu"
 
 

@@ -1,0 +1,177 @@
+"""Tests that import vLLM. test_vllm.py runs them under each release."""
+
+import json
+import logging
+import random
+import warnings
+from dataclasses import replace
+from functools import cache
+
+import numpy as np
+import pytest
+
+from opperf_ml import StepModel, simulate
+from opperf_ml.engines.governor import Governor
+from opperf_ml.llm.config import DESCRIPTION
+from tests.engines.virtual_engine import Served, make_scheduler, serve
+from tests.llm.configs import DENSE, MOE
+
+CHIP, TARGET_MS = "h100-sxm", 25
+TARGETED = {"hardware": CHIP, "target_ms": TARGET_MS}
+both_ways = pytest.mark.parametrize("is_async", [False, True])
+
+
+@cache
+def operators():
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return StepModel(DENSE, CHIP)
+
+
+def engine(floor_us=0.0):
+    """Nothing like what the adapter starts from."""
+    rng = random.Random(0)
+
+    def step_us(batch):
+        floor = floor_us if max(batch)[0] > 1 else 0
+        return max(2.2 * operators().predict(batch) + 3000, floor) * rng.lognormvariate(0, 0.03)
+
+    return step_us
+
+
+def traffic(count=60, shared_prefix=0):
+    rng = random.Random(1)
+    lengths = [rng.choice((40, 300, 900, 6000)) for _ in range(count)]
+    prompts = [[1] * shared_prefix + [number + 2] * length for number, length in enumerate(lengths)]
+    return [Served(0, prompt, rng.randint(5, 30)) for prompt in prompts]
+
+
+def run(settings, step_us=None, requests=None, **options):
+    scheduler, requests = make_scheduler(DENSE, settings, **options), requests or traffic()
+    steps = serve(scheduler, requests, step_us or engine(), concurrency=12)
+    assert [len(each.token_times_us) for each in requests] == [each.output_tokens for each in requests]
+    return steps, scheduler
+
+
+def mixed_ms(steps):
+    return np.array([time_us / 1000 for batch, time_us in steps if max(batch)[0] > 1])
+
+
+def complaints(caplog):
+    return [each.getMessage() for each in caplog.records if each.name.startswith("opperf_ml") and each.levelno >= 30]
+
+
+@both_ways
+@pytest.mark.parametrize("shared_prefix", [0, 20_000])
+def test_the_target_is_held_and_not_wasted(is_async, shared_prefix, caplog):
+    stock, _ = run(None, requests=traffic(shared_prefix=shared_prefix), is_async=is_async)
+    ours, scheduler = run(TARGETED, requests=traffic(shared_prefix=shared_prefix), is_async=is_async)
+    assert (mixed_ms(stock) > TARGET_MS).mean() > 0.3 and (mixed_ms(ours) > TARGET_MS).mean() < 0.1
+    assert np.median(mixed_ms(ours)) > 0.85 * TARGET_MS and complaints(caplog) == []
+    assert max(sum(new > 1 for new, _ in batch) for batch, _ in ours) > 1  # Several prompts share a step.
+    assert (
+        any("Async" in each.__name__ and each.__module__.startswith("vllm") for each in type(scheduler).__mro__)
+        == is_async
+    )
+
+
+@both_ways
+def test_without_a_target_it_only_learns_and_records(is_async, tmp_path, caplog):
+    caplog.set_level(logging.INFO, "opperf_ml")
+    files = {"trace": str(tmp_path / "steps.jsonl"), "correction": str(tmp_path / "learned.json")}
+    stock, _ = run(None, is_async=is_async)
+    ours, _ = run({"hardware": CHIP, **files}, is_async=is_async)
+    assert ours == stock and "mean error" in caplog.text
+    trace = [json.loads(line) for line in (tmp_path / "steps.jsonl").read_text().splitlines()]
+    assert [sorted(map(tuple, each["batch"])) for each in trace] == [sorted(batch) for batch, _ in ours]
+    assert [each["measured_us"] for each in trace] == pytest.approx([time_us for _, time_us in ours], abs=0.1)
+    resumed, scheduler = run({**TARGETED, **files}, is_async=is_async)
+    assert scheduler._governor.step.observations == len(ours) + len(resumed)
+    assert mixed_ms(resumed)[0] < 1.1 * TARGET_MS
+
+
+@both_ways
+def test_a_target_below_the_eager_floor_is_given_up_once_for_throughput(is_async, caplog):
+    stock, _ = run(None, engine(200_000), is_async=is_async)
+    ours, _ = run(TARGETED, engine(200_000), is_async=is_async)
+    assert mixed_ms(ours).sum() < 1.4 * mixed_ms(stock).sum()
+    assert ["cannot be met" in each for each in complaints(caplog)] == [True]
+
+
+@pytest.mark.parametrize(
+    "options", [{"long_prefill_token_threshold": 256}, {"kv_tokens": 9000}, {"policy": "priority"}]
+)
+def test_no_decode_waits_for_the_budget_whatever_else_limits_the_scheduler(options, caplog):
+    requests = traffic(30)
+    steps, _ = run(TARGETED, requests=requests, **options)
+    gaps_ms = np.concatenate([np.diff(each.token_times_us) for each in requests]) / 1000
+    assert np.quantile(gaps_ms, 0.99) <= max(mixed_ms(steps)) + 1e-6 and complaints(caplog) == []
+
+
+def test_a_prompt_that_cannot_be_split_is_not_starved(monkeypatch):
+    scheduler, requests = make_scheduler(DENSE, TARGETED), traffic(20)
+    monkeypatch.setattr(scheduler.scheduler_config, "enable_chunked_prefill", False)
+    serve(scheduler, requests, engine(), concurrency=12)
+    assert all(len(each.token_times_us) == each.output_tokens for each in requests)
+
+
+@pytest.mark.parametrize("broken", ["prompt_budget", "finished"])
+def test_the_stock_scheduler_carries_on_when_we_raise(broken, monkeypatch, caplog):
+    monkeypatch.setattr(Governor, broken, lambda *_: 1 / 0)
+    steps, _ = run(TARGETED)
+    assert max(sum(new for new, _ in batch) for batch, _ in steps) == 8192
+    assert ["division by zero" in each for each in complaints(caplog)] == [True]
+
+
+@pytest.mark.parametrize(
+    ("settings", "options", "reason"),
+    [
+        (TARGETED, {"parallel": {"pipeline_parallel_size": 2}}, "pipeline parallelism"),
+        ({"target": 25}, {}, "did you mean target_ms"),
+        ({"target_ms": "fast"}, {}, "positive number"),
+        ({**TARGETED, "hardware": "h1000"}, {}, "h1000"),
+    ],
+)
+def test_what_we_cannot_do_is_left_to_the_stock_scheduler(settings, options, reason, caplog):
+    assert run(settings, requests=traffic(10), **options)[0] == run(None, requests=traffic(10), **options)[0]
+    assert [reason in each for each in complaints(caplog)] == [True]
+
+
+def test_the_step_model_follows_vllms_config_and_the_environment(monkeypatch):
+    monkeypatch.setenv("OPPERF_ML_SCHEDULER", '{"hardware": "Ascend910B3", "target_ms": 80}')
+    described = {DESCRIPTION: {"model.layers.1.mlp.experts.0.up_proj.weight": "W8A8_DYNAMIC"}}
+    split = {"tensor_parallel_size": 2, "enable_expert_parallel": True}
+    governor = make_scheduler(MOE, {}, parallel=split, more=described)._governor
+    assert repr(governor.step) == "<StepModel of 12 layers on ascend-910b3, tp=2, ep=2, w8a8>"
+    assert governor.settings.target_ms == 80
+    monkeypatch.delenv("OPPERF_ML_SCHEDULER")
+    assert make_scheduler(DENSE, {})._governor.step.hardware == "cpu"
+
+
+@pytest.mark.parametrize(
+    ("load", "limits"),
+    [
+        ({"concurrency": 16, "input_tokens": 3000, "output_tokens": 100}, {}),
+        ({"concurrency": 40, "input_tokens": 300, "output_tokens": 150}, {"max_requests": 24, "max_batch_tokens": 512}),
+        ({"concurrency": 16, "input_tokens": 2000, "output_tokens": 300}, {"kv_tokens": 20_000}),
+        ({"rate": 30, "input_tokens": 1500, "output_tokens": 60}, {}),
+    ],
+)
+def test_simulate_agrees_with_the_real_scheduler(load, limits):
+    step, limits = operators(), {"max_requests": 256, "max_batch_tokens": 8192, "kv_tokens": 2**20, **limits}
+    kv_tokens, memory = limits.pop("kv_tokens"), step.memory()
+    ours = simulate(
+        step, **load, **limits, requests=64, memory=replace(memory, kv_bytes=kv_tokens * memory.kv_bytes_per_token)
+    )
+    arrivals_us = np.random.default_rng(0).exponential(1e6 / load.get("rate", 1), 64).cumsum()
+    requests = [Served(at, [n + 1] * load["input_tokens"], load["output_tokens"]) for n, at in enumerate(arrivals_us)]
+    theirs = {"max_num_seqs": limits["max_requests"], "max_num_batched_tokens": limits["max_batch_tokens"]}
+    serve(make_scheduler(DENSE, kv_tokens=kv_tokens, **theirs), requests, step.predict, load.get("concurrency"))
+    arrived, first, last = np.transpose([(r.arrival_us, r.token_times_us[0], r.token_times_us[-1]) for r in requests])
+    seconds = (last.max() - arrived.min()) / 1e6
+    real = (
+        (first - arrived).mean(),
+        (last - first).mean() / (load["output_tokens"] - 1),
+        64 * load["output_tokens"] / seconds,
+    )
+    assert (ours.mean_ttft_us, ours.mean_tpot_us, ours.output_tokens_per_s) == pytest.approx(real, rel=0.03)
