@@ -76,6 +76,6 @@ def test_the_command_touches_no_store_model_or_device():
 def test_only_the_command_knows_of_flags():
     others = {"--head", "--profiling-database-path"}  # Ray's and msModeling's.
     for module, tree in TREES.items():
-        if not module.startswith("cli") and module != "tracking.server":
+        if not module.startswith("cli") and module not in ("tracking.server", "engines.vllm", "engines.vllm_flags"):
             source = ast.unparse(tree)
             assert "argparse" not in source and set(re.findall(r"--[a-z][a-z-]+", source)) <= others, module

@@ -23,12 +23,15 @@ _COMMANDS = {
     "predict": "predict one shape, or a table of them",
     "explain": "show the tiling, work terms and corrections behind a prediction",
     "step": "predict a whole LLM step, operator by operator",
-    "evaluate": "score the saved model on fresh measurements",
+    "simulate": "simulate serving a load: TTFT, TPOT and throughput",
+    "plan": "find the best way to split a model over some devices",
+    "evaluate": "score the saved model on fresh measurements, or the step model on a trace",
     "import": "add profiles or tables to the measurement store",
     "export": "write stored measurements, or predicted tables for other tools",
     "restore": "bring back the model that the last training replaced",
     "status": "list the measurements and models at hand",
     "doctor": "check this machine's device and software",
+    "warmup": "compile now, as for a container image",
     "ui": "serve the MLflow UI on loopback",
 }
 

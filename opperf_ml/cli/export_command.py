@@ -26,6 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--out", metavar="PATH", help="a CSV or Parquet file (default: stdout); a folder for a database"
     )
     add_step_arguments(parser)
+    parser.add_argument("--quantile", type=float, help="the time that this share of steps stays under, such as 0.9")
 
 
 def run(args: argparse.Namespace) -> None:

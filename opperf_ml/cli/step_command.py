@@ -1,15 +1,19 @@
 """`opperf-ml step`: a whole step's time, operator by operator."""
 
 import argparse
+import logging
 import re
 from collections import defaultdict
 from dataclasses import asdict
 
 from opperf_ml.cli.shared import columns, report
-from opperf_ml.cli.step_options import add_step_arguments
+from opperf_ml.cli.step_options import add_chip_arguments, add_step_arguments, step_model_of
 from opperf_ml.core.errors import UsageError
-from opperf_ml.llm import StepModel
+from opperf_ml.hardware.profile import GIB
+from opperf_ml.llm.memory import shortfall
 from opperf_ml.model.intervals import HIGH_LEVEL, LOW_LEVEL
+
+log = logging.getLogger(__name__)
 
 _REQUESTS = re.compile(r"(?:(\d{1,9})[x*])?(\d{1,9})(?:\+(\d{1,9}))?", re.IGNORECASE)
 _MOST_REQUESTS = 100_000
@@ -23,17 +27,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="the batch, in tokens: 32x1+1535 is 32 decodes at context 1,536, and 512 is a new prompt",
     )
     add_step_arguments(parser)
-    parser.add_argument("--hardware", help="a chip's name or profile (default: as in `predict`)")
-    parser.add_argument("--dtype", help="the weights' type (default: the config's)")
+    add_chip_arguments(parser)
+    parser.add_argument("--quantile", type=float, help="the time that this share of steps stays under, such as 0.9")
 
 
 def run(args: argparse.Namespace) -> None:
-    batch = _batch(args.requests)
-    if not args.model:
-        raise UsageError("--model is missing; give the model's Hugging Face config.json")
-    step = StepModel(args.model, args.hardware, args.tp, args.ep, args.dtype, home=args.home)
-    if args.correction:
-        step.load_correction(args.correction)
+    batch, step = _batch(args.requests), step_model_of(args)
+    tp, ep, memory = args.tp or 1, args.ep or 1, step.memory()
+    if not memory.fits:
+        log.warning("warning: %s", shortfall(memory, step.hardware))
     parts, predicted_us = step.breakdown(batch), step.predict(batch)
     low_us, high_us = (step.predict(batch, quantile=level) for level in (LOW_LEVEL, HIGH_LEVEL))
     sources: dict[str, float] = defaultdict(float)
@@ -41,21 +43,26 @@ def run(args: argparse.Namespace) -> None:
         sources[part.source] += part.share
     result = {
         "hardware": step.hardware,
-        "tp": args.tp,
-        "ep": args.ep,
+        "tp": tp,
+        "ep": ep,
         "dtype": step.dtype,
         "predicted_us": predicted_us,
         "low_us": low_us,
         "high_us": high_us,
         "sources": sources,
+        "memory": memory,
+        "assumptions": step.assumptions,
         "operators": [asdict(part) for part in parts],
     }
     rows = [(p.name, p.op, p.calls, f"{p.time_us:,.1f}", f"{p.share:.1%}", p.source) for p in parts]
     lines = [
-        f"{predicted_us:,.0f} us on {step.hardware} (tp {args.tp}, ep {args.ep}, {step.dtype});"
+        f"{predicted_us:,.0f} us on {step.hardware} (tp {tp}, ep {ep}, {step.dtype});"
         f" 90% interval {low_us:,.0f} to {high_us:,.0f} us",
         columns([("operator", "op", "calls", "time_us", "share", "source"), *rows]),
-        "By source: " + ", ".join(f"{share:.0%} {source}" for source, share in sources.items()),
+        "By source: "
+        + ", ".join(f"{share:.0%} {source}" for source, share in sources.items())
+        + f"\nOn each device: {memory.weights_bytes / GIB:,.1f} GiB of weights, and room for"
+        f" {memory.kv_capacity_tokens:,} tokens of {memory.kv_bytes_per_token:,} bytes",
     ]
     if args.quantile is not None:
         result.update(quantile=args.quantile, quantile_us=step.predict(batch, quantile=args.quantile))

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from opperf_ml.core import extras
 from opperf_ml.core.home import Home
 from opperf_ml.serving.scoring import Scores
 from opperf_ml.tracking import server
@@ -33,6 +34,14 @@ def scores_as_metrics(scores: Scores) -> dict[str, float]:
         for name in ("mape_pct", "coverage_pct")
     }
     return {**scores.figures(), **by_regime}
+
+
+def record_if_possible(home: Home, experiment: str, run: Run) -> str | None:
+    """For work that needs no extra itself."""
+    if extras.installed("mlflow") and extras.installed("matplotlib"):
+        return record(home, experiment, run)
+    log.info("this is not logged to MLflow, which comes with the 'train' extra")
+    return None
 
 
 def record(home: Home, experiment: str, run: Run) -> str | None:

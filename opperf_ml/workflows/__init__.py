@@ -11,8 +11,10 @@ from opperf_ml.workflows.exporting import export
 from opperf_ml.workflows.importing import import_files
 from opperf_ml.workflows.inventory import restore, status
 from opperf_ml.workflows.measuring import sample
+from opperf_ml.workflows.planning import plan
 from opperf_ml.workflows.predicting import predict_table
 from opperf_ml.workflows.training import train
+from opperf_ml.workflows.warming import warmup
 
 __all__ = [
     "doctor",
@@ -20,9 +22,11 @@ __all__ = [
     "explain",
     "export",
     "import_files",
+    "plan",
     "predict_table",
     "restore",
     "sample",
     "status",
     "train",
+    "warmup",
 ]

@@ -3,19 +3,20 @@
 import logging
 from collections import Counter
 from dataclasses import dataclass
-from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from opperf_ml.core import arguments, extras
-from opperf_ml.core.errors import DataError
+from opperf_ml.core import arguments
+from opperf_ml.core.errors import DataError, UsageError
 from opperf_ml.core.files import PathOrName
 from opperf_ml.core.home import Home
 from opperf_ml.data.formats.reading import as_tables
 from opperf_ml.data.formats.sheet import Table
 from opperf_ml.data.rows import MIXED, Rows, usable
 from opperf_ml.data.store import Store
+from opperf_ml.llm.config import GivenConfig
 from opperf_ml.model.bundle import Bundle
 from opperf_ml.ops import get_family
 from opperf_ml.serving import calls
@@ -23,7 +24,8 @@ from opperf_ml.serving.catalogue import Catalogue
 from opperf_ml.serving.layout import SOURCES
 from opperf_ml.serving.scoring import Scores, answer_as_timed, score
 from opperf_ml.tracking import runs
-from opperf_ml.workflows.inputs import read_rows, tables_text
+from opperf_ml.workflows.evaluating_steps import evaluate_steps
+from opperf_ml.workflows.inputs import read_rows, step_model, tables_text
 from opperf_ml.workflows.results import Scored
 
 log = logging.getLogger(__name__)
@@ -41,18 +43,32 @@ class Evaluated(Scored):
 
 
 def evaluate(
-    op: str,
+    op: str | None = None,
     *,
     hardware: PathOrName | None = None,
     data: Table | None = None,
     max_error: float | None = None,
     only: str | None = None,
     mix: bool = False,
+    steps: PathOrName | None = None,
+    model: GivenConfig | None = None,
     home: PathOrName | None = None,
-) -> Evaluated:
-    """Score on `data`, one table or several; without it, on the stored rows that are new to the model."""
-    family, folder = get_family(op), Home.find(home)
-    limit = np.inf if max_error is None else arguments.positive("max_error", max_error)
+    **step_options: Any,
+) -> Any:
+    """Score an op on `data`, one table or several; without it, on the stored rows that are new to the model.
+
+    Or score `model` on the trace `steps`. `step_options` are then `StepModel`'s keywords, and `correction`.
+    """
+    folder, limit = Home.find(home), np.inf if max_error is None else arguments.positive("max_error", max_error)
+    if steps is not None:
+        if op or data is not None or only or mix:
+            raise UsageError("`steps=` scores whole steps, so it takes `model=` and no `op=` or `data=`")
+        trace, step = arguments.path("steps", steps), step_model(model, hardware, home, step_options)
+        named = {"model": model if isinstance(model, str | Path) else "a dict", **step_options}
+        return evaluate_steps(trace, step, limit, folder, named)
+    if not op or model or step_options:
+        raise UsageError("give `op=`; or `steps=` with `model=` and the options that describe its deployment")
+    family = get_family(op)
     catalogue, data = Catalogue(folder), None if data is None else as_tables(data)
     profile = catalogue.hardware(hardware)
     served, bundle = catalogue.serve(family, profile), catalogue.bundle(profile.name, family.name)
@@ -98,11 +114,10 @@ def _trained_timing(bundle: Bundle | None) -> set[str]:
 
 
 def _record(home: Home, scores: Scores, parameters: dict[str, Any]) -> str | None:
-    if not (extras.installed("mlflow") and extras.installed("matplotlib")):
-        log.info("this is not logged to MLflow, which comes with the 'train' extra")
-        return None
-    from opperf_ml.tracking.plots import draw_all
+    def draw(folder: Path) -> None:
+        from opperf_ml.tracking.plots import draw_all
 
-    name, metrics = f"{parameters['hardware']}, evaluation", runs.scores_as_metrics(scores)
-    run = runs.Run(name, parameters, metrics, partial(draw_all, scores))
-    return runs.record(home, f"opperf-ml {scores.family.name}", run)
+        draw_all(scores, folder)
+
+    run = runs.Run(f"{parameters['hardware']}, evaluation", parameters, runs.scores_as_metrics(scores), draw)
+    return runs.record_if_possible(home, f"opperf-ml {scores.family.name}", run)

@@ -16,13 +16,12 @@ from opperf_ml.data.formats.predicted import predict_grids
 from opperf_ml.data.formats.writing import Out, check_out, write_columns
 from opperf_ml.data.store import Store
 from opperf_ml.engines.vllm_ascend import FILE_NAME, profile_table
-from opperf_ml.llm import StepModel
 from opperf_ml.llm.config import GivenConfig
 from opperf_ml.model.timing import SERVING
 from opperf_ml.ops import get_family
 from opperf_ml.predict import Predictor
 from opperf_ml.serving.catalogue import Catalogue
-from opperf_ml.workflows.inputs import named_hardware, stored_name
+from opperf_ml.workflows.inputs import named_hardware, step_model, stored_name
 
 DATABASES = {"msmodeling": msmodeling_export, "aiconfigurator": aiconfigurator_export}
 FORMATS = ("table", *DATABASES, "vllm-ascend")
@@ -66,22 +65,24 @@ def export(
     correction: PathOrName | None = None,
     quantile: float | None = None,
     home: PathOrName | None = None,
+    **step_options: Any,
 ) -> Any:
-    """`out` is a folder for a database. For one table it is a path or a text stream, and may be left out."""
+    """`out` is a folder for a database. For one table it is a path or a text stream, and may be left out.
+
+    `step_options` are `StepModel`'s other keywords.
+    """
     format, folder = arguments.one_of("format", format, FORMATS), Home.find(home)
     if format == "vllm-ascend":
         if op:
             raise UsageError('`format="vllm-ascend"` holds whole steps, so it takes `model=` and no `op=`')
-        if not model:
-            raise UsageError("`model=` is missing; give the model's Hugging Face config.json")
         out = _table_file(out, folder, FILE_NAME)
-        step = StepModel(model, hardware, tp, ep, dtype, home=home)
-        if correction:
-            step.load_correction(correction)
+        step = step_model(model, hardware, home, dict(step_options, tp=tp, ep=ep, dtype=dtype, correction=correction))
         table = profile_table(step, quantile)
         return ExportedSteps(step.hardware, len(table["cost"]), _write(out, table), table)
-    if model or correction or quantile or tp != 1 or ep != 1:
-        raise UsageError('`model=`, `tp=`, `ep=`, `quantile=` and `correction=` go with `format="vllm-ascend"`')
+    if model or correction or quantile or step_options or tp != 1 or ep != 1:
+        raise UsageError(
+            '`model=`, `tp=`, `ep=`, `quantile=` and the other step options go with `format="vllm-ascend"`'
+        )
     op, dtype = op and get_family(op).name, dtype and DTYPE.canonical(dtype)
     if format == "table":
         return _export_rows(folder, named_hardware(hardware), op, dtype, _table_file(out, folder))
