@@ -9,7 +9,7 @@ COUNTED = (
     "from numba.core import event\n"
     "with event.install_recorder('numba:compile') as seen:\n"
     "    {}\n"
-    "print(sum(each.is_start and each.data['dispatcher'].py_func.__name__ == '_predict_one' for _, each in seen.buffer))"
+    "print(sum(e.is_start and e.data['dispatcher'].py_func.__name__ == '_predict_one' for _, e in seen.buffer))"
 )
 
 

@@ -3,6 +3,7 @@
 import argparse
 
 from opperf_ml.cli.shared import positive_float, positive_int
+from opperf_ml.cli.step_options import add_layer_arguments
 from opperf_ml.measure.run.options import CACHE_MODES, DEFAULT_BUDGET, DEFAULT_TIMEOUT_S, TIMERS
 from opperf_ml.sampler import STRATEGIES
 
@@ -21,12 +22,13 @@ def add_measuring_arguments(parser: argparse.ArgumentParser) -> None:
     add("--budget", type=positive_int, metavar="N", help=f"training shapes wanted in all (default: {DEFAULT_BUDGET})")
     add("--minutes", type=positive_float, metavar="M", help="stop after this long on the devices")
     add("--target-error", type=positive_float, metavar="PCT", help="stop when fresh shapes are predicted this well")
-    add("--strategy", type=str.lower, choices=STRATEGIES, help=f"how shapes are chosen (default: {STRATEGIES[0]})")
+    add("--strategy", type=str.lower, choices=STRATEGIES, help="default: spread, or adaptive for a time or an error")
     add("--dtype", help="the element type to measure (default: bf16, or fp32 on the CPU)")
-    add("--timer", type=str.lower, choices=TIMERS, help="default: graph, or eager on the CPU and for collectives")
-    add("--cache", type=str.lower, choices=CACHE_MODES, help="cold (the default) rotates weights through the cache")
-    add("--model", metavar="CONFIG", help="favour the shapes that this config.json runs")
+    add("--timer", type=str.lower, choices=TIMERS, help="default: graph, or eager on the CPU")
+    add("--cache", type=str.lower, choices=CACHE_MODES, help="default: cold, or warm for vector ops")
+    add_layer_arguments(group)
     add("--tp", type=_degrees, metavar="LIST", help="tensor-parallel sizes for --model, as in 1,2,4,8 (default: 1)")
+    add("--ep", type=positive_int, help="devices that share out --model's experts (default: 1)")
     add("--shapes", metavar="FILE", help="measure the shapes of this table, not the grid's")
     add("--max-latency-ms", type=positive_float, metavar="MS", help="skip slower shapes (default: 1000; CPU: 10)")
     add("--timeout-s", type=positive_float, metavar="S", help=f"limit for one shape (default: {DEFAULT_TIMEOUT_S:g})")

@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import json
+import re
 import textwrap
 from collections.abc import Iterable
 from typing import Any
@@ -14,7 +15,7 @@ from opperf_ml.model.timing import MEASURED, TIMINGS
 from opperf_ml.ops import FAMILIES, get_family
 from opperf_ml.predict import OnDemand
 from opperf_ml.serving.catalogue import Catalogue
-from opperf_ml.workflows import predict_table
+from opperf_ml.workflows import predict_table, sweep
 
 
 def add_shape_arguments(parser: argparse.ArgumentParser) -> None:
@@ -37,6 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--shapes", metavar="FILE", help="a table of shapes")
     add("--out", metavar="FILE", help="where to write the table with its answers (default: standard output)")
+    add("--plot", metavar="FILE", help="draw a sweep, which is a size given as FIRST:LAST or FIRST:LAST:STEP")
     add("--quantile", type=float, metavar="Q", help="also give the time at this quantile, as quantile_us")
     add("--strict", action="store_true", help="refuse transferred and analytical answers")
 
@@ -44,8 +46,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     if args.shapes and args.fields:
         raise UsageError("give either a shape or --shapes, not both")
+    if args.plot and args.shapes:
+        raise UsageError("--plot goes with a sweep, as in m=1:4096, and not with --shapes")
+    if args.plot or any(":" in word for word in args.fields):
+        _sweep(args)
+        return
     if args.out and not args.shapes:
-        raise UsageError("--out goes with --shapes")
+        raise UsageError("--out goes with --shapes, or with a sweep")
     if not args.shapes:
         _one(args)
         return
@@ -57,6 +64,28 @@ def run(args: argparse.Namespace) -> None:
         sources = ", ".join(f"{count:,} {name}" for name, count in done.sources.items())
         result = {"out": args.out, "rows": done.rows, "sources": done.sources}
         report(args, result, f"wrote {done.rows:,} answers to {args.out}: {sources}")
+
+
+def _sweep(args: argparse.Namespace) -> None:
+    shape = {name: _range(name, value) if ":" in str(value) else value for name, value in given_shape(args).items()}
+    is_printed = not (args.json or args.plot or args.out)
+    done = sweep(shape=shape, **keywords(args, "fields", "out"), out=table_out(args) if is_printed else args.out)
+    if args.json:
+        rows = zip(*(column.tolist() for column in done.table.values()), strict=True)
+        _print_json_list({**done.shape, **dict(zip(done.table, row, strict=True))} for row in rows)
+    elif not is_printed:
+        times, files = done.table["predicted_us"], " and ".join(filter(None, (args.plot, args.out)))
+        print(
+            f"{len(times):,} shapes on {done.hardware}, from {times.min():,.2f} to {times.max():,.2f} us, with"
+            f" {done.measured:,} stored measurements among them. Wrote {files}"
+        )
+
+
+def _range(name: str, text: str) -> range:
+    found = re.fullmatch(r"(\d{1,13}):(\d{1,13})(?::(\d{1,13}))?", "".join(text.split()))
+    if not found or int(found[1]) > int(found[2]) or not int(found[3] or 1):
+        raise UsageError(f"{name} is {text!r:.60}; a sweep is FIRST:LAST or FIRST:LAST:STEP, rising, as in 1:4096")
+    return range(int(found[1]), int(found[2]) + 1, int(found[3] or 1))
 
 
 def _print_json_list(records: Iterable[dict[str, Any]]) -> None:

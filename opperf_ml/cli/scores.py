@@ -30,4 +30,6 @@ def scores_text(summary: dict[str, Any]) -> str:
     baselines = [name.removesuffix("_mape_pct") for name in summary if name.endswith("_mape_pct")]
     blanks = [""] * (len(_HEADINGS) - 1)
     rows += [[f"{name} alone", summary["rows"], f"{summary[f'{name}_mape_pct']:.1f}%", *blanks] for name in baselines]
+    if "noise_pct" in summary:
+        rows.append(["noise floor", "", f"{summary['noise_pct']:.1f}%", *blanks])
     return columns(rows)

@@ -5,7 +5,7 @@ import io
 import json
 import math
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from opperf_ml.core.errors import UsageError
@@ -73,3 +73,12 @@ def columns(rows: Sequence[Sequence[object]]) -> str:
     cells = [[str(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+
+
+def links_text(links: Mapping[str, str]) -> str:
+    titles = {"runs": "Runs", "comparison": "Beside the run before"}
+    return "\n".join(f"  {titles[name]}: {url}" for name, url in links.items())
+
+
+def shape_text(shape: Mapping[str, Any]) -> str:
+    return " ".join(f"{name}={value}" for name, value in shape.items())

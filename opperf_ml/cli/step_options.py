@@ -10,15 +10,21 @@ from opperf_ml.llm.step import StepModel
 from opperf_ml.workflows.inputs import STEP_OPTIONS, step_model
 
 
-def add_model_arguments(parser: argparse.ArgumentParser) -> None:
+def add_layer_arguments(parser: argparse._ActionsContainer) -> None:
+    """Those that decide which operators run."""
     add = parser.add_argument
     add("--model", metavar="CONFIG", help="a Hugging Face config.json, or the folder that holds it")
     add("--kv-dtype", help="the KV cache's type: int8 or fp8 (default: the checkpoint's)")
     add("--speculative-tokens", type=natural_int, metavar="K", help="draft tokens verified in each decode")
     add("--draft", choices=DRAFTS, type=str.lower, help="default: mtp where the model has that layer, else eagle3")
+    add("--approximate", action="store_true", default=None, help="price an unknown architecture as the nearest")
+
+
+def add_model_arguments(parser: argparse.ArgumentParser) -> None:
+    add_layer_arguments(parser)
+    add = parser.add_argument
     add("--engine", choices=ENGINES, type=str.lower, help="add this engine's host time and graph sizes")
     add("--capture-sizes", type=_sizes, metavar="N,N,...", help="the token counts that have a captured graph")
-    add("--approximate", action="store_true", default=None, help="price an unknown architecture as the nearest")
 
 
 def add_step_arguments(parser: argparse.ArgumentParser) -> None:

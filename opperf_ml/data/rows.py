@@ -12,6 +12,8 @@ from opperf_ml.core.errors import DataError
 from opperf_ml.data.store import Failure, Measurement, Tally
 from opperf_ml.ops import Family
 
+AGAIN_US = "again_us"  # Among a row's details: a second timing of its shape.
+LABEL = "label"  # Among a row's software: the user's own name for it.
 MIXED = "mixed of="  # Opens the name of several timings that count as one.
 
 
@@ -63,11 +65,18 @@ def timing(row: Measurement | Failure | Tally) -> str:
     return " ".join([row.method, *(f"{name}={version}" for name, version in sorted(row.software.items()))])
 
 
+def noise_pct(rows: Sequence[Measurement]) -> float | None:
+    """The MAPE that a perfect model would show, from the shapes that were timed twice."""
+    ratios = [row.details[AGAIN_US] / row.latency_us for row in rows if AGAIN_US in row.details]
+    return round(float(100 * np.abs(np.log(ratios)).mean() / np.sqrt(2)), 3) if ratios else None
+
+
 def usable(rows: Sequence[Measurement], only: str | None) -> list[Measurement]:
     """The unflagged rows. `only` picks timings by part of their description."""
     unflagged = [row for row in rows if not row.flag]
     counts = Counter(map(timing, unflagged))
-    kept = {only} if only in counts else {name for name in counts if str(only or "").lower() in name.lower()}
+    kept = {timing(row) for row in unflagged if only and only in (timing(row), row.software.get(LABEL))}
+    kept = kept or {name for name in counts if str(only or "").lower() in name.lower()}
     if counts and not kept:
         listing = "; ".join(f"{name!r} ({count} rows)" for name, count in counts.most_common())
         raise DataError(f"`only=` is {only!r}, which matches none of the rows. They are: {listing}")

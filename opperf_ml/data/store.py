@@ -98,6 +98,16 @@ class Store:
                 )
         return added
 
+    def revise(self, hardware: str, row: Measurement) -> None:
+        """Put a later timing of a measured shape in the place of the stored one."""
+        key = (hardware, row.op, _shape_text(row.op, row.shape), row.method, _text(row.software), row.origin)
+        with self._writing() as database:
+            database.execute(
+                "UPDATE measurements SET (latency_us, spread, repeats, device, flag, details, recorded_at)"
+                " = (?,?,?,?,?,?,?) WHERE (hardware, op, shape, method, software, origin) = (?,?,?,?,?,?)",
+                (row.latency_us, row.spread, row.repeats, row.device, row.flag, _text(row.details), _now(), *key),
+            )
+
     def add_failure(self, hardware: str, failure: Failure) -> None:
         key = (hardware, failure.op, _shape_text(failure.op, failure.shape), failure.method, _text(failure.software))
         with self._writing() as database:

@@ -17,6 +17,7 @@ ASCEND_950 = "3510"  # The architecture of that generation. A2 and A3 share 2201
 KIB, MIB, GIB = 2**10, 2**20, 2**30
 
 _RATE_OF_DTYPE = tuple({"fp16": 0, "fp32": 1, "int8": 2, "fp8": 2}[each.peak] for each in DTYPES.values())
+_UNCONFIRMED_MARGIN = 1.25  # Chips of one design are sold with clocks this far apart.
 _NAME = re.compile(r"[a-z0-9][a-z0-9.-]{0,63}")
 _MAY_BE_ZERO = {"vector_cores", "mesh_peers", "fp16_tflops", "fp32_tflops", "int8_tops", "fp8_tflops"}
 _COUNTS = ("cores", "vector_cores", "mesh_peers", "node_devices")
@@ -133,6 +134,11 @@ class Hardware:
         """The listed arithmetic peak, which no measurement can beat; None where there is none."""
         listed = {"fp16": self.fp16_tflops, "fp32": self.fp32_tflops, "int8": self.int8_tops, "fp8": self.fp8_tflops}
         return listed[DTYPES[dtype].peak] * 1e6 or None
+
+    def credible_flops_per_us(self, dtype: str) -> float:
+        """The most that a measurement may show. Where the clock is unconfirmed, so is the peak."""
+        margin = _UNCONFIRMED_MARGIN if "clock_mhz" in self.unconfirmed else 1.0
+        return margin * (self.peak_flops_per_us(dtype) or math.inf)
 
     def ceiling_flops_per_us(self, dtype: str) -> float:
         """A rate that no prediction may beat: the listed peak, else that of the nearest faster type."""

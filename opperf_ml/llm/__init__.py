@@ -2,8 +2,7 @@
 
 from opperf_ml.llm.breakdown import StepPart
 from opperf_ml.llm.memory import Memory
-from opperf_ml.llm.shapes import model_shapes
 from opperf_ml.llm.simulation import Simulation, simulate
 from opperf_ml.llm.step import StepModel
 
-__all__ = ["Memory", "Simulation", "StepModel", "StepPart", "model_shapes", "simulate"]
+__all__ = ["Memory", "Simulation", "StepModel", "StepPart", "simulate"]

@@ -13,7 +13,9 @@ from opperf_ml.llm.architectures.parts import Architecture, GroupedAttention, Li
 from opperf_ml.llm.config import Settings
 from opperf_ml.llm.engine import Engine
 from opperf_ml.llm.precision import Precision
+from opperf_ml.ops import collective, elementwise
 
+MODEL_KERNELS = frozenset((*elementwise.MODEL_KINDS, *collective.MODEL_KINDS))
 DRAFTS = ("mtp", "eagle3", "none")
 _MOST_RANKS = 4096
 _MOST_SPECULATIVE_TOKENS = 64
@@ -29,6 +31,7 @@ class Deployment:
     engine: Engine
     speculative_tokens: int
     draft: str
+    kernels: frozenset[str] = frozenset()  # Of `MODEL_KERNELS`, those priced as themselves and not as a like op.
 
     @classmethod
     def of(

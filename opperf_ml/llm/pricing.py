@@ -10,7 +10,7 @@ from opperf_ml.features import describe
 from opperf_ml.llm import kernels, tables
 from opperf_ml.llm.batches import Batch, checked_others, packed_batch, refusal
 from opperf_ml.llm.correction import Correction
-from opperf_ml.llm.deployment import Deployment
+from opperf_ml.llm.deployment import MODEL_KERNELS, Deployment
 from opperf_ml.llm.engine import MOST_CAPTURED
 from opperf_ml.llm.kernels import TOKENS, Others, PackedStep, Work
 from opperf_ml.llm.operators import Load, Operator, operators
@@ -134,6 +134,13 @@ class Pricing:
     def _keep(self, values: Any) -> int:
         self._arrays.append(np.ascontiguousarray(values, dtype=np.float64))
         return self._arrays[-1].ctypes.data
+
+
+def measured_kernels(on: Deployment, catalogue: Catalogue) -> frozenset[str]:
+    """Until one of vLLM-Ascend's own kernels is measured, a like op that was says more about it."""
+    ops = ("elementwise", *(("collective",) if on.ep > 1 else ())) if on.on_ascend else ()
+    bundles = filter(None, (catalogue.bundle(on.hardware.name, op) for op in ops))
+    return MODEL_KERNELS & {each.family.regime_parts[name].variant for each in bundles for name in each.regimes}
 
 
 def room_for(numbers: int) -> np.ndarray:

@@ -1,45 +1,59 @@
 """The operator shapes that a batch gives rise to."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from typing import Any
+from dataclasses import dataclass, replace
+from itertools import product
 
 import numpy as np
 
 from opperf_ml.core.fields import Shape
-from opperf_ml.hardware import Hardware
 from opperf_ml.llm import tables
-from opperf_ml.llm.config import GivenConfig, read_config
-from opperf_ml.llm.deployment import Deployment
+from opperf_ml.llm.deployment import MODEL_KERNELS, Deployment
 from opperf_ml.llm.kernels import EACH_REQUEST, LOGITS, MEAN_TOKENS, REQUESTS, TOKENS
 from opperf_ml.llm.operators import Load, operators
+from opperf_ml.ops import Family
 
 Requests = Sequence[tuple[int, int]]
 
-_DECODES = [(count, context) for count in (1, 4, 16, 32, 64, 128, 256) for context in (512, 2048, 8192)]
-_PREFILLS = [(1, new, cached) for new in (512, 1024, 2048, 4096, 8192) for cached in (0, 8192)] + [(8, 1024, 0)]
+_DECODES = (1, 2, 4, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256)
+_CONTEXTS = (64, 256, 1024, 2048, 4096, 8192, 32768)
+_CHUNKS = (16, 32, 64, 128, 256, 384, 512, 768, 1024, 1536, 2048, 4096, 8192)
+_PREFIXES = (0, 256, 2048, 8192)
+_PROMPTS = ((4, 256), (8, 1024), (32, 128))
 
 
-def model_shapes(config_path: GivenConfig, tp: int, hardware: Hardware, dtype: str | None) -> list[tuple[str, Shape]]:
-    return deployment_shapes(Deployment.of(read_config(config_path), hardware, tp, 1, dtype))
+@dataclass(frozen=True)
+class Demand:
+    """One op's shapes in a spread of decode and prefill batches."""
+
+    shapes: list[Shape]
+    calls: np.ndarray  # [batches, shapes]
 
 
-def deployment_shapes(on: Deployment) -> list[tuple[str, Shape]]:
-    """The distinct (op, complete shape) pairs that it runs over a spread of decode and prefill batches."""
-    found, listed = dict[tuple[Any, ...], Shape](), operators(on)
-    for batch in typical_batches(on):
-        sized_by = loads(on, batch)
+def demands(deployments: Sequence[Deployment]) -> dict[str, Demand]:
+    """By op. On Ascend, with the kernels of vLLM-Ascend's own that have a workload."""
+    runs = [(replace(on, kernels=MODEL_KERNELS) if on.on_ascend else on) for on in deployments]
+    steps = [(listed, loads(on, batch)) for on in runs for listed in [operators(on)] for batch in typical_batches(on)]
+    calls = defaultdict[Family, dict[tuple[float, ...], np.ndarray]](dict)
+    for place, (listed, sized_by) in enumerate(steps):
         for operator in listed:
             codes, worth = operator.sized(sized_by[operator.driver])
-            found |= {(operator.family.name, *row): operator.family.decode(row) for row in codes[worth > 0].tolist()}
-    return [(key[0], shape) for key, shape in found.items()]
+            for row in map(tuple, codes[worth > 0].tolist()):
+                calls[operator.family].setdefault(row, np.zeros(len(steps)))[place] += operator.calls
+    return {
+        family.name: Demand(list(map(family.decode, own)), np.column_stack(list(own.values())))
+        for family, own in calls.items()
+    }
 
 
 def typical_batches(on: Deployment) -> Iterator[Requests]:
-    for count, context in _DECODES:
-        yield [(on.decode_tokens, context - on.decode_tokens)] * count
-    for count, new, cached in _PREFILLS:
-        yield [(new, cached)] * count
+    for count, context in product(_DECODES, _CONTEXTS):
+        yield [(on.decode_tokens, max(context - on.decode_tokens, 0))] * count
+    for new, cached in product(_CHUNKS, _PREFIXES):
+        yield [(new, cached)]
+    for count, new in _PROMPTS:
+        yield [(new, 0)] * count
 
 
 def counts(on: Deployment, batch: Requests, others: Sequence[Requests] = ()) -> dict[int, float]:

@@ -22,7 +22,7 @@ from opperf_ml.llm.correction import Correction
 from opperf_ml.llm.correction_file import read_correction, write_correction
 from opperf_ml.llm.deployment import Deployment
 from opperf_ml.llm.memory import MEMORY_SHARE, RESERVE_BYTES, Memory, memory_of
-from opperf_ml.llm.pricing import Pricing, room_for
+from opperf_ml.llm.pricing import Pricing, measured_kernels, room_for
 from opperf_ml.serving.catalogue import Catalogue
 from opperf_ml.serving.checks import checked_quantile, notice_unmeasured
 from opperf_ml.serving.layout import SOURCES
@@ -199,6 +199,7 @@ class StepModel:
         return (1.0, 1.0) if quantile is None else correction.margins(checked_quantile(quantile), self._prior_scale)
 
     def _load(self, on: Deployment, catalogue: Catalogue) -> None:
+        on = replace(on, kernels=measured_kernels(on, catalogue))
         pricing, decodes = Pricing(on, catalogue), [(on.decode_tokens, 1000)] * 8
         parts = [each for batch in (decodes, [*decodes, (1024, 128)]) for each in device_parts(pricing, batch)]
         for part, _ in parts:

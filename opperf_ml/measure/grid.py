@@ -32,11 +32,13 @@ def holdout_sweeps(
     allowed: Callable[[Sequence[Shape]], Sequence[bool]],
     fixed: Mapping[str, Any] | None = None,
     sweeps: int = 4,
+    anchors: Sequence[Shape] = (),
 ) -> list[Shape]:
     """Whole sweeps along `family.sweep`, unaligned values included, at several settings of the other fields.
 
     They depend on no seed, so runs are scored on the same shapes. The caller must keep them out of training.
-    `allowed` says which shapes of a batch the device can run.
+    `allowed` says which shapes of a batch the device can run. `anchors` are the settings to choose from, the preferred
+    first; by default they are drawn from the grid.
     """
     rng = np.random.default_rng(2**31 - 1)
     values = np.array(family.sweep_values)
@@ -50,7 +52,8 @@ def holdout_sweeps(
         verdicts = iter(allowed([shape for line in lines for shape in line]))
         return [[shape for shape in line if next(verdicts)] for line in lines]
 
-    anchors = list(_valid_shapes(family, hardware, family.grid(rng, 400), fixed or {}))
+    by_line = {family.key({**shape, **dict.fromkeys(_tied(family, shape), 0)}): shape for shape in anchors}
+    anchors = list(by_line.values())[:400] or list(_valid_shapes(family, hardware, family.grid(rng, 400), fixed or {}))
     lengths: dict[str, list[tuple[Shape, int]]] = {}
     for anchor, outline in zip(anchors, runnable(anchors, values[:: max(len(values) // 8, 1)]), strict=True):
         if outline:
@@ -60,10 +63,13 @@ def holdout_sweeps(
     return _distinct(family, (shape for line in runnable(chosen, values) for shape in line))
 
 
+def _tied(family: Family, anchor: Shape) -> list[str]:
+    """The fields that a sweep moves. A prompt's query grows with its context."""
+    return [family.sweep, *(name for name in family.tokens if anchor[name] == anchor[family.sweep] > 1)]
+
+
 def _line(family: Family, hardware: Hardware, anchor: Shape, values: np.ndarray) -> list[Shape]:
-    # A prompt's query grows with its context.
-    tied = [name for name in family.tokens if anchor[name] == anchor[family.sweep] > 1]
-    columns = dict.fromkeys((family.sweep, *tied), values)
+    columns = dict.fromkeys(_tied(family, anchor), values)
     rest = {name: value for name, value in anchor.items() if name not in columns}
     return list(_valid_shapes(family, hardware, columns, rest))
 

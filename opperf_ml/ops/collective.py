@@ -8,10 +8,13 @@ from opperf_ml.compiled.jit import jitable
 from opperf_ml.core.fields import Choice, Size
 from opperf_ml.hardware.profile import Chip
 from opperf_ml.ops import axes
-from opperf_ml.ops.family import Family, Rule, Weight
+from opperf_ml.ops.family import Family, Prior, Rule, Weight
 from opperf_ml.tiling.rounding import alignment, round_up
 
-KINDS = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all")
+GRID_KINDS = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all")
+# Ascend's dispatch to experts and then its combine, with the tokens sent in 16 bits or quantised on the way.
+MODEL_KINDS = ("mc2", "mc2_quant")
+KINDS = GRID_KINDS + MODEL_KINDS
 _ALL_REDUCE, _ALL_TO_ALL = KINDS.index("all_reduce"), KINDS.index("all_to_all")
 _BUFFER_BYTES = tuple(2**power for power in range(9, 30))
 _LINK_EFFICIENCY = 0.7
@@ -62,13 +65,13 @@ def work(s: Collective) -> tuple[float, float]:
 
 @jitable
 def describe(s: Collective, chip: Chip) -> tuple[Terms, Features]:
-    passes = 2.0 if s.kind == _ALL_REDUCE else 1.0
+    passes = 2.0 if s.kind == _ALL_REDUCE or s.kind > _ALL_TO_ALL else 1.0
     local = s.ranks / s.nodes
     # In a full mesh, only the links to the group's own members carry data.
     mesh_share = min(max(local - 1, 1.0) / chip.mesh_peers, 1.0) if chip.mesh_peers else 1.0
     link_us = passes * s.bytes * (local - 1) / local / (chip.link_rate * mesh_share)
     # Reductions and gathers cross the network once per node, shared among its devices; all-to-all cannot.
-    crossing = s.bytes * (s.nodes - 1) / s.nodes / (1.0 if s.kind == _ALL_TO_ALL else local)
+    crossing = s.bytes * (s.nodes - 1) / s.nodes / (1.0 if s.kind >= _ALL_TO_ALL else local)
     local_hops = min(local - 1, 1.0) if chip.mesh_peers else (local - 1) / 7
     share_alignment = alignment(round_up(s.bytes / s.ranks, 4.0), _ALIGNED_BYTES)
     terms = Terms(
@@ -93,7 +96,7 @@ def describe(s: Collective, chip: Chip) -> tuple[Terms, Features]:
 
 
 def _grid(rng: np.random.Generator, count: int) -> dict[str, np.ndarray]:
-    return axes.draw(rng, count, kind=KINDS, bytes=_BUFFER_BYTES, ranks=(2, 4, 8, 16))
+    return axes.draw(rng, count, kind=GRID_KINDS, bytes=_BUFFER_BYTES, ranks=(2, 4, 8, 16))
 
 
 FAMILY = Family(
@@ -126,5 +129,6 @@ FAMILY = Family(
     broken_rule=broken_rule,
     variants=KINDS,
     variant=variant,
-    alike=(("all_reduce", "all_gather", "reduce_scatter"),),
+    alike=(("all_reduce", "all_gather", "reduce_scatter"), MODEL_KINDS),
+    priors={"ascend": dict.fromkeys(MODEL_KINDS, Prior(launch_us=76))},  # The least that a GLM-5 profile shows.
 )

@@ -12,14 +12,17 @@ from opperf_ml.ops import axes
 from opperf_ml.ops.family import Family, Prior, Weight
 from opperf_ml.tiling.rounding import alignment, cdiv, round_up
 
-KINDS = ("add", "mul", "rms_norm", "add_rms_norm", "swiglu", "rope", "softmax", "quant", "pad")
+GRID_KINDS = ("add", "mul", "rms_norm", "add_rms_norm", "swiglu", "rope", "softmax", "quant", "pad")
+# Kernels that vLLM-Ascend runs, which are measured at a model's own sizes.
+MODEL_KINDS = ("static_quant", "qk_norm_rope", "kv_norm_rope", "gating", "routing")
+KINDS = GRID_KINDS + MODEL_KINDS
 # By kind: tensors of [tokens, hidden] read or written, and vector operations per element.
-_TENSORS = (3.0, 3.0, 2.0, 4.0, 3.0, 2.0, 2.0, 1.5, 2.0)
-_OPERATIONS = (1.0, 1.0, 5.0, 6.0, 7.0, 4.0, 8.0, 5.0, 1.0)
+_TENSORS = (3.0, 3.0, 2.0, 4.0, 3.0, 2.0, 2.0, 1.5, 2.0, 1.5, 2.0, 2.0, 1.0, 2.0)
+_OPERATIONS = (1.0, 1.0, 5.0, 6.0, 7.0, 4.0, 8.0, 5.0, 1.0, 2.0, 9.0, 5.0, 16.0, 1.0)
 # Two real profiles (experiments/vector_efficiency.py). A kind that they lack takes the figures of a like one.
 _ASCEND_EFFICIENCY = {
-    **dict.fromkeys(("add", "mul", "pad"), 0.05),
-    **dict.fromkeys(("rms_norm", "add_rms_norm", "softmax", "quant"), 0.13),
+    **dict.fromkeys(("add", "mul", "pad", "static_quant", "routing"), 0.05),
+    **dict.fromkeys(("rms_norm", "add_rms_norm", "softmax", "quant", "qk_norm_rope", "kv_norm_rope", "gating"), 0.13),
     "rope": 0.09,
     "swiglu": 0.22,
 }
@@ -100,7 +103,7 @@ def describe(s: Elementwise, chip: Chip) -> tuple[Terms, Features]:
 
 
 def _grid(rng: np.random.Generator, count: int) -> dict[str, np.ndarray]:
-    columns = axes.draw(rng, count, kind=KINDS, tokens=axes.TOKENS, hidden=axes.WIDTHS)
+    columns = axes.draw(rng, count, kind=GRID_KINDS, tokens=axes.TOKENS, hidden=axes.WIDTHS)
     columns["tokens"] = np.where(columns["kind"] == "pad", rng.choice(axes.PAD_TOKENS, count), columns["tokens"])
     return columns
 

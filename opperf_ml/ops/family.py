@@ -196,6 +196,11 @@ class Family:
         derived = self.derived_defaults({**fixed, **chosen}, hardware) if self.derived_defaults else {}
         return {**fixed, **derived}
 
+    def brief(self, shape: Shape, hardware: Hardware) -> Shape:
+        """Without the fields that are at their default, but for the dtype."""
+        defaults = {**self.defaults(shape, hardware), "dtype": None}.items()
+        return {name: value for name, value in shape.items() if (name, value) not in defaults}
+
     def key(self, shape: Shape) -> tuple[Any, ...]:
         """A hashable identity for a complete shape."""
         return tuple(shape[name] for name in self.names)
@@ -218,6 +223,5 @@ class Family:
         return known.get(variant) or known.get("") or _NO_PRIOR
 
     def fastest_possible_us(self, shape: Shape, hardware: Hardware) -> float:
-        """The time at the chip's peak arithmetic rate; 0 where no peak is listed."""
-        peak = hardware.peak_flops_per_us(shape.get("dtype", "bf16"))
-        return self.work(self.as_record(shape))[0] / peak if peak else 0.0
+        """No true measurement is quicker. 0 where no peak is listed."""
+        return self.work(self.as_record(shape))[0] / hardware.credible_flops_per_us(shape.get("dtype", "bf16"))

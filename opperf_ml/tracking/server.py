@@ -8,18 +8,20 @@ import sys
 import uuid
 from contextlib import closing
 from pathlib import Path
+from typing import Any
 from urllib.parse import quote
 
 from opperf_ml.core.errors import StoreError, UsageError
 from opperf_ml.core.home import Home
 from opperf_ml.core.locks import locked
 
-LOOPBACK = "127.0.0.1"
+LOOPBACK, DEFAULT_PORT = "127.0.0.1", 5000
 NO_TELEMETRY = {"MLFLOW_DISABLE_TELEMETRY": "true", "DO_NOT_TRACK": "true"}
 # MLflow's own defaults retry an unreachable server for minutes.
 _DEFAULTS = {
     "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1",
     "MLFLOW_HTTP_REQUEST_TIMEOUT": "20",
+    "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
     "MLFLOW_LOGGING_LEVEL": "ERROR",
     "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
 }
@@ -38,6 +40,13 @@ def remote_uri() -> str | None:
     """The user's server, which has a UI and keeps the artifacts itself."""
     uri = users_uri()
     return uri if uri and uri.startswith(("http", "databricks")) else None
+
+
+def client(home: Home) -> Any:
+    prepare_environment()
+    from mlflow import MlflowClient
+
+    return MlflowClient(users_uri() or home_uri(home))
 
 
 def home_uri(home: Home) -> str:

@@ -6,6 +6,8 @@ from pathlib import Path
 import numpy as np
 from matplotlib.figure import Figure
 
+from opperf_ml.tracking.curve_plots import save
+
 _MOST_POINTS = 5000
 
 
@@ -29,7 +31,7 @@ def draw_trace(
     figure.savefig(path, dpi=100)
 
 
-def draw_frontier(curves: Mapping[str, Sequence[tuple[float, float, bool]]], title: str, path: Path, kind: str) -> None:
+def draw_frontier(curves: Mapping[str, Sequence[tuple[float, float, bool]]], title: str, path: Path) -> None:
     """Each split's points: tokens a second for one user, for one device, and whether they meet the limits."""
     figure = Figure(figsize=(9, 5.5), layout="constrained")
     axes = figure.add_subplot(xlabel="tokens a second for each user", ylabel="tokens a second for each device")
@@ -40,4 +42,4 @@ def draw_frontier(curves: Mapping[str, Sequence[tuple[float, float, bool]]], tit
     axes.set_title(f"{title}; filled points meet the limits", parse_math=False)
     axes.grid(alpha=0.25)
     axes.legend(fontsize="small")
-    figure.savefig(path, dpi=100, format=kind)
+    save(figure, path)

@@ -4,7 +4,9 @@ Keywords are named as the flags are, with `base` for the chip to start from. Whe
 path or a DataFrame. Progress goes to the `opperf_ml` logger.
 """
 
+from opperf_ml.workflows.auditing import audit
 from opperf_ml.workflows.checkup import doctor
+from opperf_ml.workflows.comparing import compare
 from opperf_ml.workflows.evaluating import evaluate
 from opperf_ml.workflows.explaining import explain
 from opperf_ml.workflows.exporting import export
@@ -13,10 +15,13 @@ from opperf_ml.workflows.inventory import restore, status
 from opperf_ml.workflows.measuring import sample
 from opperf_ml.workflows.planning import plan
 from opperf_ml.workflows.predicting import predict_table
+from opperf_ml.workflows.sweeping import sweep
 from opperf_ml.workflows.training import train
 from opperf_ml.workflows.warming import warmup
 
 __all__ = [
+    "audit",
+    "compare",
     "doctor",
     "evaluate",
     "explain",
@@ -27,6 +32,7 @@ __all__ = [
     "restore",
     "sample",
     "status",
+    "sweep",
     "train",
     "warmup",
 ]

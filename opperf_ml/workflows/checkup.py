@@ -76,12 +76,13 @@ def _examine(
         found.append(
             Finding(False, f"the profile of {hardware.name} has {hardware.cores} cores, the chip {info.cores}")
         )
-    method = choose_method(info.kind, timer, "cold")
     for family in FAMILIES.values():
         if family.name != "collective":
             log.info("checking %s", family.name)
-            checks.extend(check_family(fleet.workers[0], family, hardware, method))
+            checks.extend(
+                check_family(fleet.workers[0], family, hardware, choose_method(info.kind, timer, None, family))
+            )
         elif len(fleet.workers) > 1:
-            checks.extend(check_family(fleet.team(), family, hardware, choose_method(info.kind, None, "", True)))
+            checks.extend(check_family(fleet.team(), family, hardware, choose_method(info.kind, None, None, family)))
         else:
             found.append(Finding(False, "collectives were not checked: they need `devices=` or `ray=`"))

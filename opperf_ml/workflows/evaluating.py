@@ -1,6 +1,7 @@
 """Scoring a saved model on fresh measurements."""
 
 import logging
+import time
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
@@ -68,7 +69,7 @@ def evaluate(
         return evaluate_steps(trace, step, limit, folder, named)
     if not op or model or step_options:
         raise UsageError("give `op=`; or `steps=` with `model=` and the options that describe its deployment")
-    family = get_family(op)
+    family, began_at = get_family(op), time.time()
     catalogue, data = Catalogue(folder), None if data is None else as_tables(data)
     profile = catalogue.hardware(hardware)
     served, bundle = catalogue.serve(family, profile), catalogue.bundle(profile.name, family.name)
@@ -103,7 +104,7 @@ def evaluate(
         "max_error": max_error,
         "passed": passed,
     }
-    run_id = _record(folder, scores, parameters)
+    run_id = _record(folder, scores, parameters, began_at)
     return Evaluated(family.name, profile.name, scores.summary(), sources, int(seen.sum()), passed, run_id)
 
 
@@ -113,11 +114,15 @@ def _trained_timing(bundle: Bundle | None) -> set[str]:
     return names | pooled | {MIXED + "; ".join(sorted(pooled))}
 
 
-def _record(home: Home, scores: Scores, parameters: dict[str, Any]) -> str | None:
+def _record(home: Home, scores: Scores, parameters: dict[str, Any], began_at: float) -> str | None:
     def draw(folder: Path) -> None:
         from opperf_ml.tracking.plots import draw_all
 
         draw_all(scores, folder)
 
-    run = runs.Run(f"{parameters['hardware']}, evaluation", parameters, runs.scores_as_metrics(scores), draw)
+    metrics, scored = runs.scores_as_metrics(scores), runs.Dataset("held-out", scores.rows, parameters["data"])
+    name = f"{metrics['mape_pct']:.1f}% {scores.family.name} on {parameters['hardware']}, evaluation"
+    run = runs.Run(
+        name, parameters, metrics, draw, began_at=began_at, datasets=[scored], table=runs.scores_as_table(scores)
+    )
     return runs.record_if_possible(home, f"opperf-ml {scores.family.name}", run)

@@ -58,7 +58,7 @@ def evaluate_steps(
         draw_trace(measured, {"as given": columns[0], "observing": columns[3]}, kinds, folder / "steps.png")
 
     parameters = {**parameters, "hardware": step.hardware, "steps": trace, "passed": passed}
-    run = runs.Run(f"{step.hardware}, {given['mape_pct']:.1f}% on {trace.name}", parameters, metrics, draw)
+    run = runs.Run(f"{given['mape_pct']:.1f}% {trace.name} on {step.hardware}", parameters, metrics, draw)
     run_id = runs.record_if_possible(home, "opperf-ml steps", run)
     return EvaluatedSteps(step.hardware, given, observing, len(unusable), passed, run_id)
 

@@ -29,10 +29,10 @@ def explain(
     family, catalogue = get_family(op), Catalogue(Home.find(home))
     profile = catalogue.hardware(hardware)
     complete = family.shape(shape, profile)
-    return _explain(catalogue.serve(family, profile, arguments.one_of("timing", timing, TIMINGS)), complete)
+    return explain_served(catalogue.serve(family, profile, arguments.one_of("timing", timing, TIMINGS)), complete)
 
 
-def _explain(served: ServedFamily, shape: Shape) -> dict[str, Any]:
+def explain_served(served: ServedFamily, shape: Shape) -> dict[str, Any]:
     family, regime = served.family, served.family.regime(shape)
     codes, record = family.encode([shape]), family.as_record(shape)
     answer = served.estimate_codes(codes)[0].tolist()

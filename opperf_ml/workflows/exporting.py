@@ -12,16 +12,18 @@ from opperf_ml.core.fields import DTYPE
 from opperf_ml.core.files import PathOrName
 from opperf_ml.core.home import Home
 from opperf_ml.data.formats import aiconfigurator_export, measurement_columns, merge_repeats, msmodeling_export
-from opperf_ml.data.formats.predicted import predict_grids
+from opperf_ml.data.formats.predicted import predict_grid, predict_grids, wanted
 from opperf_ml.data.formats.writing import Out, check_out, write_columns
 from opperf_ml.data.store import Store
 from opperf_ml.engines.vllm_ascend import FILE_NAME, profile_table
-from opperf_ml.llm.config import GivenConfig
+from opperf_ml.llm.config import GivenConfig, read_config
+from opperf_ml.llm.deployment import Deployment
 from opperf_ml.model.timing import SERVING
 from opperf_ml.ops import get_family
-from opperf_ml.predict import Predictor
+from opperf_ml.predict import OnDemand
 from opperf_ml.serving.catalogue import Catalogue
-from opperf_ml.workflows.inputs import named_hardware, step_model, stored_name
+from opperf_ml.workflows.inputs import checked_step_options, named_hardware, step_model, stored_name
+from opperf_ml.workflows.model_grids import model_grids
 
 DATABASES = {"msmodeling": msmodeling_export, "aiconfigurator": aiconfigurator_export}
 FORMATS = ("table", *DATABASES, "vllm-ascend")
@@ -69,7 +71,7 @@ def export(
 ) -> Any:
     """`out` is a folder for a database. For one table it is a path or a text stream, and may be left out.
 
-    `step_options` are `StepModel`'s other keywords.
+    `step_options` are `StepModel`'s other keywords. With `model`, a database holds that model's own shapes.
     """
     format, folder = arguments.one_of("format", format, FORMATS), Home.find(home)
     if format == "vllm-ascend":
@@ -79,17 +81,26 @@ def export(
         step = step_model(model, hardware, home, dict(step_options, tp=tp, ep=ep, dtype=dtype, correction=correction))
         table = profile_table(step, quantile)
         return ExportedSteps(step.hardware, len(table["cost"]), _write(out, table), table)
-    if model or correction or quantile or step_options or tp != 1 or ep != 1:
-        raise UsageError(
-            '`model=`, `tp=`, `ep=`, `quantile=` and the other step options go with `format="vllm-ascend"`'
-        )
-    op, dtype = op and get_family(op).name, dtype and DTYPE.canonical(dtype)
+    if correction or quantile:
+        raise UsageError('`correction=` and `quantile=` go with `format="vllm-ascend"`')
+    if (step_options or tp != 1 or ep != 1) and not model:
+        raise UsageError("`tp=`, `ep=` and the other options of a deployment go with `model=`")
+    if model and format == "table":
+        raise UsageError("`model=` goes with a `format=` of predictions: msmodeling, aiconfigurator or vllm-ascend")
+    op, dtype = op and get_family(op).name, dtype if model else dtype and DTYPE.canonical(dtype)
     if format == "table":
         return _export_rows(folder, named_hardware(hardware), op, dtype, _table_file(out, folder))
     if not out:
         raise UsageError(f'`format="{format}"` needs `out=`, the folder to write')
     database, profile = DATABASES[format], Catalogue(folder).hardware(hardware)
-    grids = predict_grids(Predictor(hardware, home=home, timing=SERVING).estimate_many, database.EXPRESSIBLE, op, dtype)
+    estimate = OnDemand(hardware, home=home, timing=SERVING).estimate_many
+    if model:
+        on = Deployment.of(read_config(model), profile, tp, ep, dtype, **checked_step_options(model, step_options))
+        own = model_grids(on, wanted(database.EXPRESSIBLE, op, None))
+        if not (grids := [predict_grid(estimate, *key, columns) for key, columns in own.items()]):
+            raise UsageError(f"the model runs no {op or 'op'} that this format can hold")
+    else:
+        grids = predict_grids(estimate, database.EXPRESSIBLE, op, dtype)
     files = database.write(arguments.path("out", out), grids, profile)
     sources = Counter(source for grid in grids for source in grid.source.tolist())
     return ExportedDatabase(profile.name, {str(path): rows for path, rows in files.items()}, dict(sources))

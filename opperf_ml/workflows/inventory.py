@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from opperf_ml.core.errors import BundleError
+from opperf_ml.core.errors import BundleError, UsageError
 from opperf_ml.core.files import PathOrName
 from opperf_ml.core.home import Home
 from opperf_ml.data.rows import timing
@@ -13,6 +13,7 @@ from opperf_ml.hardware import known_profiles
 from opperf_ml.model.directory import BundleDirectory
 from opperf_ml.ops import get_family
 from opperf_ml.serving.catalogue import Catalogue
+from opperf_ml.tracking.finding import run_bundles
 from opperf_ml.workflows.inputs import stored_name
 
 
@@ -42,11 +43,27 @@ def status(*, profiles: bool = False, home: PathOrName | None = None) -> Any:
     return Status(str(folder.root), measurements, models, problems)
 
 
-def restore(op: str, *, hardware: PathOrName | None = None, home: PathOrName | None = None) -> Restored:
-    """Swap the model with the one that it replaced. The same call undoes this."""
-    op, folder = get_family(op).name, Home.find(home)
-    name = stored_name(hardware or Catalogue(folder).default_name(), folder)
-    return Restored(op, name, str(BundleDirectory(folder.models).restore(name, op)))
+def restore(
+    op: str | None = None, *, hardware: PathOrName | None = None, run: str | None = None, home: PathOrName | None = None
+) -> Any:
+    """Swap the model with the one that it replaced, which the same call undoes. Or install an MLflow run's model.
+
+    Returns a `Restored`; for the run of a whole deployment, and no `op`, a list of them.
+    """
+    op, folder = op and get_family(op).name, Home.find(home)
+    directory, name = BundleDirectory(folder.models), stored_name(hardware, folder) if hardware else None
+    if run is None:
+        if not op:
+            raise UsageError("give `op=`, or `run=` for the model of an MLflow run")
+        name = name or stored_name(Catalogue(folder).default_name(), folder)
+        return Restored(op, name, str(directory.restore(name, op)))
+    logged = run_bundles(folder, run)
+    wanted = [each for each in logged if op in (None, each.family.name) and name in (None, each.hardware.name)]
+    if not wanted:
+        held = ", ".join(f"{each.family.name} for {each.hardware.name}" for each in logged)
+        raise UsageError(f"the run holds {held}; leave out `op=` and `hardware=`")
+    done = [Restored(each.family.name, each.hardware.name, str(directory.install(each))) for each in wanted]
+    return done if len(logged) > 1 and not op else done[0]
 
 
 def _measurements(store: Store) -> list[dict[str, Any]]:

@@ -72,7 +72,7 @@ def sample(
     """Measure what the store lacks. Returns a `Sampled`, or a `DryRun`; for the op "all", a list of them.
 
     `measuring` takes device, devices, ray, budget, minutes, target_error, strategy, dtype, timer, cache, model, tp,
-    shapes, max_latency_ms, timeout_s and retry_failed.
+    ep, kv_dtype, speculative_tokens, draft, approximate, shapes, max_latency_ms, timeout_s and retry_failed.
     """
     family, folder, name = family_or_all(op), Home.find(home), str(hardware) if hardware else None
     if not family and (replay is not None or out):

@@ -9,7 +9,7 @@ from typing import Any
 
 from opperf_ml.core import arguments
 from opperf_ml.core.errors import UsageError
-from opperf_ml.core.files import PathOrName, replacing
+from opperf_ml.core.files import PathOrName
 from opperf_ml.core.home import Home
 from opperf_ml.engines.vllm_flags import serve_flags
 from opperf_ml.llm.config import GivenConfig, read_config
@@ -143,5 +143,4 @@ def _draw(candidates: list[Candidate], title: str, path: Path) -> None:
     for each in candidates:
         point = 1e6 / (each.tpot_us or each.ttft_us), each.tokens_per_s_per_device, each.qualifies
         curves.setdefault(f"tp {each.tp}, ep {each.ep}", []).append(point)
-    with replacing(path) as scratch:
-        draw_frontier(curves, title, scratch, path.suffix.lower()[1:])
+    draw_frontier(curves, title, path)

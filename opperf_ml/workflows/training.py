@@ -1,48 +1,33 @@
-"""Training: get rows, tune, fit, score, save and log."""
+"""Training one op, every op, or those of one deployment."""
 
 import logging
-from dataclasses import dataclass, field
+import time
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from opperf_ml.core import arguments, extras
-from opperf_ml.core.errors import DataError, NewerBundleError
+from opperf_ml.core.errors import DataError, NewerBundleError, UsageError
 from opperf_ml.core.files import PathOrName
 from opperf_ml.core.home import Home
 from opperf_ml.data.formats.reading import as_tables
 from opperf_ml.data.formats.sheet import Table, is_frame
 from opperf_ml.measure.run.options import Options
-from opperf_ml.model.bundle_file import write_bundle
-from opperf_ml.model.directory import BundleDirectory
-from opperf_ml.serving.scoring import regime_names
 from opperf_ml.tracking import runs
+from opperf_ml.tracking.finding import run_links
+from opperf_ml.workflows.calibrating import calibrate_deployment
+from opperf_ml.workflows.fitting import Fitter
 from opperf_ml.workflows.inputs import base_bundle, family_or_all
-from opperf_ml.workflows.promotion import Promotion, promote
-from opperf_ml.workflows.results import Scored
-from opperf_ml.workflows.training_rows import RowSource, TrainingSet
-
-if TYPE_CHECKING:
-    from opperf_ml.train import Training
+from opperf_ml.workflows.training_rows import RowSource
 
 log = logging.getLogger(__name__)
 
 _MOST_TRIALS = 1000
-
-
-@dataclass(frozen=True)
-class Trained(Scored):
-    op: str
-    hardware: str
-    training_rows: int
-    error: dict[str, Any]
-    model: str | None  # The saved file; None if all of it was kept aside.
-    kept_aside: dict[str, Any] | None  # Its path, and the regimes in which it was worse than the home's model.
-    mlflow_run: str | None
-    example: dict[str, Any] = field(repr=False)  # A typical training shape.
+_DEPLOYMENT_TRIALS = 2  # Its user is waiting on several ops.
 
 
 def train(
-    op: str,
+    op: str | None = None,
     *,
     hardware: PathOrName | None = None,
     data: Table | None = None,
@@ -58,91 +43,37 @@ def train(
 ) -> Any:
     """Train on `data`, the store or a device. Returns a `Trained`; for the op "all", a list of them.
 
-    `data` and `holdout` are one table or several. `measuring` is as for `sample`.
+    `data` and `holdout` are one table or several. `measuring` is as for `sample`. With `model=` and no op, it measures
+    and trains what that deployment runs, and returns a `Calibrated`.
     """
-    family, folder = family_or_all(op), Home.find(home)
+    if op is None and measuring.get("model") is None:
+        raise UsageError("give `op=`, or `model=` for every op that a deployment runs")
+    family, folder, began_at = None if op is None else family_or_all(op), Home.find(home), time.time()
     extras.require("train", "training")
     from opperf_ml.train import DEFAULT_TRIALS
-    from opperf_ml.train import train as fit
 
-    trials = DEFAULT_TRIALS if trials is None else arguments.whole("trials", trials, 0, _MOST_TRIALS)
-    options, directory = Options.of(measuring, seed, holdout=holdout is None), BundleDirectory(folder.models)
+    trials = (DEFAULT_TRIALS if op else _DEPLOYMENT_TRIALS) if trials is None else trials
+    options, name = Options.of(measuring, seed, holdout=holdout is None), str(hardware) if hardware else None
+    fit = Fitter(folder, base, options.seed, arguments.whole("trials", trials, 0, _MOST_TRIALS), force)
+    if op is None:
+        tables = {"data": data is not None, "holdout": holdout is not None, "only": only, "mix": mix}
+        return calibrate_deployment(name, options, fit, [keyword for keyword, given in tables.items() if given])
     data, holdout = (None if each is None else as_tables(each) for each in (data, holdout))
     if family:  # These two before any device time is spent.
         base_bundle(base, folder, family, needed=True)
     if missing := [each for each in holdout or () if not is_frame(each) and not Path(each).exists()]:
         raise DataError(f"`holdout=`: there is no {missing[0]}")
-
-    def one(found: TrainingSet) -> Trained:
-        each, profile = found.family, found.hardware
-        directory.load_replaceable(profile.name, each.name)
-        rows, held = found.split(holdout, options.dtype, only, mix)
-        start = base_bundle(base, folder, each, needed=False)
-        for regime in sorted(set(regime_names(each, profile, rows))) if base else ():
-            if not (start and start.same_kernel(regime)):
-                log.warning("warning: %s has no model of %s %s, so that is trained afresh", base, each.name, regime)
-        training = fit(each, profile, rows, holdout=held, base=start, seed=options.seed, trials=trials)
-        promotion = promote(training, directory, force)
-        run = _as_run(found, training, promotion, {"adapted_from": base, "seed": options.seed})
-        return _result(training, promotion, runs.record(folder, f"opperf-ml {each.name}", run))
-
-    results = []
-    for found in RowSource(family, str(hardware) if hardware else None, folder, base, options).training_sets(
-        data, measuring
-    ):
+    fit, results = replace(fit, holdout=holdout, dtype=options.dtype, only=only, mix=mix), []
+    for found in RowSource(family, name, folder, base, options).training_sets(data, measuring):
         try:
-            results.append(one(found))
+            done, run = fit(found, began_at)
+            run_id = runs.record(folder, f"opperf-ml {done.op}", run)
+            results.append(replace(done, mlflow_run=run_id, links=run_links(folder, run_id)))
         except (DataError, NewerBundleError) as error:
             if family:
                 raise
             log.warning("warning: no %s model: %s", found.family.name, error)
+        began_at = time.time()
     if not results:
         raise DataError("no op has enough usable rows to train on")
     return results[0] if family else results
-
-
-def _result(training: "Training", promotion: Promotion, run_id: str | None) -> Trained:
-    bundle, rows = training.bundle, training.rows
-    shape = bundle.family.decode(rows.codes[rows.latency_us.argsort()[len(rows) // 2]])
-    defaults = bundle.family.defaults(shape, bundle.hardware).items()
-    return Trained(
-        op=bundle.family.name,
-        hardware=bundle.hardware.name,
-        training_rows=len(rows),
-        error=training.scores.summary(),
-        model=str(promotion.installed) if promotion.installed else None,
-        kept_aside={"path": str(promotion.aside), "regimes": promotion.worse} if promotion.aside else None,
-        mlflow_run=run_id,
-        example={name: value for name, value in shape.items() if (name, value) not in defaults},
-    )
-
-
-def _as_run(found: TrainingSet, training: "Training", promotion: Promotion, given: dict[str, Any]) -> runs.Run:
-    from opperf_ml.tracking.plots import draw_all
-
-    def write_artifacts(folder: Path) -> None:
-        draw_all(training.scores, folder)
-        write_bundle(training.bundle, folder / f"{found.family.name}.npz")
-
-    scores = training.scores
-    parameters = {
-        "op": found.family.name,
-        "hardware": found.hardware.name,
-        "data": found.origin,
-        "timing": "; ".join(training.rows.timing),
-        "training_rows": len(training.rows),
-        "training_digest": training.rows.digest(),
-        "scored_on": scores.basis,
-        "holdout_digest": scores.rows.digest() if scores.basis == "held-out" else None,
-        "trials": len(training.trials),
-        "kept_aside": ", ".join(promotion.worse) or None,
-        **given,
-        **training.chosen.settings,
-    }
-    children = [
-        runs.Run(f"trial {number}", trial.settings, {"cross_validated_mape_pct": trial.mape_pct})
-        for number, trial in enumerate(training.trials, 1)
-    ]
-    metrics = {**runs.scores_as_metrics(scores), "cross_validated_mape_pct": training.chosen.mape_pct}
-    name = f"{found.hardware.name}, {len(training.rows)} shapes"
-    return runs.Run(name, parameters, metrics, write_artifacts, children)

@@ -36,7 +36,7 @@ GROWTH = {
         ("1.0 if weight_nz else 0.0)", "1.0 if weight_nz else 0.0" + ", 1.0" * len(MORE) + ")"),
         ("    weights=", '    retired_features=("m0", "n0", "k0"),\n    weights='),
     ],
-    "ops/collective.py": [('"all_to_all")', '"all_to_all", "broadcast")')],
+    "ops/collective.py": [("GRID_KINDS + MODEL_KINDS", '(*GRID_KINDS, *MODEL_KINDS, "broadcast")')],
 }
 GROWN_PROGRAM = """
 import json, sys

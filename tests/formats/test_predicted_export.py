@@ -14,6 +14,8 @@ from opperf_ml.data.formats.predicted import predict_grids
 from opperf_ml.hardware import find_profile
 from opperf_ml.ops import FAMILIES
 from opperf_ml.predict import Predictor
+from opperf_ml.workflows import export
+from tests.llm.configs import DENSE, MOE
 
 DATABASES = {"msmodeling": msmodeling_export, "aiconfigurator": aiconfigurator_export}
 TABLES = [(name, op) for name, database in DATABASES.items() for op in database.EXPRESSIBLE]
@@ -63,6 +65,41 @@ def test_an_export_replaces_its_own_files_but_never_measurements(tmp_path, chip,
     assert list(measured.parent.iterdir()) == [measured] and measured.read_text().endswith("1,2\n")
 
 
+@pytest.mark.parametrize(
+    ("name", "pairs"), [("aiconfigurator", "gemm bf16 gemm w8a8"), ("msmodeling", "attention bf16 mla bf16")]
+)
+def test_a_second_export_into_a_folder_keeps_the_first(tmp_path, chip, name, pairs):
+    database, words = DATABASES[name], pairs.split()
+    first, second = (
+        [thinned(predict_grids(made_up, database.EXPRESSIBLE, *pair)[0], 40)] for pair in (words[:2], words[2:])
+    )
+    together = database.write(tmp_path / "together", first + second, chip)
+    for grids in (first, second, first):
+        apart = database.write(tmp_path / "apart", grids, chip)
+    read = pd.read_csv if name == "msmodeling" else pd.read_parquet
+    assert list(apart.values()) == [80] and read(*apart).equals(read(*together))
+
+
+@pytest.mark.parametrize(("hardware", "tiers"), [("ascend-910b2", [1, 1, 1]), ("ascend-910-9392", [2, 1, 1])])
+def test_two_ranks_are_one_card_only_on_an_a3(tmp_path, hardware, tiers):
+    grids = predict_grids(made_up, msmodeling_export.EXPRESSIBLE, "collective", None)
+    msmodeling_export.write(tmp_path, grids, find_profile(hardware))
+    assert pd.read_csv(tmp_path / "hcom_allReduce_.csv").groupby("num_devices").topology_tier.max().tolist() == tiers
+
+
+def test_with_a_model_the_tables_are_small_and_hold_its_shapes(tmp_path):
+    done = export(format="msmodeling", model=DENSE, tp=2, dtype="w8a8", out=tmp_path)
+    assert sum(done.files.values()) < 2000 and (tmp_path / "hcom_allReduce_.csv").exists()
+    for kernel, inputs in {
+        "MatMulV2": "32,2048;25000,2048",  # The LM head.
+        "DynamicQuant": "32,4096",
+        "RmsNorm": "256,128;128",
+        "ApplyRotaryPosEmb": "1,32,2,128;1,32,8,128;1,32,1,128;1,32,1,128",
+        "_triton_rope": "32,8,128;32,2,128;32,128",
+    }.items():
+        assert inputs in set(pd.read_csv(tmp_path / f"{kernel}.csv")["Input Shapes"])
+
+
 def test_what_is_not_named_is_what_the_model_was_trained_on(caplog):
     def trained_on_w8a8_gemm(op, columns):
         answers = made_up(op, columns)
@@ -73,7 +110,7 @@ def test_what_is_not_named_is_what_the_model_was_trained_on(caplog):
     def chosen(database, op, dtype):
         return [(grid.op, grid.dtype) for grid in predict_grids(trained_on_w8a8_gemm, database.EXPRESSIBLE, op, dtype)]
 
-    assert chosen(aiconfigurator_export, None, None) == [("gemm", "w8a8")]
+    assert chosen(aiconfigurator_export, None, None) == [("gemm", "w8a8"), ("collective", "")]
     assert chosen(aiconfigurator_export, "moe", None) == [("moe", "bf16")] and "estimate" in caplog.text
     with pytest.raises(DataError, match="no model"):
         chosen(msmodeling_export, None, None)
@@ -134,11 +171,24 @@ def test_aiconfigurator_answers_from_every_exported_table(peer, tmp_path):
 def test_the_command_gives_aiconfigurator_the_shipped_models_answers(peer, run, tmp_path):
     result = run("export", "--format", "aiconfigurator", "--op", "gemm", "--out", tmp_path / "db", "--json").json
     assert result["hardware"] == "ascend-910b2" and result["sources"]["model"] > 0
-    query_us, predictor = peer.open(tmp_path / "db", "ascend_910b2"), Predictor("ascend-910b2")
+    query_us, predictor = peer.open(tmp_path / "db", "ascend_910b2"), Predictor("ascend-910b2", timing="serving")
     for mode, dtype in (("bfloat16", "bf16"), ("sq", "w8a8")):
         op = peer.operations.GEMM("x", 1.0, 4096, 7168, peer.common.GEMMQuantMode[mode])
         ours_us = predictor.predict("gemm", {"m": 96, "n": 4096, "k": 7168, "dtype": dtype})
         assert query_us(op, x=96) == pytest.approx(ours_us, rel=1e-6)
+
+
+def test_aiconfigurator_answers_from_a_models_own_tables(peer, tmp_path):
+    export(format="aiconfigurator", model=MOE, tp=2, out=tmp_path)
+    query_us, ops, modes = peer.open(tmp_path, "ascend_910b2"), peer.operations, peer.common
+    ours_us = Predictor(timing="serving").predict
+    head = ops.GEMM("x", 1.0, 25_000, 2048, modes.GEMMQuantMode.bfloat16)
+    layer = ops.MoE("x", 1.0, 2048, 1024, 4, 32, 2, 1, modes.MoEQuantMode.bfloat16, "power_law_1.01", 1)
+    assert query_us(head, x=32) == pytest.approx(ours_us("gemm", (32, 25_000, 2048)))
+    assert query_us(layer, x=64) == pytest.approx(ours_us("moe", (64, 2048, 512, 32, 4)))
+    assert query_us(ops.CustomAllReduce("x", 1.0, 2048, 2), x=8) == pytest.approx(
+        ours_us("collective", ("all_reduce", 2**15, 2))
+    )
 
 
 def test_the_command_marks_estimates_and_import_refuses_them(run, tmp_path):

@@ -4,12 +4,11 @@ import pytest
 
 from opperf_ml import ConfigError, StepModel, UnmeasuredWarning, UsageError
 from opperf_ml.hardware import find_profile
-from opperf_ml.llm import architectures, model_shapes
+from opperf_ml.llm import architectures
 from opperf_ml.llm.config import DESCRIPTION, read_config
 from opperf_ml.llm.deployment import Deployment
 from opperf_ml.llm.operators import operators
-from opperf_ml.ops import FAMILIES
-from tests.llm.configs import ARCHITECTURES, CONFIGS, DENSE, HYBRID, LATENT, MOE, SPARSE, WINDOWED
+from tests.llm.configs import ARCHITECTURES, DENSE, HYBRID, LATENT, MOE, SPARSE, WINDOWED
 
 FP8 = {**LATENT, "quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}
 
@@ -173,12 +172,3 @@ def test_an_unreadable_config_is_named(tmp_path, text):
         (tmp_path / "model.json").write_text(text)
     with pytest.raises(ConfigError, match=r"model\.json"):
         read_config(tmp_path / "model.json")
-
-
-@pytest.mark.parametrize("name", CONFIGS)
-def test_model_shapes_are_complete_and_distinct(name):
-    hardware = find_profile("ascend-910b2")
-    found = model_shapes(CONFIGS[name], 2, hardware, "w8a8")
-    assert all(FAMILIES[op].shape(shape, hardware) == shape for op, shape in found)
-    assert len({(op, *shape.values()) for op, shape in found}) == len(found)
-    assert {1, 256, 8192} <= {shape["m"] for op, shape in found if op == "gemm" and shape["dtype"] == "w8a8"}

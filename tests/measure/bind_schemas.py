@@ -1,5 +1,6 @@
 """Run the Ascend workloads against a wheel's schemas and shape functions. Registration is global: run it alone."""
 
+import itertools
 import json
 import re
 import runpy
@@ -14,7 +15,8 @@ import yaml
 
 from opperf_ml.hardware import find_profile
 from opperf_ml.measure import grid
-from opperf_ml.measure.workloads import Bench, workload_for
+from opperf_ml.measure.device.backends import op_abilities
+from opperf_ml.measure.workloads import Bench, mc2, workload_for
 from opperf_ml.measure.workloads.bench import activation_type
 from opperf_ml.ops import FAMILIES
 from tests.measure.examples import NPU_ABILITIES, ONE_DEVICE, npu_examples
@@ -73,7 +75,7 @@ def cases(bench):
     yield from ((op, shape) for op, shape in npu_examples() if not workload_for(op).objection(bench, shape))
     for op in ONE_DEVICE:
         workload, taken = workload_for(op), {}
-        for dtype in ("bf16", "fp16", "int8", "w8a8"):
+        for dtype in ("bf16", "fp16", "int8", "w8a8", "w4a8"):
             for shape in grid.candidates(FAMILIES[op], find_profile("ascend-910b2"), 0, {"dtype": dtype}, draws=200):
                 if not workload.objection(bench, shape) and workload.memory_bytes(bench, shape) < 2**33:
                     taken.setdefault(FAMILIES[op].regime(shape), []).append(shape)
@@ -83,7 +85,7 @@ def cases(bench):
 def main(folder, atb_folder):
     alive = register(Path(folder) / "torch_npu", Path(atb_folder) / "torch_npu")
     ops = MetaOps(torch.ops.npu)
-    lacking = set() if hasattr(torch.ops.npu, "npu_chunk_gated_delta_rule") else {"chunk_delta"}
+    lacking = {name for name, held in op_abilities(torch.ops.npu).items() if not held}
     bench, bound, wrong = Bench("meta", ops, NPU_ABILITIES - lacking), 0, []
     for op, shape in cases(bench):
         case = workload_for(op).npu(bench, shape)
@@ -99,6 +101,11 @@ def main(folder, atb_folder):
         bound += 1
         if (tuple(output.shape), output.dtype) != (output_size(op, shape), dtype):
             wrong.append(f"{op} {shape}: {output.shape} {output.dtype}")
+    for kind, chip in itertools.product(("mc2", "mc2_quant"), ({"a3"}, set())):
+        shape = {"kind": kind, "bytes": 2**20, "ranks": 16}
+        case = mc2.build(Bench("meta", ops, frozenset(chip), communicator=("group", 3)), shape)
+        if case.call(*case.operands()).shape != mc2.sizes(shape):
+            wrong.append(f"{shape} on {chip}")
     x, weight, scale = (
         bench.full(size, 1, kind)
         for size, kind in (((4, 8), torch.int8), ((16, 8), torch.int8), ((8,), torch.bfloat16))

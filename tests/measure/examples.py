@@ -4,7 +4,9 @@ from opperf_ml.hardware import find_profile
 from opperf_ml.measure.workloads import workload_for
 from opperf_ml.ops import FAMILIES
 
-NPU_ABILITIES = frozenset({"nnal", "dsa", "nsa", "recurrent_delta", "chunk_delta"})
+NPU_ABILITIES = frozenset(
+    {"nnal", "dsa", "nsa", "recurrent_delta", "chunk_delta", "qkv_norm", "scatter_cache", "cann9"}
+)
 ONE_DEVICE = [name for name in FAMILIES if name != "collective"]
 
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import random
 import time
 from pathlib import Path
 
@@ -12,11 +13,14 @@ PACKAGE = [str(Path(protocol.__file__).parents[2])]
 
 
 def sizes(shape):
-    return [shape.get(name, 4096) for name in "mnk"]
+    """Any op's shape, as a product that is no faster than it could be."""
+    if "q_len" in shape:
+        return [shape["batch"] * shape["q_len"] * shape["heads"], 2 * shape["kv_len"], shape["head_dim"]]
+    return [shape.get("m", shape.get("tokens", 4096)), shape.get("n", shape.get("hidden", 4096)), shape.get("k", 4096)]
 
 
 def matches(shape, fields):
-    return any(shape[name] == value for name, value in fields.items())
+    return any(shape.get(name) == value for name, value in fields.items())
 
 
 class Script:
@@ -42,7 +46,7 @@ class Script:
         return [json.loads(line) for line in (self.folder / "journal").read_text().splitlines()]
 
     def serve(self):
-        self.requests = 0
+        self.requests, self.random = 0, random.Random(0)
         protocol.serve(lambda: lambda request: getattr(self, request["do"])(request, self.settings))
 
     def open(self, request, settings):
@@ -52,12 +56,15 @@ class Script:
         chip = settings.get("chips", {}).get(self.device, "Ascend910B2")
         room = {"memory_bytes": 64 * GIB, "free_bytes": 60 * GIB, "cache_bytes": 192 * 2**20, "cores": 24}
         software = {"cann": settings.get("cann", "8.5.1")}
-        return {"kind": "npu", "device": self.device, "chip": chip, "software": software, **room}
+        own = {"identity": settings.get("identity", self.device), "variants": settings.get("variants", {})}
+        return {"kind": "npu", "device": self.device, "chip": chip, "software": software, **room, **own}
 
     def screen(self, request, settings):
         shapes = request["shapes"]
         memory = [2 * (m * k + n * k + m * n) for m, n, k in map(sizes, shapes)]
-        return {"objections": ["no such type" * (s["dtype"] == "fp8") for s in shapes], "memory_bytes": memory}
+        objections = ["no such type" if matches(s, settings.get("refused", {"dtype": "fp8"})) else "" for s in shapes]
+        undocumented = ["head_dim 64" if s.get("head_dim") == 64 else "" for s in shapes]
+        return {"objections": objections, "undocumented": undocumented, "memory_bytes": memory}
 
     def measure(self, request, settings):
         shapes = [job["shape"] for job in request["jobs"]]
@@ -73,10 +80,17 @@ class Script:
             return protocol.failure(settings.get("kind", protocol.OUT_OF_MEMORY), "as scripted")
         return {"timings": [self.timing(shape, settings) for shape in shapes]}
 
-    def timing(self, shape, settings):
+    def true_us(self, shape):
         m, n, k = sizes(shape)
-        latency_us = 5 + max(2 * m * n * k / 250e6, 2 * n * k / 1.2e6)
+        return 5 + max(2 * m * n * k / 250e6, 2 * n * k / 1.2e6)
+
+    def timing(self, shape, settings):
+        latency_us = self.true_us(shape)
         latency_us *= 1e-9 if matches(shape, settings.get("impossible", {})) else settings.get("slowdown", 1)
+        first, last = settings.get("slow_requests", (0, 0))
+        latency_us *= (1.4 if first <= self.requests < last else 1) * self.random.lognormvariate(
+            0, settings.get("noise", 0)
+        )
         return {"latency_us": latency_us, "spread": 0.01, "repeats": 10, "details": {}}
 
 

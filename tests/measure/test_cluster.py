@@ -14,6 +14,7 @@ import psutil
 import pytest
 
 from opperf_ml.data.store import Store
+from opperf_ml.measure.device.visibility import torch_device
 from tests.measure import two_nodes
 
 
@@ -45,6 +46,18 @@ def addresses(*processes):
     return {getattr(address, "ipv4_mapped", None) or address for address in found}
 
 
+@pytest.mark.parametrize(
+    ("kind", "environment", "device"),
+    [
+        ("npu", {}, "npu:5"),
+        ("npu", {"ASCEND_RT_VISIBLE_DEVICES": "5"}, "npu:0"),
+        ("cuda", {"CUDA_VISIBLE_DEVICES": "4,5,6"}, "cuda:1"),
+    ],
+)
+def test_rays_device_is_found_whatever_it_hides(kind, environment, device):
+    assert torch_device(kind, "5", environment) == device
+
+
 @pytest.fixture
 def cluster():
     pytest.importorskip("ray")
@@ -58,7 +71,8 @@ def cluster():
 
 def test_two_nodes_measure_together_and_survive_the_loss_of_one(cluster, home, tmp_path):
     process, environment, facts = cluster
-    assert sorted(shown for _, shown in facts["held"]) == ["0", "0", "1"] and len(set(map(tuple, facts["held"]))) == 3
+    assert sorted(shown for _, shown in facts["held"]) == ["npu:0", "npu:0", "npu:1"]
+    assert len(set(map(tuple, facts["held"]))) == 3
     store = Store(home / "measurements.sqlite")
     sample = ("opperf_ml", "sample", "--ray", facts["address"], "--device", "cpu", "--home", home, "--json")
 
@@ -76,5 +90,6 @@ def test_two_nodes_measure_together_and_survive_the_loss_of_one(cluster, home, t
     assert seen and all(address.is_loopback for address in seen), seen
     assert driver.returncode == 0 and "going on with 1 other" in err, err
     rows = store.measurements("cpu", "gemm")
-    assert len(rows) == json.loads(out)["train_shapes"] == 40 and rows[: len(before)] == before
+    assert len(rows) == json.loads(out)["train_shapes"] == 40
+    assert [row.shape for row in rows[: len(before)]] == [row.shape for row in before]
     assert len(Counter(row.device for row in rows)) == 2 and not store.failures("cpu", "gemm")

@@ -103,3 +103,16 @@ def test_doctor_fails_a_wrong_result(run, pids, tmp_path):
 )
 def test_only_the_allocators_own_error_counts_as_out_of_memory(message, kind):
     assert diagnose(RuntimeError(message))["failure"]["kind"] == kind
+
+
+def test_an_asynchronous_failure_keeps_its_cause():
+    message = (
+        "The Inner error is reported as above. The process exits for this inner error, and the current working operator"
+        " name is aclnnMatmul.\nSince the operator is called asynchronously, the stacktrace may be inaccurate. If you"
+        " want to get the accurate stacktrace, please set the environment variable ASCEND_LAUNCH_BLOCKING=1.\nNote:"
+        " ASCEND_LAUNCH_BLOCKING=1 will force ops to run in synchronous mode, resulting in performance degradation."
+        f" Please unset ASCEND_LAUNCH_BLOCKING in time after debugging.\n[ERROR] {'x' * 150}\nEZ1001: k is not aligned"
+    )
+    found = diagnose(RuntimeError(message))["failure"]
+    assert found["kind"] == protocol.POISONED and "aclnnMatmul" in found["reason"]
+    assert 0 < found["reason"].index("k is not aligned") < 300

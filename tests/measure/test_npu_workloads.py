@@ -4,6 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from opperf_ml import StepModel
 from opperf_ml.measure.workloads import Bench, workload_for
 from tests.measure import documented_ops
 from tests.measure.examples import NPU_ABILITIES, complete, distance, npu_examples, result_of
@@ -34,7 +35,9 @@ def test_poses_the_same_problem_as_the_cpu(op, shape):
     workload = workload_for(op)
     assert workload.objection(NPU, shape) == ""
     reference = (workload.npu_reference or workload.portable)(Bench("cpu"), {**shape, "dtype": "fp32"})
-    assert distance(result_of(workload.npu(NPU, shape)), result_of(reference)) < workload.tolerance
+    assert distance(result_of(workload.npu(NPU, shape)), result_of(reference)) < workload.tolerance * (
+        10 if shape["dtype"] == "w4a8" else 1
+    )
 
 
 @pytest.mark.parametrize(
@@ -43,8 +46,11 @@ def test_poses_the_same_problem_as_the_cpu(op, shape):
         ("gemm", {"m": 4, "n": 32, "k": 32, "dtype": "w8a8"}, "dynamic_quant quant_matmul"),
         ("gemm", {"m": 4, "n": 32, "k": 32, "dtype": "int8"}, "quant_matmul"),
         ("moe", MOE, "grouped_matmul swiglu grouped_matmul moe_token_unpermute"),
-        ("moe", {**MOE, "dtype": "w8a8"}, "dynamic_quant grouped_matmul swiglu dynamic_quant grouped_matmul"
-         " moe_token_unpermute"),
+        ("moe", {**MOE, "dtype": "w8a8"}, "grouped_matmul_swiglu_quant grouped_matmul moe_token_unpermute"),
+        ("moe", {**MOE, "dtype": "w4a8"}, "grouped_matmul swiglu dynamic_quant grouped_matmul moe_token_unpermute"),
+        ("attention", {**ATTENTION, "dtype": "int8"}, "scatter_pa_kv_cache fused_infer_attention_score"),
+        ("attention", {**ATTENTION, "q_len": 9, "kv_heads": 8, "head_dim": 160},
+         "fused_infer_attention_score fused_infer_attention_score attention_update"),
         ("attention", ATTENTION, "reshape_and_cache fused_infer_attention_score"),
         ("attention", {**ATTENTION, "q_len": 2}, "fused_infer_attention_score"),
         ("mla", LATENT, "fused_infer_attention_score_v2"),
@@ -75,12 +81,15 @@ def test_times_what_a_latency_covers(op, given, timed):
         ("gemm", {"m": 1, "n": 64, "k": 64}, "dtype", "int8", "fp8"),
         ("grouped_gemm", {"m": 1, "n": 64, "k": 64}, "groups", 1024, 1025),
         ("moe", MOE, "intermediate", 32767, 32768),
-        ("attention", ATTENTION, "head_dim", 192, 64),
+        ("moe", {**MOE, "dtype": "w8a8"}, "hidden", 96, 80),
+        ("moe", {**MOE, "dtype": "w8a8"}, "intermediate", 5120, 5152),
+        ("elementwise", {"kind": "kv_norm_rope", "tokens": 1}, "hidden", 576, 512),
+        ("attention", ATTENTION, "head_dim", 256, 96),
         ("attention", ATTENTION, "heads", 128, 130),
         ("attention", {**ATTENTION, "kv_heads": 8}, "heads", 256, 264),
         ("attention", ATTENTION, "batch", 4096, 4097),
         ("attention", ATTENTION, "dtype", "fp16", "fp32"),
-        ("mla", LATENT, "heads", 128, 48),
+        ("mla", LATENT, "heads", 128, 129),
         ("mla", LATENT, "q_len", 16, 17),
         ("mla", LATENT, "kv_lora_rank", 512, 256),
         ("indexer", LATENT, "heads", 64, 65),
@@ -111,6 +120,46 @@ def test_documented_limits(op, given, field, within, beyond):
     assert objection(NPU, complete(op, {**given, field: beyond}))
 
 
+def test_the_indexer_takes_64_heads_only_before_cann_9():
+    bench, objection = Bench("cpu", documented_ops, NPU_ABILITIES - {"cann9"}), workload_for("indexer").objection
+    assert [bool(objection(bench, complete("indexer", {**LATENT, "heads": n}))) for n in (32, 64)] == [True, False]
+
+
+@pytest.mark.parametrize(
+    ("chip", "ranks", "megabytes", "buffer_mb", "cause"),
+    [
+        ("a3", 8, 1, "", ""),
+        ("a2", 8, 1, "", "16 ranks"),
+        ("a3", 16, 10, "", "HCCL_BUFFSIZE"),
+        ("a3", 16, 10, "1024", ""),
+    ],
+)
+def test_mc2_keeps_to_its_documented_limits(monkeypatch, chip, ranks, megabytes, buffer_mb, cause):
+    monkeypatch.setenv("HCCL_BUFFSIZE", buffer_mb)
+    shape = complete("collective", ("mc2", megabytes * 2**20, ranks))
+    objection = workload_for("collective").objection(Bench("cpu", documented_ops, frozenset({chip})), shape)
+    assert cause in objection and bool(cause) == bool(objection)
+
+
+@pytest.mark.filterwarnings("ignore::opperf_ml.UnmeasuredWarning")
+@pytest.mark.parametrize(
+    ("model", "options"),
+    [
+        ("Qwen3-32B", {"tp": 4}),
+        ("Qwen3-32B", {"tp": 4, "dtype": "w8a8_static", "kv_dtype": "int8"}),
+        ("DeepSeek-V3.2", {"tp": 4, "ep": 16, "dtype": "w8a8"}),
+        ("DeepSeek-V3.1", {"tp": 4, "ep": 16, "dtype": "w4a8"}),
+        ("Qwen3.5-35B-A3B", {"tp": 2, "ep": 2}),
+    ],
+)
+def test_nearly_all_of_a_real_models_step_has_a_workload(shared, model, options):
+    step = StepModel(shared / f"data/steps/configs/{model}.json", "ascend-910-9392", **options)
+    bench = Bench("cpu", documented_ops, NPU_ABILITIES | {"a3"})
+    for batch in ([(1, 4000)] * 32, [(2048, 4096)]):
+        taken = [p for p in step.breakdown(batch) if not any(workload_for(p.op).objection(bench, s) for s in p.shapes)]
+        assert sum(part.share for part in taken) >= 0.9
+
+
 def test_decode_without_nnal_names_the_cure():
     assert "NNAL" in workload_for("attention").objection(Bench("cpu", documented_ops), complete("attention", ATTENTION))
 
@@ -125,7 +174,7 @@ def test_a_missing_delta_rule_op_stops_its_own_phase_only(kernel, refused, taken
     assert not objection(bench, complete("linear_attention", taken))
 
 
-@pytest.mark.parametrize("dtype", ["w4a8", "w4a16", "w8a16"])
+@pytest.mark.parametrize("dtype", ["w4a16", "w8a16"])
 @pytest.mark.parametrize("bench", [NPU, Bench("cpu"), Bench("cuda:0", abilities=frozenset({"fp8", "grouped_mm"}))])
 def test_dtypes_that_no_workload_builds_are_refused(bench, dtype):
     for op, example in npu_examples():

@@ -224,3 +224,15 @@ def test_elementwise():
     }
     for kind, result in wanted.items():
         assert distance(portable("elementwise", (kind, 5, 640))[1], result) < 1e-5, kind
+
+
+@pytest.mark.parametrize("q_len", [2, 16])
+def test_a_few_queries_pass_no_mask_that_rules_out_the_flash_kernel(monkeypatch, q_len):
+    masks = []
+    monkeypatch.setattr(fused_attention, "scaled_dot_product_attention", lambda q, k, v, mask: masks.append(mask) or q)
+    portable(
+        "attention",
+        {"batch": 1, "q_len": q_len, "kv_len": 99, "heads": 4, "kv_heads": 2, "head_dim": 64, "dtype": "bf16"},
+        "flash",
+    )
+    assert [type(mask).__name__ for mask in masks] == ["CausalBias"]

@@ -8,6 +8,7 @@ import pytest
 from opperf_ml.core.errors import UsageError
 from opperf_ml.core.home import Home
 from opperf_ml.data.store import Store
+from opperf_ml.hardware import find_profile
 from opperf_ml.measure.device import protocol
 from opperf_ml.measure.run.fleet import device_names
 from opperf_ml.measure.run.opening import open_session
@@ -94,6 +95,41 @@ def test_a_kernel_that_never_works_is_left_out_after_its_probes(run, script):
     outcome = run("sample", "--op", "elementwise", "--budget", 60, "--strategy", "random", "--holdout-sweeps", "--json")
     assert outcome.json["train_shapes"] == 60 and "leaving out rope-bf16" in outcome.err
     assert sum(request["shapes"][0]["kind"] == "rope" for request in script.journal) == 3
+
+
+def test_an_undocumented_head_size_is_probed_apart_from_the_rest(run, script, home):
+    script.set(failing={"head_dim": 64})
+    outcome = run("sample", "--op", "attention", "--budget", 40, "--strategy", "random", "--json")
+    assert outcome.json["train_shapes"] == 40 and "leaving out decode-bf16 at head_dim 64" in outcome.err
+    assert len(outcome.json["failures"]) == 6
+
+
+def test_rows_of_another_call_keep_their_meaning(run, script, home):
+    for dtype in ("bf16", "int8"):
+        run(*SAMPLE, "--budget", 3, "--dtype", dtype)
+    script.set(variants={"gemm int8": {"variant": "static"}})
+    assert [run(*SAMPLE, "--budget", 3, "--dtype", dtype).json["measured"] for dtype in ("bf16", "int8")] == [0, 3]
+    assert [row.software.get("variant") for row in stored(home)] == [None] * 6 + ["static"] * 3
+
+
+def test_vector_inputs_stay_in_cache_unless_told(run, script, home):
+    for more in ((), ("--cache", "cold")):
+        run("sample", "--op", "elementwise", "--budget", 1, "--strategy", "random", *more)
+    rows = Store(home / "measurements.sqlite").measurements("ascend-910b2", "elementwise")
+    assert [row.method for row in rows] == ["graph-warm", "graph-cold"]
+
+
+def test_two_workers_on_one_device_are_refused(run, script, home):
+    script.set(identity="0")
+    outcome = run(*SAMPLE, "--devices", "npu:0,1")
+    assert outcome.status == 2 and "both their host's device 0" in outcome.err and not home.exists()
+
+
+@pytest.mark.parametrize(("chip", "flagged"), [("Ascend910B4", 0), ("Ascend910B3", 1)])
+def test_an_unconfirmed_clock_has_a_margin(run, script, tmp_path, chip, flagged):
+    script.set(chips={"npu:0": chip}, slowdown=250 / (1.1 * find_profile(chip).fp16_tflops))
+    (tmp_path / "one.csv").write_text("m,n,k\n8192,8192,8192\n")
+    assert run(*SAMPLE, "--shapes", tmp_path / "one.csv").json["flagged"] == flagged
 
 
 def test_failures_are_not_tried_again_unasked(run, script, shapes_file):

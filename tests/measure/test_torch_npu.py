@@ -25,11 +25,19 @@ def run_module(name, *words, **environment):
     return json.loads(done.stdout.splitlines()[-1])
 
 
-@pytest.mark.parametrize(("version", "absent"), [("2.9.0", {"npu_chunk_gated_delta_rule"}), ("2.13.0", set())])
+@pytest.mark.parametrize(
+    ("version", "absent"),
+    [
+        ("2.9.0", {"npu_chunk_gated_delta_rule", "npu_qkv_rms_norm_rope_cache"}),
+        ("2.10.0.post4", {"_npu_reshape_and_cache"}),
+        ("2.13.0", {"_npu_reshape_and_cache"}),
+    ],
+)
 def test_every_call_binds_to_the_real_schemas_and_shape_functions(torch_npu_wheel, version, absent):
     report = run_module("bind_schemas", torch_npu_wheel(version), torch_npu_wheel("2.9.0"))
     assert report["wrong"] == [] and report["bound"] > 150
-    assert report["called"] == sorted(name for name in dir(documented_ops) if "npu" in name and name not in absent)
+    mc2 = {"npu_moe_distribute_dispatch_v2", "npu_moe_distribute_combine_v2"}
+    assert set(report["called"]) == {name for name in dir(documented_ops) if "npu" in name} - absent | mc2
 
 
 @pytest.fixture(scope="module")
@@ -82,9 +90,12 @@ def test_the_worker_and_timers_against_the_real_package(importable_wheel, stand_
         PYTHONPATH=str(importable_wheel),
         LD_LIBRARY_PATH=str(stand_in_cann),
         TORCH_DEVICE_BACKEND_AUTOLOAD="0",
+        HCCL_OP_EXPANSION_MODE="AIV",
     )
     info = report["info"]
     assert (info["device"], info["chip"], info["software"]["torch_npu"]) == ("npu:0", "Ascend910B2", "2.13.0")
+    assert info["variants"]["collective"] == {"HCCL_OP_EXPANSION_MODE": "AIV"}
+    assert "scatter" in info["variants"]["attention"]["variant"]
     assert "already in use" in info["notices"][0] and report["abilities"] == sorted(NPU_ABILITIES)
     timings = report["graph"].get("timings", report["graph"])
     assert len(timings) == len(npu_examples()) and report["graphs"] == [len(timings)] * 2, timings

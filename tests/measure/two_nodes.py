@@ -17,20 +17,21 @@ def environment(folder):
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Take 127.0.0.1 as the node's address, with no route look-up.
         "RES_OPTIONS": "attempts:0",  # Ray and torch look up the name of 127.0.0.1. Ask no DNS server.
         "RAY_AUTH_MODE": "token",  # The head writes one into HOME.
+        "RAY_EXPERIMENTAL_NOSET_ASCEND_RT_VISIBLE_DEVICES": "1",  # As vLLM-Ascend's guide has it.
         "RAY_health_check_period_ms": "1000",
         "RAY_enable_worker_prestart": "0",
     }
 
 
 def devices_held(address):
-    """What each actor is shown, when the nodes' NPUs are asked for."""
+    """The device that each actor would open, when the nodes' NPUs are asked for."""
     import ray
 
     from opperf_ml.measure.run.cluster import cluster_workers
 
     with cluster_workers(address, None) as workers:
-        shown = [w._actor.__ray_call__.remote(lambda _: os.environ["ASCEND_RT_VISIBLE_DEVICES"]) for w in workers]
-        return sorted(zip([worker.node for worker in workers], ray.get(shown), strict=True))
+        opened = [each._actor.__ray_call__.remote(lambda holder: holder._worker.label) for each in workers]
+        return sorted(zip([worker.node for worker in workers], ray.get(opened), strict=True))
 
 
 def main():

@@ -6,7 +6,7 @@ from typing import Any
 from opperf_ml.core.errors import DataError
 from opperf_ml.data.formats.numerals import positive_time, whole_number
 from opperf_ml.data.formats.sheet import Row, Sheet
-from opperf_ml.data.formats.table import in_microseconds
+from opperf_ml.data.formats.table import KERNEL_COLUMNS, in_microseconds
 from opperf_ml.data.formats.tally import Case, Layout, Skipped, refusing_predictions
 
 METHOD = "aiconfigurator"
@@ -14,6 +14,7 @@ COLUMNS = {"framework", "version", "op_name", "kernel_source", "latency"}
 DTYPES = {"bfloat16": "bf16", "float16": "fp16", "fp8": "fp8", "fp8_block": "fp8_block", "sq": "w8a8", "int8": "int8"}
 COLLECTIVES = {name: name for name in ("all_reduce", "all_gather", "reduce_scatter")} | {"alltoall": "all_to_all"}
 
+_SIXTEEN_BITS = ("half", "float16", "bfloat16")
 _RANDOM_ROUTING = ("uniform", "power_law_1.01")
 _FP8_CACHE = "attention over an 8-bit cache takes the cache's dtype, whatever the type of the arithmetic"
 
@@ -21,6 +22,9 @@ _FP8_CACHE = "attention over an 8-bit cache takes the cache's dtype, whatever th
 class _Cells:
     def __init__(self, positions: dict[str, int], mark: str | None, row: Row) -> None:
         self._positions, self._mark, self._row = positions, mark, row
+
+    def has(self, key: str) -> bool:
+        return key in self._positions
 
     def text(self, key: str) -> str:
         return str(self._cell(key)).strip().lower()
@@ -52,13 +56,15 @@ def layout(sheet: Sheet) -> Layout | None:
 
     def case(row: Row) -> Case:
         cells, name = _Cells(positions, mark, row), label(row)
-        if name not in _CONVERTERS or sheet.has("allreduce_dtype"):
+        if name not in _CONVERTERS:
             raise Skipped("no op of ours matches")
         op, convert = _CONVERTERS[name]
         fields = convert(cells)
-        software = {"nccl" if op == "collective" else cells.text("framework"): cells.text("version")}
+        software = {"nccl" if sheet.has("nccl_dtype") else cells.text("framework"): cells.text("version")}
+        kernel = " ".join(f"{key}={cells.text(key)}" for key in KERNEL_COLUMNS if key in positions)
+        method = "aiconfigurator-eager" if "eager" in kernel else METHOD  # That one holds the host's time.
         is_mixed = sheet.has("kv_cache_dtype") and fields["dtype"] in ("fp8", "int8")
-        return Case(op, fields, METHOD, software, assumed=_FP8_CACHE if is_mixed else "")
+        return Case(op, fields, method, software, assumed=_FP8_CACHE if is_mixed else "", kernel=kernel)
 
     def latency_us(row: Row) -> float:
         return in_microseconds(positive_time(row[positions["latency"]], mark, "latency"), "latency_ms")
@@ -110,12 +116,26 @@ def _moe(cells: _Cells) -> dict[str, Any]:
 
 
 def _collective(cells: _Cells) -> dict[str, Any]:
-    if cells.text("nccl_dtype") != "half":
+    if cells.text("allreduce_dtype" if cells.has("allreduce_dtype") else "nccl_dtype") not in _SIXTEEN_BITS:
         raise Skipped("not 16-bit elements")
     if cells.size("num_gpus") > 8:
         raise Skipped("more than 8 ranks, on a number of machines that is not recorded")
     kind = COLLECTIVES[cells.text("op_name")]
     return {"kind": kind, "bytes": 2 * cells.size("message_size"), "ranks": cells.size("num_gpus")}
+
+
+def _linear_attention(cells: _Cells) -> dict[str, Any]:
+    if "delta_rule" not in cells.text("kernel_source"):
+        raise Skipped("another kernel of the layer, such as its convolution")
+    return {
+        "dtype": "bf16",
+        "batch": cells.size("batch_size"),
+        "q_len": 1 if cells.text("phase") == "generation" else cells.size("seq_len"),
+        "key_heads": cells.size("num_k_heads"),
+        "value_heads": cells.size("num_v_heads"),
+        "key_dim": cells.size("head_k_dim"),
+        "value_dim": cells.size("head_v_dim"),
+    }
 
 
 _CONVERTERS: dict[str, tuple[str, Callable[[_Cells], dict[str, Any]]]] = {
@@ -124,5 +144,6 @@ _CONVERTERS: dict[str, tuple[str, Callable[[_Cells], dict[str, Any]]]] = {
     "generation_attention": ("attention", _decode),
     "mla_generation": ("mla", _mla),
     "moe": ("moe", _moe),
+    "gdn": ("linear_attention", _linear_attention),
     **dict.fromkeys(COLLECTIVES, ("collective", _collective)),
 }

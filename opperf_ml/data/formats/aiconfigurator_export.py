@@ -8,8 +8,7 @@ from typing import Any
 from opperf_ml.core import extras
 from opperf_ml.core.files import replacing
 from opperf_ml.data.formats.aiconfigurator import COLLECTIVES, DTYPES
-from opperf_ml.data.formats.predicted import PredictedGrid, Record, by_column, check_replaceable
-from opperf_ml.data.formats.writing import write_columns
+from opperf_ml.data.formats.predicted import PredictedGrid, Record, write_merged
 from opperf_ml.hardware import Hardware
 
 EXPRESSIBLE = {
@@ -19,10 +18,7 @@ EXPRESSIBLE = {
     "moe": ("bf16", "fp8", "fp8_block"),
     "collective": ("",),
 }
-NEXT_STEP = (
-    "pass {folder} to AIConfigurator as a systems path, with backend vllm and version 0.24.0."
-    " Models on several devices need the comm tables, so export the op collective if they are not listed above"
-)
+NEXT_STEP = "pass {folder} to AIConfigurator as a systems path, with backend vllm and version 0.24.0"
 
 # AIConfigurator 0.12 answers for listed back ends and versions only, so these are labels and no more.
 _BACKEND, _VERSION, _NCCL_VERSION = "vllm", "0.24.0", "2.27.3"
@@ -48,13 +44,12 @@ def write(folder: Path, grids: Sequence[PredictedGrid], hardware: Hardware) -> d
         for table, records in tables.items():
             files.setdefault(folder / "data" / system / place / f"{table}_perf.parquet", []).extend(records)
     _add_custom_all_reduce(files, folder / "data" / system)
-    check_replaceable(folder, list(files))
-    for path, records in files.items():
-        write_columns(path, by_column(records))
+    written = write_merged(folder, files, ("latency", "source"))
     for place_folder in {path.parent for path in files}:
-        _write_unless_present(place_folder / "collection_meta.yaml", _collection(place_folder))
-    _write_unless_present(folder / f"{system}.yaml", _system(system, hardware))
-    return {path: len(records) for path, records in files.items()}
+        _write_yaml(place_folder / "collection_meta.yaml", _collection(place_folder))
+    if not (description := folder / f"{system}.yaml").exists():  # Users tune it by hand.
+        _write_yaml(description, _system(system, hardware))
+    return written
 
 
 def _add_custom_all_reduce(files: dict[Path, list[Record]], data: Path) -> None:
@@ -67,11 +62,9 @@ def _add_custom_all_reduce(files: dict[Path, list[Record]], data: Path) -> None:
         ]
 
 
-def _write_unless_present(path: Path, content: Mapping[str, Any]) -> None:
-    """Users tune these by hand."""
-    if not path.exists():
-        with replacing(path) as scratch:
-            scratch.write_text("".join(_yaml_lines(content)), encoding="utf-8")
+def _write_yaml(path: Path, content: Mapping[str, Any]) -> None:
+    with replacing(path) as scratch:
+        scratch.write_text("".join(_yaml_lines(content)), encoding="utf-8")
 
 
 def _yaml_lines(content: Mapping[Any, Any], indent: str = "") -> Iterator[str]:
@@ -133,7 +126,17 @@ def _requests(shape: Record, mode: str) -> Record:
 def _attention(shape: Record, mode: str) -> _Row:
     name = "generation_attention" if shape["q_len"] == 1 else "context_attention"
     heads = {"num_key_value_heads": shape["kv_heads"], "head_dim": shape["head_dim"]}
-    return name, name, {**_requests(shape, mode), **heads, "attn_dtype": "bfloat16", "beam_width": 1, "window_size": 0}
+    return (
+        name,
+        name,
+        {
+            **_requests(shape, mode),
+            **heads,
+            "attn_dtype": "bfloat16",
+            "beam_width": 1,
+            "window_size": shape.get("window", 0),
+        },
+    )
 
 
 def _mla(shape: Record, mode: str) -> _Row:

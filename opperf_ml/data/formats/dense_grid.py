@@ -32,7 +32,8 @@ _EXPERT_LAYERS = (  # hidden, intermediate, experts, topk
 
 
 def dense_grid(op: str) -> Columns:
-    """By column. Besides the fields, `moe` has `tp`: how many ways its `intermediate` has been split."""
+    """By column. Besides the fields, `moe` has `tp`: how many ways its `intermediate` has been split.
+    `elementwise` has `kv_heads` and `head_dim`, which say how a RoPE's width is made up."""
     return _GRIDS[op]()
 
 
@@ -45,7 +46,7 @@ def _product(**values: Sequence[Any]) -> Columns:
     return {name: mesh.ravel() for name, mesh in zip(values, meshes, strict=True)}
 
 
-def _requests(phases: Sequence[str], **values: Sequence[Any]) -> Columns:
+def requests(phases: Sequence[str], **values: Sequence[Any]) -> Columns:
     """Decode steps and whole prompts."""
     grid = _product(phase=phases, **values, batch=axes.BATCHES, kv_len=axes.LENGTHS[1:])
     is_decode = grid.pop("phase") == "decode"
@@ -55,7 +56,7 @@ def _requests(phases: Sequence[str], **values: Sequence[Any]) -> Columns:
 
 def _attention() -> Columns:
     kv_heads = sorted({*axes.KV_HEADS, *axes.QUERY_HEADS})
-    grid = _requests(("decode", "prefill"), head_dim=axes.HEAD_SIZES, heads=axes.QUERY_HEADS, kv_heads=kv_heads)
+    grid = requests(("decode", "prefill"), head_dim=axes.HEAD_SIZES, heads=axes.QUERY_HEADS, kv_heads=kv_heads)
     is_grouped = np.isin(grid["kv_heads"], axes.KV_HEADS) & (grid["heads"] % grid["kv_heads"] == 0)
     return where(grid, is_grouped | (grid["heads"] == grid["kv_heads"]))
 
@@ -70,16 +71,28 @@ def _moe() -> Columns:
 
 
 def _elementwise() -> Columns:
-    grid = _product(kind=elementwise.KINDS, hidden=axes.WIDTHS, tokens=sorted({*axes.TOKENS, *axes.PAD_TOKENS}))
-    tokens = grid["tokens"]
-    return where(grid, np.where(grid["kind"] == "pad", np.isin(tokens, axes.PAD_TOKENS), np.isin(tokens, axes.TOKENS)))
+    kinds = [kind for kind in elementwise.GRID_KINDS if kind not in ("rope", "pad")]
+    plain = {"hidden": axes.WIDTHS, "kv_heads": [0], "head_dim": [0]}
+    rope = _product(
+        kind=["rope"], heads=axes.QUERY_HEADS, kv_heads=axes.KV_HEADS, head_dim=(64, 128), tokens=axes.TOKENS
+    )
+    rope = where(rope, rope["heads"] % rope["kv_heads"] == 0)
+    rope["hidden"] = (rope.pop("heads") + rope["kv_heads"]) * rope["head_dim"]
+    parts = [
+        _product(kind=kinds, **plain, tokens=axes.TOKENS),
+        _product(kind=["pad"], **plain, tokens=axes.PAD_TOKENS),
+        rope,
+    ]
+    return {name: np.concatenate([part[name] for part in parts]) for name in rope}
 
 
 _GRIDS: dict[str, Callable[[], Columns]] = {
     "gemm": lambda: _product(n=axes.WIDTHS, k=axes.WIDTHS, m=axes.GEMM_ROWS),
     "moe": _moe,
     "attention": _attention,
-    "mla": lambda: _requests(("decode",), heads=axes.LATENT_HEADS),
+    "mla": lambda: requests(("decode",), heads=axes.LATENT_HEADS),
     "elementwise": _elementwise,
-    "collective": lambda: _product(kind=collective.KINDS, ranks=(2, 4, 8), bytes=[2**power for power in range(9, 32)]),
+    "collective": lambda: _product(
+        kind=collective.GRID_KINDS, ranks=(2, 4, 8), bytes=[2**power for power in range(9, 32)]
+    ),
 }

@@ -25,7 +25,7 @@ _VECTOR_OPS: dict[Converter, str] = {
     vector.add_rms_norm: "AddRmsNorm AddRmsNormBias InplaceAddRmsNorm",
     vector.swiglu: "SwiGlu",
     vector.rope: "RotaryPositionEmbedding RotaryMul InterleaveRope _triton_rope_siso",
-    vector.paired_rope: "ApplyRotaryPosEmb AtbRopeKernel",
+    vector.paired_rope: "ApplyRotaryPosEmb AtbRopeKernel _triton_rope",
     vector.softmax: "SoftmaxV2",
     vector.quant: "DynamicQuant",
     vector.pad: "Pad PadV3",

@@ -44,7 +44,7 @@ def layout(sheet: Sheet) -> Layout | None:
                 return positive_time(row[position], mark, sheet.header[position])
         raise Skipped("a placeholder that was never measured")
 
-    case = refusing_predictions(sheet, lambda row: convert(row)._replace(software=software))
+    case = refusing_predictions(sheet, lambda row: convert(row)._replace(software=software, kernel=kernel))
     return Layout(lambda row: kernel, case, latency_us)
 
 

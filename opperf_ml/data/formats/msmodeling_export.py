@@ -4,9 +4,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from opperf_ml.data.formats.msmodeling import COLLECTIVES, QUERY_ROPE_SLOT, SHARDED
-from opperf_ml.data.formats.predicted import PredictedGrid, Record, by_column, check_replaceable
+from opperf_ml.data.formats.predicted import PredictedGrid, Record, write_merged
 from opperf_ml.data.formats.tensors import Call, Tensor
-from opperf_ml.data.formats.writing import write_columns
 from opperf_ml.hardware import Hardware
 from opperf_ml.ops import deepseek
 
@@ -31,14 +30,18 @@ def write(folder: Path, grids: Sequence[PredictedGrid], hardware: Hardware) -> d
     for grid in grids:
         duration = "Duration(us)" if grid.op == "collective" else "Average Duration(us)"
         for shape, latency_us, mark in grid:
-            kernel, cells = _KERNELS[grid.op](shape, grid.dtype)
-            files.setdefault(folder / f"{kernel}.csv", []).append(
-                {**cells, duration: round(latency_us, 3), "Source": mark}
-            )
-    check_replaceable(folder, list(files))
-    for path, records in files.items():
-        write_columns(path, by_column(records))
-    return {path: len(records) for path, records in files.items()}
+            for kernel, cells in _kernels(grid, shape, hardware):
+                record = {**cells, duration: round(latency_us, 3), "Source": mark}
+                files.setdefault(folder / f"{kernel}.csv", []).append(record)
+    return write_merged(folder, files, ("Duration(us)", "Average Duration(us)", "Source"))
+
+
+def _kernels(grid: PredictedGrid, shape: Record, hardware: Hardware) -> list[_Kernel]:
+    if grid.op == "collective":
+        return [_collective(shape, hardware)]
+    if shape.get("window"):  # Its rows have no place for one.
+        return []
+    return _rope(shape, grid.dtype) if shape.get("kind") == "rope" else [_KERNELS[grid.op](shape, grid.dtype)]
 
 
 def _kernel(name: str, core: str, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> _Kernel:
@@ -50,22 +53,19 @@ def _gemm(shape: Record, dtype: str) -> _Kernel:
     x = Tensor((m, k), dtype)
     if dtype != "int8":
         return _kernel("MatMulV2", "AI_CORE", [x, Tensor((n, k), dtype)], [Tensor((m, n), dtype)])
-    inputs = [x, Tensor((n // 32, k // 16, 16, 32), dtype, "FRACTAL_NZ"), Tensor((n,), "fp32")]
+    inputs = [x, Tensor((-(-n // 32), -(-k // 16), 16, 32), dtype, "FRACTAL_NZ"), Tensor((n,), "fp32")]
     return _kernel("QuantBatchMatmulV3", "MIX_AIC", inputs, [Tensor((m, n), "bf16")])
 
 
 def _elementwise(shape: Record, dtype: str) -> _Kernel:
     tokens, hidden = shape["tokens"], shape["hidden"]
     x, gamma, scales = Tensor((tokens, hidden), dtype), Tensor((hidden,), dtype), Tensor((tokens, 1), "fp32")
-    head = 128 if hidden % 128 == 0 else 64
-    heads, angles = Tensor((1, tokens, hidden // head, head), dtype), Tensor((1, tokens, 1, head), dtype)
     name, inputs, outputs = {
         "add": ("Add", [x, x], [x]),
         "mul": ("Mul", [x, x], [x]),
         "rms_norm": ("RmsNorm", [x, gamma], [x, scales]),
         "add_rms_norm": ("AddRmsNorm", [x, x, gamma], [x, scales, x]),
         "swiglu": ("SwiGlu", [Tensor((tokens, 2 * hidden), dtype)], [x]),
-        "rope": ("RotaryPositionEmbedding", [heads, angles, angles], [heads]),
         "softmax": ("SoftmaxV2", [x], [x]),
         "quant": ("DynamicQuant", [x], [Tensor(x.dims, "int8"), Tensor((tokens,), "fp32")]),
         "pad": (
@@ -75,6 +75,17 @@ def _elementwise(shape: Record, dtype: str) -> _Kernel:
         ),
     }[shape["kind"]]
     return _kernel(name, "AI_VECTOR_CORE", inputs, outputs)
+
+
+def _rope(shape: Record, dtype: str) -> list[_Kernel]:
+    """It looks up one name or the other, by the version of vLLM-Ascend. The first holds the keys before the queries."""
+    tokens, kv_heads, size = shape["tokens"], shape["kv_heads"], shape["head_dim"]
+    packed = [Tensor((tokens, heads, size), dtype) for heads in (shape["hidden"] // size - kv_heads, kv_heads)]
+    batched, angles = [Tensor((1, *each.dims), dtype) for each in packed[::-1]], Tensor((1, tokens, 1, size), dtype)
+    return [
+        _kernel("ApplyRotaryPosEmb", "AI_VECTOR_CORE", [*batched, angles, angles], batched),
+        _kernel("_triton_rope", "AI_VECTOR_CORE", [*packed, Tensor((tokens, size), dtype)], packed),
+    ]
 
 
 def _attention(shape: Record, dtype: str) -> _Kernel:
@@ -125,14 +136,16 @@ def _fused_attention(
     return name, cells | {f"Runtime {key}": value for key, value in runtime.items()}
 
 
-def _collective(shape: Record, dtype: str) -> _Kernel:
+def _collective(shape: Record, hardware: Hardware) -> _Kernel:
+    """Its tiers are across machines, within one, and on an A3 between the two dies of a card."""
     ranks = shape["ranks"]
+    tier = 0 if shape.get("nodes", 1) > 1 else 2 if ranks == 2 and hardware.generation == "A3" else 1
     return COLLECTIVES[shape["kind"]], {
         "message_bytes": shape["bytes"] // ranks if shape["kind"] in SHARDED else shape["bytes"],
         "num_devices": ranks,
         "dtype": "DT_BF16",
-        "topology_tier": 2 if ranks == 2 else 1,  # Its tiers within a machine: the two dies of a card, or more.
+        "topology_tier": tier,
     }
 
 
-_KERNELS = {"gemm": _gemm, "attention": _attention, "mla": _mla, "elementwise": _elementwise, "collective": _collective}
+_KERNELS = {"gemm": _gemm, "attention": _attention, "mla": _mla, "elementwise": _elementwise}

@@ -1,7 +1,7 @@
 """Filling another tool's database from a model."""
 
 import logging
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,8 @@ from opperf_ml.core.errors import DataError, UsageError
 from opperf_ml.data.formats.dense_grid import Columns, dense_grid
 from opperf_ml.data.formats.sheet import open_sheet
 from opperf_ml.data.formats.tally import PREDICTED
+from opperf_ml.data.formats.writing import write_columns
+from opperf_ml.ops import FAMILIES
 
 log = logging.getLogger(__name__)
 
@@ -39,48 +41,54 @@ class PredictedGrid:
 def predict_grids(
     estimate: Estimator, expressible: Mapping[str, Sequence[str]], op: str | None, dtype: str | None
 ) -> list[PredictedGrid]:
-    """What the user named. What they left open is every op and dtype that the model was trained on."""
-    if op and op not in expressible:
-        raise UsageError(f"this format has no table for {op}; it takes {', '.join(expressible)}")
-    wanted = [
-        (name, each)
-        for name, dtypes in expressible.items()
-        for each in dtypes
-        if op in (None, name) and (dtype in (None, each) or not each)
-    ]
-    if not wanted:
-        raise UsageError(f"this format has no {dtype} rows for {op}; it takes {', '.join(expressible[op or 'gemm'])}")
-    grids = [_predict(estimate, *each) for each in wanted]
-    if trained := [grid for grid in grids if (grid.source == "model").any()]:
-        return trained
+    """What the user named. What they left open is every op and dtype that the model was trained on, and the
+    collectives, without which no model runs on two devices."""
+    grids = [predict_grid(estimate, name, each, dense_grid(name)) for name, each in wanted(expressible, op, dtype)]
+    trained = [grid for grid in grids if (grid.source == "model").any()]
+    if trained:
+        return [grid for grid in grids if grid.op == "collective" or any(grid is each for each in trained)]
     if not op:
         raise DataError("no model of this chip covers these grids; train one, or name an `op=` to export estimates")
     log.warning("the model has no measurements among these %s shapes, so every row is an estimate", op)
     return grids[:1]
 
 
-def by_column(records: Sequence[Record]) -> list[tuple[str, list[Any]]]:
-    return [(title, [record[title] for record in records]) for title in records[0]]
+def wanted(expressible: Mapping[str, Sequence[str]], op: str | None, dtype: str | None) -> list[tuple[str, str]]:
+    if op and op not in expressible:
+        raise UsageError(f"this format has no table for {op}; it takes {', '.join(expressible)}")
+    pairs = [(name, each) for name, dtypes in expressible.items() for each in dtypes if op in (None, name)]
+    if not (pairs := [(name, each) for name, each in pairs if dtype in (None, each) or not each]):
+        raise UsageError(f"this format has no {dtype} rows for {op}; it takes {', '.join(expressible[op or 'gemm'])}")
+    return pairs
 
 
-def check_replaceable(folder: Path, paths: Sequence[Path]) -> None:
-    """Measurements cost device time, so an export replaces nothing but an earlier export."""
+def write_merged(folder: Path, files: Mapping[Path, list[Record]], answers: Collection[str]) -> dict[Path, int]:
+    """Add the records to each file, in place of those that differ only in `answers`. Returns each file's rows.
+
+    Measurements cost device time, so an export changes nothing but an earlier export.
+    """
     if folder.exists() and not folder.is_dir():
         raise UsageError(f"{folder} is a file; this format needs `out=` to be a folder")
-    for path in paths:
-        if path.exists() and not _is_ours(path):
-            raise DataError(f"{path} holds rows that opperf-ml did not predict; export to another folder")
+    merged = {}
+    for path, records in files.items():
+        titles = [title for title in records[0] if title not in answers]
+        both = [*_earlier(path), *records] if path.exists() else records
+        merged[path] = list({tuple(str(each.get(title)) for title in titles): each for each in both}.values())
+    for path, records in merged.items():
+        write_columns(path, [(title, [record.get(title) for record in records]) for title in files[path][0]])
+    return {path: len(records) for path, records in merged.items()}
 
 
-def _is_ours(path: Path) -> bool:
+def _earlier(path: Path) -> list[Record]:
     with open_sheet(path, ["source"]) as sheet:
-        source = sheet.find("source")
-        return source is not None and all(PREDICTED in str(row[source]) for _, row in sheet.rows)
+        source, rows = sheet.find("source"), [row for _, row in sheet.rows]
+        if source is None or not all(PREDICTED in str(row[source]) for row in rows):
+            raise DataError(f"{path} holds rows that opperf-ml did not predict; export to another folder")
+        return [dict(zip(sheet.header, row, strict=False)) for row in rows]
 
 
-def _predict(estimate: Estimator, op: str, dtype: str) -> PredictedGrid:
-    columns = dense_grid(op)
-    fields = {name: column for name, column in columns.items() if name != "tp"}
+def predict_grid(estimate: Estimator, op: str, dtype: str, columns: Columns) -> PredictedGrid:
+    fields = {name: column for name, column in columns.items() if name in FAMILIES[op].names}
     if dtype:
         fields["dtype"] = np.full(len(next(iter(columns.values()))), dtype)
     answers = estimate(op, fields)

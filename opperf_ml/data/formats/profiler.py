@@ -1,6 +1,7 @@
 """Ascend profiles: torch_npu's `kernel_details.csv` and msprof's `op_summary_*.csv`."""
 
 from operator import itemgetter
+from typing import Any
 
 from opperf_ml.core.errors import DataError
 from opperf_ml.data.formats import tensors
@@ -12,6 +13,7 @@ from opperf_ml.data.formats.tensors import CallCells, clean
 
 METHOD = "profiler"
 _TYPE, _DURATION = ("type", "op_type"), ("duration_us", "task_duration_us")
+_COLLECTIVES = {f"hcom_{kind.replace('_', '')}": kind for kind in ("all_reduce", "all_gather", "reduce_scatter")}
 COLUMNS = {*_TYPE, *_DURATION, *tensors.KEYS, "name", "op_name"}
 
 
@@ -25,17 +27,33 @@ def layout(sheet: Sheet) -> Layout | None:
             "_ExperimentalConfig(profiler_level=ProfilerLevel.Level1, aic_metrics=AiCMetrics.PipeUtilization)"
         )
     call_of, hf32 = CallCells(sheet), sheet.positions(["hf32_eligible"]).values()
+    message, blocks = sheet.positions(["message_bytes", "ranks"]).values(), sheet.find("block_num", "block_dim")
     mark = sheet.decimal_mark([duration])
 
     def case(row: Row) -> Case:
+        if message and clean(row[kernel]).lower().startswith("hcom"):
+            return _collective(clean(row[kernel]), *(row[position] for position in message))
         found = kernel_case(clean(row[kernel]), row, call_of, METHOD)
         if found.op == "gemm" and found.fields["dtype"] == "fp32" and any(clean(row[i]).upper() == "YES" for i in hf32):
             raise Skipped("computed in HF32, not fp32")
-        return found
+        return found._replace(kernel=clean(row[kernel]))
 
     return Layout(
         label=lambda row: clean(row[kernel]) or "N/A",
         case=case,
         latency_us=lambda row: positive_time(row[duration], mark, sheet.header[duration]),
-        identity=itemgetter(kernel, *call_of.positions.values(), *hf32),
+        identity=itemgetter(kernel, *call_of.positions.values(), *hf32, *message),
+        cores=None if blocks is None else lambda row: clean(row[blocks]),
     )
+
+
+def _collective(kernel: str, size: Any, ranks: Any) -> Case:
+    """`size` is what one rank gives to a gather, or gets from a scatter."""
+    if not (kind := _COLLECTIVES.get(kernel.lower().strip("_"))):
+        raise Skipped("no op of ours matches the kernel")
+    if not (size and ranks):
+        raise Skipped("message sizes and ranks are not recorded")
+    if int(ranks) > 8:
+        raise Skipped("more than 8 ranks, on a number of machines that is not recorded")
+    fields = {"kind": kind, "bytes": int(size) * (1 if kind == "all_reduce" else int(ranks)), "ranks": ranks}
+    return Case("collective", fields, METHOD, assumed="a collective's time includes waiting for the other ranks")

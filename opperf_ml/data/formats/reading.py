@@ -1,22 +1,48 @@
 """Finding measurement files, and recognising each by its columns."""
 
 import os
-from collections.abc import Iterable, Mapping
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from opperf_ml.core.errors import DataError
-from opperf_ml.data.formats import aiconfigurator, aiconfigurator_npu, msmodeling, profiler, table
-from opperf_ml.data.formats.sheet import PARQUET_SUFFIXES, Sheet, Table, is_frame, open_sheet, table_name
-from opperf_ml.data.formats.tally import Layout, Reading, merge_repeats, tally
+from opperf_ml.data.formats import (
+    aiconfigurator,
+    aiconfigurator_npu,
+    collective_logs,
+    msmodeling,
+    profiler,
+    profiler_db,
+    table,
+)
+from opperf_ml.data.formats.collective_logs import Group
+from opperf_ml.data.formats.sheet import UTF8, Sheet, Table, is_frame, open_sheet, open_text, table_name
+from opperf_ml.data.formats.tally import Layout, Reading, tally
 from opperf_ml.hardware import Hardware
 from opperf_ml.ops import get_family
 
-_SUFFIXES = (".csv", ".tsv", *PARQUET_SUFFIXES)
+_TAKEN_FROM_FOLDERS = re.compile(
+    r".*\.(csv|tsv|parquet|pq)|.*_perf\.txt|.*(profiler|msprof).*\.db|.*(ccl|all.?reduce|gather|scatter|all.?to.?all).*\.(txt|log)",
+    re.IGNORECASE,
+)
+_LOG_HEADER_WITHIN_BYTES = 2**20
 _OTHER_TOOLS = (aiconfigurator, aiconfigurator_npu, profiler, msmodeling)  # The more particular columns first.
 _KNOWN_COLUMNS = table.COLUMNS.union(*(tool.COLUMNS for tool in _OTHER_TOOLS))
 
 
-def read_measurements(tables: Table | Iterable[Table], hardware: Hardware, op: str | None = None) -> Reading:
+@dataclass(frozen=True)
+class Hints:
+    """What files do not say of themselves."""
+
+    encoding: str = UTF8
+    group: Group = field(default_factory=Group)
+
+
+def read_measurements(
+    tables: Table | Iterable[Table], hardware: Hardware, op: str | None = None, hints: Hints | None = None
+) -> Reading:
     """Read files, folders and DataFrames in any known format, keeping the rows of `op`, or of every op."""
     op = op and get_family(op).name
     given = as_tables(tables)
@@ -24,8 +50,7 @@ def read_measurements(tables: Table | Iterable[Table], hardware: Hardware, op: s
     for path, is_named in _files(given):
         recognised = False
         try:
-            with open_sheet(path, _KNOWN_COLUMNS) as sheet:
-                layout = _layout(sheet, op)
+            with _opened(path, op, hints or Hints()) as (sheet, layout):
                 recognised = True
                 tally(sheet, layout, hardware, op, reading)
         except DataError as error:
@@ -33,7 +58,7 @@ def read_measurements(tables: Table | Iterable[Table], hardware: Hardware, op: s
             if is_named or recognised:
                 raise
             reading.skipped_files.append(str(error))
-    reading.rows = merge_repeats(reading.file_rows)
+    reading.finish()
     if not reading.rows:
         causes = "; ".join(note.strip() for note in reading.losses()[:5]).replace(":; ", ": ")
         names = ", ".join(map(table_name, given))
@@ -41,6 +66,21 @@ def read_measurements(tables: Table | Iterable[Table], hardware: Hardware, op: s
             f"no usable {op + ' ' if op else ''}rows in {names:.300}: {causes or 'no rows under the header'}"
         )
     return reading
+
+
+@contextmanager
+def _opened(table: Table, op: str | None, hints: Hints) -> Iterator[tuple[Sheet, Layout]]:
+    start = b""
+    if not is_frame(table) and table.is_file():  # A pipe can be read only once.
+        with table.open("rb") as file:
+            start = file.read(_LOG_HEADER_WITHIN_BYTES)
+    if collective_logs.is_log(start.decode(hints.encoding, "ignore")):
+        with open_text(table, hints.encoding) as lines:
+            yield collective_logs.log_sheet(table, lines, hints.group)
+        return
+    is_database = start.startswith(profiler_db.SIGNATURE)
+    with profiler_db.open_sheet(table) if is_database else open_sheet(table, _KNOWN_COLUMNS, hints.encoding) as sheet:
+        yield sheet, _layout(sheet, op)
 
 
 def as_tables(given: Table | Iterable[Table]) -> list[Table]:
@@ -72,12 +112,12 @@ def _files(given: list[Table]) -> list[tuple[Table, bool]]:
         found = [
             each
             for each in sorted(path.rglob("*"))
-            if each.suffix.lower() in _SUFFIXES
+            if _TAKEN_FROM_FOLDERS.fullmatch(each.name)
             and each.is_file()
             and not any(part.startswith(".") for part in each.relative_to(path).parts)
         ]
         if not found:
-            raise DataError(f"{path} holds no CSV or Parquet file")
+            raise DataError(f"{path} holds no CSV or Parquet file, profile or benchmark log")
         for each in found:
             files.setdefault(each.resolve(), (each, False))
     return list(files.values())

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 from opperf_ml.core import extras
 from opperf_ml.core.errors import DataError
@@ -17,6 +17,7 @@ from opperf_ml.data.formats.numerals import decimal_mark
 Row = Sequence[Any]
 Table = Any  # A file's path, or a DataFrame.
 
+UTF8 = "utf-8-sig"
 PARQUET_SUFFIXES = (".parquet", ".pq")
 _DELIMITERS = ",;\t|"
 _TOTALS = ("total", "totals", "grand total", "合计", "总计")
@@ -80,7 +81,7 @@ class Sheet:
 
 
 @contextmanager
-def open_sheet(table: Table, known: Collection[str]) -> Iterator[Sheet]:
+def open_sheet(table: Table, known: Collection[str], encoding: str = UTF8) -> Iterator[Sheet]:
     """The header is the line near the top that names the most `known` columns."""
     if is_frame(table):
         yield _frame_sheet(table, known)
@@ -92,7 +93,7 @@ def open_sheet(table: Table, known: Collection[str]) -> Iterator[Sheet]:
         raise DataError(f"{path} does not exist")
     if path.is_dir():
         raise DataError(f"{path} is a folder; name a CSV or Parquet file")
-    with path.open(encoding="utf-8-sig", newline="") as text:
+    with open_text(path, encoding) as text:
         start = text.buffer.peek(64)  # type: ignore[attr-defined]
         if start.startswith(b"version https://git-lfs"):
             raise DataError(f"{path} is a Git LFS pointer, not the data; run `git lfs pull` in its repository")
@@ -102,10 +103,19 @@ def open_sheet(table: Table, known: Collection[str]) -> Iterator[Sheet]:
             with _parquet_sheet(path, known) as sheet:
                 yield sheet
             return
+        yield _text_sheet(path, text, known)
+
+
+@contextmanager
+def open_text(path: Path, encoding: str) -> Iterator[TextIO]:
+    with path.open(encoding=encoding, newline="") as text:
         try:
-            yield _text_sheet(path, text, known)
-        except UnicodeDecodeError as error:
-            raise DataError(f"{path} is not UTF-8 text; save it as CSV UTF-8") from error
+            yield text
+        except UnicodeError as error:
+            if encoding != UTF8:
+                raise DataError(f"{path} is not {encoding} text; name another `encoding=`") from error
+            cure = 'save it as CSV UTF-8, or import it with `encoding="gbk"` if Chinese Excel saved it'
+            raise DataError(f"{path} is not UTF-8 text; {cure}") from error
 
 
 def _text_sheet(path: Path, lines: Iterator[str], known: Collection[str]) -> Sheet:

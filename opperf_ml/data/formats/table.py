@@ -18,6 +18,9 @@ METHOD = "table"  # For rows that do not say how they were timed.
 MICROSECONDS = {"latency_us": 1.0, "latency_ms": 1e3, "latency_s": 1e6, "latency_ns": 1e-3}
 COLUMNS = {*MICROSECONDS, "latency", "op", *(name for family in FAMILIES.values() for name in family.names)}
 
+# Rows that differ in one of these timed different kernels, whatever their shapes.
+KERNEL_COLUMNS = ("kernel", "kernel_source", "backend", "implementation", "attn_dtype", "mla_dtype", "distribution")
+
 _HELD_OUT = ("holdout", "hold-out", "held-out", "held out", "test")
 
 
@@ -54,7 +57,7 @@ def layout(sheet: Sheet, op: str | None) -> Layout:
     unit, time_column = _time_column(sheet)
     mark = sheet.decimal_mark([time_column])
     readers = {family.name: FieldCells(sheet, family, mark) for family in families}
-    extra = sheet.positions(("op", "method", "software", "role"))
+    extra = sheet.positions(("op", "method", "software", "role", *KERNEL_COLUMNS))
 
     def text(row: Row, key: str) -> str:
         return from_text(str(row[extra[key]]).strip()) if key in extra and not is_blank(row[extra[key]]) else ""
@@ -73,7 +76,9 @@ def layout(sheet: Sheet, op: str | None) -> Layout:
         if name not in readers:
             raise DataError(f"op is {name}, which needs the columns {', '.join(FAMILIES[name].required)}")
         role = "holdout" if text(row, "role").lower() in _HELD_OUT else "train"
-        return Case(name, readers[name](row), text(row, "method") or METHOD, _software(text(row, "software")), role)
+        method, software = text(row, "method") or METHOD, _software(text(row, "software"))
+        kernel = " ".join(f"{key}={text(row, key).lower()}" for key in KERNEL_COLUMNS if key in extra)
+        return Case(name, readers[name](row), method, software, role, kernel=kernel)
 
     return Layout(op_of, case, lambda row: in_microseconds(positive_time(row[time_column], mark, unit), unit))
 

@@ -6,6 +6,7 @@ import statistics
 from array import array
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -21,6 +22,8 @@ from opperf_ml.hardware import Hardware
 from opperf_ml.ops import FAMILIES
 
 PREDICTED = "predicted by opperf-ml"  # Marks exported rows, in every format.
+# How many times fewer bytes than we count may have moved: a kernel may keep less; routing may draw fewer experts.
+_BYTES_MARGIN, _DRAWN_BYTES_MARGIN = 2.5, 6.0
 _LISTED_ROWS = 10
 _LISTED_KINDS = 8
 _LISTED_FILES = 10
@@ -39,6 +42,7 @@ class Case(NamedTuple):
     software: Mapping[str, str] = {}
     role: str = "train"
     assumed: str = ""  # A convention that stood in for something that the file does not record.
+    kernel: str = ""  # Where the file tells apart kernels that can do the same shape.
 
 
 class Layout(NamedTuple):
@@ -48,6 +52,7 @@ class Layout(NamedTuple):
     case: Callable[[Row], Case]
     latency_us: Callable[[Row], float]
     identity: Callable[[Row], Hashable] | None = None  # The cells that `case` reads, where rows repeat a lot.
+    cores: Callable[[Row], str] | None = None  # In a profile, how many a call ran on.
 
 
 def refusing_predictions(sheet: Sheet, case: Callable[[Row], Case]) -> Callable[[Row], Case]:
@@ -62,8 +67,19 @@ def refusing_predictions(sheet: Sheet, case: Callable[[Row], Case]) -> Callable[
     return measured_case
 
 
+class Calls(NamedTuple):
+    """One file's rows of one kernel at one shape."""
+
+    kernel: str
+    row: Measurement
+    times_us: Sequence[float]
+
+
 @dataclass
 class Reading:
+    calls: list[Calls] = field(default_factory=list)
+    total_us: float = 0.0  # Of every row that has a time, taken or not.
+    product_us_by_cores: Counter[str] = field(default_factory=Counter)
     file_rows: list[Measurement] = field(default_factory=list)  # Repeats are merged within each file only.
     taken: Counter[tuple[str, str]] = field(default_factory=Counter)  # By (label, op).
     skipped: Counter[tuple[str, str]] = field(default_factory=Counter)  # By (label, reason).
@@ -72,6 +88,20 @@ class Reading:
     unusable_examples: list[str] = field(default_factory=list)
     skipped_files: list[str] = field(default_factory=list)
     rows: list[Measurement] = field(default_factory=list)  # Repeats are merged across files too.
+
+    def finish(self) -> None:
+        """Where two kernels have timed one shape, the rows of the rarer are marked, so that they are never averaged."""
+        counts, rivals = Counter(each.kernel for each in self.calls), dict[Hashable, list[str]]()
+        for kernel, row, _ in self.calls:
+            rivals.setdefault(_identity(row, row.shape), []).append(kernel)
+        rarer = {kernel for own in rivals.values() for kernel in own if kernel != max(own, key=counts.__getitem__)}
+        for kernel, row, times_us in self.calls:
+            if kernel in rarer:
+                self.assumed[f"{kernel:.80} times shapes that another kernel does too, so it is kept apart"] += len(
+                    times_us
+                )
+            self.file_rows.append(replace(row, software={**row.software, "kernel": kernel}) if kernel in rarer else row)
+        self.rows = merge_repeats(self.file_rows)
 
     def notes(self) -> list[str]:
         """What was taken and what was left, for the user to read."""
@@ -101,7 +131,8 @@ class Reading:
 class _Repeats(NamedTuple):
     case: Case
     shape: Shape
-    fastest_us: float
+    arithmetic_us: float  # The least time that each of the two allows.
+    memory_us: float
     latencies: "array[float]"
 
 
@@ -109,41 +140,56 @@ def tally(sheet: Sheet, layout: Layout, hardware: Hardware, op: str | None, read
     """Add a file's rows to `reading`, in one pass that keeps 8 bytes for each repeat of a shape."""
     found: dict[Hashable, _Repeats] = {}
     completers = {name: Completer(family, hardware) for name, family in FAMILIES.items()}
-    peaks = {dtype: hardware.peak_flops_per_us(dtype) or math.inf for dtype in DTYPES}
+    peaks, chip = {dtype: hardware.credible_flops_per_us(dtype) for dtype in DTYPES}, hardware.chip()
+    bandwidth = chip.memory_rate if hardware.profiled and hardware.vendor != "cpu" else math.inf
 
     def repeats_of(row: Row) -> _Repeats:
         case = layout.case(row)
         if op not in (None, case.op):
             raise Skipped(f"not {op}")
         shape, record = completers[case.op](case.fields)
-        fastest_us = FAMILIES[case.op].work(record)[0] / peaks[shape.get("dtype", "bf16")]
-        repeats = _Repeats(case, shape, fastest_us, array("d"))
-        known = found.setdefault(_identity(case, shape), repeats)
+        family = FAMILIES[case.op]
+        flops, moved = family.work(record)
+        uncached = (moved - chip.l2_bytes) / (_DRAWN_BYTES_MARGIN if family.noisy else _BYTES_MARGIN)
+        repeats = _Repeats(case, shape, flops / peaks[shape.get("dtype", "bf16")], uncached / bandwidth, array("d"))
+        known = found.setdefault((_identity(case, shape), case.kernel), repeats)
         return known if known is repeats else repeats._replace(latencies=known.latencies)
 
     lookup = _remembering(repeats_of, layout.identity) if layout.identity else repeats_of
     for number, row in sheet.rows:
         try:
             sheet.check_width(row)
-            case, _, fastest_us, latencies = lookup(row)
+            case, _, arithmetic_us, memory_us, latencies = lookup(row)
             latency_us = layout.latency_us(row)
-            if latency_us < fastest_us:
+            if latency_us < arithmetic_us:
                 raise DataError(
-                    f"{latency_us:g} us is faster than the peak of {hardware.name} allows ({fastest_us:.4g} us);"
+                    f"{latency_us:g} us is faster than the peak of {hardware.name} allows ({arithmetic_us:.4g} us);"
                     " check the unit and the hardware name"
+                )
+            if latency_us < memory_us:
+                raise DataError(
+                    f"{latency_us:g} us is far faster than {hardware.name}'s {hardware.bandwidth_tb_s:g} TB/s allows,"
+                    " and no cache holds that much; check the unit, and for a window or another field that is missing"
                 )
         except Skipped as reason:
             reading.skipped[layout.label(row), str(reason)] += 1
+            with suppress(Skipped, DataError):
+                reading.total_us += layout.latency_us(row)
         except (DataError, ShapeError) as error:
             reading.unusable += 1
             if len(reading.unusable_examples) < _LISTED_ROWS:
                 reading.unusable_examples.append(f"{sheet.place(number)}: {error}")
         else:
             latencies.append(latency_us)
+            reading.total_us += latency_us
+            if layout.cores and case.op == "gemm":
+                reading.product_us_by_cores[layout.cores(row)] += math.ceil(latency_us)
             reading.taken[layout.label(row), case.op] += 1
             if case.assumed:
                 reading.assumed[case.assumed] += 1
-    reading.file_rows += [_measurement(repeats) for repeats in found.values() if repeats.latencies]
+    reading.calls += [
+        Calls(each.case.kernel, _measurement(each), each.latencies) for each in found.values() if each.latencies
+    ]
 
 
 def merge_repeats(rows: Iterable[Measurement]) -> list[Measurement]:

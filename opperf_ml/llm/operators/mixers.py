@@ -31,7 +31,8 @@ def _grouped(make: Maker, attention: GroupedAttention) -> Iterator[Operator]:
     queries = 2 * heads if attention.output_gate else heads
     yield from make.linear("qkv projection", MIXER_IN, (queries + 2 * kv_heads) * width, hidden, bias=attention.bias)
     if attention.qk_norm == "head" and on.on_ascend and width == _FUSED_HEAD_DIM:
-        yield make.vector("qk norm and rope", "rms_norm", width, rows=heads + kv_heads)
+        like = make.vector("qk norm and rope", "rms_norm", width, rows=heads + kv_heads)
+        yield make.kernel(like, "qk_norm_rope", (heads + kv_heads) * width)
     else:
         for name, count in (("q norm", heads), ("k norm", kv_heads)) if attention.qk_norm else ():
             yield make.vector(name, "rms_norm", count * width)
@@ -63,7 +64,8 @@ def _latent(make: Maker, latent: LatentAttention) -> Iterator[Operator]:
     )
     yield make.vector("rope", "rope", (heads + 1) * latent.rope_dim)
     if on.on_ascend:
-        yield make.vector("kv norm, rope and cache write", "rms_norm", cached_dim)
+        like = make.vector("kv norm, rope and cache write", "rms_norm", cached_dim)
+        yield make.kernel(like, "kv_norm_rope", cached_dim)
     else:
         yield make.vector("kv norm", "rms_norm", latent.kv_rank)
         yield make.copy("cache write", cached_dim)

@@ -54,7 +54,8 @@ def _experts(make: Maker, experts: Experts) -> Iterator[Operator]:
         return operator.where(lambda load: np.isin(method(on, experts, load), methods))
 
     yield make.product("router", experts.count, hidden)
-    yield make.vector("gating", "rms_norm", experts.count)  # Short rows, each read twice.
+    gating = make.vector("gating", "rms_norm", experts.count)  # Short rows, each read twice.
+    yield make.kernel(gating, "gating", experts.count)
     for dtype, layers in make.precision.split(EXPERTS, make.layers):
         own, dtype = replace(make, layers=layers), dtype.replace(STATIC, "w8a8")
         bits = DTYPES[dtype].activation_bits  # Tokens are quantised before they are sent.
@@ -63,19 +64,17 @@ def _experts(make: Maker, experts: Experts) -> Iterator[Operator]:
         yield under(
             own.collective("token all-gather", "all_gather", gathered, on.replicas, bits=bits, **spread), GATHER
         )
-        routing = own.copy("routing", hidden, experts.topk * on.replicas / on.ep)
+        local_rows = experts.topk * on.replicas / on.ep
+        routing = own.kernel(own.copy("routing", hidden, local_rows), "routing", hidden, local_rows)
         # A GPU kernel gathers its own rows.
         yield under(routing, ALL_TO_ALL) if on_gpu else under(routing, GATHER, ALL_TO_ALL)
         yield under(own.collective("dispatch", "all_to_all", sent, on.ep, bits=bits), ALL_TO_ALL)
-        yield under(
-            replace(own.collective("MC2 dispatch", "all_to_all", sent, on.ep, bits=bits), fixed_us=_DISPATCH_US), MC2
-        )
+        yield from (under(each, MC2) for each in _mc2(own, sent, bits))
         yield _routed(own, experts, dtype)
         if on.replicas > 1 and not DTYPES[dtype].quantised:
             others_rows = experts.topk * on.replicas * (1 - 1 / on.ep)
             yield under(own.vector("swiglu of others' rows", "swiglu", experts.intermediate, others_rows), GATHER)
         yield under(own.collective("combine", "all_to_all", sent, on.ep), ALL_TO_ALL)
-        yield under(replace(own.collective("MC2 combine", "all_to_all", sent, on.ep), fixed_us=_COMBINE_US), MC2)
         yield under(own.collective("token reduce-scatter", "reduce_scatter", gathered, on.replicas, **spread), GATHER)
     # Each TP rank sent only its share of the tokens.
     yield under(make.collective("output all-gather", "all_gather", hidden, on.tp), MC2, ALL_TO_ALL)
@@ -90,6 +89,16 @@ def _experts(make: Maker, experts: Experts) -> Iterator[Operator]:
         yield make.vector("shared expert scaling", "mul", hidden)
     yield make.vector("shared expert sum", "add", hidden)
     yield reduction
+
+
+def _mc2(make: Maker, sent: float, bits: int) -> Iterator[Operator]:
+    """The two kernels share their state, so they can be timed only together."""
+    ranks, kind = make.on.ep, "mc2" if bits >= 16 else "mc2_quant"
+    if kind in make.on.kernels:
+        yield make.collective("MC2 dispatch and combine", kind, sent, ranks)
+    else:
+        yield replace(make.collective("MC2 dispatch", "all_to_all", sent, ranks, bits=bits), fixed_us=_DISPATCH_US)
+        yield replace(make.collective("MC2 combine", "all_to_all", sent, ranks), fixed_us=_COMBINE_US)
 
 
 def _routed(make: Maker, experts: Experts, dtype: str) -> Operator:

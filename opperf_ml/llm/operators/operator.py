@@ -80,7 +80,7 @@ class Maker:
         for dtype, layers in self.precision.split(kind, self.layers):
             own = replace(self, layers=layers)
             if dtype == STATIC and not after_norm:
-                yield own.vector(f"{name} quantisation", "quant", k)
+                yield own.kernel(own.vector(f"{name} quantisation", "quant", k), "static_quant", k)
             yield own.product(name, n, k, dtype=kernel_type(dtype), **more)
 
     def product(self, name: str, n: int, k: int, **more: Any) -> Operator:
@@ -91,6 +91,10 @@ class Maker:
         """`rows` is for each token."""
         shape = {"kind": kind, "tokens": 1, "hidden": width, "dtype": dtype or self.precision.activations}
         return self.operator(name, "elementwise", lambda load: {"tokens": load.tokens * rows}, **shape)
+
+    def kernel(self, like: Operator, kind: str, width: int, rows: float = 1) -> Operator:
+        """A vector kernel of this kind if the deployment prices that, and otherwise a like op."""
+        return self.vector(like.name, kind, width, rows) if kind in self.on.kernels else like
 
     def copy(self, name: str, width: int, rows: float = 1) -> Operator:
         """Priced as a sum that moves as many bytes."""

@@ -3,7 +3,6 @@
 import os
 import platform
 import re
-import socket
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
@@ -16,9 +15,11 @@ from opperf_ml.core.wording import counted
 from opperf_ml.hardware.host import host_profile
 from opperf_ml.hardware.profile import GIB, MIB
 from opperf_ml.measure.device.protocol import DeviceInfo
+from opperf_ml.measure.device.visibility import visible_devices
 from opperf_ml.measure.workloads import Bench
 
-_A2_CHIPS = range(220, 226)  # As torch.npu.get_soc_version numbers them.
+_A2_CHIPS, _A3_CHIPS = range(220, 226), range(250, 256)  # As torch.npu.get_soc_version numbers them.
+_EXPANSION_MODE = "HCCL_OP_EXPANSION_MODE"
 _OR_CPU = 'To measure the CPU instead, pass `device="cpu"`'
 _BUSY_BYTES = 6 * GIB  # An idle 910B shows about 3.5 GiB in use.
 
@@ -76,6 +77,18 @@ def npu_software(torch_npu: Any) -> dict[str, str]:
     return {"torch": str(torch.__version__), "torch_npu": str(torch_npu.__version__), **versions}
 
 
+def op_abilities(ops: Any) -> dict[str, bool]:
+    """What a torch-npu release's schemas allow."""
+    return {
+        "dsa": hasattr(ops, "npu_lightning_indexer"),
+        "recurrent_delta": hasattr(ops, "npu_recurrent_gated_delta_rule"),
+        "chunk_delta": hasattr(ops, "npu_chunk_gated_delta_rule"),
+        "qkv_norm": hasattr(ops, "npu_qkv_rms_norm_rope_cache"),
+        "scatter_cache": hasattr(ops, "npu_scatter_pa_kv_cache")
+        and "cache_mode" in str(ops.npu_scatter_pa_kv_cache.default._schema),
+    }
+
+
 def _open_npu(index: int) -> Backend:
     torch_npu = import_torch_npu()
     npu = torch_npu.npu
@@ -83,15 +96,26 @@ def _open_npu(index: int) -> Backend:
     npu.set_device(index)
     npu.set_compile_mode(jit_compile=False)
     npu.config.allow_internal_format = True  # Or a cast to NZ gives ND.
+    soc, software = npu.get_soc_version(), npu_software(torch_npu)
     abilities = {
+        **op_abilities(torch.ops.npu),
+        "a3": soc in _A3_CHIPS,
+        "cann9": not re.match(r"[1-8]\.", software["cann"]),
         "nnal": hasattr(torch.ops.atb, "_npu_reshape_and_cache"),
-        "dsa": hasattr(torch_npu, "npu_lightning_indexer"),
-        "nsa": hasattr(torch_npu, "npu_nsa_select_attention_infer") and npu.get_soc_version() in _A2_CHIPS,
-        "recurrent_delta": hasattr(torch_npu, "npu_recurrent_gated_delta_rule"),
-        "chunk_delta": hasattr(torch_npu, "npu_chunk_gated_delta_rule"),
+        "nsa": hasattr(torch_npu, "npu_nsa_select_attention_infer") and soc in _A2_CHIPS,
     }
     chip = npu.get_device_properties(index)
-    info = _accelerator(npu, f"npu:{index}", chip, chip.cube_core_num, npu_software(torch_npu))
+    cache_write = "scatter" if abilities["scatter_cache"] else "atb"
+    variants = {
+        "attention": {"variant": f"{cache_write}-write,whole-context"},
+        "gemm int8": {"variant": "static"},
+        "moe": {"variant": "routed-in-place"},
+        "moe w8a8": {"variant": "fused"},
+        "collective": {_EXPANSION_MODE: os.environ.get(_EXPANSION_MODE, "unset")},
+    }
+    info = _accelerator(npu, f"npu:{index}", chip, chip.cube_core_num, software, variants)
+    if soc not in _A2_CHIPS and soc not in _A3_CHIPS:
+        info.notices.append(f"the workloads are written for A2 and A3 chips, so on a {chip.name} many may fail")
     return Backend(info, Bench(info.device, torch_npu, _those_held(abilities)), npu)
 
 
@@ -107,7 +131,8 @@ def _open_cuda(index: int) -> Backend:
         "fp8": generation >= (9, 0),  # With a scale for each row.
         "grouped_mm": generation[0] in (9, 10) and hasattr(torch, "_grouped_mm"),
     }
-    info = _accelerator(torch.cuda, f"cuda:{index}", chip, chip.multi_processor_count, software)
+    variants = {"attention": {"variant": "flash-drafts"}} if abilities["flash"] else {}
+    info = _accelerator(torch.cuda, f"cuda:{index}", chip, chip.multi_processor_count, software, variants)
     return Backend(info, Bench(info.device, None, _those_held(abilities)), torch.cuda)
 
 
@@ -123,17 +148,21 @@ def _open_cpu(device: str) -> Backend:
     load, cores = os.getloadavg()[0], os.cpu_count() or 1
     busy = f"this machine is busy (load {load:.1f} on {cores} cores), so times will be noisy"
     notices = [busy] if load > cores else []
-    info = DeviceInfo("cpu", device, chip, memory, memory, cache, threads, software, socket.gethostname(), notices)
+    info = DeviceInfo("cpu", device, chip, memory, memory, cache, threads, software, notices=notices)
     return Backend(info, Bench("cpu"))
 
 
-def _accelerator(runtime: Any, device: str, chip: Any, cores: int, software: dict[str, str]) -> DeviceInfo:
+def _accelerator(
+    runtime: Any, device: str, chip: Any, cores: int, software: dict[str, str], variants: dict[str, dict[str, str]]
+) -> DeviceInfo:
     kind, index = device.split(":")
     free, total = runtime.mem_get_info(int(index))
     busy = f"{(total - free) / GIB:.0f} GiB of {device} is already in use; another process there will spoil the times"
     notices = [busy] if total - free > _BUSY_BYTES else []
-    host = socket.gethostname()
-    return DeviceInfo(kind, device, chip.name, total, free, chip.L2_cache_size, cores, software, host, notices)
+    visible = visible_devices(kind, os.environ)
+    identity = visible[int(index)] if int(index) < len(visible) else index
+    sizes = total, free, chip.L2_cache_size, cores
+    return DeviceInfo(kind, device, chip.name, *sizes, software, identity, notices, variants)
 
 
 def _check_index(name: str, index: int, count: int, cure: str) -> None:

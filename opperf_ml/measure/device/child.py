@@ -16,7 +16,7 @@ from opperf_ml.measure.device.protocol import Message, failure
 from opperf_ml.measure.device.ranks import Rank
 from opperf_ml.measure.device.timers import CaptureError, Timer
 from opperf_ml.measure.workloads import Bench, Case, collective, workload_for
-from opperf_ml.measure.workloads.bench import FLOATS
+from opperf_ml.ops.collective import MODEL_KINDS
 
 _SIGNS = {
     protocol.OUT_OF_MEMORY: r"(?:NPU|CUDA|HIP) out of memory\. Tried|DefaultCPUAllocator: can't allocate",
@@ -56,6 +56,7 @@ class Handler:
         workload, bench, shapes = workload_for(request["op"]), self._backend.bench, request["shapes"]
         return {
             "objections": [workload.objection(bench, shape) for shape in shapes],
+            "undocumented": [workload.undocumented(bench, shape) for shape in shapes],
             "memory_bytes": [float(workload.memory_bytes(bench, shape)) for shape in shapes],
         }
 
@@ -91,8 +92,7 @@ class Handler:
             wanted = _result(reference(Bench("cpu"), {**shape, "dtype": "fp32"}))
         if got.shape != wanted.shape:
             raise RuntimeError(f"the result has shape {list(got.shape)}, not {list(wanted.shape)}")
-        tolerance = workload.tolerance * (1 if shape.get("dtype", "bf16") in FLOATS else 2)
-        return {"error": float((got - wanted).norm() / wanted.norm()), "tolerance": tolerance}
+        return {"error": float((got - wanted).norm() / wanted.norm()), "tolerance": workload.allowed_error(shape)}
 
     def _build(self, job: Message) -> Case:
         return workload_for(job["op"]).build(self._backend.bench, job["shape"])
@@ -102,10 +102,14 @@ class Handler:
         if "members" not in job:
             self._timer.agree = float
             return self._build(job)
-        if (group := self._rank.group(tuple(job["members"]))) is None:
+        members = tuple(job["members"])
+        group = self._rank.group(members)
+        communicator = self._rank.communicator(members) if job["shape"]["kind"] in MODEL_KINDS else ("", 0)
+        if group is None:
             return None
         self._timer.agree = partial(self._rank.slowest, group)
-        return workload_for(job["op"]).build(dataclasses.replace(self._backend.bench, group=group), job["shape"])
+        bench = dataclasses.replace(self._backend.bench, group=group, communicator=communicator)
+        return workload_for(job["op"]).build(bench, job["shape"])
 
 
 def _result(case: Case) -> torch.Tensor:

@@ -4,6 +4,7 @@ import faulthandler
 import json
 import os
 import queue
+import re
 import sys
 import threading
 from collections.abc import Callable
@@ -21,6 +22,13 @@ HANG = "hang"
 CRASH = "crash"
 ERROR = "error"
 
+_LONGEST_REASON = 2000
+# What torch_npu puts before the cause of an asynchronous failure.
+_BOILERPLATE = re.compile(
+    r"The Inner error is reported as above\. The process exits for this inner error, and "
+    r"|Since the operator is called asynchronously.{0,200}?BLOCKING=1\. ?"
+    r"|Note: ASCEND_LAUNCH_BLOCKING=1.{0,200}?debugging\. ?"
+)
 _GRACE_S = 5  # The sampler kills a hung worker at the limit. After this much more, the worker ends itself.
 
 
@@ -34,12 +42,17 @@ class DeviceInfo:
     cache_bytes: int
     cores: int
     software: dict[str, str]
-    host: str = ""
+    identity: str = ""  # Which of its host's devices it is, whatever is hidden from the worker.
     notices: list[str] = field(default_factory=list)
+    # By "op" or "op dtype": the call or setting that sets its rows apart from others of the same software.
+    variants: dict[str, dict[str, str]] = field(default_factory=dict)
+
+    def software_for(self, op: str, dtype: str | None) -> dict[str, str]:
+        return {**self.software, **self.variants.get(f"{op} {dtype}", self.variants.get(op, {}))}
 
 
 def failure(kind: str, reason: str) -> Message:
-    return {"failure": {"kind": kind, "reason": " ".join(reason.split())[:600]}}
+    return {"failure": {"kind": kind, "reason": _BOILERPLATE.sub("", " ".join(reason.split()))[:_LONGEST_REASON]}}
 
 
 def serve(make_handler: Callable[[], Callable[[Message], Message]]) -> None:

@@ -21,7 +21,7 @@ class Rank:
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
         self._listener: socket.socket | None = None
-        self._groups: dict[tuple[int, ...], Any] = {}
+        self._groups: dict[tuple[tuple[int, ...], str], Any] = {}
 
     def listen(self, address: str) -> int:
         """On the first rank. Left to itself, torch would listen on every interface."""
@@ -52,11 +52,18 @@ class Rank:
         library = _LIBRARIES[self._backend.info.kind]
         distributed.init_process_group(library, store=store, rank=rank, world_size=ranks, timeout=_PATIENCE)
 
-    def group(self, members: tuple[int, ...]) -> Any:
+    def group(self, members: tuple[int, ...], use: str = "") -> Any:
         """Every rank must ask, member or not. The others get None."""
-        if members not in self._groups:
-            self._groups[members] = distributed.new_group(list(members))
-        return self._groups[members] if distributed.get_rank() in members else None
+        if (members, use) not in self._groups:
+            self._groups[members, use] = distributed.new_group(list(members))
+        return self._groups[members, use] if distributed.get_rank() in members else None
+
+    def communicator(self, members: tuple[int, ...]) -> tuple[str, int]:
+        """For MC2, which may share its communicator with no other op: HCCL's name for it, and our rank in it."""
+        if (group := self.group(members, "mc2")) is None:
+            return "", 0
+        rank = distributed.get_rank(group)
+        return group._get_backend(torch.device("npu")).get_hccl_comm_name(rank), rank
 
     def slowest(self, group: Any, time_us: float) -> float:
         """A collective lasts until its last rank is done. This is also the barrier before the next sample."""

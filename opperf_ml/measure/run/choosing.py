@@ -22,7 +22,7 @@ class Chooser:
 
         `expected` is the likely total, where time or the target will end the run before the budget does.
         """
-        self._most_at_once = expected or budget
+        self.expected, self.is_spent = expected or budget, False
         self._sampler, self._budget, self._target_error = sampler, budget, target_error
         self._asked: deque[Shape] = deque()
         self._out = self.measured = 0
@@ -40,12 +40,13 @@ class Chooser:
 
     def take(self, most: int) -> Sequence[Shape]:
         wanted = self._budget - self.measured - self._out
+        self.is_spent = True
         if wanted <= 0 or self.on_target:
             return []
         if not self._asked:
-            self._asked.extend(self._sampler.ask(min(wanted, self._most_at_once)))
+            self._asked.extend(self._sampler.ask(min(wanted, self.expected)))
         shapes = [self._asked.popleft() for _ in range(min(most, wanted, len(self._asked)))]
-        self._out += len(shapes)
+        self._out, self.is_spent = self._out + len(shapes), not shapes
         return shapes
 
     def tell(self, shape: Shape, latency_us: float | None) -> None:

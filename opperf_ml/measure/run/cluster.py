@@ -10,6 +10,7 @@ from typing import Any
 from opperf_ml.core import extras
 from opperf_ml.core.errors import DeviceError
 from opperf_ml.measure.device.protocol import DeviceInfo, Message
+from opperf_ml.measure.device.visibility import torch_device
 from opperf_ml.measure.run.worker import START_LIMIT_S, Worker, WorkerLost
 from opperf_ml.version import __version__
 
@@ -19,11 +20,21 @@ _RESOURCES = {"npu": "NPU", "cuda": "GPU", "cpu": "CPU"}
 _SCHEDULING_LIMIT_S = 60
 
 
+def _assigned_device(kind: str) -> str:
+    """Ray may be told to hide no device from an actor, as vLLM-Ascend's guide does, so the first may be another's."""
+    import ray
+
+    if kind == "cpu":
+        return kind
+    (assigned,) = ray.get_runtime_context().get_accelerator_ids()[_RESOURCES[kind]]
+    return torch_device(kind, assigned, os.environ)
+
+
 class Holder:
-    """The actor. Ray shows it one device; a fault ends the worker, not the actor, so the device stays held."""
+    """The actor. A fault ends the worker, not the actor, so the device stays held."""
 
     def __init__(self, kind: str) -> None:
-        self._worker = Worker(kind)
+        self._worker = Worker(_assigned_device(kind))
 
     def version(self) -> str:
         return __version__

@@ -6,13 +6,16 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from itertools import islice
 from queue import SimpleQueue
 
 from opperf_ml.core.errors import DeviceError
 from opperf_ml.data.store import Failure, Measurement
 from opperf_ml.measure.device import protocol
 from opperf_ml.measure.device.protocol import Message
+from opperf_ml.measure.run.drift import Control, Watch
 from opperf_ml.measure.run.jobs import Job, Method
 from opperf_ml.measure.run.ledger import Ledger
 from opperf_ml.measure.run.worker import Station, WorkerLost
@@ -23,28 +26,19 @@ Outcome = Measurement | Failure
 
 SHAPES_PER_PROFILE = 24
 _AHEAD = 5
-CONTROL_EVERY_S = 30.0
-_DRIFT = {"cpu": 0.25, "cuda": 0.1, "npu": 0.1}
+_REMEASURINGS = 3
+_RECOVERY_CHECKS, _RECOVERY_PAUSE_S = 40, 0.25
 # A station is given up when its failures in a row add up to _PATIENCE. The slow kinds count for more.
 _PATIENCE = 12
 _SEVERITY = {protocol.HANG: 4, protocol.FAULT: 2, protocol.POISONED: 2, protocol.CRASH: 2, protocol.PROFILE: 6}
 
 
-@dataclass
-class Control:
-    """A shape that is timed again now and then, and what it took when the op was first measured."""
-
-    job: Job
-    latency_us: float
-
-
 @dataclass(eq=False)
 class _StationState:
     station: Station
+    watch: Watch
     strikes: int = 0
-    next_control: float = 0.0
     drift: float | None = None  # The control's last time over its first.
-    warned: bool = False
 
 
 @dataclass
@@ -66,7 +60,7 @@ class Dispatcher:
         self, stations: Sequence[Station], ledger: Ledger, method: Method, timeout_s: float, control: Control | None
     ) -> None:
         self._seconds: list[float] = []
-        self._states = [_StationState(station) for station in stations]
+        self._states = [_StationState(station, Watch(station.info.kind)) for station in stations]
         self._ledger, self._method, self._timeout_s, self._control = ledger, method, timeout_s, control
 
     def run(
@@ -106,6 +100,36 @@ class Dispatcher:
                 state.station.close()
             threads.shutdown()
 
+    def remeasure(self, deadline: float) -> Iterator[Outcome]:
+        """Time again the shapes that ran while the control was off, once it has come back."""
+        for attempt in range(_REMEASURINGS + 1):
+            for state in self._states if self._control else ():
+                with suppress(WorkerLost):
+                    self._await_recovery(state, deadline if attempt < _REMEASURINGS else 0.0)
+            if not (jobs := [job for state in self._states for job in state.watch.take_spoiled()]):
+                return
+            if attempt == _REMEASURINGS or time.monotonic() >= deadline:
+                log.warning("warning: %d shapes ran while the device's speed was off, and stay as they are", len(jobs))
+                return
+            log.info("the device's speed changed, so %d shapes are measured again", len(jobs))
+            yield from self.run(in_turn(jobs), deadline)
+
+    def warn_of_change(self) -> None:
+        """Between this run and the op's first, whose rows cannot all be measured again."""
+        for state in (each for each in self._states if each.drift):
+            assert self._control
+            if state.watch.differ(state.watch.usual_us, self._control.latency_us):
+                log.warning(
+                    "warning: a control shape on %s now takes %.2f times what it first took. Either now or then, the"
+                    " device was busy or ran at another clock",
+                    state.station.label, state.watch.usual_us / self._control.latency_us,
+                )  # fmt: skip
+
+    @property
+    def spoiled_s(self) -> float:
+        """About how long `remeasure` would take."""
+        return sum(state.watch.spoiled_s() for state in self._states) / len(self._states)
+
     @property
     def busy_s(self) -> float:
         """Time spent measuring, over all stations, without the controls."""
@@ -119,7 +143,7 @@ class Dispatcher:
             except IndexError:
                 return
             try:
-                reply = self._measure(state, jobs)
+                reply, seconds = self._measure(state, jobs)
             except WorkerLost:
                 run.waiting.appendleft(jobs)
                 raise
@@ -129,34 +153,41 @@ class Dispatcher:
                 run.waiting.extendleft([jobs[len(jobs) // 2 :], jobs[: len(jobs) // 2]])
                 continue
             outcomes = self._record(state, jobs, reply)
+            rows = ((job, each) for job, each in zip(jobs, outcomes, strict=True) if isinstance(each, Measurement))
+            state.watch.timed([replace(job, earlier=row) for job, row in rows], seconds)
             for outcome in outcomes:
                 run.events.put(outcome)
             if run.may_give_up:
                 _judge(state, outcomes)
 
-    def _measure(self, state: _StationState, jobs: list[Job]) -> Message:
-        if self._control and time.monotonic() >= state.next_control:
-            self._time_control(state, self._control)
+    def _measure(self, state: _StationState, jobs: list[Job]) -> tuple[Message, float]:
+        if state.watch.is_due:
+            self._time_control(state)
         began, limit_s = time.monotonic(), self._method.time_limit_s(self._timeout_s, len(jobs))
         reply = state.station.request(self._method.order(self._ledger.family.name, jobs), limit_s)
-        self._seconds.append(time.monotonic() - began)
-        return reply
+        self._seconds.append(seconds := time.monotonic() - began)
+        return reply, seconds
 
-    def _time_control(self, state: _StationState, control: Control) -> None:
+    def _await_recovery(self, state: _StationState, deadline: float) -> None:
+        if state.watch.is_open:
+            self._time_control(state)
+        for _ in range(_RECOVERY_CHECKS):
+            if not (self._control and state.watch.is_off and time.monotonic() + self.spoiled_s < deadline):
+                return
+            time.sleep(_RECOVERY_PAUSE_S)
+            self._time_control(state)
+
+    def _time_control(self, state: _StationState) -> None:
+        if not (control := self._control):
+            return
         order = probing(self._method).order(self._ledger.family.name, [control.job])
         reply = state.station.request(order, self._timeout_s)
-        state.next_control = time.monotonic() + CONTROL_EVERY_S
         if "failure" in reply:
             log.warning("warning: the control shape failed on %s: %s", state.station.label, reply["failure"]["reason"])
+            state.watch.timed_control(state.watch.usual_us if state.drift else control.latency_us)
             return
-        state.drift = reply["timings"][0]["latency_us"] / control.latency_us
-        drifted = abs(math.log(state.drift)) > math.log1p(_DRIFT[state.station.info.kind])
-        if drifted and not state.warned:
-            log.warning(
-                "warning: a control shape on %s now takes %.2f times what it first took. Either now or then, the"
-                " device was busy or ran at another clock", state.station.label, state.drift,
-            )  # fmt: skip
-        state.warned |= drifted
+        state.watch.timed_control(latency_us := reply["timings"][0]["latency_us"])
+        state.drift = latency_us / control.latency_us
 
     def _record(self, state: _StationState, jobs: list[Job], reply: Message) -> list[Outcome]:
         outcomes = []
@@ -183,6 +214,11 @@ def _judge(state: _StationState, outcomes: list[Outcome]) -> None:
             state.strikes, why = (state.strikes + 1 if outcome.flag else 0), outcome.flag
     if state.strikes >= _PATIENCE:
         raise WorkerLost(f"shape after shape fails on {state.station.label}. The last: {why}")
+
+
+def in_turn(jobs: Sequence[Job]) -> Callable[[int], list[Job]]:
+    waiting = iter(jobs)
+    return lambda most: list(islice(waiting, most))
 
 
 def probing(method: Method) -> Method:

@@ -91,6 +91,7 @@ def open_fleet(
             log.warning("going on without a device: %s", error)
         workers = [workers[place] for place, error in enumerate(errors) if error is None]
         _check_alike(workers)
+        _check_apart(workers)
         for notice in dict.fromkeys(notice for worker in workers for notice in worker.info.notices):
             log.warning("warning: %s", notice)
         nodes = [getattr(worker, "node", "") for worker in workers]
@@ -109,6 +110,17 @@ def _check_alike(workers: Sequence[Station]) -> None:
                     f"one run cannot mix {what}: {first.label} has {own}, and {other.label} has {others}."
                     " Measure them in separate runs"
                 )
+
+
+def _check_apart(workers: Sequence[Station]) -> None:
+    holders: dict[tuple[str, str], Station] = {}
+    for worker in (each for each in workers if each.info.identity):
+        holder = holders.setdefault((getattr(worker, "address", ""), worker.info.identity), worker)
+        if holder is not worker:
+            raise DeviceError(
+                f"{holder.label} and {worker.label} are both their host's device {worker.info.identity},"
+                " and would spoil each other's times"
+            )
 
 
 def software_text(software: dict[str, str]) -> str:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from opperf_ml.core.errors import DeviceError, UsageError
+from opperf_ml.data.store import Measurement
 from opperf_ml.features import describe
 from opperf_ml.hardware import Hardware
 from opperf_ml.hardware.profile import GIB
@@ -24,12 +25,14 @@ _PARSING_S = 600.0
 @dataclass(frozen=True)
 class Job:
     shape: Shape
-    regime: str
+    regime: str  # With the case's name, where it is probed apart.
     objection: str  # Why the device cannot run it; empty if it can.
     memory_bytes: float
     moved_bytes: float
     nominal_us: float  # From the work terms and the profile alone.
     role: str = "train"
+    earlier: Measurement | None = None  # Its stored row, if it is timed again...
+    for_noise: bool = False  # ...only to see how far two timings differ.
 
 
 @dataclass(frozen=True)
@@ -49,11 +52,15 @@ class Method:
         return {"do": action, "jobs": [{**common, **each} for each in own]}
 
 
-def choose_method(kind: str, timer: str | None, cache: str, collective: bool = False) -> Method:
-    possible = _TIMERS["cpu" if collective else kind]
+def choose_method(kind: str, timer: str | None, cache: str | None, family: Family) -> Method:
+    """By default, as in a step: weights and caches come from memory, and other inputs were only just written."""
+    collective = family.name == "collective"
+    possible = _TIMERS[kind][:2] if collective else _TIMERS[kind]
     if timer not in (None, *possible):
         raise UsageError(f"`timer=` is {timer}; {'a collective' if collective else kind} takes {' or '.join(possible)}")
-    return Method(timer or possible[0], "warm" if collective else cache)
+    return Method(
+        timer or possible[0], "warm" if collective else cache or ("warm" if family.on_vector_units else "cold")
+    )
 
 
 def shape_text(family: Family, shape: Shape) -> str:
@@ -72,7 +79,8 @@ def screen(station: Station, family: Family, hardware: Hardware, shapes: Sequenc
     nominal_us = (described.terms * overlapped).max(axis=1) + described.terms @ serial + hardware.launch_us
     room = _MEMORY_SHARE[station.info.kind] * station.info.memory_bytes
     too_large = f"{TOO_LARGE} {room / GIB:.0f} GiB"
-    regimes = [family.regimes[index] for index in described.regimes]
+    cases = zip(described.regimes, reply.get("undocumented") or [""] * len(shapes), strict=True)
+    regimes = [family.regimes[index] + (f" at {case}" if case else "") for index, case in cases]
     rows = zip(shapes, regimes, reply["objections"], reply["memory_bytes"], described.bytes, nominal_us, strict=True)
     return [
         Job(shape, regime, objection or (too_large if memory > room else ""), memory, float(moved), float(nominal))

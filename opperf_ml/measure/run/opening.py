@@ -29,6 +29,13 @@ log = logging.getLogger(__name__)
 def open_session(
     family: Family, hardware: str | None, home: Home, options: Options, base: Bundle | None
 ) -> Iterator[Session]:
+    with open_devices(family, options) as fleet:
+        yield Session(fleet, family, identify(fleet.info, hardware, home), Store(home.store), options, base)
+
+
+@contextmanager
+def open_devices(family: Family, options: Options) -> Iterator[Fleet]:
+    """`family` is the first to be measured."""
     devices = options.device_names()
     extras.require("measure", "sampling", "sklearn", *([] if options.ray else ["torch"]))
     with ExitStack() as stack:
@@ -38,7 +45,7 @@ def open_session(
         if family.name == "collective" and fleet.info.device == "cpu" and not options.ray:
             fleet.cleanup.close()  # A CPU can play two ranks.
             fleet = stack.enter_context(open_fleet(["cpu:0", "cpu:1"]))
-        yield Session(fleet, family, identify(fleet.info, hardware, home), Store(home.store), options, base)
+        yield fleet
 
 
 def runnable_families(hardware: str | None, home: Home, options: Options) -> tuple[list[Family], Options]:
@@ -62,7 +69,7 @@ def _objection(fleet: Fleet, family: Family, hardware: Hardware, options: Option
     if family.name == "collective":
         if len(fleet.workers) < 2:
             return "it needs several devices"
-        return "" if options.timer in (None, "eager") else "it is timed eagerly"
+        return "" if options.timer != "profiler" else "it cannot be timed by the profiler"
     shapes = grid.candidates(family, hardware, 0, {"dtype": options.dtype} if options.dtype else {}, draws=1000)
     objections = [job.objection for job in screen(fleet.workers[0], family, hardware, shapes)]
     return objections[0] if all(objections) else ""

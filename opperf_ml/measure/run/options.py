@@ -11,7 +11,9 @@ from opperf_ml.core import arguments
 from opperf_ml.core.errors import UsageError, nearest_name
 from opperf_ml.core.fields import DTYPE
 from opperf_ml.data.formats.sheet import Table
-from opperf_ml.llm.config import GivenConfig
+from opperf_ml.hardware import Hardware
+from opperf_ml.llm.config import GivenConfig, read_config
+from opperf_ml.llm.deployment import Deployment
 from opperf_ml.measure.run.fleet import device_names
 from opperf_ml.sampler import STRATEGIES
 
@@ -22,6 +24,7 @@ TIMERS = ("graph", "eager", "profiler")
 CACHE_MODES = ("cold", "warm")
 
 _LONGEST_TIMEOUT_S = 86_400
+_OF_THE_MODEL = ("ep", "kv_dtype", "speculative_tokens", "draft", "approximate")
 
 
 @dataclass(frozen=True)
@@ -32,12 +35,17 @@ class Options:
     budget: int | None = None
     minutes: float | None = None
     target_error: float | None = None
-    strategy: str = STRATEGIES[0]
+    strategy: str | None = None
     dtype: str | None = None
     timer: str | None = None
-    cache: str = CACHE_MODES[0]
+    cache: str | None = None
     model: GivenConfig | None = None
     tp: tuple[int, ...] = (1,)
+    ep: int = 1
+    kv_dtype: str | None = None
+    speculative_tokens: int = 0
+    draft: str | None = None
+    approximate: bool = False
     shapes: Table | None = None
     max_latency_ms: float | None = None
     timeout_s: float = DEFAULT_TIMEOUT_S
@@ -50,8 +58,8 @@ class Options:
         """From a caller's measuring keywords."""
         checked = {name: _CHECKS.get(name, _as_it_is)(name, value) for name, value in those_given(given).items()}
         options = cls(**checked, seed=arguments.whole("seed", seed, 0, arguments.LARGEST_SEED), holdout=holdout)
-        if "tp" in checked and "model" not in checked:
-            raise UsageError("`tp=` goes with `model=`")
+        if "model" not in checked and (stray := checked.keys() & {"tp", *_OF_THE_MODEL}):
+            raise UsageError(f"`{min(stray)}=` goes with `model=`")
         if options.by_name and checked.keys() & {"model", "retry_failed", "dtype"}:
             raise UsageError(
                 "`shapes=` gives whole shapes, so it goes with none of `model=`, `retry_failed=` and `dtype=`"
@@ -66,6 +74,22 @@ class Options:
     def by_name(self) -> bool:
         """Whether the user listed the shapes to measure."""
         return self.shapes is not None
+
+    @property
+    def sampling(self) -> str:
+        """`adaptive` is no better shape for shape, but it weighs what a shape costs and can tell when to stop."""
+        return self.strategy or ("adaptive" if self.minutes or self.target_error else "spread")
+
+    @property
+    def step_options(self) -> dict[str, Any]:
+        """`StepModel`'s keywords, but for tp."""
+        return {name: getattr(self, name) for name in ("dtype", *_OF_THE_MODEL)} | {"engine": "vllm"}
+
+    def deployments(self, hardware: Hardware) -> list[Deployment]:
+        settings = read_config(self.model) if self.model is not None else None
+        return (
+            [] if settings is None else [Deployment.of(settings, hardware, tp, **self.step_options) for tp in self.tp]
+        )
 
     def device_names(self) -> list[str]:
         """Empty for the default device."""

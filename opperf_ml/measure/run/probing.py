@@ -8,7 +8,8 @@ import numpy as np
 
 from opperf_ml.core.errors import DeviceError
 from opperf_ml.measure.device.protocol import Message
-from opperf_ml.measure.run.dispatch import Control, probing
+from opperf_ml.measure.run.dispatch import probing
+from opperf_ml.measure.run.drift import Control
 from opperf_ml.measure.run.jobs import Costs, Job, Method, screen
 from opperf_ml.measure.run.ledger import Ledger
 from opperf_ml.measure.run.worker import Station

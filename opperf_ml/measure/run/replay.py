@@ -41,7 +41,7 @@ def replay(
     shapes = [row.shape for row in rows.values()]
     seen = base.has_seen(family.encode(shapes), through_base=True) if base else None
     sampler = Sampler(
-        family, hardware, shapes, budget=budget, seed=options.seed, strategy=options.strategy, last_resort=seen
+        family, hardware, shapes, budget=budget, seed=options.seed, strategy=options.sampling, last_resort=seen
     )
     chooser = Chooser(sampler, budget, options.target_error, ((row.shape, row.latency_us) for row in chosen))
     while asked := chooser.take(1 if options.target_error else budget):

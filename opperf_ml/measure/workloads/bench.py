@@ -10,12 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opperf_ml.core.dtypes import DTYPES
 from opperf_ml.core.fields import Shape
 
 FLOATS = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 HALVES = ("bf16", "fp16")
 INTEGERS = ("int8", "w8a8")
 INT8_STEP = 1 / 32  # The value of one int8 unit, in standard deviations.
+INT4_STEP = 1 / 3
 FRACTAL_NZ = 29
 
 _PERIOD = 512 * 509  # A prime number of aligned pieces, so rows seldom repeat.
@@ -42,6 +44,11 @@ class Workload:
     examples: tuple[Shape, ...]  # Tiny shapes that between them take every path.
     tolerance: float = 0.03  # Relative error allowed in 16 bits, against the CPU in fp32.
     npu_reference: Builder | None = None  # Where `portable` does not compute what `npu` does.
+    # Names a case that its kernel is not documented to take, so that it is probed apart from the rest of its regime.
+    undocumented: Callable[["Bench", Shape], str] = lambda bench, shape: ""
+
+    def allowed_error(self, shape: Shape) -> float:
+        return self.tolerance * {4: 10, 8: 2}.get(DTYPES[shape.get("dtype", "bf16")].weight_bits, 1)
 
     def build(self, bench: "Bench", shape: Shape) -> Case:
         return (self.npu if bench.on_npu else self.portable)(bench, shape)
@@ -55,6 +62,7 @@ class Bench:
     ops: Any = None
     abilities: frozenset[str] = frozenset()
     group: Any = None  # The process group of a collective.
+    communicator: tuple[str, int] = ("", 0)  # For MC2: the name of an HCCL communicator of its own, and our rank.
 
     @property
     def on_npu(self) -> bool:

@@ -4,13 +4,16 @@ import torch
 from torch import Tensor, distributed
 
 from opperf_ml.core.fields import Shape
+from opperf_ml.measure.workloads import mc2
 from opperf_ml.measure.workloads.bench import Bench, Case, Workload
+from opperf_ml.ops.collective import KINDS, MODEL_KINDS
 
-_KINDS = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all")
 _DTYPE = torch.bfloat16
 
 
 def _build(bench: Bench, shape: Shape) -> Case:
+    if shape["kind"] in MODEL_KINDS:
+        return mc2.build(bench, shape)
     kind, group, whole = shape["kind"], bench.group, shape["bytes"] // _DTYPE.itemsize
     share = whole // shape["ranks"]
     received = bench.full((share if kind == "reduce_scatter" else whole,), 0, _DTYPE)
@@ -33,6 +36,8 @@ def _build(bench: Bench, shape: Shape) -> Case:
 
 def expected(shape: Shape) -> Tensor:
     """What the first call leaves with every rank."""
+    if shape["kind"] in MODEL_KINDS:
+        return torch.ones(mc2.sizes(shape))
     ranks, whole = shape["ranks"], shape["bytes"] // _DTYPE.itemsize
     numbers = torch.arange(1.0, ranks + 1)
     if shape["kind"] in ("all_gather", "all_to_all"):
@@ -41,6 +46,8 @@ def expected(shape: Shape) -> Tensor:
 
 
 def _objection(bench: Bench, shape: Shape) -> str:
+    if shape["kind"] in MODEL_KINDS:
+        return mc2.limits(bench, shape)
     pieces = 1 if shape["kind"] == "all_reduce" else shape["ranks"]
     return "bytes must divide into 16-bit elements, equally among the ranks" if shape["bytes"] % (2 * pieces) else ""
 
@@ -49,6 +56,6 @@ WORKLOAD = Workload(
     _build,
     _build,
     _objection,
-    lambda bench, shape: 3.0 * shape["bytes"],
-    examples=tuple({"kind": kind, "bytes": 4096, "ranks": 2} for kind in _KINDS),
+    lambda bench, shape: 3.0 * shape["bytes"] * (shape["ranks"] if shape["kind"] in MODEL_KINDS else 1),
+    examples=tuple({"kind": kind, "bytes": 4096, "ranks": 2} for kind in KINDS),
 )

@@ -19,8 +19,10 @@ from opperf_ml.measure.workloads.bench import (
     element_bytes,
     quantise_rows,
 )
+from opperf_ml.measure.workloads.model_kernels import BUILDERS, EPSILON, angles, limits, rotated
+from opperf_ml.measure.workloads.paging import PAGE
+from opperf_ml.ops.elementwise import KINDS
 
-_EPSILON = 1e-6
 _PLAIN: dict[str, Callable[..., Any]] = {
     "add": torch.add,
     "mul": torch.mul,
@@ -46,9 +48,7 @@ def _constants(bench: Bench, shape: Shape) -> tuple[Tensor, ...]:
     dtype = activation_type(shape)
     if shape["kind"] != "rope":
         return (bench.normal("gamma", (shape["hidden"],), dtype),)
-    half = (1, shape["tokens"], 1, _rope_heads(shape["hidden"])[2] // 2)
-    angles = bench.normal("angles", half, torch.float32).repeat(1, 1, 1, 2)
-    return angles.cos().to(dtype), angles.sin().to(dtype)
+    return tuple(each[None, :, None] for each in angles(bench, shape, _rope_heads(shape["hidden"])[2]))
 
 
 def _case(bench: Bench, shape: Shape, calls: dict[str, Callable[..., Any]]) -> Case:
@@ -69,10 +69,12 @@ def _case(bench: Bench, shape: Shape, calls: dict[str, Callable[..., Any]]) -> C
 
 
 def _npu(bench: Bench, shape: Shape) -> Case:
+    if shape["kind"] in BUILDERS:
+        return BUILDERS[shape["kind"]](bench, shape)
     ops, constants = bench.ops, _constants(bench, shape)
     calls: dict[str, Callable[..., Any]] = {
-        "rms_norm": lambda x: ops.npu_rms_norm(x, *constants, _EPSILON)[0],
-        "add_rms_norm": lambda x, residual: ops.npu_add_rms_norm(x, residual, *constants, _EPSILON),
+        "rms_norm": lambda x: ops.npu_rms_norm(x, *constants, EPSILON)[0],
+        "add_rms_norm": lambda x, residual: ops.npu_add_rms_norm(x, residual, *constants, EPSILON),
         "swiglu": ops.npu_swiglu,
         "rope": lambda query, key: ops.npu_apply_rotary_pos_emb(query, key, *constants, layout="BSND"),
         "quant": ops.npu_dynamic_quant,
@@ -81,24 +83,22 @@ def _npu(bench: Bench, shape: Shape) -> Case:
 
 
 def _portable(bench: Bench, shape: Shape) -> Case:
+    if shape["kind"] in BUILDERS:
+        return BUILDERS[shape["kind"]](bench, shape)
     hidden, constants = shape["hidden"], _constants(bench, shape)
 
     def norm(x: Tensor) -> Tensor:
-        return functional.rms_norm(x, (hidden,), constants[0], _EPSILON)
+        return functional.rms_norm(x, (hidden,), constants[0], EPSILON)
 
     def add_norm(x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
         total = x + residual
         return norm(total), total
 
-    def rotate(x: Tensor) -> Tensor:
-        (cosines, sines), (first, second) = constants, x.chunk(2, dim=-1)
-        return torch.addcmul(x * cosines, torch.cat([-second, first], dim=-1), sines)
-
     calls: dict[str, Callable[..., Any]] = {
         "rms_norm": norm,
         "add_rms_norm": add_norm,
         "swiglu": lambda x: functional.silu(x[:, :hidden]) * x[:, hidden:],
-        "rope": lambda query, key: (rotate(query), rotate(key)),
+        "rope": lambda query, key: (rotated(query, *constants), rotated(key, *constants)),
         "quant": quantise_rows,
     }
     return _case(bench, shape, calls)
@@ -111,11 +111,12 @@ def _objection(bench: Bench, shape: Shape) -> str:
     row_bytes = shape["hidden"] * (2 if shape["dtype"] == "fp16" else 4)
     if shape["kind"] == "rope" and bench.on_npu and 5 * row_bytes > 190 * 1024:
         return "npu_apply_rotary_pos_emb takes a hidden up to 9728 (19456 in fp16)"
-    return dtype_objection(shape, HALVES if bench.on_npu and shape["kind"] == "quant" else tuple(FLOATS))
+    in_halves = bench.on_npu and shape["kind"] in ("quant", *BUILDERS)
+    return dtype_objection(shape, HALVES if in_halves else tuple(FLOATS)) or limits(bench, shape)
 
 
 def _memory_bytes(bench: Bench, shape: Shape) -> float:
-    return (shape["tokens"] + 16) * shape["hidden"] * element_bytes(shape) * (4 if bench.on_npu else 5)
+    return (shape["tokens"] + PAGE) * shape["hidden"] * element_bytes(shape) * (4 if bench.on_npu else 5)
 
 
 WORKLOAD = Workload(
@@ -124,7 +125,6 @@ WORKLOAD = Workload(
     _objection,
     _memory_bytes,
     examples=tuple(
-        {"kind": kind, "tokens": 7, "hidden": 640, "dtype": "bf16"}
-        for kind in ("add", "mul", "rms_norm", "add_rms_norm", "swiglu", "rope", "softmax", "quant", "pad")
+        {"kind": kind, "tokens": 7, "hidden": 576 if kind == "kv_norm_rope" else 640, "dtype": "bf16"} for kind in KINDS
     ),
 )

@@ -34,14 +34,16 @@ def grouped_attention(bench: Bench, query: Tensor, kv_len: int, causal: bool = T
     def spread(cached: Tensor) -> Tensor:
         return cached.expand(-1, group, -1, -1)
 
-    if q_len <= _FOLDED_QUERIES or not causal:
+    # The flash kernel takes no mask but its own causal one.
+    is_flash = "flash" in bench.abilities and reach == kv_len and dim <= 256 and query.dtype != torch.float32
+    if q_len == 1 or not causal or (q_len <= _FOLDED_QUERIES and not is_flash):
         # The group's heads become rows of one head, so each key is read once.
         folded = query.reshape(units, 1, group * q_len, dim)
         mask = band(q_len, kv_len) if causal and (q_len > 1 or reach < kv_len) else None
         return lambda keys, values: scaled_dot_product_attention(folded, keys, values, mask).reshape(query.shape)
     if q_len == reach == kv_len:
         return lambda keys, values: scaled_dot_product_attention(query, spread(keys), spread(values), is_causal=True)
-    if "flash" in bench.abilities and reach == kv_len and dim <= 256 and query.dtype != torch.float32:
+    if is_flash:
         from torch.nn.attention.bias import causal_lower_right
 
         bias = causal_lower_right(1, 2)  # At full size it would reserve 8 bytes of host memory for each score.

@@ -1,4 +1,7 @@
-"""A linear layer, or a batched product. `w8a8` and `fp8` include quantising the activations; `int8` does not."""
+"""A linear layer, or a batched product. `w8a8` and `fp8` include quantising the activations; `int8` does not.
+
+On Ascend, `int8` is static W8A8's product, whose activations have one fixed scale.
+"""
 
 from typing import Any
 
@@ -57,15 +60,18 @@ def _floating(bench: Bench, shape: Shape) -> Case:
 def _npu(bench: Bench, shape: Shape) -> Case:
     if shape["dtype"] in FLOATS:
         return _floating(bench, shape)
-    x, bias = _inputs(bench, shape)
-    weight_scales = bench.full((shape["n"],), INT8_STEP, torch.bfloat16)
-    given_scales = bench.full((shape["m"],), INT8_STEP)
+    (x, bias), is_static = _inputs(bench, shape), shape["dtype"] == "int8"
+    if is_static:  # Its bias is an integer, and is always there, because it holds the activations' zero point.
+        scales = bench.full((shape["n"],), INT8_STEP**2)
+        bias = bench.full((shape["n"],), 0, torch.int32) if bias is None else (bias.float() / INT8_STEP**2).int()
+    else:
+        scales = bench.full((shape["n"],), INT8_STEP, torch.bfloat16)
 
     def call(weight: Tensor) -> Any:
-        rows, scales = bench.ops.npu_dynamic_quant(x) if shape["dtype"] == "w8a8" else (x, given_scales)
+        rows, token_scales = (x, None) if is_static else bench.ops.npu_dynamic_quant(x)
         right = weight.mT if shape["trans_b"] else weight
         return bench.ops.npu_quant_matmul(
-            rows, right, weight_scales, pertoken_scale=scales, bias=bias, output_dtype=torch.bfloat16
+            rows, right, scales, pertoken_scale=token_scales, bias=bias, output_dtype=torch.bfloat16
         )
 
     return Case(call, lambda: _weight(bench, shape, torch.int8))

@@ -87,6 +87,8 @@ def _objection(bench: Bench, shape: Shape) -> str:
             "npu_lightning_indexer needs torch-npu 2.9 or later": "dsa" in bench.abilities,
             "npu_lightning_indexer takes head_dim 128": shape["head_dim"] == 128,
             "npu_lightning_indexer takes up to 64 heads": shape["heads"] <= 64,
+            "before CANN 9, npu_lightning_indexer takes 64 heads only": shape["heads"] == 64
+            or "cann9" in bench.abilities,
             "npu_lightning_indexer takes topk up to 2048": shape["topk"] <= 2048,
         }
     )

@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from opperf_ml.core.fields import Shape
 from opperf_ml.measure.workloads.bench import (
@@ -17,7 +18,6 @@ from opperf_ml.measure.workloads.bench import (
 )
 from opperf_ml.measure.workloads.fused_attention import grouped_attention, mask_elements
 from opperf_ml.measure.workloads.paging import (
-    LATENT_HEADS,
     MOST_SEQUENCES,
     PAGE,
     Pages,
@@ -45,9 +45,13 @@ def joined_cache(pages: Pages, rank: int, rope: int, dtype: torch.dtype) -> Tens
 def _npu(bench: Bench, shape: Shape) -> Case:
     batch, q_len, rank, rope = shape["batch"], shape["q_len"], shape["kv_lora_rank"], shape["rope_dim"]
     pages, decode = Pages(bench, batch, shape["kv_len"]), q_len == 1
-    query, query_rope = (part.unsqueeze(2) if decode else part for part in latent_queries(bench, shape, rank, rope))
+    heads = 1 << (shape["heads"] - 1).bit_length()  # vLLM-Ascend pads to what the kernel takes.
+    parts = (
+        functional.pad(part, (0, 0, 0, heads - shape["heads"])) for part in latent_queries(bench, shape, rank, rope)
+    )
+    query, query_rope = (part.unsqueeze(2) if decode else part for part in parts)
     options = {
-        "num_query_heads": shape["heads"],
+        "num_query_heads": heads,
         "num_key_value_heads": 1,
         "input_layout": "BNSD_NBSD" if decode else "TND_NTD",
         "atten_mask": None if decode else causal_mask(bench),
@@ -66,7 +70,7 @@ def _npu(bench: Bench, shape: Shape) -> Case:
     return Case(
         call,
         lambda: tuple(pool.view(len(pool), 1, PAGE, -1) for pool in latent_pools(pages, rank, rope, query.dtype)),
-        lambda output: output.reshape(shape["heads"], -1, rank).transpose(0, 1),
+        lambda output: output.reshape(heads, -1, rank)[: shape["heads"]].transpose(0, 1),
     )
 
 
@@ -90,7 +94,7 @@ def _objection(bench: Bench, shape: Shape) -> str:
     return dtype_objection(shape, HALVES) or first_broken(
         {
             "the latent kernel takes kv_lora_rank 512 and rope_dim 64": widths == (512, 64),
-            "the latent kernel takes a power of two of heads, up to 128": shape["heads"] in LATENT_HEADS,
+            "the latent kernel takes up to 128 heads": shape["heads"] <= 128,
             "the latent kernel takes q_len up to 16": shape["q_len"] <= 16,
             "the latent kernel takes up to 4096 requests": shape["batch"] <= MOST_SEQUENCES,
         }
@@ -98,7 +102,7 @@ def _objection(bench: Bench, shape: Shape) -> str:
 
 
 def _memory_bytes(bench: Bench, shape: Shape) -> float:
-    rows = paged_length(shape["kv_len"]) * (1 if bench.on_npu else 2) + 3 * shape["q_len"] * shape["heads"]
+    rows = paged_length(shape["kv_len"]) * (1 if bench.on_npu else 2) + 4 * shape["q_len"] * shape["heads"]
     masks = 0 if bench.on_npu else mask_elements(shape["heads"], shape["q_len"], shape["kv_len"])
     return (shape["batch"] * rows * (shape["kv_lora_rank"] + shape["rope_dim"]) + masks) * element_bytes(shape)
 
@@ -108,5 +112,8 @@ WORKLOAD = Workload(
     _portable,
     _objection,
     _memory_bytes,
-    examples=tuple({"batch": 2, "q_len": q_len, "kv_len": 160, "heads": 32, "dtype": "bf16"} for q_len in (1, 2)),
+    examples=tuple(
+        {"batch": 2, "q_len": q_len, "kv_len": 160, "heads": heads, "dtype": "bf16"}
+        for q_len, heads in ((1, 32), (2, 24))
+    ),
 )

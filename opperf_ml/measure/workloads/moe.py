@@ -12,6 +12,7 @@ from opperf_ml.core.fields import Shape
 from opperf_ml.measure.workloads.bench import (
     FLOATS,
     HALVES,
+    INT8_STEP,
     Bench,
     Case,
     Workload,
@@ -19,7 +20,7 @@ from opperf_ml.measure.workloads.bench import (
     dtype_objection,
     element_bytes,
 )
-from opperf_ml.measure.workloads.grouped_gemm import expert_weights, npu_limits, npu_product
+from opperf_ml.measure.workloads.grouped_gemm import DYNAMIC, Experts, npu_limits
 
 
 class Routing(NamedTuple):
@@ -49,33 +50,40 @@ def routing(shape: Shape) -> Routing:
     return Routing(counts.tolist(), rng.choice(shape["tokens"] * shape["topk"], rows, replace=False))
 
 
-def _operands(bench: Bench, shape: Shape) -> Callable[[], tuple[Tensor, Tensor]]:
-    experts, hidden, inner = _local_experts(shape), shape["hidden"], shape["intermediate"]
-    return lambda: (
-        expert_weights(bench, "up", shape, (experts, hidden, 2 * inner), hidden**-0.5),
-        expert_weights(bench, "down", shape, (experts, inner, hidden), inner**-0.5),
-    )
+def _projections(shape: Shape) -> tuple[Experts, Experts]:
+    counts, hidden, inner = routing(shape).counts, shape["hidden"], shape["intermediate"]
+    up = Experts(shape, "up", counts, hidden, 2 * inner, hidden**-0.5)
+    return up, Experts(shape, "down", counts, inner, hidden, inner**-0.5)
+
+
+def _operands(bench: Bench, shape: Shape) -> Callable[[], tuple[Tensor, ...]]:
+    return lambda: tuple(each.weights(bench) for each in _projections(shape))
 
 
 def _npu(bench: Bench, shape: Shape) -> Case:
-    counts, slots = routing(shape)
-    tokens, topk, hidden, inner = shape["tokens"], shape["topk"], shape["hidden"], shape["intermediate"]
-    rows = bench.normal("rows", (len(slots), hidden), activation_type(shape))
-    places = np.full(tokens * topk, -1)  # Routing marks a choice of another device's expert with -1.
+    """As after vLLM-Ascend's routing: room for every choice's row, the local ones first, and already quantised."""
+    (counts, slots), ops, choices = routing(shape), bench.ops, shape["tokens"] * shape["topk"]
+    is_quantised, (up_experts, down_experts) = shape["dtype"] in DYNAMIC, _projections(shape)
+    rows = bench.normal("rows", (choices, shape["hidden"]), torch.int8 if is_quantised else activation_type(shape))
+    row_scales = bench.full((choices,), INT8_STEP) if is_quantised else None
+    places = np.full(choices, -1)  # Routing marks a choice of another device's expert with -1.
     places[slots] = np.arange(len(slots))
-    row_indices = bench.integers(places)
-    shares = ((row_indices >= 0).to(rows.dtype) / topk).view(tokens, topk)
-    up = npu_product(bench, shape, counts, 2 * inner, hidden**-0.5)
-    down = npu_product(bench, shape, counts, hidden, inner**-0.5)
+    row_indices, ends = bench.integers(places), bench.integers(np.cumsum(counts), torch.int64)
+    shares = ((row_indices >= 0).to(activation_type(shape)) / shape["topk"]).view(-1, shape["topk"])
+    up, down = up_experts.on_npu(bench), down_experts.on_npu(bench)
+    up_scales = bench.full((len(counts), up_experts.n), INT8_STEP * up_experts.scale)
+
+    def activated(weights: Tensor) -> tuple[Tensor, Tensor | None]:
+        if shape["dtype"] == "w8a8":
+            fused = {"group_list": ends, "weight_scale": up_scales, "x_scale": row_scales}
+            return ops.npu_grouped_matmul_swiglu_quant(x=rows, weight=weights, **fused)[:2]
+        gated = ops.npu_swiglu(up(rows, weights, row_scales))
+        return ops.npu_dynamic_quant(gated) if is_quantised else (gated, None)
 
     def call(up_weights: Tensor, down_weights: Tensor) -> Tensor:
-        outputs = down(bench.ops.npu_swiglu(up(rows, up_weights)), down_weights)
-        if len(slots) < tokens * topk:
-            local, outputs = outputs, outputs.new_zeros(tokens * topk, hidden)
-            outputs[: len(slots)] = local
-        return bench.ops.npu_moe_token_unpermute(
-            permuted_tokens=outputs, sorted_indices=torch.abs(row_indices), probs=shares
-        )
+        inner, scales = activated(up_weights)
+        outputs = down(inner, down_weights, scales)
+        return ops.npu_moe_token_unpermute(permuted_tokens=outputs, sorted_indices=torch.abs(row_indices), probs=shares)
 
     return Case(call, _operands(bench, shape))
 
@@ -106,14 +114,17 @@ def _portable(bench: Bench, shape: Shape) -> Case:
 def _objection(bench: Bench, shape: Shape) -> str:
     if not bench.on_npu:
         return dtype_objection(shape, tuple(FLOATS))
-    limit = npu_limits(_local_experts(shape), shape["hidden"], 2 * shape["intermediate"])
-    return dtype_objection(shape, (*HALVES, "w8a8")) or limit
+    hidden, inner = shape["hidden"], shape["intermediate"]
+    limit = npu_limits(shape, _local_experts(shape), (hidden, 2 * inner), (inner, hidden))
+    if shape["dtype"] == "w8a8" and inner > 5120:
+        limit = limit or "the fused W8A8 kernel takes an intermediate up to 5120"
+    return dtype_objection(shape, (*HALVES, *DYNAMIC)) or limit
 
 
 def _memory_bytes(bench: Bench, shape: Shape) -> float:
     weights = 3 * _local_experts(shape) * shape["hidden"] * shape["intermediate"]
-    combined = shape["tokens"] * shape["hidden"] * (1 + shape["topk"] * bench.on_npu)
-    activations = _local_rows(shape) * (3 * shape["hidden"] + 4 * shape["intermediate"]) + combined
+    rows = shape["tokens"] * shape["topk"] if bench.on_npu else _local_rows(shape)
+    activations = rows * (3 * shape["hidden"] + 4 * shape["intermediate"]) + shape["tokens"] * shape["hidden"]
     return (weights + activations) * max(element_bytes(shape), 2)
 
 
@@ -124,5 +135,5 @@ WORKLOAD = Workload(
     _portable,
     _objection,
     _memory_bytes,
-    examples=({**_SMALL, "dtype": "bf16"}, {**_SMALL, "ep": 2, "dtype": "bf16"}, {**_SMALL, "ep": 2, "dtype": "w8a8"}),
+    examples=({**_SMALL, "dtype": "bf16"}, *({**_SMALL, "ep": 2, "dtype": each} for each in ("bf16", *DYNAMIC))),
 )
