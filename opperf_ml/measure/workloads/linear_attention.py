@@ -144,7 +144,7 @@ def _objection(bench: Bench, shape: Shape) -> str:
     }
     # The chunk op's page also limits a request to 8 tokens, like the recurrent op's, but its own example has 100.
     chunked = {
-        "q_len above 1 needs a torch-npu with npu_chunk_gated_delta_rule, such as 2.13": "chunk_delta"
+        "q_len above 1 needs npu_chunk_gated_delta_rule, of torch-npu 2.10.0.post4 or later": "chunk_delta"
         in bench.abilities,
         "npu_chunk_gated_delta_rule takes up to 64 value heads": heads <= 64,
         "npu_chunk_gated_delta_rule takes key_dim and value_dim 128": widths == (128, 128),
