@@ -19,6 +19,7 @@ from opperf_ml.measure.device.backends import op_abilities
 from opperf_ml.measure.workloads import Bench, mc2, workload_for
 from opperf_ml.measure.workloads.bench import activation_type
 from opperf_ml.ops import FAMILIES
+from opperf_ml.measure.workloads.mla_prefill import is_mla_prefill
 from tests.measure.examples import NPU_ABILITIES, ONE_DEVICE, npu_examples
 from tests.measure.meta_ops import MetaOps
 
@@ -63,7 +64,7 @@ def output_size(op, s):
         "gemm": lambda: (*[s["batch"]] * (s["batch"] > 1), s["m"], s["n"]),
         "grouped_gemm": lambda: (s["groups"] * s["m"], s["n"]),
         "moe": lambda: (s["tokens"], s["hidden"]),
-        "attention": lambda: (tokens, s["heads"], s["head_dim"]),
+        "attention": lambda: (tokens, s["heads"], 128 if is_mla_prefill(s) else s["head_dim"]),
         "mla": lambda: (tokens, s["heads"], 512),
         "indexer": lambda: (tokens, 1, s["topk"]),
         "sparse_attention": lambda: (tokens, s["heads"], 128 if s["kind"] == "nsa" else 512),

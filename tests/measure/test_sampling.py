@@ -171,8 +171,9 @@ def test_the_profiler_takes_many_shapes_and_isolates_a_bad_one(run, script, shap
 
 def test_minutes_end_the_run(run, script):
     script.set(seconds=0.05)
-    outcome = run(*SAMPLE, "--minutes", 0.03)
-    assert 0 < outcome.json["measured"] <= 37 and "the time is up" in outcome.err
+    run(*SAMPLE, "--minutes", 0.1, "--dry-run")  # Compiles, which would otherwise take the whole time.
+    outcome = run(*SAMPLE, "--minutes", 0.1)
+    assert 0 < outcome.json["measured"] <= 121 and "the time is up" in outcome.err
 
 
 def test_target_error_ends_the_run(run, script, monkeypatch):
