@@ -57,9 +57,10 @@ def register(package, atb_package):
 def output_size(op, s):
     tokens = s.get("batch", 1) * s.get("q_len", 1)
     if op == "elementwise":
-        return (
-            -(-s["tokens"] // 16) * 16 if s["kind"] == "pad" else s["tokens"] * (1 + (s["kind"] == "add_rms_norm"))
-        ), s["hidden"]
+        rows = {"pad": -(-s["tokens"] // 16) * 16, "add_rms_norm": 2 * s["tokens"]}.get(s["kind"], s["tokens"])
+        heads = s["hidden"] // 128
+        queries = next((heads - kv for kv in range(max(heads // 5, 1), 0, -1) if heads % kv == 0), 0)
+        return rows, {"gating": min(8, s["hidden"]), "qk_norm_rope": 128 * queries}.get(s["kind"], s["hidden"])
     return {
         "gemm": lambda: (*[s["batch"]] * (s["batch"] > 1), s["m"], s["n"]),
         "grouped_gemm": lambda: (s["groups"] * s["m"], s["n"]),
