@@ -100,7 +100,8 @@ class Scheduler(StockScheduler):
     def _token_budgets(self, governor: Governor) -> tuple[int, int] | None:
         """The tokens that must be served, and those for prompts. None to leave the budget as it is."""
         running, longest = self.running, 1 + governor.step.speculative_tokens
-        places, queues = self.max_num_running_reqs - len(running), [getattr(self, name, ()) for name in _QUEUES]
+        places = getattr(self, "max_num_active_reqs", self.max_num_running_reqs) - len(running)
+        queues = [getattr(self, name, ()) for name in _QUEUES]
         if self._fruitless_steps >= _PATIENCE or not (
             (places > 0 and any(queues)) or any(map(_is_prefilling, running))
         ):
@@ -128,7 +129,9 @@ class Scheduler(StockScheduler):
     def _waiting_prompt(self, request: Any) -> tuple[int, int]:
         """The prefix cache is asked directly, so that vLLM's hit rate counts each request once."""
         cache, cached = self.kv_cache_manager, request.num_computed_tokens
-        if not cached and cache.enable_caching and not request.skip_reading_prefix_cache:
+        if not cached and hasattr(cache, "get_num_cached_tokens"):  # The newer releases.
+            cached = cache.get_num_cached_tokens(request)
+        elif not cached and cache.enable_caching and not getattr(request, "skip_reading_prefix_cache", False):
             cached = cache.coordinator.find_longest_cache_hit(request.block_hashes, request.num_tokens - 1)[1]
         return max(request.num_tokens - cached, 1), cached
 

@@ -1,6 +1,7 @@
 """A deployment's operators, tabulated and packed for the compiled step."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -65,7 +66,8 @@ class Pricing:
             moved = describe(operator.family, hardware, codes[is_new]).bytes
             found = np.maximum(found, operator.fixed_us + moved / hardware.chip().memory_rate)
         times[worth > 0] = found[is_new.cumsum() - 1]
-        return operator.calls * worth * times
+        bounds = (self.time_us(replace(each, calls=operator.calls), load) for each in operator.no_slower_than)
+        return np.min([operator.calls * worth * times, *bounds], axis=0)
 
     def estimates(self, operator: Operator, codes: np.ndarray) -> np.ndarray:
         return self._served[operator.family].estimate_codes(codes)

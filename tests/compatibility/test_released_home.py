@@ -14,6 +14,8 @@ from tests.compatibility.pins import FIXTURES, PACKAGE
 
 HOME = FIXTURES / "home-6e7dc00"
 RECORDED = json.loads((HOME / "answers.json").read_bytes())
+# A step also rests on the list of what an engine runs, and on ops that this home has no model of. Both get corrected.
+RECORDED |= {name: pytest.approx(RECORDED[name], rel=0.02) for name in ("steps", "corrected steps")}
 
 # A later release, in which GEMM gains terms, features, fields and a dtype, and collectives a kind.
 MORE = range(12)

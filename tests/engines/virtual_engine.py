@@ -10,8 +10,10 @@ from pathlib import Path
 
 import torch
 import vllm.platforms
+from vllm.platforms import CpuArchEnum
 from vllm.platforms.cpu import CpuPlatform
 
+CpuPlatform.get_cpu_architecture = classmethod(lambda _: CpuArchEnum.OTHER)  # x86 would need Triton, for kernels.
 vllm.platforms.current_platform = CpuPlatform()  # This wheel is built for GPUs, and finds none.
 
 from vllm import ModelRegistry, SamplingParams  # noqa: E402
@@ -19,6 +21,7 @@ from vllm import config as configs  # noqa: E402
 from vllm.utils.hashing import sha256  # noqa: E402
 from vllm.v1 import kv_cache_interface as caches  # noqa: E402
 from vllm.v1.core.kv_cache_utils import get_request_block_hasher, init_none_hash  # noqa: E402
+from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager  # noqa: E402
 from vllm.v1.outputs import ModelRunnerOutput  # noqa: E402
 from vllm.v1.request import Request  # noqa: E402
 from vllm.v1.structured_output import StructuredOutputManager  # noqa: E402
@@ -47,6 +50,13 @@ class Served:
     token_times_us: list = field(default_factory=list)
 
 
+def full_attention_group():
+    sizes = {"block_size": BLOCK, "num_kv_heads": 1, "head_size": 1, "dtype": torch.bfloat16}
+    if hasattr(caches, "FullAttentionSpec"):  # The older releases.
+        return caches.KVCacheGroupSpec(["layer"], caches.FullAttentionSpec(**sizes))
+    return caches.KVCacheGroup({"layer": caches.AttentionSpec(**sizes)}, FullAttentionManager.config(), BLOCK)
+
+
 def make_scheduler(model, settings=None, *, is_async=False, kv_tokens=2**20, parallel=None, more=None, **limits):
     """The stock one, unless there are `settings`."""
     folder = Path(tempfile.mkdtemp())
@@ -66,8 +76,7 @@ def make_scheduler(model, settings=None, *, is_async=False, kv_tokens=2**20, par
     config.scheduler_config.async_scheduling = is_async  # The CPU platform would turn it off.
     config.scheduler_config.scheduler_cls = None if settings is None else ADAPTER
     config.cache_config.num_gpu_blocks = blocks = kv_tokens // BLOCK + 1
-    spec = caches.FullAttentionSpec(block_size=BLOCK, num_kv_heads=1, head_size=1, dtype=torch.bfloat16)
-    cache = caches.KVCacheConfig(blocks, [], [caches.KVCacheGroupSpec(["layer"], spec)])
+    cache = caches.KVCacheConfig(blocks, [], [full_attention_group()])
     init_none_hash(sha256)
     return config.scheduler_config.get_scheduler_cls()(
         vllm_config=config,

@@ -71,6 +71,6 @@ def test_the_npu_collectors_files_export_as_the_published_tables(run, shared, tm
         pd.testing.assert_frame_equal(*tables, rtol=1e-9)
 
 
-def test_step_options_go_with_the_scheduler_table_only(run):
-    assert "go with --format vllm-ascend" in run("export", "--tp", 2).err
+def test_step_options_go_with_a_model(run):
+    assert "go with --model" in run("export", "--tp", 2).err
     assert "--model is missing" in run("export", "--format", "vllm-ascend").err

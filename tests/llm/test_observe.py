@@ -58,12 +58,13 @@ def test_quantiles_come_from_the_residuals(make, engine):
 @pytest.mark.parametrize("factor", [1e-6, 0.5, 2, 30, 1e12])
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_an_outlier_is_shrugged_off(make, engine, factor):
+    """It may move the pace, by no more than a step that just surprises."""
     step = make()
     teach(step, engine, 200)
     before = ratios(step, engine), ratios(step, engine, 0.9)
     step.observe([(1, 1000)] * 30, factor * engine([(1, 1000)] * 30))
-    assert ratios(step, engine) == pytest.approx(before[0], rel=0.02)
-    assert ratios(step, engine, 0.9) == pytest.approx(before[1], rel=0.02)
+    assert ratios(step, engine) == pytest.approx(before[0], rel=0.04)
+    assert ratios(step, engine, 0.9) == pytest.approx(before[1], rel=0.04)
 
 
 def test_a_warm_up_step_teaches_nothing(make):

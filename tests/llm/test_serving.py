@@ -93,7 +93,7 @@ def test_the_command_gives_the_librarys_run(run, make, config_file):
 
 
 def test_a_plan_ranks_what_fits_and_meets_the_limits(tmp_path):
-    large = {**MOE, "num_experts": 512}
+    large = {**MOE, "num_experts": 640}
     done = plan(large, hardware="h100-sxm", devices=2, tpot_ms=20, plot=tmp_path / "plan.png", **LENGTHS)
     assert [(each["tp"], each["ep"]) for each in done.do_not_fit] == [(1, 1)]
     assert {(each.tp, each.ep) for each in done.best} == {(1, 2), (2, 1), (2, 2)}

@@ -106,6 +106,7 @@ def _routed(make: Maker, experts: Experts, dtype: str) -> Operator:
     # The H100 table's per-tensor fp8 experts reach a sixth of its bandwidth. Published checkpoints scale by blocks.
     shape = {"tokens": 1, "hidden": on.model.hidden, "dtype": "fp8_block" if dtype == "fp8" else dtype}
     shape["intermediate"] = -(-experts.intermediate // max(on.tp // on.ep, 1))
+    fixed_us = _EXPERTS_US if on.on_ascend else 0.0
 
     def rows(load: Load) -> np.ndarray:
         """All ranks wait for the one that routing gives the most. GPU tables time that rank already."""
@@ -115,13 +116,19 @@ def _routed(make: Maker, experts: Experts, dtype: str) -> Operator:
     def all_tokens(load: Load) -> dict[str, np.ndarray]:
         return {"tokens": np.rint(rows(load) * on.ep / experts.topk)}
 
-    def own_rows(load: Load) -> dict[str, np.ndarray]:
-        """As a layer of the device's own experts, so that it pays for no other device's rows."""
-        topk = np.ceil(rows(load)).clip(1, min(experts.topk, local))
-        return {"tokens": np.rint(rows(load) / topk), "topk": topk}
+    def own_layer(count: int) -> Operator:
+        """The device's rows on `count` experts of its own, so that it pays for no other device's rows."""
+
+        def own_rows(load: Load) -> dict[str, np.ndarray]:
+            topk = np.ceil(rows(load)).clip(1, min(experts.topk, count))
+            return {"tokens": np.rint(rows(load) / topk), "topk": topk}
+
+        made = make.operator("experts", "moe", own_rows, **shape, experts=count, topk=1)
+        return replace(made, driver=MEAN_TOKENS, fixed_us=fixed_us)
 
     if on.replicas == 1 and method(on, experts, Load.counted(1))[0] == GATHER:
         made = make.operator("experts", "moe", all_tokens, **shape, experts=experts.count, topk=experts.topk, ep=on.ep)
-    else:
-        made = replace(make.operator("experts", "moe", own_rows, **shape, experts=local, topk=1), driver=MEAN_TOKENS)
-    return replace(made, fixed_us=_EXPERTS_US if on.on_ascend else 0.0)
+        return replace(made, fixed_us=fixed_us)
+    # Nobody measures layers of one or two experts, and the same rows on more experts can only take longer.
+    larger = (own_layer(local << doublings) for doublings in range(1, on.ep.bit_length()))
+    return replace(own_layer(local), no_slower_than=tuple(larger))

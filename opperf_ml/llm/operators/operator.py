@@ -47,6 +47,7 @@ class Operator:
     runs: Condition | None = None  # None for always.
     fixed_us: float = 0.0  # If given, a call takes no less than this and the time to move its bytes.
     owns_weights: bool = True  # False where it reads another operator's.
+    no_slower_than: tuple["Operator", ...] = ()  # Each does all of its work and more.
 
     def where(self, runs: Condition, driver: int | None = None) -> "Operator":
         return replace(self, runs=runs, driver=self.driver if driver is None else driver)
