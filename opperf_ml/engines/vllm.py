@@ -100,7 +100,7 @@ class Scheduler(StockScheduler):
     def _token_budgets(self, governor: Governor) -> tuple[int, int] | None:
         """The tokens that must be served, and those for prompts. None to leave the budget as it is."""
         running, longest = self.running, 1 + governor.step.speculative_tokens
-        places = getattr(self, "max_num_active_reqs", self.max_num_running_reqs) - len(running)
+        places = (getattr(self, "max_num_active_reqs", 0) or self.max_num_running_reqs) - len(running)
         queues = [getattr(self, name, ()) for name in _QUEUES]
         if self._fruitless_steps >= _PATIENCE or not (
             (places > 0 and any(queues)) or any(map(_is_prefilling, running))
