@@ -4,6 +4,7 @@ python experiments/audit_detection.py
 """
 
 import tempfile
+from math import isclose
 
 import pandas as pd
 from public_data import data_folder
@@ -27,9 +28,13 @@ def main() -> None:
             for (name, *_), rows in products.items():
                 slowed = frame.copy()
                 slowed.loc[rows, "Duration(us)"] *= factor
-                least_us = slowed.loc[rows, "Duration(us)"].min()
-                new = (each for each in audit(slowed, hardware=CHIP, home=home).kernels if each not in marked)
-                found += any(each.marked and each.name == name and each.measured_us >= least_us for each in new)
+                mean_us, kernels = (
+                    slowed.loc[rows, "Duration(us)"].mean(),
+                    audit(slowed, hardware=CHIP, home=home).kernels,
+                )
+                found += any(
+                    each.marked and each.name == name and isclose(each.measured_us, mean_us) for each in kernels
+                )
             print(f"Slowed {factor} times: {found} of {len(products)} are marked")
 
 

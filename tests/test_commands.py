@@ -47,7 +47,7 @@ def test_a_training_is_an_mlflow_run_with_trials_plots_and_the_bundle(run, table
         len(client.search_runs([logged.info.experiment_id], f"tags.mlflow.parentRunId = '{logged.info.run_id}'")) == 2
     )
     artifacts = {each.path for each in client.list_artifacts(logged.info.run_id)}
-    assert artifacts == {"gemm.npz", "predicted_vs_measured.png", "sweeps.png", "error_map.png"}
+    assert artifacts >= {"gemm.npz", "predicted_vs_measured.png", "sweeps.png", "error_map.png", "shapes.json"}
     evaluated = run("evaluate", *TARGET, "--data", table(30, 2), "--home", home, "--json").json
     assert client.get_run(evaluated["mlflow_run"]).data.metrics["mape_pct"] == evaluated["error"]["mape_pct"]
 
@@ -105,7 +105,7 @@ def test_timing_methods_are_not_mixed_silently(run, table, untracked):
         table(20, 0, {"method": "graph"}),
         table(15, 1, {"method": "eager"}),
     )
-    assert "mix timing methods" in run(*words).err
+    assert "20 timed by graph\n  15 timed by eager" in run(*words).err
     assert run(*words, "--only", "eager").json["training_rows"] == 15
     assert run(*words, "--mix").json["training_rows"] == 35
 

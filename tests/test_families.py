@@ -46,6 +46,8 @@ def cases(draw, op):
             shape[small] = min(shape[small], shape[large])
     if "kv_heads" in shape:
         shape["kv_heads"] = math.gcd(shape["heads"], shape["kv_heads"])
+    if "key_heads" in shape:
+        shape["key_heads"] = math.gcd(shape["value_heads"], shape["key_heads"])
     try:
         return chip, shape, family.shape(shape, find_profile(chip))
     except ShapeError:

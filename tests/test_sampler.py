@@ -80,9 +80,8 @@ def test_the_fresh_error_follows_the_noise():
 
 def replayed(run, table, home):
     out = home.with_suffix(".csv")
-    done = run(
-        "sample", "--op", "gemm", "--hardware", "910b2", "--replay", table, "--budget", 60, "--out", out, "--home", home
-    )
+    options = "--budget", 60, "--strategy", "adaptive", "--out", out, "--home", home
+    done = run("sample", "--op", "gemm", "--hardware", "910b2", "--replay", table, *options)
     assert done.status == 0, done.err
     return out
 

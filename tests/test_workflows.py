@@ -12,6 +12,7 @@ from opperf_ml import DataError, OpperfError, Predictor, UsageError, cli, workfl
 from opperf_ml.cli.flags import with_flags
 from opperf_ml.measure.run.options import KEYWORDS
 from opperf_ml.workflows import evaluate, explain, export, import_files, predict_table, restore, sample, status, train
+from opperf_ml.workflows.inputs import STEP_OPTIONS
 from tests.made_up import GEMM, gemm_rows
 
 CHIP = "ascend-910b3"
@@ -27,7 +28,8 @@ def test_every_flag_is_a_keyword(command):
     words = {"import": ["file"], "export": [], "status": [], "doctor": []}.get(command, ["--op", "gemm"])
     flags = vars(cli._parser([command]).parse_args([command, *words])).keys() - {"run", "json"}
     keywords = inspect.signature(getattr(workflows, {"import": "import_files"}.get(command, command))).parameters.keys()
-    assert flags == (keywords - {"measuring"} | set(KEYWORDS) if "measuring" in keywords else keywords)
+    groups = {"measuring": KEYWORDS, "step_options": STEP_OPTIONS, "run": ["run_id"]}
+    assert flags == {name for keyword in keywords for name in groups.get(keyword, [keyword])}
 
 
 def test_a_dataframe_gives_what_its_file_gives(tmp_path, capsys):

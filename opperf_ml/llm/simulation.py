@@ -55,6 +55,7 @@ def simulate(
     input_tokens: int | None = None,
     output_tokens: int | None = None,
     requests: int | None = None,
+    output_spread: float = 0.0,
     max_batch_tokens: int = 8192,
     max_requests: int | None = None,
     accept_length: float = 1.0,
@@ -67,12 +68,14 @@ def simulate(
     """Serve one replica's load as vLLM would: a closed loop of `concurrency` requests, Poisson arrivals at `rate` a
     second, or a table of `arrivals`.
 
-    `accept_length` is the tokens that a request gains in a step. With `decode_only`, prompts arrive already cached.
+    Answers are up to `output_spread` of their length longer or shorter. `accept_length` is the tokens that a request
+    gains in a step. With `decode_only`, prompts arrive already cached.
     `target_ms` and `quantile` size prefill as the vLLM adapter does. `memory` is by default `step.memory()`.
     """
     if not isinstance(step, StepModel):
         raise UsageError(f"step is {step!r:.60}; it must be a StepModel")
     traffic = Traffic.of(concurrency, rate, arrivals, input_tokens, output_tokens, requests, seed)
+    traffic = traffic.with_outputs_spread(output_spread, seed)
     if not 1 <= arguments.positive("accept_length", accept_length) <= 1 + step.speculative_tokens:
         raise UsageError(
             f"`accept_length=` is {accept_length}; with {step.speculative_tokens} `speculative_tokens=`"

@@ -1,6 +1,6 @@
 """The requests that a simulation serves."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -44,3 +44,11 @@ class Traffic:
             return cls(np.where(np.arange(count) < in_flight, 0.0, np.inf), inputs, outputs, in_flight)
         rng = np.random.default_rng(arguments.whole("seed", seed, 0, arguments.LARGEST_SEED))
         return cls(rng.exponential(1e6 / arguments.positive("rate", rate), count).cumsum(), inputs, outputs)
+
+    def with_outputs_spread(self, spread: Any, seed: Any) -> "Traffic":
+        """Answers of one length end together, and a closed loop then sends their successors in bursts."""
+        if not spread:
+            return self
+        rng = np.random.default_rng([arguments.whole("seed", seed, 0, arguments.LARGEST_SEED), 1])
+        changes = arguments.positive("output_spread", spread, most=1) * rng.uniform(-1, 1, len(self.output_tokens))
+        return replace(self, output_tokens=np.rint(self.output_tokens * (1 + changes)).clip(1).astype(np.int64))

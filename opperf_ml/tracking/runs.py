@@ -4,6 +4,7 @@ import json
 import logging
 import tempfile
 import time
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -76,8 +77,10 @@ def record_if_possible(home: Home, experiment: str, run: Run) -> str | None:
 def record(home: Home, experiment: str, run: Run) -> str | None:
     """The run's id; None, with a warning, if MLflow cannot take it. No result depends on this."""
     try:
-        client = server.client(home)
-        return _log(client, _experiment_id(client, home, experiment), run, {})
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # MLflow's use of its own dependencies is nothing that a user can act on.
+            client = server.client(home)
+            return _log(client, _experiment_id(client, home, experiment), run, {})
     except Exception as error:  # MLflow passes on the errors of whichever store and transport it uses.
         log.warning("warning: the run is not in MLflow (%.200s)", " ".join(str(error).split()))
         return None

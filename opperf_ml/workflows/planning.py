@@ -62,6 +62,7 @@ def plan(
     hardware: PathOrName | None = None,
     ttft_ms: float | None = None,
     tpot_ms: float | None = None,
+    output_spread: float = 0.0,
     max_batch_tokens: int = 8192,
     accept_length: float = 1.0,
     decode_only: bool = False,
@@ -80,7 +81,7 @@ def plan(
     limits = Limits(*(math.inf if ms is None else 1000 * arguments.positive(name, ms) for name, ms in given.items()))
     settings, chip = read_config(model or {}), Catalogue(Home.find(home)).hardware(hardware)
     load: dict[str, Any] = {"input_tokens": input_tokens, "output_tokens": output_tokens, "decode_only": decode_only}
-    load |= {"max_batch_tokens": max_batch_tokens, "accept_length": accept_length}
+    load |= {"max_batch_tokens": max_batch_tokens, "accept_length": accept_length, "output_spread": output_spread}
     candidates, too_small, runs = list[Candidate](), dict[tuple[int, int], Memory](), []
     for tp, ep in splits(Deployment.of(settings, chip, **options).model, devices):
         on = Deployment.of(settings, chip, tp, ep, **options)

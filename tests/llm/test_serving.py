@@ -86,6 +86,15 @@ def test_a_bad_arrival_is_named_by_its_line(make, tmp_path):
         simulate(make(), arrivals=tmp_path / "load.csv")
 
 
+def test_answers_of_unlike_lengths_break_up_a_closed_loops_bursts(make):
+    load = {"concurrency": 8, "input_tokens": 1000, "output_tokens": 300}
+    even, spread, again = (simulate(make(), **load, output_spread=each) for each in (0, 0.2, 0.2))
+    assert spread == again and spread.median_ttft_us < even.median_ttft_us / 3
+    assert spread.output_tokens_per_s == pytest.approx(even.output_tokens_per_s, rel=0.15)
+    with pytest.raises(UsageError, match="output_spread"):
+        simulate(make(), **load, output_spread=20)
+
+
 def test_the_command_gives_the_librarys_run(run, make, config_file):
     words = shlex.split("--tp 2 --concurrency 4 --input-tokens 1000 --output-tokens 50 --json")
     expected = simulate(make(engine="vllm"), concurrency=4, **LENGTHS)
