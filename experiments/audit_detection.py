@@ -28,13 +28,9 @@ def main() -> None:
             for (name, *_), rows in products.items():
                 slowed = frame.copy()
                 slowed.loc[rows, "Duration(us)"] *= factor
-                mean_us, kernels = (
-                    slowed.loc[rows, "Duration(us)"].mean(),
-                    audit(slowed, hardware=CHIP, home=home).kernels,
-                )
-                found += any(
-                    each.marked and each.name == name and isclose(each.measured_us, mean_us) for each in kernels
-                )
+                mean_us = slowed.loc[rows, "Duration(us)"].mean()
+                own = (each for each in audit(slowed, hardware=CHIP, home=home).kernels if each.name == name)
+                found += any(each.marked and isclose(each.measured_us, mean_us) for each in own)
             print(f"Slowed {factor} times: {found} of {len(products)} are marked")
 
 

@@ -87,9 +87,9 @@ def one_budget(
     designs = {strategy: replay(family, hardware, pool, budget, seed, strategy) for strategy in STRATEGIES}
     answers = {}
     for strategy, known in designs.items():
-        found = ours(family, hardware, known, test.codes, ("", *PARTS) if strategy == STRATEGIES[0] else ("",))
+        found = ours(family, hardware, known, test.codes, ("", *PARTS) if strategy == "spread" else ("",))
         answers |= {(f"no {part}" if part else strategy, ""): us for part, us in found.items()}
-    answers["opperf-ml", ""] = answers[STRATEGIES[0], ""]
+    answers["opperf-ml", ""] = answers["spread", ""]
     methods = {(name, ""): getattr(rivals, name) for name in ("utilisation", "interpolation", "forest")}
     if family.name == "gemm":
         methods |= {

@@ -38,7 +38,7 @@ def split(rows: Rows, test_share: float, seed: int, most_test_rows: int = 6000) 
     return rows[np.sort(order[cut:])], rows[np.sort(order[: min(cut, most_test_rows)])]
 
 
-def replay(family: Family, hardware: Hardware, pool: Rows, budget: int, seed: int, strategy: str = "adaptive") -> Rows:
+def replay(family: Family, hardware: Hardware, pool: Rows, budget: int, seed: int, strategy: str = "spread") -> Rows:
     """The rows that the sampler spends its budget on."""
     shapes = [family.decode(codes) for codes in pool.codes]
     places = {family.key(shape): place for place, shape in enumerate(shapes)}

@@ -1,4 +1,4 @@
-"""The example and the accuracy figures in docs/steps.md."""
+"""The example and the accuracy figures in docs/accuracy.md."""
 
 import random
 
