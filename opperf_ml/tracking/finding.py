@@ -20,6 +20,7 @@ log = logging.getLogger(__name__)
 
 _RUN_ID = re.compile(r"[0-9a-f]{32}")
 _RUNS_SEARCHED = 200
+_NOT_GENAI = "workflowType=machine_learning"
 
 
 def is_run_id(text: str) -> bool:
@@ -61,11 +62,11 @@ def _links(client: Any, run: Any, port: int) -> dict[str, str]:
 
     experiment, parts = run.info.experiment_id, urlsplit(server.remote_uri() or f"http://{server.LOOPBACK}:{port}")
     site = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path.rstrip('/')}/#"  # Without any password.
-    links = {"runs": f"{site}/experiments/{experiment}/runs"}
+    links = {"runs": f"{site}/experiments/{experiment}/runs?{_NOT_GENAI}"}
     others = (each for each in _top_runs(client, experiment) if each.info.run_id != run.info.run_id)
     if previous := next((each for each in others if likeness(each) == likeness(run)), None):
         ids, experiments = (quote(json.dumps(each)) for each in ([previous.info.run_id, run.info.run_id], [experiment]))
-        links["comparison"] = f"{site}/compare-runs?runs={ids}&experiments={experiments}"
+        links["comparison"] = f"{site}/compare-runs?runs={ids}&experiments={experiments}&{_NOT_GENAI}"
     return links
 
 
