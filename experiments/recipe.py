@@ -60,6 +60,8 @@ RECIPES = {  # The tables of each model, by source, the preferred first; "" is t
     (H100, "elementwise"): {"": "profiler-warm source=vidur"},
     (H100, "collective"): {"": _AIC, "vllm-graph": "graph-cold source=vllm"},
 }
+# No row of these is under 55 us, whatever its size: the host's launches are in them.
+_BY_DTYPE = {(H100, "gemm"): {"fp8_block": "eager source=main"}}
 # A profile holds the few layers of one model, so the rest comes from the same cores on an A2.
 BASES = {(A3, "gemm"): (A2, "gemm")}
 _LEAST_ROWS = 4
@@ -98,7 +100,8 @@ def measurements(table: Table) -> list[Measurement]:
     rows = formats.read_measurements(table.path, profile_or_placeholder(table.hardware), table.op).rows
     method = RECIPES.get((table.hardware, table.op), {}).get(table.source, _GLM5)
     rows.sort(key=lambda row: FAMILIES[table.op].as_record(row.shape))
-    return [dataclasses.replace(row, method=method) for row in rows]
+    by_dtype = _BY_DTYPE.get((table.hardware, table.op), {})
+    return [dataclasses.replace(row, method=by_dtype.get(row.shape.get("dtype"), method)) for row in rows]
 
 
 def rows_of(op: str, found: Iterable[Measurement]) -> Rows:

@@ -39,6 +39,7 @@ _ROOFLINE_PARTS = MOST_TERMS + 1  # With the floor.
 _DERIVED = len(DERIVED_FEATURES)
 _TREE_GROUP = 32
 _NEGLIGIBLE_HOST = 1e-8 ** (1 / HOST_POWER)
+_LEAST_BANDWIDTH_SHARE = 0.5
 _OVERFLOW_RAMP = 0.05  # The bandwidth floor comes in over this share of the cache's size.
 
 
@@ -126,7 +127,10 @@ def _as_serving(
     if model.fixed_at != layer.fixed_at:
         time_us = device_us = _roofline_us(layer, fixed, description, gate)
     if model.cold:
-        time_us = max(_roofline_us(layer, fixed, description, 1.0), fixed.launch_us + streamed_us)
+        time_us = _roofline_us(layer, fixed, description, 1.0)
+        if streamed_us:  # Only the first read is sure to miss the cache, whereas past the cliff every one does.
+            time_us = min(time_us, device_us + streamed_us / _LEAST_BANDWIDTH_SHARE)
+        time_us = max(time_us, fixed.launch_us + streamed_us)
     return time_us, device_us / measured_us
 
 

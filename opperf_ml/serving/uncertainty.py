@@ -13,6 +13,7 @@ from opperf_ml.serving.widening import FLOOR_US
 
 MOST_SCALE = 0.7
 _SETTING_DISTANCE = 1.5  # In choosing a timing, what a flag that it never measured counts as.
+_MOSTLY_HOST = math.log(1 / 4)  # What is left of a measured time below this is assumed rather than measured.
 _DERIVED = len(DERIVED_FEATURES)
 _STEPS = len(LEVELS) - 1
 
@@ -59,7 +60,7 @@ def fill_interval(
             apart = max(ranged.least - inputs[int(ranged.input)], inputs[int(ranged.input)] - ranged.most, 0.0)
             distance, doubt = distance + apart, doubt + apart * ranged.outside
         doubt += family.gap * _distance_off_grid(family, model, codes)
-        if distance > 0:
+        if distance > 0 or converted < _MOSTLY_HOST:
             exchange[layout.SOURCE] = max(model.source, layout.EXTRAPOLATED)
     exchange[layout.SCALE] = min(_own_scale(model, inputs, nearest), MOST_SCALE)
     exchange[layout.LOW_WIDENING] = min(math.sqrt(doubt + model.lower_floor_doubt * floor * floor), MOST_SCALE)
