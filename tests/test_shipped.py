@@ -114,3 +114,14 @@ def test_a_model_of_one_head_size_is_unsure_of_another(shared, home, untracked):
     )
     other = rows.query("head_dim == 64")
     assert covered(Predictor(H100).estimate_many("attention", other), other.latency_us) > 0.85
+
+
+def test_a_cold_cache_costs_a_long_prompt_only_one_read():
+    shape = (1, 8192, 8192, 32, 8, 128)
+    assert on(A2, "serving").predict("attention", shape) < 1.05 * on(A2).predict("attention", shape)
+
+
+def test_a_time_that_is_mostly_the_hosts_leaves_an_extrapolated_rest():
+    shape = {"m": 1, "n": 256, "k": 256, "dtype": "fp8_block"}
+    measured, serving = (on(H100, timing).estimate("gemm", shape) for timing in ("measured", "serving"))
+    assert (measured.source, serving.source) == ("model", "extrapolated") and serving.predicted_us < 15

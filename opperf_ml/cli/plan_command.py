@@ -49,5 +49,5 @@ def _text(done: Plan) -> str:
     notes = (
         [f"The first {done.tied} are within each other's intervals: measure before choosing."] if done.tied > 1 else []
     )
-    notes += [f"{len(done.do_not_fit)} other splits do not fit in memory."] if done.do_not_fit else []
+    notes += [f"Splits that do not fit in memory: {len(done.do_not_fit)}."] if done.do_not_fit else []
     return "\n\n".join(filter(None, (columns(rows), "\n".join(commands), " ".join(notes))))

@@ -38,7 +38,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--shapes", metavar="FILE", help="a table of shapes")
     add("--out", metavar="FILE", help="where to write the table with its answers (default: standard output)")
-    add("--plot", metavar="FILE", help="draw a sweep, which is a size given as FIRST:LAST or FIRST:LAST:STEP")
+    add(
+        "--plot",
+        nargs="?",
+        const="sweep.png",
+        metavar="FILE",
+        help="draw a size given as FIRST:LAST[:STEP] (sweep.png)",
+    )
     add("--quantile", type=float, metavar="Q", help="also give the time at this quantile, as quantile_us")
     add("--strict", action="store_true", help="refuse transferred and analytical answers")
 

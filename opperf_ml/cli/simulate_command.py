@@ -29,7 +29,7 @@ def add_serving_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--input-tokens", type=positive_int, help="of each request")
     add("--output-tokens", type=positive_int)
-    add("--output-spread", type=float, metavar="SHARE", help="answers vary by up to this, such as 0.2 (default: 0)")
+    add("--output-spread", type=float, metavar="SHARE", help="answers vary by up to this, (default: 0; in a plan, 0.2)")
     add("--max-batch-tokens", type=positive_int, help="a step's token budget (default: 8,192)")
     add("--accept-length", type=positive_float, help="the tokens that a request gains in a step (default: 1)")
     add("--decode-only", action="store_true", help="prompts arrive cached, as on the decode side of a split")
@@ -53,6 +53,7 @@ def _text(done: Simulation) -> str:
     low, own, high = (each.output_tokens_per_s for each in (done.slow, done, done.fast))
     rows.append(("output tokens", f"{own:,.0f} a second", f"{low:,.0f} to {high:,.0f}"))
     notes = f"{done.steps:,} steps and {done.preemptions:,} preemptions."
+    notes += f" {done.late_share:.1%} of the steps miss the target." if done.late_share else ""
     return (
         f"{columns(rows)}\n\n{notes} {done.unmeasured_share:.0%} of the time is in operators not measured on this chip."
     )

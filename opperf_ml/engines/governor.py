@@ -7,13 +7,14 @@ from dataclasses import dataclass
 
 from opperf_ml.core.errors import OpperfError
 from opperf_ml.engines.settings import Settings
-from opperf_ml.llm.policy import prompt_budget
+from opperf_ml.llm.policy import LEAST_CHUNK, prompt_budget
 from opperf_ml.llm.step import StepModel
 from opperf_ml.llm.trace import TraceWriter
 
 log = logging.getLogger(__name__)
 
 REPORT_EVERY_S = 60.0
+_RAREST_PROBE = 256  # In steps that were given up on.
 
 
 @dataclass
@@ -29,6 +30,7 @@ class Governor:
     def __init__(self, step: StepModel, settings: Settings) -> None:
         self.step, self.settings = step, settings
         self._tally, self._reported_at, self._has_given_up = _Tally(), time.perf_counter(), False
+        self._probe_tokens, self._steps_to_probe, self._probe_interval = 0, 0, 1
         self._correction, self._trace = settings.correction, None
         try:
             if self._correction and self._correction.exists():
@@ -45,23 +47,34 @@ class Governor:
     def prompt_budget(
         self, running: list[tuple[int, int]], prompts: Iterable[tuple[int, int]], most_tokens: int, align: int = 1
     ) -> int | None:
-        """As `policy.prompt_budget`."""
+        """As `policy.prompt_budget`. Only a small chunk can show that small chunks are quicker than predicted, so one
+        is tried before giving up, and again ever more rarely."""
         target_ms, quantile = self.settings.target_ms or float("inf"), self.settings.quantile
         budget = prompt_budget(self.step, 1000 * target_ms, quantile, running, prompts, most_tokens, align)
-        if budget is None and not self._has_given_up:
+        self._probe_tokens = 0
+        if budget is not None:
+            return budget
+        if self._steps_to_probe <= 0:
+            self._probe_tokens = min(max(LEAST_CHUNK, align), most_tokens)
+            return self._probe_tokens
+        self._steps_to_probe -= 1
+        if not self._has_given_up:
             self._has_given_up = True
             log.warning(
                 "the target of %g ms cannot be met beside %d running requests, going by %d observed steps."
                 " Whenever that is so, prompts are scheduled for throughput",
                 *(target_ms, len(running), self.step.observations),
             )
-        return budget
+        return None
 
     def finished(self, batch: list[tuple[int, int]], measured_us: float) -> None:
         tally, predicted_us = self._tally, self.step.predict(batch)
         self.step.observe(batch, measured_us)
         tally.steps += 1
-        tally.late += measured_us > 1000 * (self.settings.target_ms or float("inf"))
+        tally.late += (is_late := measured_us > 1000 * (self.settings.target_ms or float("inf")))
+        if is_late and self._is_probe(batch):
+            self._steps_to_probe = self._probe_interval = min(4 * self._probe_interval, _RAREST_PROBE)
+            self._probe_tokens = 0
         tally.predicted_us += predicted_us
         tally.measured_us += measured_us
         tally.errors += abs(predicted_us / measured_us - 1)
@@ -73,6 +86,10 @@ class Governor:
             self._trace = None
         if time.perf_counter() - self._reported_at >= REPORT_EVERY_S:
             self._report()
+
+    def _is_probe(self, batch: list[tuple[int, int]]) -> bool:
+        """Under async scheduling, the step that ends during a probe may be an earlier and larger one."""
+        return bool(self._probe_tokens) and max(batch)[0] <= max(self._probe_tokens, 1 + self.step.speculative_tokens)
 
     def close(self) -> None:
         self._report()

@@ -88,7 +88,7 @@ class Scheduler(StockScheduler):
         _log_where_vllm_does()
         config = self.vllm_config
         given = config.additional_config.get("opperf_ml") if isinstance(config.additional_config, dict) else None
-        settings = Settings.of(given, config.parallel_config.data_parallel_rank)
+        settings = Settings.of(given, config.parallel_config.data_parallel_index)
         if settings.target_ms and not self.scheduler_config.enable_chunked_prefill:
             raise OpperfError("a latency target needs chunked prefill")
         device = settings.hardware or ("cpu" if current_platform.is_cpu() else current_platform.get_device_name())

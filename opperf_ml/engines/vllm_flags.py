@@ -3,16 +3,22 @@
 import json
 import shlex
 
+from opperf_ml.llm.config import Settings
 from opperf_ml.llm.deployment import Deployment
 
 
-def serve_flags(on: Deployment, concurrency: int, max_batch_tokens: int, tokens: int, memory_share: float) -> str:
+def serve_flags(
+    settings: Settings, on: Deployment, concurrency: int, max_batch_tokens: int, tokens: int, memory_share: float
+) -> str:
     words = ["--tensor-parallel-size", on.tp]
     words += ["--data-parallel-size", on.replicas] if on.replicas > 1 else []
     words += ["--enable-expert-parallel"] if on.ep > 1 else []
     words += ["--max-num-seqs", concurrency, "--max-num-batched-tokens", max_batch_tokens, "--max-model-len", tokens]
     words += ["--gpu-memory-utilization", memory_share]
-    words += ["--quantization", "ascend"] if on.on_ascend and on.precision.name != on.precision.activations else []
+    if on.on_ascend and on.precision.name != on.precision.activations:
+        words += ["--quantization", "ascend"]
+    elif on.precision.name == "fp8" and not settings.get("quantization_config"):  # vLLM quantises as it loads.
+        words += ["--quantization", "fp8"]
     words += ["--kv-cache-dtype", "fp8"] if on.precision.cache == "fp8" else []
     if on.speculative_tokens:
         draft = {"method": on.draft.replace("none", "ngram"), "num_speculative_tokens": on.speculative_tokens}

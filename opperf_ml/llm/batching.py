@@ -58,11 +58,14 @@ class Batching:
         self._step, self._traffic, self._rules, self._slowdown = step, traffic, rules, slowdown
         self.arrival_us = traffic.arrival_us.copy()
         self.first_us, self.last_us = np.full((2, len(self.arrival_us)), np.nan)
-        self.clock_us, self.steps, self.preemptions = 0.0, 0, 0
+        self.clock_us, self.steps, self.late_steps, self.preemptions = 0.0, 0, 0, 0
         self.decoding, self.prefilling = Usage(), Usage()
         self._waiting, self._running = deque[_Request](), list[_Request]()
         self._arrived = self._finished = 0
         self._decode_tokens = 1 + step.speculative_tokens
+        self._other_ranks = 0 if traffic.is_in_step or rules.decode_only else step.replicas - 1
+        self._mean_input, self._mean_output = traffic.input_tokens.mean(), traffic.output_tokens.mean()
+        self._room = rules.max_batch_tokens  # For prompts, in the last step that had any.
 
     def run(self) -> "Batching":
         while self._finished < len(self.arrival_us):
@@ -137,7 +140,7 @@ class Batching:
             lengths = ((each.prompt - int(each.cached), int(each.cached)) for each in prompts)
             target_us = rules.target_us / self._slowdown
             room = prompt_budget(self._step, target_us, rules.quantile, batch, lengths, room) or room
-        served = []
+        served, self._room = [], room
         for each in prompts:
             if not room:
                 break
@@ -158,10 +161,8 @@ class Batching:
         mean_context = sum(cached for _, cached in batch) / len(batch)
         left = min(min(each.last - each.cached for each in decodes), max(_GROWTH * mean_context, _LEAST_RUN))
         steps = _last_true(math.ceil(left / gain - 1e-9), lambda n: self._held_bytes(n) <= self._rules.memory.kv_bytes)
-        first_us = self._step.predict(batch) * self._slowdown
-        last_us = (
-            self._step.predict(self._batch(decodes, (steps - 1) * gain)) * self._slowdown if steps > 1 else first_us
-        )
+        first_us = self._decode_us(batch)
+        last_us = self._decode_us(self._batch(decodes, (steps - 1) * gain)) if steps > 1 else first_us
         rise_us, until_us = (last_us - first_us) / max(steps - 1, 1), self._next_arrival_us() - self.clock_us
 
         def time_us(count: int) -> float:
@@ -170,11 +171,22 @@ class Batching:
         steps = _last_true(steps, lambda count: time_us(count - 1) < until_us)
         self._advance(decodes, steps, time_us(steps), self.decoding, batch)
 
+    def _decode_us(self, batch: list[tuple[int, int]]) -> float:
+        """Ranks that share experts all wait whenever one has a prompt. The others get theirs as often as this one."""
+        time_us = self._step.predict(batch)
+        if self._other_ranks:
+            chunk = min(round(self._mean_input), self._room)
+            chunks_a_step = len(batch) * self._rules.accept_length / self._mean_output * self._mean_input / chunk
+            waiting_us = self._step.predict(batch, others=[[*batch, (chunk, 0)]])
+            time_us += (1 - math.exp(-self._other_ranks * chunks_a_step)) * max(waiting_us - time_us, 0.0)
+        return time_us * self._slowdown
+
     def _advance(
         self, decodes: list[_Request], steps: int, time_us: float, usage: Usage, batch: list[tuple[int, int]]
     ) -> None:
         self.clock_us += time_us
         self.steps += steps
+        self.late_steps += steps * (time_us / steps > (self._rules.target_us or math.inf))
         usage.add(time_us, batch)
         for each in decodes:
             each.cached += steps * self._rules.accept_length

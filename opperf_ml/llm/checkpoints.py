@@ -3,6 +3,7 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from opperf_ml.core.errors import ConfigError
@@ -21,6 +22,17 @@ _WEIGHTS = re.compile(
     r"|(?P<linear_out>linear_attn\.out_proj)|(?P<linear_in>linear_attn\.in_proj_qkv)"
     r"|(?P<mixer_out>\.o_proj)|(?P<mixer_in>\.(q|k|v|qkv|q_a|q_b|kv_a)_proj)|(?P<head>lm_head)"
 )
+_MODULES = {  # A typical name of each kind.
+    UP: "mlp.up_proj",
+    DOWN: "mlp.down_proj",
+    EXPERTS: "mlp.experts.0.up_proj",
+    SHARED_UP: "mlp.shared_experts.up_proj",
+    SHARED_DOWN: "mlp.shared_experts.down_proj",
+    MIXER_IN: "self_attn.q_proj",
+    MIXER_OUT: "self_attn.o_proj",
+    LINEAR_IN: "linear_attn.in_proj_qkv",
+    LINEAR_OUT: "linear_attn.out_proj",
+}
 _LABELS = {
     "float": PLAIN,
     **dict.fromkeys(("w8a8", "w8a8s", "w8a8sc"), STATIC),
@@ -42,9 +54,37 @@ def described_types(settings: Settings) -> dict[str, Counter[str]]:
     return dict(found)
 
 
-def has_int8_cache(settings: Settings) -> bool:
-    description = _description(settings)
-    return bool(description.get("fa_quant_type")) or "C8" in map(description.get, ("kv_cache_type", "kv_quant_type"))
+def ignored_kinds(settings: Settings) -> list[str]:
+    """Those that compressed-tensors leaves unquantised in every layer."""
+    ignored = _scheme(settings).get("ignore")
+    patterns = [each[3:] for each in map(str, ignored if isinstance(ignored, list) else ()) if each.startswith("re:")]
+    try:
+        return [
+            kind
+            for kind, module in _MODULES.items()
+            if all(any(re.match(each, f"model.layers.{layer}.{module}") for each in patterns) for layer in (0, 10))
+        ]
+    except re.error as error:
+        raise ConfigError(f"quantization_config ignores a bad pattern ({error}); {NAME_A_DTYPE}") from None
+
+
+def cache_type(settings: Settings) -> str:
+    """Or PLAIN."""
+    description, scheme = _description(settings), _scheme(settings).get("kv_cache_scheme")
+    if isinstance(scheme, Mapping):
+        return "fp8" if scheme.get("type") == "float" else "int8"
+    is_int8 = description.get("fa_quant_type") or "C8" in map(description.get, ("kv_cache_type", "kv_quant_type"))
+    return "int8" if is_int8 else PLAIN
+
+
+def scale_bits(settings: Settings) -> float:
+    """What the scales of groups of weights add to each quantised one."""
+    scheme = _scheme(settings)
+    if scheme.get("quant_method") == "mxfp4":
+        return 8 / 32
+    with suppress(AttributeError, KeyError, StopIteration, TypeError):
+        scheme = {**next(iter(scheme["config_groups"].values()))["weights"]}
+    return 16 / size if isinstance(size := scheme.get("group_size"), int) and size > 0 else 0.0
 
 
 def declared_type(settings: Settings) -> str:
@@ -74,10 +114,16 @@ def _of_scheme(method: Any, scheme: Mapping[str, Any]) -> str | None:
         if not inputs:
             return _LABELS.get(f"w{weights['num_bits']}a16")
         if weights["type"] == "float":
-            return "fp8" if weights["num_bits"] == 8 else None
+            in_blocks = weights.get("strategy") == "block"
+            return None if weights["num_bits"] != 8 else "fp8_block" if in_blocks else "fp8"
         return _LABELS.get(f"w{weights['num_bits']}a{inputs['num_bits']}{'_dynamic' if inputs['dynamic'] else ''}")
     except (AttributeError, KeyError, StopIteration, TypeError):
         return None
+
+
+def _scheme(settings: Settings) -> Mapping[str, Any]:
+    scheme = settings.get("quantization_config")
+    return scheme if isinstance(scheme, Mapping) else {}
 
 
 def _description(settings: Settings) -> Mapping[str, Any]:

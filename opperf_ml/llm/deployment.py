@@ -12,7 +12,7 @@ from opperf_ml.llm.architectures import architecture
 from opperf_ml.llm.architectures.parts import Architecture, GroupedAttention, LinearAttention
 from opperf_ml.llm.config import Settings
 from opperf_ml.llm.engine import Engine
-from opperf_ml.llm.precision import Precision
+from opperf_ml.llm.precision import NoArithmeticError, Precision
 from opperf_ml.ops import collective, elementwise
 
 MODEL_KERNELS = frozenset((*elementwise.MODEL_KINDS, *collective.MODEL_KINDS))
@@ -57,17 +57,18 @@ class Deployment:
         check_split(model, tp, ep)
         try:
             precision = Precision.of(settings, hardware, bool(model.experts), dtype, kv_dtype)
-        except ConfigError as refusal:
+        except (ConfigError, NoArithmeticError) as refusal:
             if not approximate:
                 raise
-            precision = Precision.of({}, hardware, bool(model.experts), dtype, kv_dtype)
+            nearest = "w8a8" if isinstance(refusal, NoArithmeticError) else None
+            precision = Precision.of({}, hardware, bool(model.experts), dtype or nearest, kv_dtype)
             assumed = f"{str(refusal).partition(';')[0]}, so the weights are taken as {precision.name}"
             model = replace(model, assumptions=(*model.assumptions, assumed))
         drafted = arguments.whole("speculative_tokens", speculative_tokens, 0, _MOST_SPECULATIVE_TOKENS)
         served_by = Engine.of(engine, hardware, 1 + drafted, capture_sizes)
         if served_by.name == "trtllm" and precision.name == "fp8" and kv_dtype in (None, "auto"):
             precision = replace(precision, cache="fp8")  # Its fp8 checkpoints come with scales for the cache.
-        return cls(model, hardware, tp, ep, precision, served_by, drafted, _draft(model, draft) if drafted else "none")
+        return cls(model, hardware, tp, ep, precision, served_by, drafted, _draft(model, draft, drafted))
 
     @property
     def replicas(self) -> int:
@@ -105,7 +106,7 @@ def check_split(model: Architecture, tp: int, ep: int) -> None:
         raise UsageError(f"ep is {ep}; it must be a divisor or a multiple of tp ({tp})")
 
 
-def _draft(model: Architecture, asked: Any) -> str:
-    if asked is None:
-        return "mtp" if model.has_mtp else "eagle3"
-    return arguments.one_of("draft", asked, DRAFTS)
+def _draft(model: Architecture, asked: Any, drafted: int) -> str:
+    usual = "mtp" if model.has_mtp else "eagle3"
+    draft = usual if asked is None else arguments.one_of("draft", asked, DRAFTS)
+    return draft if drafted else "none"

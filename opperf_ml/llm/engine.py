@@ -43,6 +43,8 @@ class Engine:
     @classmethod
     def of(cls, name: Any, hardware: Hardware, decode_tokens: int, capture_sizes: Iterable[int] | None) -> "Engine":
         name = None if name is None else arguments.one_of("engine", str(name).removesuffix("-ascend"), ENGINES)
+        if name == "trtllm" and hardware.vendor == "ascend":
+            raise UsageError(f"`engine=` is trtllm, which does not run on {hardware.name}")
         if capture_sizes is None:
             capture_sizes = default_capture_sizes(decode_tokens) if name and hardware.vendor != "cpu" else ()
         elif isinstance(capture_sizes, str) or not isinstance(capture_sizes, Iterable):

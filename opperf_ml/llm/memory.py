@@ -9,7 +9,7 @@ from opperf_ml.llm.deployment import Deployment
 from opperf_ml.llm.operators import Operator, draft_block, operators
 from opperf_ml.llm.operators.mixers import indexer_type
 
-MEMORY_SHARE = 0.9  # vLLM's `gpu_memory_utilization`.
+MEMORY_SHARE = 0.9  # As vLLM's `gpu_memory_utilization`.
 RESERVE_BYTES = 3 * GIB  # Assumed, for activations, graphs and communication buffers.
 _STATE_BYTES = 4
 
@@ -39,7 +39,7 @@ def memory_of(on: Deployment, memory_share: float = MEMORY_SHARE, reserve_bytes:
     model, precision = on.model, on.precision
     activation_bytes, cache_bytes = (DTYPES[each].weight_bits // 8 for each in (precision.activations, precision.cache))
     embedding = 0 if model.tied_embeddings else on.share(model.vocabulary) * model.hidden * activation_bytes
-    weights = embedding + sum(_weight_bytes(each) for each in operators(on) if each.owns_weights)
+    weights = embedding + sum(_weight_bytes(each, precision.scale_bits) for each in operators(on) if each.owns_weights)
     per_token, state, windows = 0, 0, []
     for block in filter(None, (*model.blocks, draft_block(on))):
         match mixer := block.mixer:
@@ -66,7 +66,7 @@ def shortfall(memory: Memory, hardware: str) -> str:
     )
 
 
-def _weight_bytes(operator: Operator) -> int:
+def _weight_bytes(operator: Operator, scale_bits: float) -> int:
     s = operator.shape
     if operator.family.name == "gemm":
         count = s["batch"] * s["n"] * s["k"]
@@ -74,4 +74,5 @@ def _weight_bytes(operator: Operator) -> int:
         count = 3 * -(-s["experts"] // s["ep"]) * s["hidden"] * s["intermediate"]
     else:
         return 0
-    return operator.calls * count * DTYPES[s["dtype"]].weight_bits // 8
+    dtype = DTYPES[s["dtype"]]
+    return int(operator.calls * count * (dtype.weight_bits + scale_bits * dtype.quantised) / 8)

@@ -48,10 +48,12 @@ def most_requests(memory: Memory, tokens: int) -> int:
 
 def over_concurrency(serve: Callable[..., Simulation], most: int, limits: Limits) -> dict[int, Simulation]:
     """Doubling until a limit is missed, then closing in on the last concurrency that meets them."""
-    runs, met, missed = {}, 0, 0
-    while (concurrency := (met + missed) // 2 if missed else min(max(2 * met, 1), most)) > met:
+    runs, met, missed, concurrency = {}, 0, 0, 1
+    while concurrency > met and not 0 < missed <= _CLOSE_ENOUGH * met:
         runs[concurrency] = serve(concurrency=concurrency)
-        met, missed = (concurrency, missed) if limits.are_met(runs[concurrency]) else (met, concurrency)
-        if missed and missed <= _CLOSE_ENOUGH * met:
-            break
+        if limits.are_met(runs[concurrency]):
+            met = concurrency
+        else:
+            missed = concurrency
+        concurrency = (met + missed) // 2 if missed else min(2 * met, most)
     return dict(sorted(runs.items()))

@@ -19,6 +19,10 @@ _MODEL_DTYPE = Choice("dtype", options=(*DTYPES, STATIC), spellings={**SPELLINGS
 _CACHES = ("auto", "bf16", "fp16", "int8", "fp8")
 
 
+class NoArithmeticError(UsageError):
+    """The chip cannot multiply in a type of the weights."""
+
+
 @dataclass(frozen=True)
 class Precision:
     name: str  # Of most of the weights.
@@ -26,14 +30,17 @@ class Precision:
     cache: str
     default: str  # Of the linear layers of a kind that `by_kind` lacks.
     by_kind: Mapping[str, Mapping[str, int]]  # How many of the kind's weights have each type.
+    scale_bits: float = 0.0  # For each quantised weight.
 
     @classmethod
     def of(cls, settings: Settings, hardware: Hardware, has_experts: bool, dtype: Any, kv_dtype: Any) -> "Precision":
         """A `dtype` overrides the checkpoint, unless it only names what the checkpoint is."""
-        plain, asked = _stored_type(settings, hardware), dtype and _MODEL_DTYPE.canonical(dtype)
+        plain = _stored_type(settings, hardware)
+        asked = _MODEL_DTYPE.canonical(dtype) if dtype and dtype != "auto" else None
         try:
             described = checkpoints.described_types(settings)
             own = _main_type(described) if described else checkpoints.declared_type(settings)
+            described |= {kind: Counter([PLAIN]) for kind in checkpoints.ignored_kinds(settings)}
         except ConfigError:
             if not asked:
                 raise
@@ -43,13 +50,14 @@ class Precision:
         activations = ("fp16" if plain == "fp16" else "bf16") if DTYPES[kernel_type(name)].quantised else name
         default = activations if name == "w4a16" and has_experts else name.replace("w4a8", "w8a8")
         by_kind = {EXPERTS: {name: 1}, HEAD: {PLAIN: 1}, **(described if is_as_stored else {})}
-        cache = arguments.one_of("kv_dtype", SPELLINGS.get(kv_dtype, kv_dtype or "auto"), _CACHES)
+        spelled = str(kv_dtype or "auto").removesuffix("_e5m2")
+        cache = arguments.one_of("kv_dtype", SPELLINGS.get(spelled, spelled), _CACHES)
         if cache == "auto":
-            cache = "int8" if is_as_stored and checkpoints.has_int8_cache(settings) else activations
+            cache = (is_as_stored and checkpoints.cache_type(settings)) or activations
         for used in {default, *(each for types in by_kind.values() for each in types if each)}:
             if hardware.fp16_tflops and used != activations and not hardware.peak_flops_per_us(kernel_type(used)):
-                raise UsageError(f"{hardware.name} has no {used} arithmetic; {NAME_A_DTYPE}")
-        return cls(name, activations, cache, default, by_kind)
+                raise NoArithmeticError(f"{hardware.name} has no {used} arithmetic; {NAME_A_DTYPE}")
+        return cls(name, activations, cache, default, by_kind, checkpoints.scale_bits(settings) * is_as_stored)
 
     def split(self, kind: str, layers: int) -> Iterator[tuple[str, int]]:
         """How many of `layers` of this kind have each type."""

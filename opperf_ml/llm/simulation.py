@@ -40,6 +40,7 @@ class Simulation(Figures):
     fast: Figures  # With every step at the low end of its 90% interval...
     slow: Figures  # ...and at the high end.
     unmeasured_share: float  # Of the time: in operators that are transferred or analytical.
+    late_share: float  # Of the steps: those over `target_ms`.
     requests: int
     steps: int
     preemptions: int
@@ -81,6 +82,8 @@ def simulate(
             f"`accept_length=` is {accept_length}; with {step.speculative_tokens} `speculative_tokens=`"
             f" it must be from 1 to {1 + step.speculative_tokens}"
         )
+    if decode_only and traffic.output_tokens.max() < 2:
+        raise UsageError("`decode_only=` needs answers of two tokens or more, since the first comes with the prompt")
     most_requests = max(DEFAULT_MAX_REQUESTS, traffic.concurrency) if max_requests is None else max_requests
     rules = Rules(
         max_batch_tokens=arguments.whole("max_batch_tokens", max_batch_tokens),
@@ -95,12 +98,15 @@ def simulate(
     if rate:
         _check_rate(step, traffic, rules, rate)
     run = Batching(step, traffic, rules).run()
-    fast, slow = (_at_quantile(step, traffic, rules, run, level) for level in (LOW_LEVEL, HIGH_LEVEL))
+    own = _figures(run, traffic)
+    ends = (_at_quantile(step, traffic, rules, run, level) for level in (LOW_LEVEL, HIGH_LEVEL))
+    fast, slow = _best_and_worst(own, *ends)
     return Simulation(
-        **vars(_figures(run, traffic)),
+        **vars(own),
         fast=fast,
         slow=slow,
         unmeasured_share=_unmeasured_share(step, run),
+        late_share=run.late_steps / max(run.steps, 1),
         requests=len(traffic.arrival_us),
         steps=run.steps,
         preemptions=run.preemptions,
@@ -119,12 +125,13 @@ def _check_memory(memory: Memory, traffic: Traffic, hardware: str) -> None:
 def _check_rate(step: StepModel, traffic: Traffic, rules: Rules, rate: float) -> None:
     """A queue that is never empty shows the most that can be served. Its last requests leave the device part idle,
     so the rate is taken between two lengths of it."""
-    times_us = []
-    for count in (_ROUNDS * rules.max_requests, 2 * _ROUNDS * rules.max_requests):
+    held = rules.memory.kv_bytes // rules.memory.request_bytes(traffic.input_tokens.mean())
+    times_us, queued = [], _ROUNDS * int(min(rules.max_requests, held))
+    for count in (queued, 2 * queued):
         lengths = np.resize(traffic.input_tokens, count), np.resize(traffic.output_tokens, count)
         times_us.append(Batching(step, Traffic(np.zeros(count), *lengths), rules).run().clock_us)
-    if rate * (times_us[1] - times_us[0]) > 1e6 * _ROUNDS * rules.max_requests:
-        most = 1e6 * _ROUNDS * rules.max_requests / (times_us[1] - times_us[0])
+    if rate * (times_us[1] - times_us[0]) > 1e6 * queued:
+        most = 1e6 * queued / (times_us[1] - times_us[0])
         raise UsageError(f"`rate=` is {rate:g} a second, and the queue never drains above {most:.3g}")
 
 
@@ -136,6 +143,14 @@ def _at_quantile(step: StepModel, traffic: Traffic, rules: Rules, run: Batching,
     if traffic.concurrency and not rules.target_us:  # The same steps in the same order.
         return _figures(run, traffic, slowdown)
     return _figures(Batching(step, traffic, rules, slowdown).run(), traffic)
+
+
+def _best_and_worst(*runs: Figures) -> tuple[Figures, Figures]:
+    """Under a target, faster steps can make a figure worse."""
+    best, worst = {}, {}
+    for name in vars(runs[0]):
+        best[name], *_, worst[name] = sorted((vars(each)[name] for each in runs), reverse=name.endswith("_per_s"))
+    return Figures(**best), Figures(**worst)
 
 
 def _figures(run: Batching, traffic: Traffic, slowdown: float = 1.0) -> Figures:

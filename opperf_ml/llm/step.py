@@ -85,6 +85,11 @@ class StepModel:
         return self._pricing.deployment.speculative_tokens
 
     @property
+    def replicas(self) -> int:
+        """The data-parallel ranks that share its experts, this one included."""
+        return self._pricing.deployment.replicas
+
+    @property
     def assumptions(self) -> tuple[str, ...]:
         """What `approximate=True` had to assume."""
         return self._pricing.deployment.model.assumptions

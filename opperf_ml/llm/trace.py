@@ -53,7 +53,7 @@ def _step(line: str) -> Iterator[tuple[list[tuple[int, int]], float]]:
     fields = {name.strip().lower(): value for name, value in step.items()} if isinstance(step, dict) else {}
     if not {"batch", "measured_us"} <= fields.keys():
         raise DataError('a step is {"batch": [[new, cached], ...], "measured_us": ...}')
-    if not isinstance(time_us := fields["measured_us"], int | float) or not 0 < time_us < 1e15:
+    if type(time_us := fields["measured_us"]) not in (int, float) or not 0 < time_us < 1e15:
         raise DataError(f"measured_us is {time_us!r:.60}; it must be a positive number")
     if batch := checked_batch(fields["batch"]):
         yield batch, float(time_us)

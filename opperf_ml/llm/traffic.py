@@ -36,7 +36,10 @@ class Traffic:
 
             return cls(*read_arrivals(arrivals, MOST_REQUESTS))
         in_flight = 0 if concurrency is None else arguments.whole("concurrency", concurrency, most=MOST_CONCURRENCY)
-        requests = _ROUNDS * in_flight or _POISSON_REQUESTS if requests is None else requests
+        if input_tokens is None or output_tokens is None:
+            raise UsageError("give each request's `input_tokens=` and `output_tokens=`")
+        if requests is None:
+            requests = _ROUNDS * in_flight if in_flight else _POISSON_REQUESTS
         count = arguments.whole("requests", requests, most=MOST_REQUESTS)
         inputs = np.full(count, arguments.whole("input_tokens", input_tokens, most=LARGEST_SIZE // 2))
         outputs = np.full(count, arguments.whole("output_tokens", output_tokens, most=LARGEST_SIZE // 2))
@@ -44,6 +47,11 @@ class Traffic:
             return cls(np.where(np.arange(count) < in_flight, 0.0, np.inf), inputs, outputs, in_flight)
         rng = np.random.default_rng(arguments.whole("seed", seed, 0, arguments.LARGEST_SEED))
         return cls(rng.exponential(1e6 / arguments.positive("rate", rate), count).cumsum(), inputs, outputs)
+
+    @property
+    def is_in_step(self) -> bool:
+        """Whether replicas that each serve such a load take the same steps at the same time."""
+        return bool(self.concurrency) and not np.ptp(self.output_tokens)
 
     def with_outputs_spread(self, spread: Any, seed: Any) -> "Traffic":
         """Answers of one length end together, and a closed loop then sends their successors in bursts."""

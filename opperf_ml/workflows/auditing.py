@@ -56,7 +56,7 @@ class Kernel:
 class Audited:
     hardware: str
     judged_share: float  # Of the profile's device time.
-    levels: dict[str, float]  # By op: how this profile's times lie to the model's, which `expected_us` allows for.
+    levels: dict[str, float]  # By op: how this profile's times lie to the model's.
     kernels: list[Kernel] = field(repr=False)  # Slower than expected or worth padding, the most time lost first.
 
 
@@ -66,6 +66,8 @@ def audit(profile: Table, *, hardware: PathOrName | None = None, home: PathOrNam
     chip = catalogue.hardware(hardware)
     reading = read_measurements([each for table in as_tables(profile) for each in _one_copy(table)], chip)
     _check_cores(reading, chip, catalogue.home)
+    for assumption in reading.assumed:
+        log.info("note: %s", assumption)
     if reading.unusable:
         log.warning("warning: %d rows could not be judged, such as %s", reading.unusable, reading.unusable_examples[0])
     times_us = defaultdict[str, dict[tuple[Any, ...], list[float]]](lambda: defaultdict(list))
@@ -116,7 +118,7 @@ def _fit_to_profile(answers: np.ndarray, measured_us: np.ndarray) -> float:
         np.maximum(low, moved / np.exp(reach)),
         np.minimum(high, moved * np.exp(reach)),
     )
-    return float(np.exp(level))
+    return float(np.exp(np.median(errors)))
 
 
 def _judged(

@@ -15,6 +15,7 @@ from opperf_ml.data.formats import read_measurements
 from opperf_ml.data.formats.collective_logs import Group
 from opperf_ml.data.formats.reading import Hints
 from opperf_ml.data.formats.sheet import UTF8, Table
+from opperf_ml.data.formats.tally import KERNEL, kept_apart
 from opperf_ml.data.rows import LABEL, timing
 from opperf_ml.data.store import Measurement, Store
 from opperf_ml.hardware import profile_or_placeholder
@@ -67,8 +68,12 @@ def import_files(
         kind and FAMILIES["collective"].canonical({"kind": kind})["kind"], sizes[0], sizes[1], profile.node_devices
     )
     reading = read_measurements(paths, profile, op, Hints(_codec(encoding), group))
+    if label and (others := {row.software.get(LABEL, label) for row in reading.file_rows} - {label}):
+        raise UsageError(f"the rows have labels of their own, such as {min(others)!r}; leave out `label=`")
     rows = [replace(row, software={**row.software, LABEL: label}) if label else row for row in reading.file_rows]
-    clashes = _clashes(rows, store, profile.name)
+    stored = [row for name in {row.op for row in rows} for row in store.measurements(profile.name, name)]
+    rows = _apart_from_other_kernels(rows, stored)
+    clashes = _clashes(rows, stored)
     return Imported(
         hardware=profile.name,
         # File by file, so that a file adds the same rows whichever others come with it.
@@ -95,12 +100,23 @@ def _codec(encoding: str | None) -> str:
     return UTF8 if name == "utf-8" else name
 
 
-def _clashes(rows: list[Measurement], store: Store, hardware: str) -> list[str]:
+def _repeat_key(row: Measurement) -> tuple[Any, ...]:
+    return row.op, FAMILIES[row.op].key(row.shape), timing(row)
+
+
+def _apart_from_other_kernels(rows: list[Measurement], stored: list[Measurement]) -> list[Measurement]:
+    kernels = {_repeat_key(row): row.details[KERNEL] for row in stored if KERNEL in row.details}
+    named = ((row, row.details[KERNEL]) for row in rows if KERNEL in row.details)
+    rivals = {kernel for row, kernel in named if kernels.get(_repeat_key(row), kernel) != kernel}
+    return [kept_apart(row) if row.details.get(KERNEL) in rivals else row for row in rows]
+
+
+def _clashes(rows: list[Measurement], stored: list[Measurement]) -> list[str]:
     """A shape's rows of one timing count as repeats, which is wrong for two versions of the software."""
     times = defaultdict(list)
-    for row in chain(rows, *(store.measurements(hardware, op) for op in {row.op for row in rows})):
-        times[row.op, FAMILIES[row.op].key(row.shape), timing(row)].append(row.latency_us)
-    keys = {(row.op, FAMILIES[row.op].key(row.shape), timing(row)) for row in rows}
+    for row in chain(rows, stored):
+        times[_repeat_key(row)].append(row.latency_us)
+    keys = set(map(_repeat_key, rows))
     count = sum(max(times[key]) > _CLASH * min(times[key]) for key in keys)
     note = f"warning: {counted(count, 'shape')} took over {_CLASH:g} times as long in one file as in another."
     return [f"{note} They count as repeats; `label=` keeps two versions apart"] if count else []

@@ -1,5 +1,6 @@
 """One model's own shapes, dense along what a scheduler varies, for another tool's database."""
 
+import logging
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 from typing import Any
@@ -12,6 +13,8 @@ from opperf_ml.llm.deployment import Deployment
 from opperf_ml.llm.kernels import EACH_REQUEST
 from opperf_ml.llm.operators import Load, operators
 from opperf_ml.ops import axes
+
+log = logging.getLogger(__name__)
 
 Row = dict[str, Any]
 
@@ -26,6 +29,10 @@ def model_grids(on: Deployment, expressible: Collection[tuple[str, str]]) -> dic
         for own_op, own in parts:
             fields = {name: value for name, value in own.items() if name != "dtype"}
             found[own_op, own.get("dtype", "")][tuple(fields.values())] = fields
+    ops = {op for op, _ in expressible}
+    runs = {(each.family.name, each.shape.get("dtype", "")) for each in operators(on)} - {("gemm", "w8a8")}
+    if len(ops) > 1 and (lost := sorted(runs - set(expressible))):
+        log.warning("warning: this format has no place for the model's %s", ", ".join(f"{op} in {d}" for op, d in lost))
     rows = {key: list(found[key].values()) for key in expressible if key in found}
     return {key: {name: np.array([row[name] for row in own]) for name in own[0]} for key, own in rows.items()}
 

@@ -12,11 +12,12 @@ from opperf_ml.core.errors import UsageError
 from opperf_ml.core.files import PathOrName
 from opperf_ml.core.home import Home
 from opperf_ml.engines.vllm_flags import serve_flags
-from opperf_ml.llm.config import GivenConfig, read_config
+from opperf_ml.llm.config import GivenConfig, read_config, size
 from opperf_ml.llm.deployment import Deployment
 from opperf_ml.llm.memory import MEMORY_SHARE, Memory, memory_of, shortfall
 from opperf_ml.llm.planning import Limits, most_requests, over_concurrency, splits
 from opperf_ml.llm.simulation import Simulation, simulate
+from opperf_ml.llm.traffic import Traffic
 from opperf_ml.serving.catalogue import Catalogue
 from opperf_ml.workflows.inputs import checked_picture, checked_step_options, step_model
 
@@ -62,7 +63,7 @@ def plan(
     hardware: PathOrName | None = None,
     ttft_ms: float | None = None,
     tpot_ms: float | None = None,
-    output_spread: float = 0.0,
+    output_spread: float = 0.2,
     max_batch_tokens: int = 8192,
     accept_length: float = 1.0,
     decode_only: bool = False,
@@ -76,10 +77,13 @@ def plan(
     if chosen := options.keys() & {"tp", "ep", "correction"}:
         raise UsageError(f"a plan tries every split, so it takes no `{min(chosen)}=`")
     devices, picture = arguments.whole("devices", devices, most=_MOST_DEVICES), checked_picture(plot)
-    tokens = arguments.whole("input_tokens", input_tokens) + arguments.whole("output_tokens", output_tokens)
+    sample = Traffic.of(1, None, None, input_tokens, output_tokens, 1, 0).with_outputs_spread(output_spread, 0)
+    tokens = int(sample.input_tokens[0]) + math.ceil(output_tokens * (1 + output_spread))  # Of the longest request.
     share, given = arguments.positive("memory_share", memory_share, most=1), {"ttft_ms": ttft_ms, "tpot_ms": tpot_ms}
     limits = Limits(*(math.inf if ms is None else 1000 * arguments.positive(name, ms) for name, ms in given.items()))
     settings, chip = read_config(model or {}), Catalogue(Home.find(home)).hardware(hardware)
+    if tokens > (positions := size(settings, "max_position_embeddings", 0)) > 0:
+        log.warning("warning: requests have up to %d tokens, and the model's config allows %d", tokens, positions)
     load: dict[str, Any] = {"input_tokens": input_tokens, "output_tokens": output_tokens, "decode_only": decode_only}
     load |= {"max_batch_tokens": max_batch_tokens, "accept_length": accept_length, "output_spread": output_spread}
     candidates, too_small, runs = list[Candidate](), dict[tuple[int, int], Memory](), []
@@ -88,11 +92,12 @@ def plan(
         if not (most := most_requests(memory := memory_of(on, share), tokens)):
             too_small[tp, ep] = memory
             continue
+        most = min(most, max(arguments.whole("max_batch_tokens", max_batch_tokens) // on.decode_tokens, 1))
         log.info("trying tp %d, ep %d", tp, ep)
         step = step_model(settings, hardware, home, dict(options, tp=tp, ep=ep))
         serve = partial(simulate, step, memory=memory, **load)
         for concurrency, run in over_concurrency(serve, most, limits).items():
-            flags = serve_flags(on, concurrency, max_batch_tokens, tokens, share)
+            flags = serve_flags(settings, on, concurrency, max_batch_tokens, tokens, share)
             runs.append(run)
             candidates.append(_candidate(on, devices, concurrency, run, limits.are_met(run), flags))
     ranked = sorted((each for each in candidates if each.qualifies), key=lambda each: -each.tokens_per_s_per_device)

@@ -11,6 +11,7 @@ from opperf_ml.core.errors import HardwareError, UsageError
 from opperf_ml.core.files import PathOrName
 from opperf_ml.core.home import Home
 from opperf_ml.data.formats import merge_repeats
+from opperf_ml.data.formats.tally import KERNEL
 from opperf_ml.data.rows import LABEL
 from opperf_ml.data.store import Measurement, Store
 from opperf_ml.hardware import Hardware, profile_or_placeholder
@@ -67,10 +68,13 @@ def find_side(given: PathOrName, family: Family, hardware: PathOrName | None, ho
     if len(labelled) > 1:
         raise UsageError(f"{' and '.join(labelled)} both have the label {text!r}; choose with `hardware=`")
     for chip, rows in labelled.items():
-        # Of two kernels or methods for one shape, the first that was stored counts.
-        by_shape = {family.key(row.shape): row for row in reversed(merge_repeats(rows))}
+        # Of two kernels or methods for one shape, every label takes the same.
+        ordered = sorted(merge_repeats(rows), key=lambda row: (row.method, row.details.get(KERNEL, "")))
+        by_shape = {family.key(row.shape): row for row in ordered}
         return Side(f"{text}, measured on {chip}", family, profile_or_placeholder(chip, home), by_shape)
     if text.lower().endswith(".npz"):
+        if not Path(text).exists():
+            raise UsageError(f"there is no bundle at {text}")
         return _of_bundle(text, [read_bundle(Path(text))], family)
     if is_run_id(text.lower()):
         return _of_bundle(f"run {text}", run_bundles(home, text), family)

@@ -98,6 +98,15 @@ def test_a_target_below_the_eager_floor_is_given_up_once_for_throughput(is_async
     assert ["cannot be met" in each for each in complaints(caplog)] == [True]
 
 
+@both_ways
+def test_a_launch_floor_that_is_assumed_and_not_there_is_unlearned(is_async):
+    device = StepModel(DENSE, "ascend-910b2")
+    settings = {"hardware": "ascend-910b2", "target_ms": 15}
+    assert StepModel(DENSE, "ascend-910b2", engine="vllm", capture_sizes=()).predict([(16, 0)]) > 20_000
+    ours, _ = run(settings, lambda batch: device.predict(batch) + 1000, is_async=is_async)
+    assert (mixed_ms(ours) > 15).mean() < 0.15 and np.median(mixed_ms(ours)) > 11
+
+
 @pytest.mark.parametrize(
     "options", [{"long_prefill_token_threshold": 256}, {"kv_tokens": 9000}, {"policy": "priority"}]
 )

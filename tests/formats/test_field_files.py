@@ -7,9 +7,10 @@ from contextlib import closing
 import pandas as pd
 import pytest
 
-from opperf_ml import DataError
+from opperf_ml import DataError, UsageError
 from opperf_ml.data.formats import read_measurements
-from opperf_ml.workflows import export, import_files
+from opperf_ml.workflows import compare, export, import_files
+from tests.llm.configs import SPARSE
 
 HCCL = """the minbytes is 1048576, maxbytes is 4194304, iters is 20, warmup_iters is 5
 data_size(Bytes): |   aveg_time(us): | alg_bandwidth(GB/s): | check_result:
@@ -154,3 +155,43 @@ def test_another_database_is_refused_by_name(tmp_path, chip):
         database.execute("CREATE TABLE things (name)")
     with pytest.raises(DataError, match="not an Ascend profile"):
         read_measurements(tmp_path / "other.db", chip)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        HCCL + "8388608 | 10",
+        NCCL + "8388608 524288 float none -1 Test NCCL failure common\n",
+        NCCL + "8388608 524288 float none -1 150 1 1 1e+06 150 1 1 0\n",
+    ],
+)
+def test_a_broken_line_of_a_log_is_skipped(write, text):
+    import_files(write(text, "all_gather.log"), hardware="ascend-910b2", ranks=4)
+    assert stored("collective").latency_us.tolist() == [50.5, 100]
+
+
+def test_a_kind_may_not_contradict_a_logs_name(write):
+    with pytest.raises(DataError, match="says all_gather"):
+        import_files(write(HCCL, "hccl_all_gather.txt"), hardware="ascend-910b2", kind="all_reduce", ranks=8)
+
+
+def one_shape(*rows):
+    return pd.DataFrame(rows, columns=["kernel", "latency_us"]).assign(m=64, n=4096, k=4096)
+
+
+def test_kernels_stay_apart_across_imports_and_are_compared_with_their_like():
+    for label, rows in (("a", [("slow", 900), ("fast", 300)]), ("b", [("fast", 300), ("slow", 900)])):
+        added = [import_files(one_shape(row), hardware="ascend-910b2", label=label).added for row in rows * 2]
+        assert added == [1, 1, 0, 0]
+    assert sorted(stored("gemm").latency_us) == [300, 300, 900, 900]
+    assert compare("gemm", "a", "b").ratio == pytest.approx(1)
+    with pytest.raises(UsageError, match="labels of their own"):
+        import_files(stored("gemm"), label="c")
+
+
+def test_an_export_keeps_chips_apart_and_says_what_it_cannot_hold(tmp_path, caplog):
+    options = {"format": "msmodeling", "model": SPARSE, "out": tmp_path}
+    export(hardware="ascend-910b2", **options)
+    assert "no place for the model's indexer" in caplog.text
+    with pytest.raises(DataError, match="would mix ascend-910b2 and ascend-910b4"):
+        export(hardware="ascend-910b4", **options)

@@ -172,3 +172,27 @@ def test_an_unreadable_config_is_named(tmp_path, text):
         (tmp_path / "model.json").write_text(text)
     with pytest.raises(ConfigError, match=r"model\.json"):
         read_config(tmp_path / "model.json")
+
+
+def compressed(weights, **more):
+    group = {"weights": {"num_bits": 8, "type": "float", **weights}, "input_activations": {"num_bits": 8}}
+    return {
+        **DENSE,
+        "quantization_config": {"quant_method": "compressed-tensors", "config_groups": {"0": group}, **more},
+    }
+
+
+def test_compressed_tensors_gives_blocks_a_cache_type_and_layers_to_ignore():
+    config = compressed({"strategy": "block"}, kv_cache_scheme={"type": "float"}, ignore=["lm_head", "re:.*mlp.*"])
+    types = {each.name: each.shape.get("dtype") for each in operators(Deployment.of(config, find_profile("h100-sxm")))}
+    assert [types[name] for name in ("qkv projection", "mlp down", "attention")] == ["fp8_block", "bf16", "fp8"]
+
+
+def test_an_approximation_takes_the_chips_own_8_bit_type():
+    on = Deployment.of(compressed({}), find_profile("ascend-910b2"), approximate=True)
+    assert on.precision.name == "w8a8" and "no fp8 arithmetic" in on.model.assumptions[-1]
+
+
+def test_a_mixture_with_no_experts_is_refused():
+    with pytest.raises(ConfigError, match="any experts"):
+        StepModel({**DENSE, "architectures": ["Qwen3MoeForCausalLM"]})

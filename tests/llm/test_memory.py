@@ -71,3 +71,9 @@ def test_the_share_and_the_reserve_set_the_capacity(make):
     whole = make().memory(memory_share=1, reserve_bytes=0)
     assert whole.weights_bytes + whole.kv_bytes == 64 * 2**30
     assert make().memory().fits and not make().memory(memory_share=0.01).fits
+
+
+def test_the_scales_of_small_groups_take_room():
+    configs = ({**DENSE, "quantization_config": {"quant_method": "awq", "bits": 4, "group_size": n}} for n in (32, -1))
+    grouped, whole = (memory(config).weights_bytes - 2 * 2 * 50_000 * 2048 for config in configs)
+    assert grouped / whole == pytest.approx(4.5 / 4, rel=0.01)

@@ -121,3 +121,23 @@ def test_a_plan_says_why_nothing_qualifies(run, tmp_path, layers, limit, message
     (tmp_path / "config.json").write_text(json.dumps({**DENSE, "num_hidden_layers": layers}))
     outcome = run("plan", "--model", tmp_path, "--devices", 1, "--input-tokens", 99, "--output-tokens", 9, *limit)
     assert outcome.status == 1 and message in outcome.out
+
+
+def test_ranks_out_of_step_wait_for_each_others_prompts(make):
+    step, load = make("moe", ep=8), {"concurrency": 16, "input_tokens": 4000, "output_tokens": 300}
+    together, apart = (simulate(step, **load, output_spread=each).mean_tpot_us for each in (0, 0.2))
+    assert apart > 1.3 * together
+
+
+def test_under_a_target_the_interval_holds_the_prediction_and_late_steps_are_counted(make):
+    load = {"concurrency": 32, "input_tokens": 2000, "output_tokens": 200, "output_spread": 0.2}
+    for target_ms in (6, 8, 12):
+        run = simulate(make(), **load, target_ms=target_ms)
+        assert run.fast.median_ttft_us <= run.median_ttft_us <= run.slow.median_ttft_us
+    assert run.late_share == 0 and simulate(make(), **load, target_ms=0.1).late_share == 1
+
+
+def test_a_plans_flags_are_ones_that_vllm_takes():
+    load = {"input_tokens": 16, "output_tokens": 50, "max_batch_tokens": 64}
+    (best,) = plan(DENSE, hardware="h100-sxm", devices=1, dtype="fp8", **load).best
+    assert best.concurrency <= 64 and "--max-model-len 76 " in best.flags and "--quantization fp8" in best.flags

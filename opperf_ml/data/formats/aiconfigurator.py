@@ -127,6 +127,8 @@ def _collective(cells: _Cells) -> dict[str, Any]:
 def _linear_attention(cells: _Cells) -> dict[str, Any]:
     if "delta_rule" not in cells.text("kernel_source"):
         raise Skipped("another kernel of the layer, such as its convolution")
+    if cells.text("phase") != "generation" and cells.size("seq_len") == 1:
+        raise Skipped("the prefill kernel on one token, which is a decode's shape")
     return {
         "dtype": "bf16",
         "batch": cells.size("batch_size"),

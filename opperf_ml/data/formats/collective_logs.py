@@ -19,6 +19,7 @@ _HEADERS = {
 _MPI_TAG = re.compile(r"^\[[\d,]+\]<std\w+>:")
 _RANK = re.compile(r"\bRank\s+(\d+)\b.*\bon\s+(\S+)\s+device", re.IGNORECASE)
 _TEST = re.compile(r"Collective test starting:\s*(\w+)", re.IGNORECASE)
+_WRONG, _CUT_SHORT = "the tool found the result wrong", "the line is cut short"
 _TITLES = ["tool", "kind", "bytes", "ranks", "nodes", "time", "wrong"]
 
 
@@ -40,7 +41,7 @@ def log_sheet(path: Path, lines: Iterable[str], given: Group) -> tuple[Sheet, La
     def case(row: Row) -> Case:
         tool, kind, size, ranks, nodes, _, wrong = row
         if wrong or not int(size):
-            raise Skipped("the tool found the result wrong" if wrong else "an empty message")
+            raise Skipped(wrong or "an empty message")
         if kind not in GRID_KINDS:
             raise Skipped("no op of ours matches")
         filled = -(-ranks // given.node_devices)
@@ -65,12 +66,21 @@ def _rows(path: Path, lines: Iterable[str], given: Group) -> Iterator[tuple[int,
         elif named := _TEST.search(line):
             test = named[1]
         elif tool and len(cells) >= (2 if tool == _HCCL else 7) and cells[0].isdecimal() and cells[1][0].isdecimal():
-            if tool == _HCCL:
-                time, wrong = cells[1], cells[-1].lower().startswith("fail")
-            else:
-                figures = [cell for cell in cells[3:] if not cell.isalpha()][has_root:]
-                time, wrong = figures[0], len(figures) > 3 and figures[3].isdecimal() and int(figures[3]) > 0
-            yield number, [tool, _kind(path, test, given), cells[0], *_size(path, hosts, given), time, wrong]
+            result = _hccl_result(cells) if tool == _HCCL else _nccl_result(cells, has_root)
+            yield number, [tool, _kind(path, test, given), cells[0], *_size(path, hosts, given), *result]
+
+
+def _hccl_result(cells: list[str]) -> tuple[str, str]:
+    """The time, and what is wrong with it. A time is whole only if the bandwidth follows it."""
+    return cells[1], _CUT_SHORT if len(cells) < 3 else _WRONG if cells[-1].lower().startswith("fail") else ""
+
+
+def _nccl_result(cells: list[str], has_root: bool) -> tuple[str, str]:
+    figures = [cell for cell in cells[3:] if not cell.isalpha()][has_root:]
+    if len(figures) < 4:
+        return "", _CUT_SHORT
+    # Older releases print the largest error there, with a negative exponent.
+    return figures[0], _WRONG if re.fullmatch(r"[1-9][\d.]*(e\+\d+)?", figures[3].lower()) else ""
 
 
 def _cells(line: str) -> list[str]:
@@ -89,9 +99,12 @@ def _kind(path: Path, test: str, given: Group) -> str:
         if given.kind not in (None, own):
             raise DataError(f"`kind=` is {given.kind}, but {path} is a run of {test}")
         return own
-    if not given.kind and len(named_in(path.name)) != 1:
+    named = named_in(path.name)
+    if given.kind and named and given.kind not in named:
+        raise DataError(f"`kind=` is {given.kind}, but the name of {path} says {named[0]}")
+    if not given.kind and len(named) != 1:
         raise DataError(f"{path} does not say which collective it timed; give `kind=`, such as all_reduce")
-    return given.kind or named_in(path.name)[0]
+    return given.kind or named[0]
 
 
 def _size(path: Path, hosts: dict[int, str], given: Group) -> tuple[int, int | None]:

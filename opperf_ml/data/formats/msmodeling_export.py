@@ -19,6 +19,7 @@ EXPRESSIBLE = {
 }
 NEXT_STEP = "copy msModeling's op_mapping.yaml into {folder}, and pass the folder as --profiling-database-path"
 
+_CHIP = "Predicted For"  # Its folders and rows do not say.
 _BLOCK_TOKENS = 128
 _ATTENTION_SLOTS = 31
 _Kernel = tuple[str, Record]
@@ -31,9 +32,9 @@ def write(folder: Path, grids: Sequence[PredictedGrid], hardware: Hardware) -> d
         duration = "Duration(us)" if grid.op == "collective" else "Average Duration(us)"
         for shape, latency_us, mark in grid:
             for kernel, cells in _kernels(grid, shape, hardware):
-                record = {**cells, duration: round(latency_us, 3), "Source": mark}
+                record = {**cells, duration: round(latency_us, 3), _CHIP: hardware.name, "Source": mark}
                 files.setdefault(folder / f"{kernel}.csv", []).append(record)
-    return write_merged(folder, files, ("Duration(us)", "Average Duration(us)", "Source"))
+    return write_merged(folder, files, ("Duration(us)", "Average Duration(us)", "Source", _CHIP), alike=_CHIP)
 
 
 def _kernels(grid: PredictedGrid, shape: Record, hardware: Hardware) -> list[_Kernel]:

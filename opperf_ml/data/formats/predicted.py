@@ -62,10 +62,13 @@ def wanted(expressible: Mapping[str, Sequence[str]], op: str | None, dtype: str 
     return pairs
 
 
-def write_merged(folder: Path, files: Mapping[Path, list[Record]], answers: Collection[str]) -> dict[Path, int]:
+def write_merged(
+    folder: Path, files: Mapping[Path, list[Record]], answers: Collection[str], alike: str = ""
+) -> dict[Path, int]:
     """Add the records to each file, in place of those that differ only in `answers`. Returns each file's rows.
 
-    Measurements cost device time, so an export changes nothing but an earlier export.
+    Measurements cost device time, so an export changes nothing but an earlier export. A file's rows must agree in
+    the column `alike`.
     """
     if folder.exists() and not folder.is_dir():
         raise UsageError(f"{folder} is a file; this format needs `out=` to be a folder")
@@ -73,6 +76,8 @@ def write_merged(folder: Path, files: Mapping[Path, list[Record]], answers: Coll
     for path, records in files.items():
         titles = [title for title in records[0] if title not in answers]
         both = [*_earlier(path), *records] if path.exists() else records
+        if len(values := {str(each[alike]) for each in both if alike in each}) > 1:
+            raise DataError(f"{path} would mix {' and '.join(sorted(values))}; export to another folder")
         merged[path] = list({tuple(str(each.get(title)) for title in titles): each for each in both}.values())
     for path, records in merged.items():
         write_columns(path, [(title, [record.get(title) for record in records]) for title in files[path][0]])

@@ -32,8 +32,9 @@ def layout(sheet: Sheet) -> Layout | None:
 
     def case(row: Row) -> Case:
         if message and clean(row[kernel]).lower().startswith("hcom"):
-            return _collective(clean(row[kernel]), *(row[position] for position in message))
-        found = kernel_case(clean(row[kernel]), row, call_of, METHOD)
+            found = _collective(clean(row[kernel]), *(row[position] for position in message))
+        else:
+            found = kernel_case(clean(row[kernel]), row, call_of, METHOD)
         if found.op == "gemm" and found.fields["dtype"] == "fp32" and any(clean(row[i]).upper() == "YES" for i in hf32):
             raise Skipped("computed in HF32, not fp32")
         return found._replace(kernel=clean(row[kernel]))

@@ -23,8 +23,8 @@ _NO_RANK = 2**32 - 1
 
 
 @contextmanager
-def open_sheet(path: Path) -> Iterator[Sheet]:
-    """Nothing is written, not even a journal beside the file."""
+def open_sheet(path: Path, ranks: int | None = None) -> Iterator[Sheet]:
+    """Nothing is written, not even a journal beside the file. `ranks` is for groups whose size is not recorded."""
     has_journal = path.with_name(f"{path.name}-wal").exists()
     try:
         uri = f"{path.resolve().as_uri()}?{'mode=ro' if has_journal else 'immutable=1'}"
@@ -34,7 +34,7 @@ def open_sheet(path: Path) -> Iterator[Sheet]:
             if missing := {"COMPUTE_TASK_INFO", "TASK", "STRING_IDS"} - tables:
                 raise DataError(f"{path} is a database, but not an Ascend profile: it has no {min(missing)} table")
             strings = dict(database.execute("SELECT id, value FROM STRING_IDS").fetchall())
-            rows = chain(_kernels(database, strings), _collectives(database, tables, strings))
+            rows = chain(_kernels(database, strings), _collectives(database, tables, strings, ranks))
             yield Sheet(path, _HEADER, enumerate(rows, 1), column_keys(_HEADER, ()))
     except (sqlite3.Error, IndexError, TypeError) as error:
         raise DataError(f"cannot read the profile {path}: {error}") from error
@@ -42,20 +42,22 @@ def open_sheet(path: Path) -> Iterator[Sheet]:
 
 def _kernels(database: sqlite3.Connection, strings: dict[int, str]) -> Iterator[Row]:
     query = "SELECT info.*, endNs - startNs AS ns FROM TASK JOIN COMPUTE_TASK_INFO AS info USING (globalTaskId)"
-    for row in map(dict, database.execute(query)):
+    for row in map(dict, database.execute(f"{query} WHERE ns IS NOT NULL")):
         blocks, hf32 = row.get("blockNum", row.get("blockDim")), strings.get(row.get("hf32Eligible", -1))
         yield [*(strings.get(row.get(name, -1)) for name in _TEXTS), row["ns"] / 1000, blocks, hf32, None, None]
 
 
-def _collectives(database: sqlite3.Connection, tables: set[str], strings: dict[int, str]) -> Iterator[Row]:
+def _collectives(
+    database: sqlite3.Connection, tables: set[str], strings: dict[int, str], given_ranks: int | None
+) -> Iterator[Row]:
     if not {"COMMUNICATION_OP", "ENUM_HCCL_DATA_TYPE"} <= tables:
         return
     types = dict(database.execute("SELECT id, name FROM ENUM_HCCL_DATA_TYPE").fetchall())
     listed, meshes = _listed_groups(database, tables), _meshes(database, tables)
-    for row in map(dict, database.execute("SELECT * FROM COMMUNICATION_OP")):
+    for row in map(dict, database.execute("SELECT * FROM COMMUNICATION_OP WHERE endNs - startNs IS NOT NULL")):
         is_mesh = strings.get(row["algType"], "").upper().startswith("MESH")
         ranks = row.get("rankSize") or listed.get(strings.get(row["groupName"], ""))
-        ranks = ranks or (meshes.get(row["groupName"]) if is_mesh else None)
+        ranks = ranks or (meshes.get(row["groupName"]) if is_mesh else None) or given_ranks
         width = _ELEMENT_BYTES.get("".join(filter(str.isdigit, types.get(row["dataType"], ""))))
         time_us, size = (row["endNs"] - row["startNs"]) / 1000, width and width * row["count"]
         yield [strings.get(row["opType"]), *[None] * len(TITLES), time_us, None, None, size, ranks]

@@ -79,7 +79,8 @@ def _opened(table: Table, op: str | None, hints: Hints) -> Iterator[tuple[Sheet,
             yield collective_logs.log_sheet(table, lines, hints.group)
         return
     is_database = start.startswith(profiler_db.SIGNATURE)
-    with profiler_db.open_sheet(table) if is_database else open_sheet(table, _KNOWN_COLUMNS, hints.encoding) as sheet:
+    ranks, encoding = hints.group.ranks, hints.encoding
+    with profiler_db.open_sheet(table, ranks) if is_database else open_sheet(table, _KNOWN_COLUMNS, encoding) as sheet:
         yield sheet, _layout(sheet, op)
 
 

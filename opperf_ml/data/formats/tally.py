@@ -22,6 +22,7 @@ from opperf_ml.hardware import Hardware
 from opperf_ml.ops import FAMILIES
 
 PREDICTED = "predicted by opperf-ml"  # Marks exported rows, in every format.
+KERNEL = "kernel"  # Among a row's details; and among its software, if another kernel has timed its shapes.
 # How many times fewer bytes than we count may have moved: a kernel may keep less; routing may draw fewer experts.
 _BYTES_MARGIN, _DRAWN_BYTES_MARGIN = 2.5, 6.0
 _LISTED_ROWS = 10
@@ -100,7 +101,8 @@ class Reading:
                 self.assumed[f"{kernel:.80} times shapes that another kernel does too, so it is kept apart"] += len(
                     times_us
                 )
-            self.file_rows.append(replace(row, software={**row.software, "kernel": kernel}) if kernel in rarer else row)
+            named = replace(row, details={**row.details, KERNEL: kernel}) if kernel else row
+            self.file_rows.append(kept_apart(named) if kernel in rarer else named)
         self.rows = merge_repeats(self.file_rows)
 
     def notes(self) -> list[str]:
@@ -126,6 +128,10 @@ class Reading:
             notes.append(f"left out {counted(self.unusable, 'unusable row')}{first}:")
             notes += [f"  {example}" for example in self.unusable_examples]
         return notes
+
+
+def kept_apart(row: Measurement) -> Measurement:
+    return replace(row, software={**row.software, KERNEL: row.details.get(KERNEL, "")})
 
 
 class _Repeats(NamedTuple):

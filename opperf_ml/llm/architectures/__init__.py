@@ -63,4 +63,7 @@ def _covered(settings: Settings) -> Architecture:
             raise ConfigError(f"the config sets {setting}, which the step model does not cover; {_OR_APPROXIMATE}")
     if (activation := settings.get("hidden_act", "silu")) not in ("silu", "swish"):
         raise ConfigError(f"hidden_act is {activation!r:.60}, and the step model covers only silu; {_OR_APPROXIMATE}")
-    return read(settings)
+    model = read(settings)
+    if "moe" in stem.lower() and not model.experts:
+        raise ConfigError(f"the config is of a {name:.80}, but gives no layer any experts")
+    return model

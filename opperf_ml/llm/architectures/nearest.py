@@ -29,6 +29,7 @@ _SPELLINGS = {  # Ours, then other configs'.
     "moe_intermediate_size": ("expert_ffn_hidden_size", "intermediate_size"),
     "n_shared_experts": ("num_shared_experts", "moe_num_shared_experts"),
 }
+_NOT_FOLLOWED = ("compress_ratios", "expert_dtype")
 _LATENT_WIDTH = 512  # One KV head this wide is a latent cache in all but name.
 _HEAD_DIM = 128
 
@@ -47,6 +48,8 @@ def read(given: Settings, reason: str) -> Architecture:
     for part in dict.fromkeys(each for block in model.blocks for each in (block.mixer, block.mlp)):
         count = sum(block.count for block in model.blocks if part in (block.mixer, block.mlp))
         assumed.append(f"{count} layers are taken to have {_described(part)}")
+    if ignored := [name for name in _NOT_FOLLOWED if settings.get(name)]:
+        assumed.append(f"{' and '.join(ignored)} are not followed")
     return replace(model, assumptions=tuple(assumed))
 
 

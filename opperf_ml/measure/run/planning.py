@@ -99,7 +99,9 @@ class Planner:
         ]
         if options.model:
             fitting = sum(family.key(job.shape) in own for job in candidates)
-            log.info("the model runs %d %s shapes, of which %d fit the device", len(own), family.name, fitting)
+            log.info(
+                "the model runs %d %s shapes, of which %d are small and quick enough", len(own), family.name, fitting
+            )
         plan = Plan(candidates, None, holdout, costs, control, demanded)
         return plan.favouring(family, np.ones(len(demanded)), _MODEL_SHARE)
 
