@@ -20,6 +20,7 @@ from opperf_ml.ops import FAMILIES
 from tests.compatibility import pins
 
 DRAWS = 6000
+DRAWS_FOR_EACH_REGIME = 150
 CHIPS = [
     *map(find_profile, ("ascend-910b2", "ascend-910b4", "ascend-910-9392", "ascend-950pr-9579", "ascend-310p3")),
     *map(find_profile, ("h100-sxm", "l40s", "mi300x")),
@@ -38,8 +39,9 @@ def draw_value(field, rng):
 
 
 def draw_cases(family, rng):
-    columns = family.grid(rng, DRAWS)
-    for row in range(DRAWS):
+    count = max(DRAWS, DRAWS_FOR_EACH_REGIME * len(family.regimes))
+    columns = family.grid(rng, count)
+    for row in range(count):
         shape, chip = {name: column[row].item() for name, column in columns.items()}, CHIPS[rng.integers(len(CHIPS))]
         share = rng.choice((0.2, 0.5, 0.9))
         for field in family.fields:

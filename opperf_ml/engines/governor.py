@@ -14,6 +14,7 @@ from opperf_ml.llm.trace import TraceWriter
 log = logging.getLogger(__name__)
 
 REPORT_EVERY_S = 60.0
+_NO_RAMP = 2**30
 _RAREST_PROBE = 256  # In steps that were given up on.
 
 
@@ -31,6 +32,7 @@ class Governor:
         self.step, self.settings = step, settings
         self._tally, self._reported_at, self._has_given_up = _Tally(), time.perf_counter(), False
         self._probe_tokens, self._steps_to_probe, self._probe_interval = 0, 0, 1
+        self._ramp_tokens = _NO_RAMP  # Small chunks say little of large ones, so after a probe they only double.
         self._correction, self._trace = settings.correction, None
         try:
             if self._correction and self._correction.exists():
@@ -53,9 +55,10 @@ class Governor:
         budget = prompt_budget(self.step, 1000 * target_ms, quantile, running, prompts, most_tokens, align)
         self._probe_tokens = 0
         if budget is not None:
-            return budget
+            self._ramp_tokens = min(2 * self._ramp_tokens, _NO_RAMP)
+            return min(budget, self._ramp_tokens)
         if self._steps_to_probe <= 0:
-            self._probe_tokens = min(max(LEAST_CHUNK, align), most_tokens)
+            self._probe_tokens = self._ramp_tokens = min(max(LEAST_CHUNK, align), most_tokens)
             return self._probe_tokens
         self._steps_to_probe -= 1
         if not self._has_given_up:
@@ -74,7 +77,7 @@ class Governor:
         tally.late += (is_late := measured_us > 1000 * (self.settings.target_ms or float("inf")))
         if is_late and self._is_probe(batch):
             self._steps_to_probe = self._probe_interval = min(4 * self._probe_interval, _RAREST_PROBE)
-            self._probe_tokens = 0
+            self._probe_tokens, self._ramp_tokens = 0, _NO_RAMP
         tally.predicted_us += predicted_us
         tally.measured_us += measured_us
         tally.errors += abs(predicted_us / measured_us - 1)

@@ -104,7 +104,7 @@ def test_a_launch_floor_that_is_assumed_and_not_there_is_unlearned(is_async):
     settings = {"hardware": "ascend-910b2", "target_ms": 15}
     assert StepModel(DENSE, "ascend-910b2", engine="vllm", capture_sizes=()).predict([(16, 0)]) > 20_000
     ours, _ = run(settings, lambda batch: device.predict(batch) + 1000, is_async=is_async)
-    assert (mixed_ms(ours) > 15).mean() < 0.15 and np.median(mixed_ms(ours)) > 11
+    assert (mixed_ms(ours) > 15).mean() < 0.1 and np.median(mixed_ms(ours)) > 9
 
 
 @pytest.mark.parametrize(
