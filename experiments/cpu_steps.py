@@ -43,7 +43,7 @@ def kind_of(batch: list[tuple[int, int]]) -> str:
 
 
 def compare(step: StepModel) -> None:
-    llm, spent_us = start("float32", max_num_batched_tokens=256, max_num_seqs=16), Counter()
+    llm, spent_us = start(max_num_batched_tokens=256, max_num_seqs=16), Counter()
     pairs = {(kind, part): [] for kind in ("Decode", "Mixed") for part in ("whole step", *sorted({*MODULES.values()}))}
     for batch, time_s, _ in serve(llm, REQUESTS):
         pairs[kind_of(batch), "whole step"].append((step.predict(batch), 1e6 * time_s))

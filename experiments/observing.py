@@ -2,7 +2,7 @@
 
     python experiments/observing.py [TRACE ...]
 
-A TRACE is of SmolLM2-135M in bf16 on a CPU, as `cpu_engine.py --trace` writes one. The home is empty.
+A TRACE is of SmolLM2-135M on a CPU, as `cpu_engine.py --trace` writes one. The home is empty.
 """
 
 import argparse

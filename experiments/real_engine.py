@@ -24,13 +24,13 @@ class Step(NamedTuple):
     ttfts_s: list[float]  # Of the requests that got their first token in it.
 
 
-def start(dtype: str, **options: Any) -> Any:
-    """Warmed up, as a server is by the time it takes requests."""
+def start(**options: Any) -> Any:
+    """Warmed up, as a server is by the time it takes requests. In fp32, since many CPUs only emulate bf16."""
     os.environ.update(_ENVIRONMENT)
     from vllm import LLM
 
     fixed = {"enforce_eager": True, "async_scheduling": False, "distributed_executor_backend": "uni"}
-    engine = LLM(str(MODEL), dtype=dtype, max_model_len=6144, enable_prefix_caching=False, **fixed, **options)
+    engine = LLM(str(MODEL), dtype="float32", max_model_len=6144, enable_prefix_caching=False, **fixed, **options)
     list(serve(engine, [(64, 2)]))
     return engine
 
