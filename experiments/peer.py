@@ -18,7 +18,8 @@ def gemm_op(n: int, k: int) -> Any:
 
 
 def off_grid_shape(rng: random.Random) -> tuple[int, int, int]:
-    return rng.randint(1, 8192), rng.randint(1, 16_384), rng.randint(1, 16_384)
+    """The peer refuses the narrowest products."""
+    return rng.randint(1, 8192), rng.randint(256, 16_384), rng.randint(256, 16_384)
 
 
 def peer_queries(rng: random.Random, count: int) -> list[Callable[[], object]]:

@@ -112,8 +112,9 @@ class Batching:
 
     def _held_bytes(self, steps: int) -> float:
         """After that many more decodes. A prompt holds room for its whole length."""
-        held, gained = self._rules.memory.request_bytes, steps * self._rules.accept_length
-        return sum(held(each.cached + gained if each.cached >= each.prompt else each.prompt) for each in self._running)
+        gained = steps * self._rules.accept_length
+        lengths = [each.cached + gained if each.cached >= each.prompt else each.prompt for each in self._running]
+        return self._rules.memory.request_bytes(*lengths)
 
     def _admissible(self) -> Iterator[_Request]:
         memory, places = self._rules.memory, self._rules.max_requests - len(self._running)

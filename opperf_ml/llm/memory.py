@@ -29,10 +29,12 @@ class Memory:
     def fits(self) -> bool:
         return self.kv_capacity_tokens > 0
 
-    def request_bytes(self, tokens: float) -> float:
-        """What a request of this length holds."""
-        passed = sum(max(tokens - window, 0) * each for window, each in self.windows)
-        return self.state_bytes_per_request + tokens * self.kv_bytes_per_token - passed
+    def request_bytes(self, *lengths: float) -> float:
+        """What requests of these lengths hold."""
+        held = len(lengths) * self.state_bytes_per_request + sum(lengths) * self.kv_bytes_per_token
+        for window, token_bytes in self.windows:
+            held -= token_bytes * sum([length - window for length in lengths if length > window])
+        return held
 
 
 def memory_of(on: Deployment, memory_share: float = MEMORY_SHARE, reserve_bytes: float = RESERVE_BYTES) -> Memory:
