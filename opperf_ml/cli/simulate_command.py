@@ -29,7 +29,7 @@ def add_serving_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--input-tokens", type=positive_int, help="of each request")
     add("--output-tokens", type=positive_int)
-    add("--output-spread", type=float, metavar="SHARE", help="answers vary by up to this, (default: 0; in a plan, 0.2)")
+    add("--output-spread", type=float, metavar="SHARE", help="answers vary by up to this (default: 0; in a plan, 0.2)")
     add("--max-batch-tokens", type=positive_int, help="a step's token budget (default: 8,192)")
     add("--accept-length", type=positive_float, help="the tokens that a request gains in a step (default: 1)")
     add("--decode-only", action="store_true", help="prompts arrive cached, as on the decode side of a split")

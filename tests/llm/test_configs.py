@@ -196,3 +196,8 @@ def test_an_approximation_takes_the_chips_own_8_bit_type():
 def test_a_mixture_with_no_experts_is_refused():
     with pytest.raises(ConfigError, match="any experts"):
         StepModel({**DENSE, "architectures": ["Qwen3MoeForCausalLM"]})
+
+
+@pytest.mark.parametrize("change", [{"num_experts": 0}, {"mlp_only_layers": list(range(12))}])
+def test_a_mixture_may_say_that_all_its_layers_are_dense(change):
+    assert "experts" not in listed({**MOE, **change})

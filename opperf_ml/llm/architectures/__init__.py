@@ -36,6 +36,7 @@ _SPECIAL = {
     "dual_chunk_attention_config": (),
     "linear_attn_config": (),
 }
+_EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
 _OR_APPROXIMATE = "`approximate=True` prices the nearest that it has"
 
 
@@ -63,7 +64,6 @@ def _covered(settings: Settings) -> Architecture:
             raise ConfigError(f"the config sets {setting}, which the step model does not cover; {_OR_APPROXIMATE}")
     if (activation := settings.get("hidden_act", "silu")) not in ("silu", "swish"):
         raise ConfigError(f"hidden_act is {activation!r:.60}, and the step model covers only silu; {_OR_APPROXIMATE}")
-    model = read(settings)
-    if "moe" in stem.lower() and not model.experts:
-        raise ConfigError(f"the config is of a {name:.80}, but gives no layer any experts")
-    return model
+    if "moe" in stem.lower() and all(settings.get(each) is None for each in _EXPERT_COUNTS):
+        raise ConfigError(f"the config is of a {name:.80}, but does not say whether it has any experts")
+    return read(settings)
