@@ -47,8 +47,11 @@ def test_a_cached_prefix_gets_a_usable_interval():
     q_len, cached = (np.rint(2 ** rng.uniform(1, most, 2000)) for most in (13, 16))
     shapes = {"batch": rng.choice([1, 4, 32], 2000), "q_len": q_len, "kv_len": q_len + cached}
     answers = on(A2).estimate_many("attention", {**shapes, "heads": 32, "kv_heads": 8, "head_dim": 128})
-    on_the_launch_floor = answers.predicted_us < 100  # Which differs several times over between teams.
+    # The launch floor differs several times over between teams, so intervals on it are wider.
+    # Measured: 1.7% of all answers are wider than 10, and the widest is 19.
+    on_the_launch_floor = answers.predicted_us < 100
     assert (width(answers)[~on_the_launch_floor] < 10).all() and (width(answers) > 10).mean() < 0.02
+    assert width(answers).max() < 25
     assert np.median(width(answers)) < 4
 
 
@@ -71,7 +74,8 @@ def test_no_answer_beats_the_bandwidth_past_the_cache(op, chip, timing):
 @pytest.mark.parametrize("chip", [A2, H100])
 @pytest.mark.parametrize(("op", "sizes"), [("attention", (32, 8, 128)), ("attention", (8, 1, 128)), ("mla", (16,))])
 def test_no_jump_between_draft_tokens_and_a_short_prompt(chip, op, sizes):
-    most = 1.8 if (chip, op) == (H100, "mla") else 1.6  # There the ninth token starts a third block of 64 rows.
+    # In the H100's MLA, the ninth token starts a third block of 64 rows (measured: 1.74).
+    most = 1.8 if (chip, op) == (H100, "mla") else 1.6
     for batch in (1, 32):
         for kv_len in (1024, 32_768):
             times = np.array([on(chip).predict(op, (batch, q_len, kv_len, *sizes)) for q_len in (8, 9)])

@@ -104,7 +104,11 @@ def test_a_launch_floor_that_is_assumed_and_not_there_is_unlearned(is_async):
     settings = {"hardware": "ascend-910b2", "target_ms": 15}
     assert StepModel(DENSE, "ascend-910b2", engine="vllm", capture_sizes=()).predict([(16, 0)]) > 20_000
     ours, _ = run(settings, lambda batch: device.predict(batch) + 1000, is_async=is_async)
-    assert (mixed_ms(ours) > 15).mean() < 0.1 and np.median(mixed_ms(ours)) > 9
+    # After a probe, chunks only double. With async scheduling that trades the median (10.6 ms
+    # without it, 9.5 with) for fewer late steps (13% to 9%). Without async the median is 10.5 ms.
+    least_median_ms = 9 if is_async else 10
+    assert (mixed_ms(ours) > 15).mean() < 0.1
+    assert np.median(mixed_ms(ours)) > least_median_ms
 
 
 @pytest.mark.parametrize(

@@ -105,7 +105,8 @@ def test_an_ascend_checkpoint_is_read_layer_kind_by_layer_kind(tmp_path):
 
 def test_the_shared_ascend_checkpoint_is_faster_than_bf16(shared):
     folder, batch = shared / "data/made-up/ascend-w8a8-model", [(1, 1000)] * 8
-    assert StepModel(folder).predict(batch) < 0.85 * StepModel(folder, dtype="bf16").predict(batch)
+    # Measured: 0.802. Only the projections gain, and they are 62% of this small model's bf16 step.
+    assert StepModel(folder).predict(batch) < 0.82 * StepModel(folder, dtype="bf16").predict(batch)
 
 
 @pytest.mark.parametrize(("dtype", "elsewhere"), [("w4a8", "w8a8"), ("w4a16", "bf16")])

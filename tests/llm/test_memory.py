@@ -28,6 +28,14 @@ PARAMETERS = {
     "Kimi-K2.5": 1026,
     "MiniMax-M2.5": 229,
 }
+# These counts are in whole billions, and cannot be met within half a percent.
+ROUGH_COUNTS = {
+    "Llama-4-Scout-17B-16E-Instruct",  # A vision tower. Measured: 1.1% under.
+    "Qwen3-VL-32B-Instruct",  # Likewise: 0.7% under.
+    "Qwen3-VL-30B-A3B-Instruct",  # Likewise: 1.5% under.
+    "GLM-4.7",  # Its config is a transcription, and the gap is not explained: 0.6% under.
+    "DeepSeek-V4-Flash",  # Its attention is approximated: 0.6% under.
+}
 
 
 def memory(config, **options):
@@ -38,7 +46,8 @@ def memory(config, **options):
 def test_weights_agree_with_the_published_count(shared, name):
     config = read_config(shared / f"data/steps/configs/{name}.json")
     weights_bytes = memory(config, dtype="bf16", approximate="V4" in name).weights_bytes
-    assert weights_bytes / 2e9 == pytest.approx(PARAMETERS[name], rel=0.04)
+    tolerance = 0.02 if name in ROUGH_COUNTS else 0.005
+    assert weights_bytes / 2e9 == pytest.approx(PARAMETERS[name], rel=tolerance)
 
 
 @pytest.mark.parametrize(

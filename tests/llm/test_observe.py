@@ -58,13 +58,15 @@ def test_quantiles_come_from_the_residuals(make, engine):
 @pytest.mark.parametrize("factor", [1e-6, 0.5, 2, 30, 1e12])
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_an_outlier_is_shrugged_off(make, engine, factor):
-    """It may move the pace, by no more than a step that just surprises."""
+    # A step within a factor of 4 may be the start of a real change, so it moves the pace as far
+    # as one that just surprises would (measured: 3.3%). Any other is a stall (measured: 0.03%).
+    tolerance = 0.04 if 1 / 4 < factor < 4 else 0.02
     step = make()
     teach(step, engine, 200)
     before = ratios(step, engine), ratios(step, engine, 0.9)
     step.observe([(1, 1000)] * 30, factor * engine([(1, 1000)] * 30))
-    assert ratios(step, engine) == pytest.approx(before[0], rel=0.04)
-    assert ratios(step, engine, 0.9) == pytest.approx(before[1], rel=0.04)
+    assert ratios(step, engine) == pytest.approx(before[0], rel=tolerance)
+    assert ratios(step, engine, 0.9) == pytest.approx(before[1], rel=tolerance)
 
 
 def test_a_warm_up_step_teaches_nothing(make):
@@ -155,7 +157,7 @@ def test_version_1_still_loads(make):
     step = make()
     step.load_correction(SAVED)
     assert step.observations == 40
-    assert error(step, lambda batch: 1.5 * make().predict(batch) + 2000) < 0.05
+    assert error(step, lambda batch: 1.5 * make().predict(batch) + 2000) < 0.03
 
 
 def test_version_2_still_loads(make):
@@ -163,7 +165,7 @@ def test_version_2_still_loads(make):
     step = make()
     step.load_correction(SAVED.with_name("correction-v2.json"))
     assert step.observations == 100
-    assert error(step, lambda batch: 1.5 * make().predict(batch) + 2000) < 0.05
+    assert error(step, lambda batch: 1.5 * make().predict(batch) + 2000) < 0.03
 
 
 def test_another_deployments_correction_is_refused(make):

@@ -46,7 +46,9 @@ def test_a_uniform_batch_is_near_the_sum_of_its_operators(make, request_):
 def test_a_mixed_batch_pays_one_attention_launch(make):
     step, decodes, prompt = make(), [(1, 2000)] * 64, [(2048, 0)]
     apart = [part(step, batch, "attention").time_us for batch in (decodes, prompt)]
-    assert max(apart) < part(step, decodes + prompt, "attention").time_us < 1.05 * sum(apart)
+    launch_us = part(step, [(1, 127)], "attention").time_us
+    together_us = part(step, decodes + prompt, "attention").time_us
+    assert max(apart) < together_us < sum(apart) - launch_us / 2
 
 
 @pytest.mark.parametrize("name", ARCHITECTURES)
