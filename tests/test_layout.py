@@ -6,6 +6,7 @@ import re
 from pathlib import Path
 
 import opperf_ml
+from opperf_ml.compiled.sources import reachable_files
 
 PACKAGE = Path(opperf_ml.__file__).parent
 # From the top down. A module belongs to the first line that matches, and imports from that line and those below.
@@ -30,10 +31,13 @@ ORDER = [
     "compiled",
     "core version",
 ]
-TREES = {
-    ".".join(path.relative_to(PACKAGE).with_suffix("").parts).removesuffix(".__init__"): ast.parse(path.read_text())
-    for path in PACKAGE.rglob("*.py")
-}
+
+
+def module_name(path):
+    return ".".join(path.relative_to(PACKAGE).with_suffix("").parts).removesuffix(".__init__")
+
+
+TREES = {module_name(path): ast.parse(path.read_text()) for path in PACKAGE.rglob("*.py")}
 
 
 def imports(module):
@@ -62,6 +66,13 @@ def test_imports_form_no_cycle():
     graph = {module: imports(module) for module in TREES}
     assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(TREES)
     assert "serving.binding" in graph["predict"]
+
+
+def test_the_compile_cache_follows_every_import():
+    for module in TREES.keys() - {"__init__"}:
+        files = reachable_files([f"opperf_ml.{module}"])
+        followed = {module_name(path) for path in files if path.suffix == ".py"}
+        assert imports(module) <= followed, module
 
 
 def test_the_command_touches_no_store_model_or_device():

@@ -1,11 +1,9 @@
 """Compiling with Numba, through a cache that cannot go stale."""
 
 import gc
-import hashlib
 import pickle
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -16,30 +14,9 @@ from numba.core.runtime import rtsys
 from numba.core.sigutils import normalize_signature
 from numba.extending import register_jitable
 
+from opperf_ml.compiled.sources import source_digest
 from opperf_ml.compiled.together import claimed
 
-_PACKAGE = Path(__file__).parents[1]
-_COMPILED_SOURCES = (
-    "compiled/*.py",
-    "core/dtypes.py",
-    "features.py",
-    "hardware/profile.py",
-    "model/roofline.py",
-    "model/intervals.py",
-    "model/trees.py",
-    "model/trend.py",
-    "ops/*.py",
-    "tiling/*.py",
-    "serving/bridging.py",
-    "serving/calls.py",
-    "serving/uncertainty.py",
-    "serving/widening.py",
-    "serving/engine.py",
-    "serving/layout.py",
-    "llm/correcting.py",
-    "llm/kernels.py",
-    "llm/sharing.py",
-)
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
@@ -48,19 +25,12 @@ def jitable(function: Function) -> Function:
     return register_jitable(no_cfunc_wrapper=True, _nrt=False, error_model="numpy", forceinline=True)(function)
 
 
-@cache
-def _source_digest() -> str:
-    paths = sorted(path for pattern in _COMPILED_SOURCES for path in _PACKAGE.glob(pattern))
-    return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()[:10]
-
-
 def compile_now(
     function: Callable[..., Any], signature: Any, *, name: str = "", as_c: bool = False, **options: Any
 ) -> Any:
     """Compile for one signature, or load that from the cache. `as_c` gives a function that has an address."""
-    # Numba watches only the function's own file, and names the cache after the function. The digest covers
-    # the other files that are compiled in, and `name` keeps closures of one function apart.
-    function.__qualname__ = f"{name or function.__name__}_{_source_digest()}"
+    # Numba names the cache after the function. `name` keeps closures of one function apart.
+    function.__qualname__ = f"{name or function.__name__}_{source_digest(function)}"
     options = {"error_model": "numpy", "_nrt": False, **options}
     try:
         return _compile(function, signature, as_c, options, cached=True)

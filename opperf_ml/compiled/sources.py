@@ -1,0 +1,72 @@
+"""Which source files go into a compiled function, so that its cache key can cover them all."""
+
+import hashlib
+import re
+from collections.abc import Callable, Iterable
+from functools import cache
+from pathlib import Path
+from types import FunctionType
+from typing import Any
+
+_CHECKOUT = Path(__file__).parents[2]
+# Parsing the files instead would add a tenth to the time of a first answer.
+_IMPORT = re.compile(
+    r"^ *(?:from|import) (?P<module>opperf_ml[\w.]*)(?: import (?P<names>\([^)]*\)|.*))?",
+    re.MULTILINE,
+)
+
+
+def source_digest(function: Callable[..., Any]) -> str:
+    """A hash that changes with any code or constant that `function` can reach.
+
+    Numba copies called functions and global values into the compiled code, but watches only the
+    function's own file.
+    """
+    captured = [cell.cell_contents for cell in function.__closure__ or ()]
+    functions = [function, *(each for each in captured if isinstance(each, FunctionType))]
+    return _digest(frozenset(each.__module__ for each in functions))
+
+
+def reachable_files(modules: Iterable[str]) -> list[Path]:
+    """The modules' files, all of ours that they import in turn, and the data files beside those."""
+    waiting = [path for path in map(_file_of, modules) if path]
+    sources = set[Path]()
+    while waiting:
+        path = waiting.pop()
+        if path not in sources:
+            sources.add(path)
+            waiting.extend(_imported_files(path))
+    folders = {path.parent for path in sources}
+    data_files = [path for folder in folders for path in folder.glob("*.json")]
+    return sorted([*sources, *data_files])
+
+
+@cache
+def _digest(modules: frozenset[str]) -> str:
+    contents = b"".join(map(_contents, reachable_files(modules)))
+    return hashlib.sha256(contents).hexdigest()[:10]
+
+
+@cache
+def _imported_files(path: Path) -> list[Path]:
+    candidates = []
+    for statement in _IMPORT.finditer(_contents(path).decode()):
+        module = statement["module"]
+        candidates.append(module)
+        for name in re.findall(r"\w+", statement["names"] or ""):
+            candidates.append(f"{module}.{name}")  # An imported name may be a module too.
+    return [path for path in map(_file_of, candidates) if path]
+
+
+@cache
+def _file_of(module: str) -> Path | None:
+    stem = _CHECKOUT.joinpath(*module.split("."))
+    for path in (stem.with_suffix(".py"), stem / "__init__.py"):
+        if path.is_file():
+            return path
+    return None
+
+
+@cache
+def _contents(path: Path) -> bytes:
+    return path.read_bytes()
