@@ -12,7 +12,7 @@ import numpy as np
 from public_data import split, table
 
 from opperf_ml.ops import FAMILIES
-from opperf_ml.serving.scoring import score, serve_alone
+from opperf_ml.query.scores import score, serve_alone
 from opperf_ml.train import train
 
 

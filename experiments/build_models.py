@@ -14,11 +14,11 @@ from pathlib import Path
 import recipe
 from other_sources import SEED, held_out_lines
 
+from opperf_ml.bundle.bundle import Bundle
+from opperf_ml.bundle.directory import BundleDirectory
+from opperf_ml.bundle.file import write_bundle
 from opperf_ml.core.fields import Size
-from opperf_ml.model.bundle import Bundle
-from opperf_ml.model.bundle_file import write_bundle
-from opperf_ml.model.directory import BundleDirectory
-from opperf_ml.serving.scoring import score, serve_alone
+from opperf_ml.query.scores import score, serve_alone
 
 MODELS = recipe.ROOT / "models"
 FIGURES = ("mape_pct", "p90_pct", "coverage_pct")

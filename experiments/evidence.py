@@ -18,6 +18,7 @@ from matplotlib.figure import Figure
 from public_data import replay, split, table
 from threadpoolctl import threadpool_limits
 
+from opperf_ml.bundle.roofline import DERIVED_FEATURES
 from opperf_ml.core.home import Home
 from opperf_ml.data.rows import Rows
 from opperf_ml.features import describe
@@ -26,10 +27,9 @@ from opperf_ml.fitting.trees import boost
 from opperf_ml.fitting.trend import fit_trend
 from opperf_ml.fitting.tuning import DEFAULTS
 from opperf_ml.hardware import Hardware
-from opperf_ml.model.roofline import DERIVED_FEATURES
 from opperf_ml.ops import FAMILIES, Family
+from opperf_ml.query.scores import errors_pct
 from opperf_ml.sampler import STRATEGIES
-from opperf_ml.serving.scoring import errors_pct
 from opperf_ml.tracking import runs
 
 TABLES = {

@@ -1,4 +1,4 @@
-"""Fit how much intervals widen beyond a model's own folds, and write opperf_ml/serving/widening.json.
+"""Fit how much intervals widen beyond a model's own folds, and write opperf_ml/query/widening.json.
 
     python experiments/fit_widening.py
 
@@ -19,8 +19,9 @@ from threadpoolctl import threadpool_limits
 
 from opperf_ml.core.fields import DTYPE, Size
 from opperf_ml.ops import FAMILIES
-from opperf_ml.serving import calls, widening
-from opperf_ml.serving.uncertainty import MOST_SCALE
+from opperf_ml.query import entry_points as calls
+from opperf_ml.query import widening
+from opperf_ml.query.uncertainty import MOST_SCALE
 
 CAUSES = [
     *(widening.GAP, widening.SETTING, widening.TEAM, *widening.FLOORS),

@@ -14,9 +14,9 @@ import tempfile
 import time
 from pathlib import Path
 
-from opperf_ml.data.formats import read_measurements
-from opperf_ml.data.formats.tensors import TITLES, Call, Tensor
 from opperf_ml.hardware import profile_or_placeholder
+from opperf_ml.importers import read_measurements
+from opperf_ml.importers.cann.tensors import TITLES, Call, Tensor
 
 COUNTERS = 36
 

@@ -11,14 +11,14 @@ import numpy as np
 import recipe
 from recipe import A2, A3, H100, RECIPES, Table
 
+from opperf_ml.bundle.directory import BundleDirectory
 from opperf_ml.core.fields import Size
 from opperf_ml.data.rows import Rows
-from opperf_ml.model.directory import BundleDirectory
 from opperf_ml.ops import FAMILIES
-from opperf_ml.serving.donors import resolve
-from opperf_ml.serving.scoring import regime_names
-from opperf_ml.serving.served import ServedFamily
-from opperf_ml.serving.widening import Widening
+from opperf_ml.query.donors import resolve
+from opperf_ml.query.loaded_family import ServedFamily
+from opperf_ml.query.scores import regime_names
+from opperf_ml.query.widening import Widening
 
 NEVER_TRAINED_ON = [
     Table(A3, "indexer", "glm5-profile"),

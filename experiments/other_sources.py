@@ -18,11 +18,12 @@ from fit_widening import evidence, fit
 from left_out import without_each_range, without_each_source
 from recipe import A2, A3, PR, RECIPES
 
+from opperf_ml.bundle.directory import BundleDirectory
 from opperf_ml.data.store import Measurement
-from opperf_ml.model.directory import BundleDirectory
-from opperf_ml.serving import calls, widening
-from opperf_ml.serving.scoring import errors_pct
-from opperf_ml.serving.served import ServedFamily
+from opperf_ml.query import entry_points as calls
+from opperf_ml.query import widening
+from opperf_ml.query.loaded_family import ServedFamily
+from opperf_ml.query.scores import errors_pct
 
 SEED = 0
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from opperf_ml.data import formats
+from opperf_ml import importers as formats
 from opperf_ml.data.rows import Rows
 from opperf_ml.hardware import Hardware, profile_or_placeholder
 from opperf_ml.ops import FAMILIES, Family

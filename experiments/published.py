@@ -10,11 +10,11 @@ import numpy as np
 from public_data import data_folder
 
 from opperf_ml import StepModel, UnmeasuredWarning
-from opperf_ml.llm.batching import Batching, Rules
-from opperf_ml.llm.correcting import Step
-from opperf_ml.llm.correction import Correction
 from opperf_ml.llm.engine import HostCosts
-from opperf_ml.llm.traffic import Traffic
+from opperf_ml.simulation.replica import Batching, Rules
+from opperf_ml.simulation.traffic import Traffic
+from opperf_ml.step.correction.apply import Step
+from opperf_ml.step.correction.kalman import Correction
 
 
 class Published(NamedTuple):

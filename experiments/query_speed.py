@@ -24,11 +24,11 @@ import xgboost
 from peer import gemm_op, off_grid_shape, peer_engine
 
 from opperf_ml import Predictor, predict
+from opperf_ml.bundle.trees import Trees
 from opperf_ml.compiled.vectors import SPLITS
 from opperf_ml.core.home import Home
-from opperf_ml.model.trees import Trees
 from opperf_ml.ops import FAMILIES
-from opperf_ml.serving.catalogue import Catalogue
+from opperf_ml.query.catalogue import Catalogue
 
 CALLS = 5000
 OUR_START = "from opperf_ml import predict; predict('gemm', (128, 4096, 7168), hardware={hardware!r})"

@@ -13,18 +13,18 @@ from typing import NamedTuple
 import numpy as np
 from public_data import data_folder
 
+from opperf_ml import importers as formats
+from opperf_ml.bundle.bundle import Bundle
+from opperf_ml.bundle.directory import BundleDirectory
+from opperf_ml.bundle.file import read_bundle, write_bundle
+from opperf_ml.bundle.timing import MEASURED, SERVING
 from opperf_ml.core.home import Home
-from opperf_ml.data import formats
 from opperf_ml.data.rows import Rows, timing
 from opperf_ml.data.store import Measurement
 from opperf_ml.hardware import profile_or_placeholder
-from opperf_ml.model.bundle import Bundle
-from opperf_ml.model.bundle_file import read_bundle, write_bundle
-from opperf_ml.model.directory import BundleDirectory
-from opperf_ml.model.timing import MEASURED, SERVING
 from opperf_ml.ops import FAMILIES
-from opperf_ml.serving.catalogue import Catalogue
-from opperf_ml.serving.served import ServedFamily
+from opperf_ml.query.catalogue import Catalogue
+from opperf_ml.query.loaded_family import ServedFamily
 from opperf_ml.train import DEFAULT_TRIALS, train
 
 ROOT = Path(__file__).parents[1]

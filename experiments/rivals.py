@@ -9,8 +9,8 @@ from aiconfigurator_core.sdk import common, engine, operations, perf_database
 from scipy.spatial import KDTree
 from sklearn.ensemble import RandomForestRegressor
 
-from opperf_ml.data.formats import aiconfigurator_export
 from opperf_ml.data.rows import Rows
+from opperf_ml.exporters import aiconfigurator as aiconfigurator_export
 from opperf_ml.features import describe
 from opperf_ml.fitting.baselines import interpolate_us
 from opperf_ml.hardware import Hardware

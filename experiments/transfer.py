@@ -14,10 +14,10 @@ from opperf_ml.core.home import Home
 from opperf_ml.data.rows import Rows
 from opperf_ml.hardware import Hardware, profile_or_placeholder
 from opperf_ml.ops import FAMILIES
-from opperf_ml.serving.catalogue import Catalogue
-from opperf_ml.serving.donors import resolve
-from opperf_ml.serving.scoring import score
-from opperf_ml.serving.served import ServedFamily
+from opperf_ml.query.catalogue import Catalogue
+from opperf_ml.query.donors import resolve
+from opperf_ml.query.loaded_family import ServedFamily
+from opperf_ml.query.scores import score
 from opperf_ml.train import train
 
 GEMM = FAMILIES["gemm"]

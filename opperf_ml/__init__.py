@@ -17,10 +17,13 @@ from opperf_ml.core.errors import (
     UnmeasuredWarning,
     UsageError,
 )
-from opperf_ml.llm import Memory, Simulation, StepModel, StepPart, simulate
+from opperf_ml.llm.memory import Memory
 
 # Importing the module first, then rebinding its name, leaves `opperf_ml.predict` as the function for good.
 from opperf_ml.predict import Estimate, Estimates, Predictor, estimate, predict
+from opperf_ml.simulation.run import Simulation, simulate
+from opperf_ml.step.breakdown import StepPart
+from opperf_ml.step.step_model import StepModel
 from opperf_ml.version import __version__
 
 __all__ = [

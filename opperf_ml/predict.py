@@ -11,19 +11,20 @@ from typing import Any
 
 import numpy as np
 
+from opperf_ml.bundle.timing import MEASURED, TIMINGS
 from opperf_ml.core import arguments
 from opperf_ml.core.errors import BundleError, UsageError
 from opperf_ml.core.files import PathOrName
 from opperf_ml.core.home import Home
 from opperf_ml.hardware import Hardware
-from opperf_ml.model.timing import MEASURED, TIMINGS
 from opperf_ml.ops import FAMILIES, get_family
-from opperf_ml.serving import calls, checks
-from opperf_ml.serving.binding import Binding
-from opperf_ml.serving.catalogue import Catalogue
-from opperf_ml.serving.checks import checked_quantile, notice_unmeasured
-from opperf_ml.serving.layout import SOURCES
-from opperf_ml.serving.served import ServedFamily
+from opperf_ml.query import checks
+from opperf_ml.query import entry_points as calls
+from opperf_ml.query.bound_call import Binding
+from opperf_ml.query.catalogue import Catalogue
+from opperf_ml.query.checks import checked_quantile, notice_unmeasured
+from opperf_ml.query.loaded_family import ServedFamily
+from opperf_ml.query.records import SOURCES
 
 GivenShape = Mapping[str, Any] | Sequence[Any] | str
 

@@ -110,7 +110,7 @@ class Sampler:
         return self._fresh[1]
 
     def _choose(self, most: int) -> list[int]:
-        from opperf_ml.measure.strategies.adaptive import most_informative
+        from opperf_ml.sampling.adaptive import most_informative
 
         places, pool = self._pool()
         taken = len(self._measured) + len(self._pending)
@@ -127,7 +127,7 @@ class Sampler:
         return places[chosen or self._spread(places, pool, min(count, _MOST_SPREAD_AT_ONCE))].tolist()
 
     def _spread(self, places: np.ndarray, pool: Description, count: int) -> list[int]:
-        from opperf_ml.measure.strategies.spread import edges, spread, standardise
+        from opperf_ml.sampling.spread import edges, spread, standardise
 
         taken = self._describe([*self._measured, *self._pending.values()])
         points, taken_points = np.split(standardise(pool + taken), [len(pool)])

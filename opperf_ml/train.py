@@ -8,21 +8,21 @@ from datetime import datetime, timezone
 import numpy as np
 from threadpoolctl import threadpool_limits
 
+from opperf_ml.bundle.bundle import Bundle
+from opperf_ml.bundle.roofline import Roofline
+from opperf_ml.bundle.timing import Timing
 from opperf_ml.core.errors import DataError
 from opperf_ml.data.rows import Rows
 from opperf_ml.features import describe
-from opperf_ml.fitting.adapting import Judged, base_models, judge
-from opperf_ml.fitting.assembling import assemble
+from opperf_ml.fitting.assemble import assemble
 from opperf_ml.fitting.baselines import interpolate_us
 from opperf_ml.fitting.folds import FOLDS, CrossValidation
 from opperf_ml.fitting.smooth import Start
+from opperf_ml.fitting.transfer import Judged, base_models, judge
 from opperf_ml.fitting.tuning import Trial, tune
 from opperf_ml.hardware import Hardware
-from opperf_ml.model.bundle import Bundle
-from opperf_ml.model.roofline import Roofline
-from opperf_ml.model.timing import Timing
 from opperf_ml.ops import Family
-from opperf_ml.serving.scoring import Scores, score, serve_alone
+from opperf_ml.query.scores import Scores, score, serve_alone
 from opperf_ml.version import __version__
 
 log = logging.getLogger(__name__)

@@ -6,8 +6,8 @@ import numpy as np
 
 from opperf_ml.data.rows import Rows
 from opperf_ml.hardware import find_profile
-from opperf_ml.measure import grid
 from opperf_ml.ops import FAMILIES
+from opperf_ml.sampling import grid
 
 GEMM = FAMILIES["gemm"]
 CHIP = find_profile("ascend-910b3")

@@ -5,10 +5,10 @@ import pandas as pd
 import pytest
 
 from opperf_ml import workflows
+from opperf_ml.bundle.directory import BundleDirectory
+from opperf_ml.bundle.file import read_bundle
 from opperf_ml.data.rows import Rows
-from opperf_ml.model.bundle_file import read_bundle
-from opperf_ml.model.directory import BundleDirectory
-from opperf_ml.serving.scoring import score, serve_alone
+from opperf_ml.query.scores import score, serve_alone
 from opperf_ml.train import train
 from tests.compatibility.pins import FIXTURES
 from tests.made_up import CHIP, GEMM, gemm_rows

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 from opperf_ml import BundleError, Predictor
+from opperf_ml.bundle.directory import BundleDirectory
+from opperf_ml.bundle.file import read_bundle, write_bundle
 from opperf_ml.hardware import Hardware
-from opperf_ml.model.bundle_file import read_bundle, write_bundle
-from opperf_ml.model.directory import BundleDirectory
 from opperf_ml.ops import FAMILIES
 from tests.made_up import gemm_rows, write_table
 

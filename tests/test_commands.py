@@ -5,8 +5,8 @@ import sys
 import pytest
 
 from opperf_ml import Predictor
+from opperf_ml.bundle.directory import BundleDirectory
 from opperf_ml.core.home import Home
-from opperf_ml.model.directory import BundleDirectory
 from opperf_ml.tracking import server
 from tests.made_up import gemm_rows, write_table
 

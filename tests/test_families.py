@@ -9,13 +9,13 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from opperf_ml import Predictor, ShapeError
+from opperf_ml.bundle.roofline import DERIVED_FEATURES
 from opperf_ml.compiled import vectors
 from opperf_ml.core.fields import Size
 from opperf_ml.features import describe
 from opperf_ml.hardware import find_profile
-from opperf_ml.model.roofline import DERIVED_FEATURES
 from opperf_ml.ops import FAMILIES
-from opperf_ml.serving import layout
+from opperf_ml.query import records as layout
 
 pytestmark = pytest.mark.filterwarnings("ignore::opperf_ml.UnmeasuredWarning")
 

@@ -14,17 +14,25 @@ ORDER = [
     "__main__ __init__",
     "cli",
     "workflows",
-    "engines",
-    "tracking",
     "measure.run",
-    "sampler",
     "measure",
-    "llm",
-    "train predict",
+    "sampler",
+    "sampling",
+    "train",
     "fitting",
-    "serving",
-    "model",
-    "data features",
+    "engines",
+    "simulation",
+    "exporters",
+    "step",
+    "tracking",
+    "plots",
+    "predict",
+    "query",
+    "bundle",
+    "importers",
+    "data",
+    "llm",
+    "features",
     "ops",
     "tiling",
     "hardware",
@@ -65,7 +73,7 @@ def test_imports_go_down_the_order():
 def test_imports_form_no_cycle():
     graph = {module: imports(module) for module in TREES}
     assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(TREES)
-    assert "serving.binding" in graph["predict"]
+    assert "query.bound_call" in graph["predict"]
 
 
 def test_the_compile_cache_follows_every_import():
@@ -80,7 +88,7 @@ def test_the_command_touches_no_store_model_or_device():
     assert {
         name
         for name in used
-        if re.match(r"data|fitting|train$|model\.(?!intervals|timing)|measure.*(fleet|open)", name)
+        if re.match(r"data|importers|fitting|train$|bundle\.(?!calibration|timing)|measure.*(fleet|open)", name)
     } == set()
 
 

@@ -15,10 +15,10 @@ import pytest
 
 import opperf_ml
 from opperf_ml import HardwareError, Predictor, ShapeError, UnmeasuredError, UnmeasuredWarning, UsageError
+from opperf_ml.bundle.bundle import Bundle
+from opperf_ml.bundle.directory import BundleDirectory
 from opperf_ml.hardware import find_profile
-from opperf_ml.model.bundle import Bundle
-from opperf_ml.model.directory import BundleDirectory
-from opperf_ml.serving.binding import Binding
+from opperf_ml.query.bound_call import Binding
 
 SHAPE = (128, 4096, 7168)
 
@@ -177,7 +177,7 @@ def test_intervals_widen_with_distance_from_the_data(shipped):
 
 
 def test_unmeasured_answers_warn_once_or_raise(monkeypatch):
-    monkeypatch.setattr("opperf_ml.serving.checks.warned", set())
+    monkeypatch.setattr("opperf_ml.query.checks.warned", set())
     lenient, strict = Predictor("ascend-910b4"), Predictor("ascend-910b4", strict=True)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")

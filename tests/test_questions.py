@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 from opperf_ml import Predictor, predict
-from opperf_ml.model.bundle_file import write_bundle
+from opperf_ml.bundle.file import write_bundle
 from opperf_ml.workflows import audit, compare, import_files, sweep
 from tests.made_up import gemm_rows, write_table
 

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from opperf_ml.model.bundle_file import read_bundle
-from opperf_ml.model.directory import BundleDirectory
+from opperf_ml.bundle.directory import BundleDirectory
+from opperf_ml.bundle.file import read_bundle
 from opperf_ml.sampler import STRATEGIES, Sampler
 from tests.made_up import CHIP, GEMM, gemm_rows, gemm_shapes, gemm_us, write_table
 

@@ -10,7 +10,7 @@ from opperf_ml import Predictor, UnmeasuredError, workflows
 from opperf_ml.core.home import Home
 from opperf_ml.hardware import find_profile
 from opperf_ml.ops import FAMILIES
-from opperf_ml.serving.catalogue import Catalogue
+from opperf_ml.query.catalogue import Catalogue
 
 pytestmark = pytest.mark.filterwarnings("ignore::opperf_ml.UnmeasuredWarning")
 

@@ -5,8 +5,8 @@ import pandas as pd
 import pytest
 
 from opperf_ml import Predictor, UsageError, predict, workflows
+from opperf_ml.bundle.timing import Timing
 from opperf_ml.hardware import find_profile
-from opperf_ml.model.timing import Timing
 from tests.made_up import CHIP, gemm_shapes, gemm_us
 
 HOST_FLOOR_US = 45

@@ -14,7 +14,8 @@ import pytest
 
 from opperf_ml import Predictor, UsageError
 from opperf_ml.core.home import Home
-from opperf_ml.tracking import finding, runs, server
+from opperf_ml.tracking import lookup as finding
+from opperf_ml.tracking import runs, server
 from opperf_ml.workflows import compare, restore, train
 from tests.made_up import CHIP, gemm_rows, write_table
 

@@ -3,23 +3,23 @@ import dataclasses
 import numpy as np
 import pytest
 
+from opperf_ml.bundle.calibration import NEAR
+from opperf_ml.bundle.regime import Layer
+from opperf_ml.bundle.roofline import Roofline
+from opperf_ml.bundle.trend import Trend
 from opperf_ml.core.errors import DataError
 from opperf_ml.data.rows import Rows
 from opperf_ml.features import describe
 from opperf_ml.fitting import trees
+from opperf_ml.fitting.conformal import RegimeErrors, calibrate
 from opperf_ml.fitting.folds import CrossValidation
-from opperf_ml.fitting.intervals import RegimeErrors, calibrate
 from opperf_ml.fitting.roofline import _JointProblem, _Problem
 from opperf_ml.fitting.smooth import Start
 from opperf_ml.fitting.trend import _Evidence, invert
 from opperf_ml.fitting.tuning import DEFAULTS
 from opperf_ml.hardware import find_profile, profile_or_placeholder
-from opperf_ml.model.intervals import NEAR
-from opperf_ml.model.regime import Layer
-from opperf_ml.model.roofline import Roofline
-from opperf_ml.model.trend import Trend
-from opperf_ml.serving import calls
-from opperf_ml.serving.scoring import serve_alone
+from opperf_ml.query import entry_points as calls
+from opperf_ml.query.scores import serve_alone
 from opperf_ml.train import train
 from tests.made_up import CHIP, GEMM, gemm_rows
 

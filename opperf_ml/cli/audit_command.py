@@ -5,7 +5,7 @@ import argparse
 from opperf_ml.cli.shared import columns, keywords, report, shape_text
 from opperf_ml.ops import FAMILIES
 from opperf_ml.workflows import audit
-from opperf_ml.workflows.auditing import Audited, Kernel
+from opperf_ml.workflows._audit import Audited, Kernel
 
 _UNMARKED_SHOWN = 10
 _HEADINGS = ("", "kernel", "shape", "calls", "measured us", "expected", "90% interval", "lost us", "limited by")

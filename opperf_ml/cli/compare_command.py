@@ -4,7 +4,7 @@ import argparse
 
 from opperf_ml.cli.shared import columns, keywords, positive_float, report, shape_text
 from opperf_ml.workflows import compare
-from opperf_ml.workflows.comparing import Compared
+from opperf_ml.workflows._compare import Compared
 
 _SHOWN = 15
 

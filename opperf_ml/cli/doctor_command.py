@@ -5,7 +5,7 @@ import argparse
 from opperf_ml.cli.flags import with_flags
 from opperf_ml.cli.measuring_options import add_device_arguments
 from opperf_ml.cli.shared import columns, keywords, report
-from opperf_ml.core.wording import counted
+from opperf_ml.core.errors import counted
 from opperf_ml.measure.run.jobs import shape_text
 from opperf_ml.measure.run.options import TIMERS
 from opperf_ml.ops import FAMILIES

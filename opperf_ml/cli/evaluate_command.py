@@ -6,7 +6,7 @@ from opperf_ml.cli.scores import add_timing_arguments, scores_text
 from opperf_ml.cli.shared import columns, keywords, positive_float, report
 from opperf_ml.cli.step_options import add_chip_arguments, add_step_arguments
 from opperf_ml.workflows import evaluate
-from opperf_ml.workflows.evaluating_steps import EvaluatedSteps
+from opperf_ml.workflows._evaluate_steps import EvaluatedSteps
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

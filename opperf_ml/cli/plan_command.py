@@ -7,7 +7,7 @@ from opperf_ml.cli.shared import columns, keywords, positive_float, positive_int
 from opperf_ml.cli.simulate_command import add_serving_arguments
 from opperf_ml.cli.step_options import add_chip_arguments, add_model_arguments
 from opperf_ml.workflows import plan
-from opperf_ml.workflows.planning import Plan
+from opperf_ml.workflows._plan import Plan
 
 _SHOWN = 5
 _LENGTHS = ("input_tokens", "output_tokens")

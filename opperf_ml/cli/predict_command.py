@@ -8,13 +8,13 @@ import textwrap
 from collections.abc import Iterable
 from typing import Any
 
+from opperf_ml.bundle.timing import MEASURED, TIMINGS
 from opperf_ml.cli.shared import assignments, keywords, report, table_out
 from opperf_ml.core.errors import UsageError
 from opperf_ml.core.home import Home
-from opperf_ml.model.timing import MEASURED, TIMINGS
 from opperf_ml.ops import FAMILIES, get_family
 from opperf_ml.predict import OnDemand
-from opperf_ml.serving.catalogue import Catalogue
+from opperf_ml.query.catalogue import Catalogue
 from opperf_ml.workflows import predict_table, sweep
 
 

@@ -5,7 +5,7 @@ import argparse
 from opperf_ml.cli.measuring_options import add_measuring_arguments
 from opperf_ml.cli.shared import columns, keywords, natural_int, report
 from opperf_ml.workflows import sample
-from opperf_ml.workflows.measuring import DryRun, Sampled, StoppedEarly
+from opperf_ml.workflows._sample import DryRun, Sampled, StoppedEarly
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

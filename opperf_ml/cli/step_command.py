@@ -6,12 +6,12 @@ import re
 from collections import defaultdict
 from dataclasses import asdict
 
+from opperf_ml.bundle.calibration import HIGH_LEVEL, LOW_LEVEL
 from opperf_ml.cli.shared import columns, report
 from opperf_ml.cli.step_options import add_chip_arguments, add_step_arguments, step_model_of
 from opperf_ml.core.errors import UsageError
 from opperf_ml.hardware.profile import GIB
 from opperf_ml.llm.memory import shortfall
-from opperf_ml.model.intervals import HIGH_LEVEL, LOW_LEVEL
 
 log = logging.getLogger(__name__)
 

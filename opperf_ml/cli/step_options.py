@@ -6,8 +6,8 @@ from typing import Any
 from opperf_ml.cli.shared import natural_int, positive_int
 from opperf_ml.llm.deployment import DRAFTS
 from opperf_ml.llm.engine import ENGINES
-from opperf_ml.llm.step import StepModel
-from opperf_ml.workflows.inputs import STEP_OPTIONS, step_model
+from opperf_ml.step.step_model import StepModel
+from opperf_ml.workflows._arguments import STEP_OPTIONS, step_model
 
 
 def add_layer_arguments(parser: argparse._ActionsContainer) -> None:

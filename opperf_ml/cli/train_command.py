@@ -10,8 +10,8 @@ from opperf_ml.cli.scores import add_timing_arguments, scores_text
 from opperf_ml.cli.shared import columns, keywords, links_text, natural_int, report, shape_text
 from opperf_ml.ops import FAMILIES
 from opperf_ml.workflows import train
-from opperf_ml.workflows.calibrating import CONTEXT, DECODES, PROMPT, Calibrated
-from opperf_ml.workflows.fitting import Trained
+from opperf_ml.workflows._train.deployment import CONTEXT, DECODES, PROMPT, Calibrated
+from opperf_ml.workflows._train.one_op import Trained
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

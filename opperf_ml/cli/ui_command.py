@@ -8,7 +8,7 @@ from opperf_ml.cli.shared import links_text, positive_int, report
 from opperf_ml.core import extras
 from opperf_ml.core.home import Home
 from opperf_ml.tracking import server
-from opperf_ml.tracking.finding import experiment_links
+from opperf_ml.tracking.lookup import experiment_links
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

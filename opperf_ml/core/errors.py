@@ -66,3 +66,7 @@ class UnmeasuredWarning(UserWarning):
 
 def nearest_name(name: str, known: Iterable[str]) -> str:
     return difflib.get_close_matches(name.lower(), list(known), n=1, cutoff=0)[0]
+
+
+def counted(number: int, noun: str) -> str:
+    return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"

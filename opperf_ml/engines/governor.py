@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 from opperf_ml.core.errors import OpperfError
 from opperf_ml.engines.settings import Settings
-from opperf_ml.llm.policy import LEAST_CHUNK, prompt_budget
-from opperf_ml.llm.step import StepModel
-from opperf_ml.llm.trace import TraceWriter
+from opperf_ml.step.prefill_budget import LEAST_CHUNK, prompt_budget
+from opperf_ml.step.step_model import StepModel
+from opperf_ml.step.trace import TraceWriter
 
 log = logging.getLogger(__name__)
 

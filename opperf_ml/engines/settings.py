@@ -9,8 +9,8 @@ from typing import Any
 
 from opperf_ml.core import arguments
 from opperf_ml.core.errors import UsageError, nearest_name
-from opperf_ml.llm.policy import DEFAULT_QUANTILE
-from opperf_ml.serving.checks import checked_quantile
+from opperf_ml.query.checks import checked_quantile
+from opperf_ml.step.prefill_budget import DEFAULT_QUANTILE
 
 VARIABLE = "OPPERF_ML_SCHEDULER"  # The same JSON object, for an engine whose config refuses a key it does not know.
 

@@ -9,7 +9,7 @@ from opperf_ml.core.errors import ConfigError
 from opperf_ml.llm.architectures import architecture
 from opperf_ml.llm.config import DESCRIPTION, read_config
 from opperf_ml.llm.engine import MOST_CAPTURED
-from opperf_ml.llm.step import StepModel
+from opperf_ml.step.step_model import StepModel
 
 log = logging.getLogger(__name__)
 

@@ -8,13 +8,13 @@ from typing import TypeVar
 import numpy as np
 from sklearn.model_selection import KFold
 
+from opperf_ml.bundle.regime import Layer
+from opperf_ml.bundle.roofline import Roofline
 from opperf_ml.data.rows import Rows
 from opperf_ml.features import Description
 from opperf_ml.fitting import trees
 from opperf_ml.fitting.smooth import LEAST_CORRECTED_ROWS, Smooth, Start, fit_smooth, groups
 from opperf_ml.hardware.host import host_profile
-from opperf_ml.model.regime import Layer
-from opperf_ml.model.roofline import Roofline
 
 FOLDS = 5
 

@@ -3,14 +3,14 @@
 import numpy as np
 from threadpoolctl import threadpool_limits
 
+from opperf_ml.bundle.bundle import Bundle
 from opperf_ml.data.rows import Rows
 from opperf_ml.features import describe
-from opperf_ml.fitting.adapting import base_models
 from opperf_ml.fitting.smooth import Start, fit_smooth
+from opperf_ml.fitting.transfer import base_models
 from opperf_ml.hardware import Hardware
-from opperf_ml.model.bundle import Bundle
 from opperf_ml.ops import Family
-from opperf_ml.serving.scoring import errors_pct
+from opperf_ml.query.scores import errors_pct
 
 _LEAST_SHAPES, _MOST_SHAPES, _MOST_SCORED, _POINTS = 5, 400, 2000, 3
 

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 from scipy.optimize import least_squares
 
+from opperf_ml.bundle.roofline import CLIFF_FEATURE, HOST_POWER, Roofline
 from opperf_ml.features import Description
-from opperf_ml.model.roofline import CLIFF_FEATURE, HOST_POWER, Roofline
 from opperf_ml.ops import Family
 
 NOISE = 0.04  # Log errors beyond this count linearly.

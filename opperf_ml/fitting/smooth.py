@@ -10,14 +10,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from opperf_ml.bundle.regime import Layer, RegimeModel
+from opperf_ml.bundle.roofline import DERIVED_FEATURES, Roofline
+from opperf_ml.bundle.timing import Timing
+from opperf_ml.bundle.trend import Trend, distances
 from opperf_ml.features import Description
 from opperf_ml.fitting.roofline import fit_jointly, fit_roofline
 from opperf_ml.fitting.trend import FittedTrend, fit_trend
 from opperf_ml.hardware import Hardware
-from opperf_ml.model.regime import Layer, RegimeModel
-from opperf_ml.model.roofline import DERIVED_FEATURES, Roofline
-from opperf_ml.model.timing import Timing
-from opperf_ml.model.trend import Trend, distances
 from opperf_ml.ops import Family
 
 LEAST_CORRECTED_ROWS = 10  # Below this a group gets a roofline only.

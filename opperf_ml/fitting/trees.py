@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import xgboost
 
+from opperf_ml.bundle.trees import Trees
 from opperf_ml.compiled.vectors import DEPTH, SPLITS
-from opperf_ml.model.trees import Trees
 
 TREES = 256
 DEFAULTS = {

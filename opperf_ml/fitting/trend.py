@@ -25,10 +25,10 @@ import numpy as np
 from scipy.linalg import lapack
 from scipy.optimize import minimize
 
+from opperf_ml.bundle.roofline import fixed_share_of
+from opperf_ml.bundle.trend import DECAY_POWER, MOST_CENTRES, Trend, distances, eighth_power, similarity
 from opperf_ml.compiled.vectors import DIMENSIONS
 from opperf_ml.core.errors import DataError
-from opperf_ml.model.roofline import fixed_share_of
-from opperf_ml.model.trend import DECAY_POWER, MOST_CENTRES, Trend, distances, eighth_power, similarity
 
 PRIOR_SCALE = 0.05  # Of a standardised input.
 PRIOR_WIDTH = 0.8

@@ -10,9 +10,9 @@ from opperf_ml.core.dtypes import DTYPES, SPELLINGS
 from opperf_ml.core.errors import ConfigError, ShapeError, UsageError
 from opperf_ml.core.fields import DTYPE, Choice
 from opperf_ml.hardware import Hardware
-from opperf_ml.llm import checkpoints
-from opperf_ml.llm.checkpoints import EXPERTS, HEAD, NAME_A_DTYPE, PLAIN, STATIC
+from opperf_ml.llm import quantization as checkpoints
 from opperf_ml.llm.config import Settings
+from opperf_ml.llm.quantization import EXPERTS, HEAD, NAME_A_DTYPE, PLAIN, STATIC
 
 # In a model, an int8 product always quantises its input first.
 _MODEL_DTYPE = Choice("dtype", options=(*DTYPES, STATIC), spellings={**SPELLINGS, "int8": "w8a8", "i8": "w8a8"})

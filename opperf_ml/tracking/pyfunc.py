@@ -4,11 +4,11 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from opperf_ml.model.bundle import Bundle
-from opperf_ml.model.bundle_file import read_bundle, write_bundle
-from opperf_ml.serving import calls
-from opperf_ml.serving.layout import SOURCES
-from opperf_ml.serving.scoring import serve_alone
+from opperf_ml.bundle.bundle import Bundle
+from opperf_ml.bundle.file import read_bundle, write_bundle
+from opperf_ml.query import entry_points as calls
+from opperf_ml.query.records import SOURCES
+from opperf_ml.query.scores import serve_alone
 from opperf_ml.version import __version__
 
 

@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from opperf_ml.bundle.bundle import Bundle
 from opperf_ml.core import extras
 from opperf_ml.core.home import Home
 from opperf_ml.data.rows import Rows
-from opperf_ml.model.bundle import Bundle
-from opperf_ml.serving.scoring import Scores
+from opperf_ml.query.scores import Scores
 from opperf_ml.tracking import pyfunc, server
 
 log = logging.getLogger(__name__)

@@ -2,8 +2,8 @@
 
 import pytest
 
+from opperf_ml.bundle.file import read_bundle
 from opperf_ml.hardware.profile import VENDORS
-from opperf_ml.model.bundle_file import read_bundle
 from opperf_ml.ops import FAMILIES
 from tests.compatibility import pins
 

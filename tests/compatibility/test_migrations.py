@@ -9,9 +9,9 @@ from contextlib import closing
 import pytest
 
 from opperf_ml import BundleError, OpperfError, StepModel, StoreError
+from opperf_ml.bundle import file as bundle_file
 from opperf_ml.data import store
-from opperf_ml.llm import correction_file
-from opperf_ml.model import bundle_file
+from opperf_ml.step.correction import file as correction_file
 from tests.compatibility.pins import FIXTURES
 from tests.compatibility.released_program import BATCHES, CONFIG
 
@@ -75,7 +75,7 @@ def test_a_correction_that_cannot_be_saved_says_where(tmp_path):
 
 
 def test_a_damaged_store_never_gives_a_traceback(run, home, monkeypatch):
-    monkeypatch.setattr("opperf_ml.workflows.inventory._models", lambda *_: ())
+    monkeypatch.setattr("opperf_ml.workflows._status._models", lambda *_: ())
     home.mkdir()
     sound, rng, refused = (HOME / "measurements.sqlite").read_bytes(), random.Random(0), 0
     for _ in range(150):

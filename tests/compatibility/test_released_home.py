@@ -47,7 +47,7 @@ from pathlib import Path
 import pandas as pd
 import opperf_ml.tracking.runs
 from opperf_ml import Predictor, workflows
-from opperf_ml.model.bundle_file import read_bundle
+from opperf_ml.bundle.file import read_bundle
 from tests.compatibility.released_program import answers
 
 opperf_ml.tracking.runs.record = lambda *_: None

@@ -2,8 +2,8 @@ import csv
 
 import pytest
 
-from opperf_ml.data.formats import read_measurements
 from opperf_ml.hardware import find_profile
+from opperf_ml.importers import read_measurements
 
 TENSOR_TITLES = [f"{side} {what}" for side in ("Input", "Output") for what in ("Shapes", "Data Types", "Formats")]
 

@@ -2,8 +2,8 @@ import pandas as pd
 import pytest
 
 from opperf_ml.core.errors import DataError
-from opperf_ml.data.formats import read_measurements
 from opperf_ml.hardware import find_profile
+from opperf_ml.importers import read_measurements
 
 RUNTIME = (
     "actual_seq_lengths_values",

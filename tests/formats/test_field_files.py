@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 from opperf_ml import DataError, UsageError
-from opperf_ml.data.formats import read_measurements
+from opperf_ml.importers import read_measurements
 from opperf_ml.workflows import compare, export, import_files
 from tests.llm.configs import SPARSE
 

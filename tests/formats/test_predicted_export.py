@@ -8,10 +8,12 @@ import pandas as pd
 import pytest
 
 from opperf_ml.core.errors import DataError, UsageError
-from opperf_ml.data.formats import aiconfigurator_export, msmodeling_export, read_measurements
-from opperf_ml.data.formats.dense_grid import where
-from opperf_ml.data.formats.predicted import predict_grids
+from opperf_ml.exporters import aiconfigurator as aiconfigurator_export
+from opperf_ml.exporters import msmodeling as msmodeling_export
+from opperf_ml.exporters.dense_grid import where
+from opperf_ml.exporters.predicted import predict_grids
 from opperf_ml.hardware import find_profile
+from opperf_ml.importers import read_measurements
 from opperf_ml.ops import FAMILIES
 from opperf_ml.predict import Predictor
 from opperf_ml.workflows import export

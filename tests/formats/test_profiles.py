@@ -3,10 +3,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from opperf_ml.core.errors import DataError
-from opperf_ml.data.formats import kernels, read_measurements
-from opperf_ml.data.formats.tally import Skipped
-from opperf_ml.data.formats.tensors import Call, Tensor
 from opperf_ml.hardware import find_profile
+from opperf_ml.importers import read_measurements
+from opperf_ml.importers.cann import kernels
+from opperf_ml.importers.cann.tensors import Call, Tensor
+from opperf_ml.importers.tally import Skipped
 from opperf_ml.ops import FAMILIES
 
 NZ_WEIGHT, ALL_NZ = {"formats": "ND;FRACTAL_NZ"}, {"formats": "FRACTAL_NZ;FRACTAL_NZ", "output_formats": "FRACTAL_NZ"}

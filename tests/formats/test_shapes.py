@@ -9,8 +9,8 @@ import pyarrow.parquet
 import pytest
 
 from opperf_ml import OpperfError
-from opperf_ml.data.formats import read_shapes
-from opperf_ml.data.formats.writing import write_columns
+from opperf_ml.data.tables.write import write_columns
+from opperf_ml.importers import read_shapes
 from opperf_ml.ops import FAMILIES
 from opperf_ml.workflows import predict_table
 
@@ -21,7 +21,7 @@ PREDICT = ("predict", "--op", "gemm", "--shapes")
 
 @pytest.fixture(autouse=True)
 def small_batches(monkeypatch):
-    monkeypatch.setattr("opperf_ml.data.formats.shapes.BATCH_ROWS", 2)
+    monkeypatch.setattr("opperf_ml.importers.shapes.BATCH_ROWS", 2)
 
 
 def test_shapes_are_complete_in_order_and_keep_duplicates(write, chip):

@@ -6,13 +6,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from opperf_ml.core.errors import DataError, ShapeError
-from opperf_ml.data.formats import measurement_columns, read_measurements
-from opperf_ml.data.formats.completing import Completer
-from opperf_ml.data.formats.writing import write_columns
 from opperf_ml.data.store import Measurement
+from opperf_ml.data.tables.complete import Completer
+from opperf_ml.data.tables.write import write_columns
 from opperf_ml.hardware import find_profile
-from opperf_ml.measure.grid import candidates
+from opperf_ml.importers import measurement_columns, read_measurements
 from opperf_ml.ops import FAMILIES
+from opperf_ml.sampling.grid import candidates
 
 CLEAN = "m,n,k,latency_us\n3,4096,64,7.5\n1000,96,80,1234.25\n"
 REQUESTS = "batch,q_len,kv_len,heads,latency_us\n2,1,300,16,40.5\n"

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from opperf_ml.llm import trace
+from opperf_ml.step import trace
 from tests.llm.configs import DENSE
 
 SAVED = Path(__file__).parent / "fixtures" / "correction-v1.json"

@@ -6,7 +6,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from opperf_ml import Predictor, ShapeError, StepModel, UnmeasuredError, UsageError
-from opperf_ml.llm import kernels
+from opperf_ml.step import kernel as kernels
 from tests.llm.configs import ARCHITECTURES, CONFIGS, DENSE
 
 new_tokens = st.one_of(st.integers(1, 10), st.integers(1, 200), st.integers(1, 9000))

@@ -14,12 +14,12 @@ import torch
 import yaml
 
 from opperf_ml.hardware import find_profile
-from opperf_ml.measure import grid
 from opperf_ml.measure.device.backends import op_abilities
 from opperf_ml.measure.workloads import Bench, mc2, workload_for
 from opperf_ml.measure.workloads.bench import activation_type
 from opperf_ml.measure.workloads.mla_prefill import is_mla_prefill
 from opperf_ml.ops import FAMILIES
+from opperf_ml.sampling import grid
 from tests.measure.examples import NPU_ABILITIES, ONE_DEVICE, npu_examples
 from tests.measure.meta_ops import MetaOps
 

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from opperf_ml.measure import grid
 from opperf_ml.measure.run import worker
+from opperf_ml.sampling import grid
 from tests.measure.scripted import Script
 
 WHEELS = Path(__file__).parents[2] / ".cache" / "torch-npu"

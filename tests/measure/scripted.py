@@ -102,8 +102,8 @@ def run_command(folder, words, file_size_limit=None):
     from functools import partial
 
     from opperf_ml import cli
-    from opperf_ml.measure import grid
     from opperf_ml.measure.run import worker
+    from opperf_ml.sampling import grid
 
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell ignores it for what it runs in the background.
     worker.ENTRY = Script(folder).entry

@@ -9,7 +9,7 @@ from opperf_ml.core.home import Home
 from opperf_ml.data.store import Store
 from opperf_ml.hardware import find_profile
 from opperf_ml.llm.deployment import Deployment
-from opperf_ml.llm.shapes import demands
+from opperf_ml.llm.typical_shapes import demands
 from opperf_ml.ops import FAMILIES
 from opperf_ml.tracking import server
 from opperf_ml.workflows import restore

@@ -2,8 +2,8 @@ import pytest
 
 from opperf_ml.core.errors import ShapeError
 from opperf_ml.hardware import find_profile
-from opperf_ml.measure import grid
 from opperf_ml.ops import FAMILIES
+from opperf_ml.sampling import grid
 
 CHIP = find_profile("ascend-910b2")
 GEMM = FAMILIES["gemm"]

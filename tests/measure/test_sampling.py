@@ -11,7 +11,7 @@ from opperf_ml.data.store import Store
 from opperf_ml.hardware import find_profile
 from opperf_ml.measure.device import protocol
 from opperf_ml.measure.run.fleet import device_names
-from opperf_ml.measure.run.opening import open_session
+from opperf_ml.measure.run.open import open_session
 from opperf_ml.measure.run.options import Options
 from opperf_ml.ops import get_family
 from opperf_ml.sampler import Sampler

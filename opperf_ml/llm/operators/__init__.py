@@ -6,12 +6,12 @@ from dataclasses import replace
 import numpy as np
 
 from opperf_ml.llm.architectures.parts import Block, DenseMlp, GroupedAttention, LinearAttention
-from opperf_ml.llm.checkpoints import HEAD
 from opperf_ml.llm.deployment import Deployment
-from opperf_ml.llm.kernels import EACH_REQUEST, LOGITS, REQUESTS
+from opperf_ml.llm.drivers import EACH_REQUEST, LOGITS, REQUESTS
 from opperf_ml.llm.operators.mixers import mixer_operators
 from opperf_ml.llm.operators.mlps import mlp_operators
 from opperf_ml.llm.operators.operator import Load, Maker, Operator
+from opperf_ml.llm.quantization import HEAD
 
 __all__ = ["Load", "Operator", "draft_block", "operators"]
 

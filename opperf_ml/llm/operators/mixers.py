@@ -6,10 +6,10 @@ from dataclasses import replace
 import numpy as np
 
 from opperf_ml.llm.architectures.parts import GroupedAttention, Indexer, LatentAttention, LinearAttention, Mixer
-from opperf_ml.llm.checkpoints import LINEAR_IN, LINEAR_OUT, MIXER_IN, MIXER_OUT
 from opperf_ml.llm.deployment import Deployment
-from opperf_ml.llm.kernels import EACH_REQUEST
+from opperf_ml.llm.drivers import EACH_REQUEST
 from opperf_ml.llm.operators.operator import Load, Maker, Operator
+from opperf_ml.llm.quantization import LINEAR_IN, LINEAR_OUT, MIXER_IN, MIXER_OUT
 
 _FUSED_HEAD_DIM = 128  # On Ascend, q norm, k norm and RoPE are one kernel at this size.
 

@@ -7,10 +7,10 @@ import numpy as np
 
 from opperf_ml.core.dtypes import DTYPES
 from opperf_ml.llm.architectures.parts import DenseMlp, Experts, Mlp
-from opperf_ml.llm.checkpoints import DOWN, EXPERTS, SHARED_DOWN, SHARED_UP, STATIC, UP
 from opperf_ml.llm.deployment import Deployment
-from opperf_ml.llm.kernels import MEAN_TOKENS
+from opperf_ml.llm.drivers import MEAN_TOKENS
 from opperf_ml.llm.operators.operator import Load, Maker, Operator
+from opperf_ml.llm.quantization import DOWN, EXPERTS, SHARED_DOWN, SHARED_UP, STATIC, UP
 
 # How tokens reach their experts: every device gets them all; or only its own rows, by one fused kernel (MC2) or not.
 GATHER, MC2, ALL_TO_ALL = range(3)

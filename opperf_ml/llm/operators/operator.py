@@ -8,10 +8,10 @@ import numpy as np
 
 from opperf_ml.core.dtypes import DTYPES
 from opperf_ml.core.fields import Shape
-from opperf_ml.llm.checkpoints import STATIC
 from opperf_ml.llm.deployment import Deployment
-from opperf_ml.llm.kernels import EACH_REQUEST, TOKENS
+from opperf_ml.llm.drivers import EACH_REQUEST, TOKENS
 from opperf_ml.llm.precision import Precision, kernel_type
+from opperf_ml.llm.quantization import STATIC
 from opperf_ml.ops import FAMILIES, Family
 
 

@@ -10,8 +10,7 @@ from typing import Any
 
 import torch
 
-from opperf_ml.core.errors import DeviceError
-from opperf_ml.core.wording import counted
+from opperf_ml.core.errors import DeviceError, counted
 from opperf_ml.hardware.host import host_profile
 from opperf_ml.hardware.profile import GIB, MIB
 from opperf_ml.measure.device.protocol import DeviceInfo

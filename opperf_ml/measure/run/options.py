@@ -10,7 +10,7 @@ from typing import Any
 from opperf_ml.core import arguments
 from opperf_ml.core.errors import UsageError, nearest_name
 from opperf_ml.core.fields import DTYPE
-from opperf_ml.data.formats.sheet import Table
+from opperf_ml.data.tables.sheet import Table
 from opperf_ml.hardware import Hardware
 from opperf_ml.llm.config import GivenConfig, read_config
 from opperf_ml.llm.deployment import Deployment

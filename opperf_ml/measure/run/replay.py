@@ -4,12 +4,12 @@ import dataclasses
 import logging
 from collections.abc import Sequence
 
+from opperf_ml.bundle.bundle import Bundle
 from opperf_ml.core.errors import DataError
 from opperf_ml.data.store import Measurement, Store
 from opperf_ml.hardware import Hardware
-from opperf_ml.measure.run.choosing import Chooser
+from opperf_ml.measure.run.chooser import Chooser
 from opperf_ml.measure.run.options import DEFAULT_BUDGET, Options
-from opperf_ml.model.bundle import Bundle
 from opperf_ml.ops import Family
 from opperf_ml.sampler import Sampler
 

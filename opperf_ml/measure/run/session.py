@@ -13,20 +13,20 @@ from itertools import chain, compress
 
 import numpy as np
 
+from opperf_ml.bundle.bundle import Bundle
 from opperf_ml.data.rows import AGAIN_US
 from opperf_ml.data.store import Failure, Measurement, Store
 from opperf_ml.hardware import Hardware
-from opperf_ml.llm.shapes import Demand
-from opperf_ml.measure.run.choosing import Chooser
+from opperf_ml.llm.typical_shapes import Demand
+from opperf_ml.measure.run.candidates import Plan, Planner
+from opperf_ml.measure.run.chooser import Chooser
 from opperf_ml.measure.run.dispatch import Dispatcher, in_turn
 from opperf_ml.measure.run.fleet import Fleet, software_text
-from opperf_ml.measure.run.interleaving import HOLDOUT_TIME_SHARE, Interleaving
+from opperf_ml.measure.run.holdout import HOLDOUT_TIME_SHARE, Interleaving
 from opperf_ml.measure.run.jobs import Job, choose_method, screen, shape_text
 from opperf_ml.measure.run.ledger import Ledger
 from opperf_ml.measure.run.options import DEFAULT_BUDGET, OPEN_ENDED_BUDGET, Options
-from opperf_ml.measure.run.planning import Plan, Planner
 from opperf_ml.measure.run.worker import Station
-from opperf_ml.model.bundle import Bundle
 from opperf_ml.ops import Family, Shape
 from opperf_ml.sampler import Sampler
 

@@ -1,0 +1,1 @@
+"""Tables of predictions, in the formats of other tools."""

@@ -1,0 +1,1 @@
+"""The theory grid, and the strategies that choose from it."""

@@ -1,0 +1,1 @@
+"""A load on a virtual clock."""

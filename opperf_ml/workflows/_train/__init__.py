@@ -1,0 +1,1 @@
+"""Training one op, or all that a deployment runs."""
