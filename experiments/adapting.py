@@ -12,7 +12,7 @@ import numpy as np
 from public_data import split, table
 
 from opperf_ml.ops import FAMILIES
-from opperf_ml.query.scores import score, serve_alone
+from opperf_ml.query.scores import load_alone, score
 from opperf_ml.train import train
 
 
@@ -31,7 +31,7 @@ def main() -> None:
             for figures, source in zip(found.values(), (known, new), strict=True):
                 few = split(source, args.shapes / len(source), seed)[1]
                 adapted = train(family, hardware, few, base=base, trials=1, baselines=False)
-                truth = score(serve_alone(adapted.bundle), test, "held-out").figures()
+                truth = score(load_alone(adapted.bundle), test, "held-out").figures()
                 figures.append((adapted.scores.figures()["mape_pct"], truth["mape_pct"], truth["coverage_pct"]))
         for name, figures in found.items():
             reported, true, covered = np.mean(figures, axis=0)

@@ -18,7 +18,7 @@ from opperf_ml.bundle.bundle import Bundle
 from opperf_ml.bundle.directory import BundleDirectory
 from opperf_ml.bundle.file import write_bundle
 from opperf_ml.core.fields import Size
-from opperf_ml.query.scores import score, serve_alone
+from opperf_ml.query.scores import load_alone, score
 
 MODELS = recipe.ROOT / "models"
 FIGURES = ("mape_pct", "p90_pct", "coverage_pct")
@@ -28,7 +28,7 @@ def card_lines(bundle: Bundle, without_fifth: Bundle) -> Iterator[str]:
     """Also writes each regime's held-out error into the bundle."""
     hardware, op = bundle.hardware.name, bundle.family.name
     held = recipe.rows_of(op, chain(*recipe.fifths(hardware, op, SEED).values()))
-    scores = score(serve_alone(without_fifth), held, "held-out")
+    scores = score(load_alone(without_fifth), held, "held-out")
     for name, model in bundle.regimes.items():
         if name in scores.regimes and name in without_fifth.regimes:
             model.card["error"] = {"basis": scores.basis, "digest": held.digest(), **scores.figures(name)}

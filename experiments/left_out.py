@@ -16,7 +16,7 @@ from opperf_ml.core.fields import Size
 from opperf_ml.data.rows import Rows
 from opperf_ml.ops import FAMILIES
 from opperf_ml.query.donors import resolve
-from opperf_ml.query.loaded_family import ServedFamily
+from opperf_ml.query.loaded_family import LoadedFamily
 from opperf_ml.query.scores import regime_names
 from opperf_ml.query.widening import Widening
 
@@ -36,7 +36,7 @@ class Case(NamedTuple):
     team: str  # Who measured it.
     op: str
     rows: Rows
-    serve: Callable[[Widening | None], ServedFamily]
+    serve: Callable[[Widening | None], LoadedFamily]
 
 
 def without_each_source(whole: BundleDirectory, scratch: Path) -> Iterator[Case]:
@@ -82,10 +82,10 @@ def _case(table: Table, what: str, rows: Rows, known: np.ndarray, same_regime: b
     unknown = rows[rng.permutation(np.flatnonzero(~known))[:_MOST_SCORED]]
     if same_regime:  # A size may also choose the regime, and a missing regime is another matter.
         unknown = unknown[np.isin(regime_names(family, bundle.hardware, unknown), list(bundle.regimes))]
-    serve = partial(ServedFamily, family, bundle.hardware, resolve(family, bundle.hardware, bundle, []), "measured")
+    serve = partial(LoadedFamily, family, bundle.hardware, resolve(family, bundle.hardware, bundle, []), "measured")
     yield Case(f"{table}: {what}", table.team, table.op, unknown, serve)
 
 
-def _serving(directory: BundleDirectory, table: Table) -> Callable[[Widening | None], ServedFamily]:
+def _serving(directory: BundleDirectory, table: Table) -> Callable[[Widening | None], LoadedFamily]:
     served = recipe.serve(directory, table)
-    return partial(ServedFamily, served.family, served.hardware, served.resolved, recipe.timing_of(table))
+    return partial(LoadedFamily, served.family, served.hardware, served.resolved, recipe.timing_of(table))

@@ -22,7 +22,7 @@ from opperf_ml.bundle.directory import BundleDirectory
 from opperf_ml.data.store import Measurement
 from opperf_ml.query import entry_points as calls
 from opperf_ml.query import widening
-from opperf_ml.query.loaded_family import ServedFamily
+from opperf_ml.query.loaded_family import LoadedFamily
 from opperf_ml.query.scores import errors_pct
 
 SEED = 0
@@ -50,7 +50,7 @@ SELECTIONS = [
 ]
 
 
-def answers(served: ServedFamily, rows: list[Measurement]) -> np.ndarray:
+def answers(served: LoadedFamily, rows: list[Measurement]) -> np.ndarray:
     """[rows, 4]: measured, predicted, low and high."""
     found = served.estimate_codes(served.family.encode(row.shape for row in rows))
     return np.column_stack([[row.latency_us for row in rows], found[:, [calls.TIME, calls.LOW, calls.HIGH]]])

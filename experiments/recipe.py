@@ -24,7 +24,7 @@ from opperf_ml.data.store import Measurement
 from opperf_ml.hardware import profile_or_placeholder
 from opperf_ml.ops import FAMILIES
 from opperf_ml.query.catalogue import Catalogue
-from opperf_ml.query.loaded_family import ServedFamily
+from opperf_ml.query.loaded_family import LoadedFamily
 from opperf_ml.train import DEFAULT_TRIALS, train
 
 ROOT = Path(__file__).parents[1]
@@ -164,11 +164,11 @@ def timing_of(table: Table) -> str:
     return SERVING if table.source.endswith("profile") else MEASURED
 
 
-def serve(directory: BundleDirectory, table: Table) -> ServedFamily:
+def serve(directory: BundleDirectory, table: Table) -> LoadedFamily:
     """As an installed wheel with these models would answer."""
     catalogue = Catalogue(Home(directory.folder / "no home"), directory)
     family, hardware = FAMILIES[table.op], catalogue.hardware(table.hardware)
-    return ServedFamily(family, hardware, catalogue.resolve(family, hardware), timing_of(table))
+    return LoadedFamily(family, hardware, catalogue.resolve(family, hardware), timing_of(table))
 
 
 @cache

@@ -16,7 +16,7 @@ from opperf_ml.hardware import Hardware, profile_or_placeholder
 from opperf_ml.ops import FAMILIES
 from opperf_ml.query.catalogue import Catalogue
 from opperf_ml.query.donors import resolve
-from opperf_ml.query.loaded_family import ServedFamily
+from opperf_ml.query.loaded_family import LoadedFamily
 from opperf_ml.query.scores import score
 from opperf_ml.train import train
 
@@ -25,7 +25,7 @@ GEMM = FAMILIES["gemm"]
 
 def unmeasured(catalogue: Catalogue, hardware: Hardware, test: Rows) -> dict[str, dict[str, float]]:
     ways = {"analytical": resolve(GEMM, hardware, None, []), "transferred": catalogue.resolve(GEMM, hardware)}
-    return {name: score(ServedFamily(GEMM, hardware, each), test, "held-out").figures() for name, each in ways.items()}
+    return {name: score(LoadedFamily(GEMM, hardware, each), test, "held-out").figures() for name, each in ways.items()}
 
 
 def show(chip: str, runs: list[dict[str, dict[str, float]]]) -> dict[str, float]:

@@ -23,7 +23,7 @@ from opperf_ml.query import entry_points as calls
 from opperf_ml.query.bound_call import Binding
 from opperf_ml.query.catalogue import Catalogue
 from opperf_ml.query.checks import checked_quantile, notice_unmeasured
-from opperf_ml.query.loaded_family import ServedFamily
+from opperf_ml.query.loaded_family import LoadedFamily
 from opperf_ml.query.records import SOURCES
 
 GivenShape = Mapping[str, Any] | Sequence[Any] | str
@@ -179,13 +179,13 @@ class Predictor:
     def __repr__(self) -> str:
         return f"Predictor({self.hardware!r})"
 
-    def _family(self, op: str) -> ServedFamily:
+    def _family(self, op: str) -> LoadedFamily:
         name = get_family(op).name
         if name not in self._served:
             raise BundleError(str(self._unreadable[name]))
         return self._served[name]
 
-    def _notice(self, served: ServedFamily, source: int) -> None:
+    def _notice(self, served: LoadedFamily, source: int) -> None:
         notice_unmeasured(served.family.name, self.hardware, source, self._strict)
 
 
@@ -195,22 +195,22 @@ class OnDemand(Predictor):
     def _start(self, catalogue: Catalogue) -> None:
         self._catalogue, self._served = catalogue, {}
 
-    def _family(self, op: str) -> ServedFamily:
+    def _family(self, op: str) -> LoadedFamily:
         family = get_family(op)
         if family.name not in self._served:
             calls.prepare([family.name], batches=False)
             self._predict_one = calls.predict_one()
-            self._served[family.name] = self._catalogue.serve(family, self._profile, self._timing)
+            self._served[family.name] = self._catalogue.load(family, self._profile, self._timing)
         return self._served[family.name]
 
 
 def _load(
     catalogue: Catalogue, hardware: Hardware, timing: str
-) -> tuple[dict[str, ServedFamily], dict[str, BundleError]]:
+) -> tuple[dict[str, LoadedFamily], dict[str, BundleError]]:
     served, unreadable = {}, {}
     for op, family in FAMILIES.items():
         try:
-            served[op] = catalogue.serve(family, hardware, timing)
+            served[op] = catalogue.load(family, hardware, timing)
         except BundleError as error:
             unreadable[op] = error
     return served, unreadable

@@ -22,7 +22,7 @@ from opperf_ml.fitting.transfer import Judged, base_models, judge
 from opperf_ml.fitting.tuning import Trial, tune
 from opperf_ml.hardware import Hardware
 from opperf_ml.ops import Family
-from opperf_ml.query.scores import Scores, score, serve_alone
+from opperf_ml.query.scores import Scores, load_alone, score
 from opperf_ml.version import __version__
 
 log = logging.getLogger(__name__)
@@ -75,7 +75,7 @@ def train(
         validated = dataclasses.replace(validated, baselines_us=_fold_baselines(validation, validated))
     scores = validated = _as_judged(validated, judged)
     if holdout is not None:
-        scores = score(serve_alone(bundle), holdout, "held-out")
+        scores = score(load_alone(bundle), holdout, "held-out")
         if baselines:
             scores = dataclasses.replace(scores, baselines_us=_held_out_baselines(bundle, rows, names, scores))
         scores = _as_judged(scores, judge(base, holdout, scores.regimes, scores.predicted_us))

@@ -8,7 +8,7 @@ from opperf_ml import workflows
 from opperf_ml.bundle.directory import BundleDirectory
 from opperf_ml.bundle.file import read_bundle
 from opperf_ml.data.rows import Rows
-from opperf_ml.query.scores import score, serve_alone
+from opperf_ml.query.scores import load_alone, score
 from opperf_ml.train import train
 from tests.compatibility.pins import FIXTURES
 from tests.made_up import CHIP, GEMM, gemm_rows
@@ -37,7 +37,7 @@ def test_the_reported_error_and_the_intervals_hold_on_new_shapes(base, known, ne
     adapted = train(GEMM, CHIP, upgraded(KNOWN[:known], NEW[:new], dtype=dtype), base=base, trials=1)
     reported, truth = (
         adapted.scores.figures(),
-        score(serve_alone(adapted.bundle), upgraded(TEST, dtype=dtype), "").figures(),
+        score(load_alone(adapted.bundle), upgraded(TEST, dtype=dtype), "").figures(),
     )
     assert (adapted.scores.basis, reported["rows"]) == (basis, scored)
     assert 0.75 < reported["mape_pct"] / truth["mape_pct"] < 1.4

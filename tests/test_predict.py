@@ -14,7 +14,14 @@ import pandas as pd
 import pytest
 
 import opperf_ml
-from opperf_ml import HardwareError, Predictor, ShapeError, UnmeasuredError, UnmeasuredWarning, UsageError
+from opperf_ml import (
+    HardwareError,
+    Predictor,
+    ShapeError,
+    UnmeasuredError,
+    UnmeasuredWarning,
+    UsageError,
+)
 from opperf_ml.bundle.bundle import Bundle
 from opperf_ml.bundle.directory import BundleDirectory
 from opperf_ml.hardware import find_profile

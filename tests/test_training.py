@@ -19,18 +19,18 @@ from opperf_ml.fitting.trend import _Evidence, invert
 from opperf_ml.fitting.tuning import DEFAULTS
 from opperf_ml.hardware import find_profile, profile_or_placeholder
 from opperf_ml.query import entry_points as calls
-from opperf_ml.query.scores import serve_alone
+from opperf_ml.query.scores import load_alone
 from opperf_ml.train import train
 from tests.made_up import CHIP, GEMM, gemm_rows
 
 
 def served_us(bundle, codes):
-    return serve_alone(bundle).estimate_codes(codes)[:, calls.TIME]
+    return load_alone(bundle).estimate_codes(codes)[:, calls.TIME]
 
 
 def batched_us(bundle, codes):
     out = np.empty(len(codes))
-    served = serve_alone(bundle)
+    served = load_alone(bundle)
     calls.predict_rows()(served.address, codes, out)
     return out
 
@@ -75,7 +75,7 @@ def test_the_same_seed_and_rows_give_the_same_model_whatever_is_held_out():
     rows, codes = gemm_rows(40), gemm_rows(50, seed=3).codes
     runs = [(0, None), (0, gemm_rows(30, seed=1, slowdown=3)), (1, None)]
     first, again, other = (
-        serve_alone(train(GEMM, CHIP, rows, holdout=held, seed=seed, trials=2).bundle).estimate_codes(codes)
+        load_alone(train(GEMM, CHIP, rows, holdout=held, seed=seed, trials=2).bundle).estimate_codes(codes)
         for seed, held in runs
     )
     assert (first == again).all()
@@ -105,7 +105,7 @@ def test_a_wild_row_does_not_bend_the_model():
 def test_a_regime_with_one_row_trains_and_answers_with_a_wide_interval():
     many, one = gemm_rows(30), gemm_rows(1, dtype="w8a8")
     rows = Rows(np.vstack([many.codes, one.codes]), np.append(many.latency_us, one.latency_us))
-    answer = serve_alone(train(GEMM, CHIP, rows, trials=1).bundle).estimate_codes(one.codes)[0]
+    answer = load_alone(train(GEMM, CHIP, rows, trials=1).bundle).estimate_codes(one.codes)[0]
     assert answer[calls.TIME] == pytest.approx(one.latency_us[0], rel=0.1)
     assert answer[calls.HIGH] > 1.2 * answer[calls.TIME]
 

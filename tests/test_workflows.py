@@ -11,7 +11,17 @@ import pytest
 from opperf_ml import DataError, OpperfError, Predictor, UsageError, cli, workflows
 from opperf_ml.cli.flags import with_flags
 from opperf_ml.measure.run.options import KEYWORDS
-from opperf_ml.workflows import evaluate, explain, export, import_files, predict_table, restore, sample, status, train
+from opperf_ml.workflows import (
+    evaluate,
+    explain,
+    export,
+    import_files,
+    predict_table,
+    restore,
+    sample,
+    status,
+    train,
+)
 from opperf_ml.workflows._arguments import STEP_OPTIONS
 from tests.made_up import GEMM, gemm_rows
 

@@ -8,7 +8,13 @@ from opperf_ml.cli.step_options import add_step_arguments
 from opperf_ml.core.errors import UsageError
 from opperf_ml.exporters.vllm_ascend import FILE_NAME
 from opperf_ml.workflows import export
-from opperf_ml.workflows._export import DATABASES, FORMATS, ExportedDatabase, ExportedRows, ExportedSteps
+from opperf_ml.workflows._export import (
+    DATABASES,
+    FORMATS,
+    ExportedDatabase,
+    ExportedRows,
+    ExportedSteps,
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -3,7 +3,14 @@
 import argparse
 from typing import Any
 
-from opperf_ml.cli.shared import columns, keywords, natural_int, positive_float, positive_int, report
+from opperf_ml.cli.shared import (
+    columns,
+    keywords,
+    natural_int,
+    positive_float,
+    positive_int,
+    report,
+)
 from opperf_ml.cli.step_options import add_chip_arguments, add_step_arguments, step_model_of
 from opperf_ml.llm.memory import MEMORY_SHARE
 from opperf_ml.simulation.run import Simulation, simulate

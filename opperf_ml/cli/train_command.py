@@ -10,7 +10,7 @@ from opperf_ml.cli.scores import add_timing_arguments, scores_text
 from opperf_ml.cli.shared import columns, keywords, links_text, natural_int, report, shape_text
 from opperf_ml.ops import FAMILIES
 from opperf_ml.workflows import train
-from opperf_ml.workflows._train.deployment import CONTEXT, DECODES, PROMPT, Calibrated
+from opperf_ml.workflows._train.deployment import CONTEXT, DECODES, PROMPT, TrainedDeployment
 from opperf_ml.workflows._train.one_op import Trained
 
 
@@ -35,7 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     done = train(**keywords(args))
-    if isinstance(done, Calibrated):
+    if isinstance(done, TrainedDeployment):
         report(args, done, _deployment_text(done) + _links(args, done.links))
         return
     results = done if isinstance(done, list) else [done]
@@ -63,7 +63,7 @@ def _text(done: Trained) -> str:
     return "\n".join(lines)
 
 
-def _deployment_text(done: Calibrated) -> str:
+def _deployment_text(done: TrainedDeployment) -> str:
     rows: list[tuple[object, ...]] = [("op", "of a decode", "of a prefill", "shapes", "held-out MAPE", "noise floor")]
     notes = []
     for each in done.ops:

@@ -2,12 +2,12 @@
 
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Sequence
 from numbers import Integral, Real
 from pathlib import Path
 from typing import Any
 
-from opperf_ml.core.errors import UsageError
+from opperf_ml.core.errors import UnknownKeywordError, UsageError, nearest_name
 
 LARGEST_SEED = 2**31 - 1
 
@@ -35,6 +35,14 @@ def path(name: str, value: Any) -> Path:
     if not isinstance(value, str | os.PathLike) or "\0" in str(value):
         raise _refusal(name, value, "a path")
     return Path(value)
+
+
+def known_keywords(given: Iterable[str], known: Collection[str]) -> None:
+    """For a call that collects `**keywords`, whose names Python cannot check."""
+    for name in given:
+        if name not in known:
+            nearest = nearest_name(name, known)
+            raise UnknownKeywordError(f"there is no option `{name}=`; did you mean `{nearest}=`?")
 
 
 def _and_at_most(most: float) -> str:

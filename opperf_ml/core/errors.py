@@ -56,6 +56,10 @@ class UsageError(OpperfError, ValueError):
     """Arguments that are out of range or do not go together."""
 
 
+class UnknownKeywordError(UsageError, TypeError):
+    """A keyword that a call does not take. It is a `TypeError`, as Python's own is."""
+
+
 class MissingExtraError(OpperfError, ImportError):
     """An optional dependency is not installed."""
 

@@ -3,12 +3,12 @@
 import json
 import shlex
 
-from opperf_ml.llm.config import Settings
+from opperf_ml.llm.config import ModelConfig
 from opperf_ml.llm.deployment import Deployment
 
 
 def serve_flags(
-    settings: Settings, on: Deployment, concurrency: int, max_batch_tokens: int, tokens: int, memory_share: float
+    settings: ModelConfig, on: Deployment, concurrency: int, max_batch_tokens: int, tokens: int, memory_share: float
 ) -> str:
     words = ["--tensor-parallel-size", on.tp]
     words += ["--data-parallel-size", on.replicas] if on.replicas > 1 else []

@@ -26,7 +26,14 @@ from scipy.linalg import lapack
 from scipy.optimize import minimize
 
 from opperf_ml.bundle.roofline import fixed_share_of
-from opperf_ml.bundle.trend import DECAY_POWER, MOST_CENTRES, Trend, distances, eighth_power, similarity
+from opperf_ml.bundle.trend import (
+    DECAY_POWER,
+    MOST_CENTRES,
+    Trend,
+    distances,
+    eighth_power,
+    similarity,
+)
 from opperf_ml.compiled.vectors import DIMENSIONS
 from opperf_ml.core.errors import DataError
 

@@ -8,9 +8,24 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from opperf_ml.core.errors import DataError
-from opperf_ml.data.tables.sheet import UTF8, Sheet, Table, is_frame, open_sheet, open_text, table_name
+from opperf_ml.data.tables.sheet import (
+    UTF8,
+    Sheet,
+    Table,
+    is_frame,
+    open_sheet,
+    open_text,
+    table_name,
+)
 from opperf_ml.hardware import Hardware
-from opperf_ml.importers import aiconfigurator, aiconfigurator_npu, collective_logs, msmodeling, profiler, profiler_db
+from opperf_ml.importers import (
+    aiconfigurator,
+    aiconfigurator_npu,
+    collective_logs,
+    msmodeling,
+    profiler,
+    profiler_db,
+)
 from opperf_ml.importers import own_table as table
 from opperf_ml.importers.collective_logs import Group
 from opperf_ml.importers.tally import Layout, Reading, tally

@@ -9,8 +9,8 @@ from typing import Any
 from opperf_ml.core.errors import ConfigError, ShapeError
 from opperf_ml.core.fields import Size
 
-Settings = Mapping[str, Any]
-GivenConfig = str | os.PathLike[str] | Settings
+ModelConfig = Mapping[str, Any]
+GivenConfig = str | os.PathLike[str] | ModelConfig
 
 _MOST_BYTES = 2**27  # A description lists every expert's tensors.
 DESCRIPTION = "quant_model_description.json"  # Written by Ascend's msModelSlim. Also its key among the settings.
@@ -47,7 +47,7 @@ def _read_object(path: Path, what: str) -> dict[str, Any]:
     return contents
 
 
-def size(settings: Settings, name: str, default: int | None = None, most: int = 1_000_000) -> int:
+def size(settings: ModelConfig, name: str, default: int | None = None, most: int = 1_000_000) -> int:
     value = settings.get(name)
     if value is None:
         if default is None:
@@ -59,7 +59,7 @@ def size(settings: Settings, name: str, default: int | None = None, most: int = 
         raise ConfigError(f"the config's {error}") from None
 
 
-def listed(settings: Settings, name: str) -> list[Any]:
+def listed(settings: ModelConfig, name: str) -> list[Any]:
     value = settings.get(name) or []
     if not isinstance(value, list | tuple):
         raise ConfigError(f"the config's {name} is {value!r:.60}; it must be a list")

@@ -1,22 +1,20 @@
 """A model on a chip: how it is split, in which types it runs, and under which engine."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
 from opperf_ml.core import arguments
-from opperf_ml.core.errors import ConfigError, ShapeError, UsageError
-from opperf_ml.core.fields import Size
+from opperf_ml.core.errors import ConfigError, UsageError
 from opperf_ml.hardware import Hardware
 from opperf_ml.llm.architectures import architecture
 from opperf_ml.llm.architectures.parts import Architecture, GroupedAttention, LinearAttention
-from opperf_ml.llm.config import Settings
+from opperf_ml.llm.config import ModelConfig
 from opperf_ml.llm.engine import Engine
+from opperf_ml.llm.options import DRAFTS, DeploymentOptions
 from opperf_ml.llm.precision import NoArithmeticError, Precision
 from opperf_ml.ops import collective, elementwise
 
 MODEL_KERNELS = frozenset((*elementwise.MODEL_KINDS, *collective.MODEL_KINDS))
-DRAFTS = ("mtp", "eagle3", "none")
 _MOST_RANKS = 4096
 _MOST_SPECULATIVE_TOKENS = 64
 
@@ -34,26 +32,21 @@ class Deployment:
     kernels: frozenset[str] = frozenset()  # Of `MODEL_KERNELS`, those priced as themselves and not as a like op.
 
     @classmethod
-    def of(
-        cls,
-        settings: Settings,
-        hardware: Hardware,
-        tp: int = 1,
-        ep: int = 1,
-        dtype: str | None = None,
-        *,
-        kv_dtype: str | None = None,
-        speculative_tokens: int = 0,
-        draft: str | None = None,
-        engine: str | None = None,
-        capture_sizes: Iterable[int] | None = None,
-        approximate: bool = False,
-    ) -> "Deployment":
+    def of(cls, settings: ModelConfig, hardware: Hardware, options: DeploymentOptions) -> "Deployment":
+        tp, ep, dtype, kv_dtype, approximate = (
+            options.tp,
+            options.ep,
+            options.dtype,
+            options.kv_dtype,
+            options.approximate,
+        )
+        speculative_tokens, engine, capture_sizes, draft = (
+            options.speculative_tokens,
+            options.engine,
+            options.capture_sizes,
+            options.draft,
+        )
         model = architecture(settings, approximate)
-        try:
-            tp, ep = Size("tp", most=_MOST_RANKS).encode(tp), Size("ep", most=_MOST_RANKS).encode(ep)
-        except ShapeError as error:
-            raise UsageError(str(error)) from None
         check_split(model, tp, ep)
         try:
             precision = Precision.of(settings, hardware, bool(model.experts), dtype, kv_dtype)

@@ -11,7 +11,7 @@ from opperf_ml.core.errors import ConfigError, ShapeError, UsageError
 from opperf_ml.core.fields import DTYPE, Choice
 from opperf_ml.hardware import Hardware
 from opperf_ml.llm import quantization as checkpoints
-from opperf_ml.llm.config import Settings
+from opperf_ml.llm.config import ModelConfig
 from opperf_ml.llm.quantization import EXPERTS, HEAD, NAME_A_DTYPE, PLAIN, STATIC
 
 # In a model, an int8 product always quantises its input first.
@@ -33,7 +33,7 @@ class Precision:
     scale_bits: float = 0.0  # For each quantised weight.
 
     @classmethod
-    def of(cls, settings: Settings, hardware: Hardware, has_experts: bool, dtype: Any, kv_dtype: Any) -> "Precision":
+    def of(cls, settings: ModelConfig, hardware: Hardware, has_experts: bool, dtype: Any, kv_dtype: Any) -> "Precision":
         """A `dtype` overrides the checkpoint, unless it only names what the checkpoint is."""
         plain = _stored_type(settings, hardware)
         asked = _MODEL_DTYPE.canonical(dtype) if dtype and dtype != "auto" else None
@@ -80,7 +80,7 @@ def _main_type(described: Mapping[str, Counter[str]]) -> str:
     return next((dtype for dtype, _ in counts.most_common() if dtype != PLAIN), PLAIN)
 
 
-def _stored_type(settings: Settings, hardware: Hardware) -> str:
+def _stored_type(settings: ModelConfig, hardware: Hardware) -> str:
     stored = settings.get("torch_dtype") or settings.get("dtype")
     try:
         return (

@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 from opperf_ml.core.errors import ConfigError
-from opperf_ml.llm.config import DESCRIPTION, Settings
+from opperf_ml.llm.config import DESCRIPTION, ModelConfig
 
 STATIC = "w8a8_static"  # Activations have a fixed scale, so a norm can quantise them on its way out.
 PLAIN = ""  # Not quantised.
@@ -44,7 +44,7 @@ _LABELS = {
 }
 
 
-def described_types(settings: Settings) -> dict[str, Counter[str]]:
+def described_types(settings: ModelConfig) -> dict[str, Counter[str]]:
     """For each kind of layer that msModelSlim's description lists, how many of its weights have each type."""
     found: dict[str, Counter[str]] = defaultdict(Counter)
     for name, label in _description(settings).items():
@@ -54,7 +54,7 @@ def described_types(settings: Settings) -> dict[str, Counter[str]]:
     return dict(found)
 
 
-def ignored_kinds(settings: Settings) -> list[str]:
+def ignored_kinds(settings: ModelConfig) -> list[str]:
     """Those that compressed-tensors leaves unquantised in every layer."""
     ignored = _scheme(settings).get("ignore")
     patterns = [each[3:] for each in map(str, ignored if isinstance(ignored, list) else ()) if each.startswith("re:")]
@@ -68,7 +68,7 @@ def ignored_kinds(settings: Settings) -> list[str]:
         raise ConfigError(f"quantization_config ignores a bad pattern ({error}); {NAME_A_DTYPE}") from None
 
 
-def cache_type(settings: Settings) -> str:
+def cache_type(settings: ModelConfig) -> str:
     """Or PLAIN."""
     description, scheme = _description(settings), _scheme(settings).get("kv_cache_scheme")
     if isinstance(scheme, Mapping):
@@ -77,7 +77,7 @@ def cache_type(settings: Settings) -> str:
     return "int8" if is_int8 else PLAIN
 
 
-def scale_bits(settings: Settings) -> float:
+def scale_bits(settings: ModelConfig) -> float:
     """What the scales of groups of weights add to each quantised one."""
     scheme = _scheme(settings)
     if scheme.get("quant_method") == "mxfp4":
@@ -87,7 +87,7 @@ def scale_bits(settings: Settings) -> float:
     return 16 / size if isinstance(size := scheme.get("group_size"), int) and size > 0 else 0.0
 
 
-def declared_type(settings: Settings) -> str:
+def declared_type(settings: ModelConfig) -> str:
     """The one type that the checkpoint names for itself, or PLAIN."""
     if label := _description(settings).get("model_quant_type"):
         return _labelled(label, f"{DESCRIPTION} gives the model")
@@ -121,12 +121,12 @@ def _of_scheme(method: Any, scheme: Mapping[str, Any]) -> str | None:
         return None
 
 
-def _scheme(settings: Settings) -> Mapping[str, Any]:
+def _scheme(settings: ModelConfig) -> Mapping[str, Any]:
     scheme = settings.get("quantization_config")
     return scheme if isinstance(scheme, Mapping) else {}
 
 
-def _description(settings: Settings) -> Mapping[str, Any]:
+def _description(settings: ModelConfig) -> Mapping[str, Any]:
     description = settings.get(DESCRIPTION)
     return description if isinstance(description, Mapping) else {}
 

@@ -76,6 +76,10 @@ def single_variant(shape: Any) -> int:
     return 0
 
 
+def no_weights(shape: Shape) -> int:
+    return 0
+
+
 @dataclass(frozen=True, eq=False)
 class Family:
     """One op family.
@@ -112,6 +116,8 @@ class Family:
     alike: tuple[tuple[str, ...], ...] = ()  # Variants that do the same sort of work, and may lend a roofline.
     derived_defaults: Callable[[Shape, Hardware], Shape] | None = None  # May read choices only, never sizes.
     on_vector_units: bool = False
+    kernels_per_call: int = 1  # Each is launched by the host, in a step that runs eagerly.
+    weight_count: Callable[[Shape], int] = no_weights  # The model's parameters that a call reads.
     # By architecture or else vendor, then by variant; "" stands for any variant.
     priors: Mapping[str, Mapping[str, Prior]] = field(default_factory=dict)
     presets: Mapping[str, Shape] = field(default_factory=dict)

@@ -209,7 +209,12 @@ def _grid(rng: np.random.Generator, count: int) -> dict[str, np.ndarray]:
     return axes.draw(rng, count, m=axes.GEMM_ROWS, n=axes.WIDTHS, k=axes.WIDTHS)
 
 
+def weight_count(shape: Shape) -> int:
+    return shape["batch"] * shape["n"] * shape["k"]
+
+
 FAMILY = Family(
+    weight_count=weight_count,
     name="gemm",
     fields=(
         *sizes("m", "n", "k"),

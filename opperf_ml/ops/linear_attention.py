@@ -10,6 +10,7 @@ import numpy as np
 
 from opperf_ml.compiled.dtypes import result_bytes
 from opperf_ml.compiled.jit import jitable
+from opperf_ml.core.constants import assumed
 from opperf_ml.core.fields import DTYPE, Size, sizes
 from opperf_ml.hardware.profile import Chip, matrix_rate
 from opperf_ml.ops import axes
@@ -128,7 +129,10 @@ def _grid(rng: np.random.Generator, count: int) -> dict[str, np.ndarray]:
     return columns
 
 
+_KERNELS_PER_CALL = assumed(6, "As many as the chunked Triton kernels that megagdn-pto times.")
+
 FAMILY = Family(
+    kernels_per_call=_KERNELS_PER_CALL,
     name="linear_attention",
     fields=(*sizes("batch", "q_len", "key_heads", "value_heads"), Size("key_dim", 128), Size("value_dim", 128), DTYPE),
     record=LinearAttention,

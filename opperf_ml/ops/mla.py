@@ -10,7 +10,13 @@ from opperf_ml.core.fields import DTYPE, Size
 from opperf_ml.hardware.profile import ASCEND_950, Chip, matrix_rate
 from opperf_ml.ops import axes, deepseek
 from opperf_ml.ops.family import Family, Prior, Stage, Weight
-from opperf_ml.ops.requests import LENGTH_RULE, PHASES, REQUEST_FIELDS, broken_length_rule, paged_phase
+from opperf_ml.ops.requests import (
+    LENGTH_RULE,
+    PHASES,
+    REQUEST_FIELDS,
+    broken_length_rule,
+    paged_phase,
+)
 from opperf_ml.tiling.attention import divide_latent, visible_pairs
 from opperf_ml.tiling.rounding import cdiv, round_up
 

@@ -7,7 +7,9 @@ import numpy as np
 
 from opperf_ml.compiled.dtypes import result_bytes, weight_bytes
 from opperf_ml.compiled.jit import jitable
-from opperf_ml.core.fields import DTYPE, Size, sizes
+from opperf_ml.core.constants import assumed
+from opperf_ml.core.fields import DTYPE, Shape, Size, sizes
+from opperf_ml.core.rounding import ceil_div
 from opperf_ml.hardware.profile import Chip, matrix_rate
 from opperf_ml.ops import axes
 from opperf_ml.ops.family import Family, Prior, Rule, Weight
@@ -143,7 +145,18 @@ def _grid(rng: np.random.Generator, count: int) -> dict[str, np.ndarray]:
     )
 
 
+_KERNELS_PER_CALL = assumed(4, "Two grouped products, the activation and the weighted sum.")
+
+
+def weight_count(shape: Shape) -> int:
+    """The gate, up and down matrices of one device's experts."""
+    local_experts = ceil_div(shape["experts"], shape["ep"])
+    return 3 * local_experts * shape["hidden"] * shape["intermediate"]
+
+
 FAMILY = Family(
+    weight_count=weight_count,
+    kernels_per_call=_KERNELS_PER_CALL,
     name="moe",
     fields=(*sizes("tokens", "hidden", "intermediate", "experts", "topk"), Size("ep", 1), DTYPE),
     record=Moe,

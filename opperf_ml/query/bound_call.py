@@ -11,7 +11,7 @@ from opperf_ml.core.fields import Size
 from opperf_ml.query import entry_points as calls
 from opperf_ml.query import records as layout
 from opperf_ml.query.checks import notice_unmeasured
-from opperf_ml.query.loaded_family import WHOLE_NUMBERS, ServedFamily
+from opperf_ml.query.loaded_family import WHOLE_NUMBERS, LoadedFamily
 
 _MOST_TABULATED = 32768
 _TABULATING_S = 0.042
@@ -23,7 +23,7 @@ class Binding:
 
     def __init__(
         self,
-        served: ServedFamily,
+        served: LoadedFamily,
         fixed: Mapping[str, Any],
         quantile: float | None,
         strict: bool,
@@ -35,7 +35,7 @@ class Binding:
         self._free = tuple(name for name in family.required if name not in self._chosen)
         self._predict_one = calls.predict_one()
         self.table: list[float] = []  # Indexed by the free size. 0 marks a value to ask the predictor about.
-        self._direct: tuple[ServedFamily, tuple[float, ...], tuple[float, ...]] | None = None
+        self._direct: tuple[LoadedFamily, tuple[float, ...], tuple[float, ...]] | None = None
         self.tabulate(served)
 
     def function(self) -> Callable[..., float]:
@@ -49,7 +49,7 @@ class Binding:
 
         return bound
 
-    def tabulate(self, served: ServedFamily) -> None:
+    def tabulate(self, served: LoadedFamily) -> None:
         deadline, family = time.perf_counter() + _TABULATING_S, served.family
         table = [0.0]
         if len(self._free) == 1 and isinstance(family.fields[column := family.names.index(self._free[0])], Size):
@@ -63,7 +63,7 @@ class Binding:
                 table += self._answers(served, codes, range(len(table), len(table) + _CHUNK))
         self.table = table
 
-    def _answers(self, served: ServedFamily, codes: np.ndarray, sizes: range) -> list[float]:
+    def _answers(self, served: LoadedFamily, codes: np.ndarray, sizes: range) -> list[float]:
         if not self._quantile:
             out = np.empty(len(codes))
             invalid, source = calls.predict_rows()(served.address, codes, out)

@@ -15,7 +15,7 @@ from opperf_ml.hardware import Hardware, find_profile, known_profiles, product_l
 from opperf_ml.hardware.profile import canonical_name
 from opperf_ml.ops import Family
 from opperf_ml.query.donors import ResolvedModel, kinship, may_lend, resolve
-from opperf_ml.query.loaded_family import ServedFamily
+from opperf_ml.query.loaded_family import LoadedFamily
 
 log = logging.getLogger(__name__)
 
@@ -66,8 +66,8 @@ class Catalogue:
         shipped = own.regimes.keys() - (in_home.regimes if in_home else ()) if own else ()
         return resolve(family, hardware, own, list(self._relatives(family, hardware)), shipped)
 
-    def serve(self, family: Family, hardware: Hardware, timing: str = MEASURED) -> ServedFamily:
-        return ServedFamily(family, hardware, self.resolve(family, hardware), timing)
+    def load(self, family: Family, hardware: Hardware, timing: str = MEASURED) -> LoadedFamily:
+        return LoadedFamily(family, hardware, self.resolve(family, hardware), timing)
 
     def _load(self, directory: BundleDirectory, hardware: str, op: str) -> Bundle | None:
         if (key := directory.path(hardware, op)) not in self._bundles:

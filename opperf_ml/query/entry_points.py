@@ -9,14 +9,29 @@ import numpy as np
 
 from opperf_ml.bundle.calibration import HIGH_LEVEL, LOW_LEVEL
 from opperf_ml.compiled.jit import compile_now
-from opperf_ml.compiled.pointers import C_FUNCTION, call, doubles, floats, integers, load, stack_doubles
+from opperf_ml.compiled.pointers import (
+    C_FUNCTION,
+    call,
+    doubles,
+    floats,
+    integers,
+    load,
+    stack_doubles,
+)
 from opperf_ml.compiled.together import compile_together
 from opperf_ml.compiled.vectors import LANES, tree_sums
 from opperf_ml.features import kernel
 from opperf_ml.ops import FAMILIES
 from opperf_ml.query import records as layout
 from opperf_ml.query.kernel import answer
-from opperf_ml.query.records import EXCHANGE_SIZE, MOST_FIELDS, MOST_INPUTS, PackedFamily, PackedLayer, PackedModel
+from opperf_ml.query.records import (
+    EXCHANGE_SIZE,
+    MOST_FIELDS,
+    MOST_INPUTS,
+    PackedFamily,
+    PackedLayer,
+    PackedModel,
+)
 from opperf_ml.query.uncertainty import time_at
 
 _BLOCK_SIZE = MOST_INPUTS * LANES // 2

@@ -20,7 +20,15 @@ from opperf_ml.bundle.roofline import (
 )
 from opperf_ml.compiled.jit import jitable
 from opperf_ml.compiled.pointers import call, doubles, floats, integers, load, stack_doubles
-from opperf_ml.compiled.vectors import DEPTH, DIMENSIONS, LEAVES, SPLITS, kernel_sum, logarithms, project
+from opperf_ml.compiled.vectors import (
+    DEPTH,
+    DIMENSIONS,
+    LEAVES,
+    SPLITS,
+    kernel_sum,
+    logarithms,
+    project,
+)
 from opperf_ml.features import BYTES, FLOPS
 from opperf_ml.query import records as layout
 from opperf_ml.query.chunked_prefill import bridge, is_chunk

@@ -22,7 +22,7 @@ WHOLE_NUMBERS: Any = frozenset((int, np.int64, np.int32, np.uint32, np.uint64))
 _MOST_REMEMBERED = 512
 
 
-class ServedFamily:
+class LoadedFamily:
     def __init__(
         self,
         family: Family,

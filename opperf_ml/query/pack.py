@@ -19,7 +19,14 @@ from opperf_ml.query import entry_points as calls
 from opperf_ml.query import records as layout
 from opperf_ml.query import widening
 from opperf_ml.query.donors import ResolvedModel, analytical
-from opperf_ml.query.records import MOST_INPUTS, FixedCosts, PackedFamily, PackedLayer, PackedModel, RangedFeature
+from opperf_ml.query.records import (
+    MOST_INPUTS,
+    FixedCosts,
+    PackedFamily,
+    PackedLayer,
+    PackedModel,
+    RangedFeature,
+)
 
 _ALIGNMENT_BYTES = 64
 

@@ -13,7 +13,7 @@ from opperf_ml.hardware import Hardware
 from opperf_ml.ops import Family
 from opperf_ml.query import entry_points as calls
 from opperf_ml.query.donors import resolve
-from opperf_ml.query.loaded_family import ServedFamily
+from opperf_ml.query.loaded_family import LoadedFamily
 
 
 @dataclass(frozen=True)
@@ -76,24 +76,24 @@ def errors_pct(predicted_us: np.ndarray, measured_us: np.ndarray) -> np.ndarray:
     return 100 * np.abs(predicted_us / measured_us - 1)
 
 
-def serve_alone(bundle: Bundle) -> ServedFamily:
+def load_alone(bundle: Bundle) -> LoadedFamily:
     """The bundle with no shipped or other model behind it."""
-    return ServedFamily(bundle.family, bundle.hardware, resolve(bundle.family, bundle.hardware, bundle, []))
+    return LoadedFamily(bundle.family, bundle.hardware, resolve(bundle.family, bundle.hardware, bundle, []))
 
 
-def score(served: ServedFamily, rows: Rows, basis: str) -> Scores:
+def score(served: LoadedFamily, rows: Rows, basis: str) -> Scores:
     answers = answer_as_timed(served, rows)[:, [calls.TIME, calls.LOW, calls.HIGH]]
     return Scores(basis, served.family, rows, regime_names(served.family, served.hardware, rows), *answers.T)
 
 
-def answer_as_timed(served: ServedFamily, rows: Rows) -> np.ndarray:
+def answer_as_timed(served: LoadedFamily, rows: Rows) -> np.ndarray:
     """Each row under its own timing if the model has that, and a profile's in serving timing.
 
     It goes through the compiled path, so that what is scored is what is served.
     """
     answers = np.empty((len(rows), calls.ESTIMATE_COLUMNS))
     for index, name in enumerate(rows.timing):
-        timed = ServedFamily(served.family, served.hardware, served.resolved, Timing.named(name, served.hardware))
+        timed = LoadedFamily(served.family, served.hardware, served.resolved, Timing.named(name, served.hardware))
         answers[rows.timed_by == index] = timed.estimate_codes(rows.codes[rows.timed_by == index])
     return answers
 

@@ -32,7 +32,9 @@ class Traffic:
         if arrivals is not None:
             if (input_tokens, output_tokens, requests) != (None, None, None):
                 raise UsageError("`arrivals=` holds the requests, so it takes no lengths and no `requests=`")
-            from opperf_ml.data.tables.arrivals import read_arrivals  # Prediction alone imports no file readers.
+            from opperf_ml.data.tables.arrivals import (
+                read_arrivals,  # Prediction alone imports no file readers.
+            )
 
             return cls(*read_arrivals(arrivals, MOST_REQUESTS))
         in_flight = 0 if concurrency is None else arguments.whole("concurrency", concurrency, most=MOST_CONCURRENCY)

@@ -49,7 +49,7 @@ class Pricing:
         families = dict.fromkeys(each.family for each in self.operators)
         calls.prepare([family.name for family in families])
         self.kernels = kernels.compiled()
-        self._served = {family: catalogue.serve(family, on.hardware, SERVING) for family in families}
+        self._served = {family: catalogue.load(family, on.hardware, SERVING) for family in families}
         self.table = tables.by_count(on, self.operators, self.time_us)
         self.decode_us = float(self.table[1].sum())
         self._curves = tables.by_request(on, self.operators, self.time_us)

@@ -16,6 +16,7 @@ from opperf_ml.core.home import Home
 from opperf_ml.llm.config import GivenConfig, read_config
 from opperf_ml.llm.deployment import Deployment
 from opperf_ml.llm.memory import MEMORY_SHARE, RESERVE_BYTES, Memory, memory_of
+from opperf_ml.llm.options import DeploymentOptions
 from opperf_ml.query.catalogue import Catalogue
 from opperf_ml.query.checks import checked_quantile, notice_unmeasured
 from opperf_ml.query.records import SOURCES
@@ -66,7 +67,9 @@ class StepModel:
             **{"tp": tp, "ep": ep, "dtype": dtype, "kv_dtype": kv_dtype, "engine": engine, "draft": draft},
             **{"speculative_tokens": speculative_tokens, "approximate": approximate},
         }
-        on = Deployment.of(self._settings, profile, **self._options, capture_sizes=capture_sizes)
+        on = Deployment.of(
+            self._settings, profile, DeploymentOptions.from_keywords({**self._options, "capture_sizes": capture_sizes})
+        )
         if on.model.assumptions:
             warnings.warn(f"steps are approximate: {'; '.join(on.model.assumptions)}", UnmeasuredWarning, stacklevel=2)
         self._load(on, catalogue)

@@ -8,13 +8,13 @@ from opperf_ml.bundle.bundle import Bundle
 from opperf_ml.bundle.file import read_bundle, write_bundle
 from opperf_ml.query import entry_points as calls
 from opperf_ml.query.records import SOURCES
-from opperf_ml.query.scores import serve_alone
+from opperf_ml.query.scores import load_alone
 from opperf_ml.version import __version__
 
 
 class BundleModel:
     def __init__(self, bundle: Bundle) -> None:
-        self._served = serve_alone(bundle)
+        self._served = load_alone(bundle)
 
     def predict(self, model_input: Any, params: Any = None) -> Any:
         """A DataFrame of shapes, or a dict of columns, to a DataFrame of answers."""

@@ -20,7 +20,7 @@ from opperf_ml.importers.detect import as_tables
 from opperf_ml.ops import FAMILIES, Shape
 from opperf_ml.query import entry_points as calls
 from opperf_ml.query.catalogue import Catalogue
-from opperf_ml.query.loaded_family import ServedFamily
+from opperf_ml.query.loaded_family import LoadedFamily
 from opperf_ml.query.records import SOURCES
 from opperf_ml.workflows._explain import explain_served
 
@@ -75,7 +75,7 @@ def audit(profile: Table, *, hardware: PathOrName | None = None, home: PathOrNam
         times_us[row.op][(name or row.op, *FAMILIES[row.op].key(row.shape))] += own
     kernels, levels = list[Kernel](), {}
     for op, by_kernel in times_us.items():
-        served = catalogue.serve(FAMILIES[op], chip, SERVING)
+        served = catalogue.load(FAMILIES[op], chip, SERVING)
         shapes = [dict(zip(served.family.names, key[1:], strict=True)) for key in by_kernel]
         answers = served.estimate_codes(served.family.encode(shapes))
         levels[op] = _fit_to_profile(answers, np.array([np.median(each) for each in by_kernel.values()]))
@@ -122,7 +122,7 @@ def _fit_to_profile(answers: np.ndarray, measured_us: np.ndarray) -> float:
 
 
 def _judged(
-    served: ServedFamily, name: str, shape: Shape, times_us: np.ndarray, answer: np.ndarray
+    served: LoadedFamily, name: str, shape: Shape, times_us: np.ndarray, answer: np.ndarray
 ) -> Iterator[Kernel]:
     """A few slow calls among many like them are listed apart, or the rest would hide them."""
     expected_us, low_us, high_us = answer[[calls.TIME, calls.LOW, calls.HIGH]].tolist()
@@ -137,7 +137,7 @@ def _judged(
             )  # fmt: skip
 
 
-def _padded(served: ServedFamily, shape: Shape, expected_us: float) -> dict[str, Any] | None:
+def _padded(served: LoadedFamily, shape: Shape, expected_us: float) -> dict[str, Any] | None:
     if served.family.name != "gemm":
         return None
     choices = [sorted({shape[name], *(-(-shape[name] // step) * step for step in _ALIGNMENTS)}) for name in "mnk"]

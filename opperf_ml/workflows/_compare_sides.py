@@ -20,9 +20,9 @@ from opperf_ml.importers.tally import KERNEL
 from opperf_ml.ops import Family, Shape
 from opperf_ml.query import entry_points as calls
 from opperf_ml.query.catalogue import Catalogue
-from opperf_ml.query.loaded_family import ServedFamily
+from opperf_ml.query.loaded_family import LoadedFamily
 from opperf_ml.query.records import MODEL
-from opperf_ml.query.scores import serve_alone
+from opperf_ml.query.scores import load_alone
 from opperf_ml.tracking.lookup import is_run_id, run_bundles
 from opperf_ml.workflows._arguments import stored_name
 
@@ -33,7 +33,7 @@ class Side:
     family: Family
     hardware: Hardware
     rows: Mapping[tuple[Any, ...], Measurement] = field(default_factory=dict)  # By shape.
-    served: ServedFamily | None = None  # Where there are no rows.
+    served: LoadedFamily | None = None  # Where there are no rows.
 
     def times(self, shapes: Sequence[Shape]) -> tuple[np.ndarray, np.ndarray]:
         """Microseconds, and how far in logarithms each may be off."""
@@ -84,7 +84,7 @@ def find_side(given: PathOrName, family: Family, hardware: PathOrName | None, ho
         labels = sorted({row.software[LABEL] for rows in stored.values() for row in rows if LABEL in row.software})
         known = f"the {family.name} labels are {', '.join(labels)}" if labels else f"no {family.name} row has a label"
         raise UsageError(f"{text!r:.60} is no label, bundle or run ({known}), and {error}") from error
-    return Side(f"{profile.name}, predicted", family, profile, served=catalogue.serve(family, profile))
+    return Side(f"{profile.name}, predicted", family, profile, served=catalogue.load(family, profile))
 
 
 def _of_bundle(name: str, bundles: list[Bundle], family: Family) -> Side:
@@ -93,5 +93,5 @@ def _of_bundle(name: str, bundles: list[Bundle], family: Family) -> Side:
     scored = {regime: model.card["error"] for regime, model in bundle.regimes.items() if "error" in model.card}
     errors = "".join(f"; {regime} {each['mape_pct']:.1f}% {each['basis']}" for regime, each in scored.items())
     return Side(
-        f"{name}, predicted for {bundle.hardware.name}{errors}", family, bundle.hardware, served=serve_alone(bundle)
+        f"{name}, predicted for {bundle.hardware.name}{errors}", family, bundle.hardware, served=load_alone(bundle)
     )

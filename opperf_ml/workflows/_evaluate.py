@@ -71,7 +71,7 @@ def evaluate(
     family, began_at = get_family(op), time.time()
     catalogue, data = Catalogue(folder), None if data is None else as_tables(data)
     profile = catalogue.hardware(hardware)
-    served, bundle = catalogue.serve(family, profile), catalogue.bundle(profile.name, family.name)
+    served, bundle = catalogue.load(family, profile), catalogue.bundle(profile.name, family.name)
     found = (
         read_rows(data, profile, family.name) if data else Store(folder.store).measurements(profile.name, family.name)
     )

@@ -13,7 +13,7 @@ from opperf_ml.ops import Shape, get_family
 from opperf_ml.predict import GivenShape
 from opperf_ml.query import entry_points as calls
 from opperf_ml.query.catalogue import Catalogue
-from opperf_ml.query.loaded_family import ServedFamily
+from opperf_ml.query.loaded_family import LoadedFamily
 from opperf_ml.query.records import SOURCES
 
 
@@ -29,10 +29,10 @@ def explain(
     family, catalogue = get_family(op), Catalogue(Home.find(home))
     profile = catalogue.hardware(hardware)
     complete = family.shape(shape, profile)
-    return explain_served(catalogue.serve(family, profile, arguments.one_of("timing", timing, TIMINGS)), complete)
+    return explain_served(catalogue.load(family, profile, arguments.one_of("timing", timing, TIMINGS)), complete)
 
 
-def explain_served(served: ServedFamily, shape: Shape) -> dict[str, Any]:
+def explain_served(served: LoadedFamily, shape: Shape) -> dict[str, Any]:
     family, regime = served.family, served.family.regime(shape)
     codes, record = family.encode([shape]), family.as_record(shape)
     answer = served.estimate_codes(codes)[0].tolist()

@@ -22,10 +22,16 @@ from opperf_ml.exporters.vllm_ascend import FILE_NAME, profile_table
 from opperf_ml.importers import measurement_columns, merge_repeats
 from opperf_ml.llm.config import GivenConfig, read_config
 from opperf_ml.llm.deployment import Deployment
+from opperf_ml.llm.options import DeploymentOptions
 from opperf_ml.ops import get_family
 from opperf_ml.predict import OnDemand
 from opperf_ml.query.catalogue import Catalogue
-from opperf_ml.workflows._arguments import checked_step_options, named_hardware, step_model, stored_name
+from opperf_ml.workflows._arguments import (
+    checked_step_options,
+    named_hardware,
+    step_model,
+    stored_name,
+)
 
 DATABASES = {"msmodeling": msmodeling_export, "aiconfigurator": aiconfigurator_export}
 FORMATS = ("table", *DATABASES, "vllm-ascend")
@@ -97,7 +103,9 @@ def export(
     database, profile = DATABASES[format], Catalogue(folder).hardware(hardware)
     estimate = OnDemand(hardware, home=home, timing=SERVING).estimate_many
     if model:
-        on = Deployment.of(read_config(model), profile, tp, ep, dtype, **checked_step_options(model, step_options))
+        on = Deployment.of(
+            read_config(model), profile, DeploymentOptions(tp, ep, dtype, **checked_step_options(model, step_options))
+        )
         own = model_grids(on, wanted(database.EXPRESSIBLE, op, None))
         if not (grids := [predict_grid(estimate, *key, columns) for key, columns in own.items()]):
             raise UsageError(f"the model runs no {op or 'op'} that this format can hold")

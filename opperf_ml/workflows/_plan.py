@@ -15,6 +15,7 @@ from opperf_ml.engines.vllm_flags import serve_flags
 from opperf_ml.llm.config import GivenConfig, read_config, size
 from opperf_ml.llm.deployment import Deployment
 from opperf_ml.llm.memory import MEMORY_SHARE, Memory, memory_of, shortfall
+from opperf_ml.llm.options import DeploymentOptions
 from opperf_ml.query.catalogue import Catalogue
 from opperf_ml.simulation.run import Simulation, simulate
 from opperf_ml.simulation.search import Limits, most_requests, over_concurrency, splits
@@ -87,8 +88,8 @@ def plan(
     load: dict[str, Any] = {"input_tokens": input_tokens, "output_tokens": output_tokens, "decode_only": decode_only}
     load |= {"max_batch_tokens": max_batch_tokens, "accept_length": accept_length, "output_spread": output_spread}
     candidates, too_small, runs = list[Candidate](), dict[tuple[int, int], Memory](), []
-    for tp, ep in splits(Deployment.of(settings, chip, **options).model, devices):
-        on = Deployment.of(settings, chip, tp, ep, **options)
+    for tp, ep in splits(Deployment.of(settings, chip, DeploymentOptions(**options)).model, devices):
+        on = Deployment.of(settings, chip, DeploymentOptions(tp, ep, **options))
         if not (most := most_requests(memory := memory_of(on, share), tokens)):
             too_small[tp, ep] = memory
             continue

@@ -8,13 +8,17 @@ from opperf_ml.llm import architectures
 from opperf_ml.llm.config import DESCRIPTION, read_config
 from opperf_ml.llm.deployment import Deployment
 from opperf_ml.llm.operators import operators
+from opperf_ml.llm.options import DeploymentOptions
 from tests.llm.configs import ARCHITECTURES, DENSE, HYBRID, LATENT, MOE, SPARSE, WINDOWED
 
 FP8 = {**LATENT, "quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}
 
 
 def listed(config, hardware="ascend-910b2", **options):
-    return {each.name: each for each in operators(Deployment.of(config, find_profile(hardware), **options))}
+    return {
+        each.name: each
+        for each in operators(Deployment.of(config, find_profile(hardware), DeploymentOptions(**options)))
+    }
 
 
 def test_every_published_config_loads_and_a_prompt_costs_more_than_a_decode(shared):
@@ -95,7 +99,7 @@ def test_an_ascend_checkpoint_is_read_layer_kind_by_layer_kind(tmp_path):
     described |= {f"model.layers.{n}.mlp.down_proj.weight": "FLOAT" if n < 3 else "W8A8_DYNAMIC" for n in range(12)}
     (tmp_path / "config.json").write_text(json.dumps(DENSE))
     (tmp_path / DESCRIPTION).write_text(json.dumps({**described, "kv_cache_type": "C8"}))
-    found = operators(Deployment.of(read_config(tmp_path), find_profile("ascend-910b2")))
+    found = operators(Deployment.of(read_config(tmp_path), find_profile("ascend-910b2"), DeploymentOptions()))
     calls = {(each.name, each.shape.get("dtype")): each.calls for each in found}
     expected = {("qkv projection", "int8"): 12, ("mlp gate and up", "w8a8"): 12, ("attention", "int8"): 12}
     expected |= {("mlp down", "bf16"): 3, ("mlp down", "w8a8"): 9, ("output projection quantisation", "bf16"): 12}
@@ -185,12 +189,15 @@ def compressed(weights, **more):
 
 def test_compressed_tensors_gives_blocks_a_cache_type_and_layers_to_ignore():
     config = compressed({"strategy": "block"}, kv_cache_scheme={"type": "float"}, ignore=["lm_head", "re:.*mlp.*"])
-    types = {each.name: each.shape.get("dtype") for each in operators(Deployment.of(config, find_profile("h100-sxm")))}
+    types = {
+        each.name: each.shape.get("dtype")
+        for each in operators(Deployment.of(config, find_profile("h100-sxm"), DeploymentOptions()))
+    }
     assert [types[name] for name in ("qkv projection", "mlp down", "attention")] == ["fp8_block", "bf16", "fp8"]
 
 
 def test_an_approximation_takes_the_chips_own_8_bit_type():
-    on = Deployment.of(compressed({}), find_profile("ascend-910b2"), approximate=True)
+    on = Deployment.of(compressed({}), find_profile("ascend-910b2"), DeploymentOptions(approximate=True))
     assert on.precision.name == "w8a8" and "no fp8 arithmetic" in on.model.assumptions[-1]
 
 

@@ -8,6 +8,7 @@ from opperf_ml.hardware import find_profile
 from opperf_ml.llm.architectures import architecture
 from opperf_ml.llm.deployment import Deployment
 from opperf_ml.llm.operators import Load, operators
+from opperf_ml.llm.options import DeploymentOptions
 from tests.llm.configs import ARCHITECTURES, MOE
 
 A2, A3 = "ascend-910b2", "ascend-910-9392"
@@ -39,7 +40,7 @@ def test_at_equal_rows_wider_ep_does_not_make_the_experts_slower(make, name, har
 )
 def test_tokens_reach_their_experts_as_vllm_ascend_sends_them(hardware, tp, ep, tokens, expected):
     unshared = {**MOE, "shared_expert_intermediate_size": None}
-    listed = operators(Deployment.of(unshared, find_profile(hardware), tp, ep, engine="vllm"))
+    listed = operators(Deployment.of(unshared, find_profile(hardware), DeploymentOptions(tp, ep, engine="vllm")))
     running = {each.name for each in listed if each.family.name == "collective" and each.sized(Load.counted(tokens))[1]}
     assert running - {"all-reduce", "logits all-gather"} == expected
 

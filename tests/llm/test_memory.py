@@ -4,6 +4,7 @@ from opperf_ml.hardware import find_profile
 from opperf_ml.llm.config import read_config
 from opperf_ml.llm.deployment import Deployment
 from opperf_ml.llm.memory import memory_of
+from opperf_ml.llm.options import DeploymentOptions
 from tests.llm.configs import DENSE, HYBRID, LATENT, MOE, SPARSE, WINDOWED
 
 # Billions of parameters, as their makers publish them.
@@ -39,7 +40,7 @@ ROUGH_COUNTS = {
 
 
 def memory(config, **options):
-    return memory_of(Deployment.of(config, find_profile("ascend-910b2"), **options))
+    return memory_of(Deployment.of(config, find_profile("ascend-910b2"), DeploymentOptions(**options)))
 
 
 @pytest.mark.parametrize("name", PARAMETERS)

@@ -9,6 +9,7 @@ from opperf_ml.core.home import Home
 from opperf_ml.data.store import Store
 from opperf_ml.hardware import find_profile
 from opperf_ml.llm.deployment import Deployment
+from opperf_ml.llm.options import DeploymentOptions
 from opperf_ml.llm.typical_shapes import demands
 from opperf_ml.ops import FAMILIES
 from opperf_ml.tracking import server
@@ -71,7 +72,9 @@ def test_a_mistake_is_refused_before_any_device_time(run, script, config, words,
 
 def test_a_models_shapes_follow_its_split_and_its_kernels():
     def shapes(config, op, **options):
-        return demands([Deployment.of(config, find_profile("ascend-910-9392"), engine="vllm", **options)])[op].shapes
+        return demands(
+            [Deployment.of(config, find_profile("ascend-910-9392"), DeploymentOptions(engine="vllm", **options))]
+        )[op].shapes
 
     assert {shape["experts"] for shape in shapes(MOE, "moe", tp=2, ep=8)} == {4}
     assert {"mc2_quant", "all_to_all"} <= {s["kind"] for s in shapes(MOE, "collective", tp=2, ep=8, dtype="w8a8")}

@@ -6,7 +6,14 @@ import math
 import pytest
 import torch
 
-from opperf_ml.measure.workloads import Bench, fused_attention, gathering, indexer, moe, workload_for
+from opperf_ml.measure.workloads import (
+    Bench,
+    fused_attention,
+    gathering,
+    indexer,
+    moe,
+    workload_for,
+)
 from opperf_ml.measure.workloads.paging import Pages
 from opperf_ml.measure.workloads.sparse_attention import chosen_keys
 from tests.measure.examples import complete, distance, result_of

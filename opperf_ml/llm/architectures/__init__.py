@@ -1,9 +1,19 @@
 """The architectures that the step model covers: one file for each, and a table from name to reader."""
 
 from opperf_ml.core.errors import ConfigError
-from opperf_ml.llm.architectures import deepseek, glm4, llama, llama4, minimax, mixtral, nearest, qwen, qwen3_next
+from opperf_ml.llm.architectures import (
+    deepseek,
+    glm4,
+    llama,
+    llama4,
+    minimax,
+    mixtral,
+    nearest,
+    qwen,
+    qwen3_next,
+)
 from opperf_ml.llm.architectures.parts import Architecture
-from opperf_ml.llm.config import Settings
+from opperf_ml.llm.config import ModelConfig
 
 _READERS = {  # By the class in `architectures` less its ending, and the `model_type`.
     ("Llama", "llama"): llama.read,
@@ -40,7 +50,7 @@ _EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
 _OR_APPROXIMATE = "`approximate=True` prices the nearest that it has"
 
 
-def architecture(settings: Settings, approximate: bool = False) -> Architecture:
+def architecture(settings: ModelConfig, approximate: bool = False) -> Architecture:
     """With `approximate`, what is not covered becomes the nearest blocks that are."""
     try:
         return _covered(settings)
@@ -50,7 +60,7 @@ def architecture(settings: Settings, approximate: bool = False) -> Architecture:
         return nearest.read(settings, str(refusal).partition(";")[0])
 
 
-def _covered(settings: Settings) -> Architecture:
+def _covered(settings: ModelConfig) -> Architecture:
     named = settings.get("architectures") or settings.get("model_type")
     if not named:
         raise ConfigError("the config has neither architectures nor model_type; give a Hugging Face config.json")

@@ -6,18 +6,26 @@ from dataclasses import replace
 from typing import Any
 
 from opperf_ml.core.errors import ConfigError
-from opperf_ml.llm.architectures.parts import Architecture, Block, DenseMlp, Experts, GroupedAttention, Mixer, Mlp
-from opperf_ml.llm.config import Settings, listed, size
+from opperf_ml.llm.architectures.parts import (
+    Architecture,
+    Block,
+    DenseMlp,
+    Experts,
+    GroupedAttention,
+    Mixer,
+    Mlp,
+)
+from opperf_ml.llm.config import ModelConfig, listed, size
 
 _MOST_LAYERS = 10_000
 _MTP_SETTINGS = ("num_nextn_predict_layers", "mtp_num_hidden_layers", "num_mtp_modules")
 
 
-def layers(settings: Settings) -> range:
+def layers(settings: ModelConfig) -> range:
     return range(size(settings, "num_hidden_layers", most=_MOST_LAYERS))
 
 
-def decoder(settings: Settings, mixers: Sequence[Mixer], mlps: Sequence[Mlp] | None = None) -> Architecture:
+def decoder(settings: ModelConfig, mixers: Sequence[Mixer], mlps: Sequence[Mlp] | None = None) -> Architecture:
     """`mixers` and `mlps` have one entry for each layer. Without `mlps`, all are dense."""
     counts = Counter(zip(mixers, mlps or [dense_mlp(settings)] * len(mixers), strict=True))
     return Architecture(
@@ -30,7 +38,7 @@ def decoder(settings: Settings, mixers: Sequence[Mixer], mlps: Sequence[Mlp] | N
     )
 
 
-def grouped_attention(settings: Settings, *, head_dim: int | None = None, **known: Any) -> GroupedAttention:
+def grouped_attention(settings: ModelConfig, *, head_dim: int | None = None, **known: Any) -> GroupedAttention:
     """`head_dim` is for a config that gives none. `known` is what the architecture does whatever its config says."""
     heads = size(settings, "num_attention_heads")
     kv_heads = size(settings, "num_key_value_heads", heads)
@@ -47,7 +55,7 @@ def grouped_attention(settings: Settings, *, head_dim: int | None = None, **know
     return replace(GroupedAttention(heads, kv_heads, head_dim, rope_dim, qk_norm, bias), **known)
 
 
-def layer_types(settings: Settings, name: str, allowed: Sequence[str]) -> list[str]:
+def layer_types(settings: ModelConfig, name: str, allowed: Sequence[str]) -> list[str]:
     """One for each layer, or none if the config has no such list."""
     types, count = listed(settings, name), len(layers(settings))
     for each in types:
@@ -56,7 +64,7 @@ def layer_types(settings: Settings, name: str, allowed: Sequence[str]) -> list[s
     return (types + list(allowed[:1]) * count)[:count] if types else []
 
 
-def with_windows(settings: Settings, attention: GroupedAttention, first: int = 0) -> list[Mixer]:
+def with_windows(settings: ModelConfig, attention: GroupedAttention, first: int = 0) -> list[Mixer]:
     """Each layer's attention. Without `layer_types`, a sliding window applies from layer `first` on."""
     if types := layer_types(settings, "layer_types", ("full_attention", "sliding_attention")):
         slides = [each == "sliding_attention" for each in types]
@@ -65,11 +73,11 @@ def with_windows(settings: Settings, attention: GroupedAttention, first: int = 0
     return [replace(attention, window=size(settings, "sliding_window")) if each else attention for each in slides]
 
 
-def dense_mlp(settings: Settings, width: str = "intermediate_size") -> DenseMlp:
+def dense_mlp(settings: ModelConfig, width: str = "intermediate_size") -> DenseMlp:
     return DenseMlp(size(settings, width), bool(settings.get("mlp_bias")))
 
 
-def routed_experts(settings: Settings, count: str, width: str = "moe_intermediate_size") -> Experts:
+def routed_experts(settings: ModelConfig, count: str, width: str = "moe_intermediate_size") -> Experts:
     """`count` and `width` name the settings."""
     intermediate, gated_shared = size(settings, width), size(settings, "shared_expert_intermediate_size", 0)
     return Experts(
@@ -81,7 +89,7 @@ def routed_experts(settings: Settings, count: str, width: str = "moe_intermediat
     )
 
 
-def experts_where(settings: Settings, count: str, is_routed: Callable[[int], bool]) -> list[Mlp]:
+def experts_where(settings: ModelConfig, count: str, is_routed: Callable[[int], bool]) -> list[Mlp]:
     """Each layer's MLP. Only the sizes that some layer needs are read."""
     routed = [size(settings, count, 0) > 0 and is_routed(layer) for layer in layers(settings)]
     return [routed_experts(settings, count) if each else dense_mlp(settings) for each in routed]

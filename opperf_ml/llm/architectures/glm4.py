@@ -3,8 +3,8 @@
 from opperf_ml.llm.architectures import deepseek
 from opperf_ml.llm.architectures.decoder import decoder, grouped_attention, with_windows
 from opperf_ml.llm.architectures.parts import Architecture
-from opperf_ml.llm.config import Settings
+from opperf_ml.llm.config import ModelConfig
 
 
-def read(settings: Settings) -> Architecture:
+def read(settings: ModelConfig) -> Architecture:
     return decoder(settings, with_windows(settings, grouped_attention(settings)), deepseek.mlps(settings))

@@ -2,14 +2,20 @@
 
 from dataclasses import replace
 
-from opperf_ml.llm.architectures.decoder import decoder, dense_mlp, grouped_attention, layers, routed_experts
+from opperf_ml.llm.architectures.decoder import (
+    decoder,
+    dense_mlp,
+    grouped_attention,
+    layers,
+    routed_experts,
+)
 from opperf_ml.llm.architectures.parts import Architecture
-from opperf_ml.llm.config import Settings, listed, size
+from opperf_ml.llm.config import ModelConfig, listed, size
 
 _GLOBAL_EVERY = 4
 
 
-def read(settings: Settings) -> Architecture:
+def read(settings: ModelConfig) -> Architecture:
     """Attention within a chunk is priced as a window of that size, which is its cost at the chunk's end."""
     attention = grouped_attention(settings)
     chunked = replace(attention, window=size(settings, "attention_chunk_size", 0))

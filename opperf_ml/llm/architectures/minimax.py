@@ -2,12 +2,17 @@
 
 from dataclasses import replace
 
-from opperf_ml.llm.architectures.decoder import decoder, grouped_attention, routed_experts, with_windows
+from opperf_ml.llm.architectures.decoder import (
+    decoder,
+    grouped_attention,
+    routed_experts,
+    with_windows,
+)
 from opperf_ml.llm.architectures.parts import Architecture
-from opperf_ml.llm.config import Settings, size
+from opperf_ml.llm.config import ModelConfig, size
 
 
-def read(settings: Settings) -> Architecture:
+def read(settings: ModelConfig) -> Architecture:
     attention = grouped_attention(settings)
     if attention.qk_norm and settings.get("qk_norm_type", "per_layer") == "per_layer":
         attention = replace(attention, qk_norm="layer")

@@ -15,7 +15,7 @@ from opperf_ml.llm.architectures.parts import (
     Mixer,
     Mlp,
 )
-from opperf_ml.llm.config import Settings, listed, size
+from opperf_ml.llm.config import ModelConfig, listed, size
 
 _SPELLINGS = {  # Ours, then other configs'.
     "hidden_size": ("d_model", "n_embd", "model_dim"),
@@ -34,7 +34,7 @@ _LATENT_WIDTH = 512  # One KV head this wide is a latent cache in all but name.
 _HEAD_DIM = 128
 
 
-def read(given: Settings, reason: str) -> Architecture:
+def read(given: ModelConfig, reason: str) -> Architecture:
     settings = {"intermediate_size": None, **given}
     for name, others in _SPELLINGS.items():
         values = (settings.get(each) for each in (name, *others))
@@ -53,7 +53,7 @@ def read(given: Settings, reason: str) -> Architecture:
     return replace(model, assumptions=tuple(assumed))
 
 
-def _mixers(settings: Settings) -> list[Mixer]:
+def _mixers(settings: ModelConfig) -> list[Mixer]:
     count, heads = len(layers(settings)), size(settings, "num_attention_heads")
     is_one_wide_head = settings["num_key_value_heads"] == 1 and size(settings, "head_dim", 0) >= _LATENT_WIDTH
     attention: Mixer = (
@@ -68,7 +68,7 @@ def _mixers(settings: Settings) -> list[Mixer]:
     return [next((mixer for word, mixer in by_word.items() if word in each), attention) for each in types[:count]]
 
 
-def _latent(settings: Settings) -> LatentAttention:
+def _latent(settings: ModelConfig) -> LatentAttention:
     heads, topk = size(settings, "num_attention_heads"), size(settings, "index_topk", 0)
     return LatentAttention(
         heads=heads,

@@ -6,10 +6,10 @@ from opperf_ml.core.errors import ConfigError
 from opperf_ml.llm.architectures import qwen
 from opperf_ml.llm.architectures.decoder import decoder, grouped_attention, layer_types, layers
 from opperf_ml.llm.architectures.parts import Architecture, LinearAttention
-from opperf_ml.llm.config import Settings, size
+from opperf_ml.llm.config import ModelConfig, size
 
 
-def read(settings: Settings) -> Architecture:
+def read(settings: ModelConfig) -> Architecture:
     gated = bool(settings.get("attn_output_gate", True))
     full, linear = grouped_attention(settings, qk_norm="head", output_gate=gated), linear_attention(settings)
     every = size(settings, "full_attention_interval", 4)
@@ -22,7 +22,7 @@ def read(settings: Settings) -> Architecture:
     )
 
 
-def linear_attention(settings: Settings) -> LinearAttention:
+def linear_attention(settings: ModelConfig) -> LinearAttention:
     key_heads, heads = size(settings, "linear_num_key_heads"), size(settings, "linear_num_value_heads")
     if heads % key_heads:
         raise ConfigError(f"linear_num_key_heads is {key_heads}; it must divide linear_num_value_heads ({heads})")

@@ -5,7 +5,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from opperf_ml.llm.architectures.parts import GroupedAttention, Indexer, LatentAttention, LinearAttention, Mixer
+from opperf_ml.llm.architectures.parts import (
+    GroupedAttention,
+    Indexer,
+    LatentAttention,
+    LinearAttention,
+    Mixer,
+)
 from opperf_ml.llm.deployment import Deployment
 from opperf_ml.llm.drivers import EACH_REQUEST
 from opperf_ml.llm.operators.operator import Load, Maker, Operator

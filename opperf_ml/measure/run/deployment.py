@@ -29,20 +29,20 @@ _UNKNOWN_ERROR_PCT = 30.0
 
 
 @dataclass
-class Calibration:
+class DeploymentRows:
     collected: dict[str, Collected] = field(default_factory=dict)
     # By op and regime, why some or all of its shapes were not measured. The regime "" is all of them.
     reasons: dict[tuple[str, str], str] = field(default_factory=dict)
 
 
-def calibrate(
+def measure_deployment(
     fleet: Fleet, hardware: Hardware, store: Store, options: Options, base_of: Callable[[Family], Bundle | None]
-) -> Calibration:
+) -> DeploymentRows:
     assert options.minutes
     deadline, wanted, found = (
         time.monotonic() + 60 * options.minutes,
         demands(options.deployments(hardware)),
-        Calibration(),
+        DeploymentRows(),
     )
     with ExitStack() as locks:
         sessions, plans = dict[str, Session](), dict[str, Plan]()

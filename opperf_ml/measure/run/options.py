@@ -14,6 +14,7 @@ from opperf_ml.data.tables.sheet import Table
 from opperf_ml.hardware import Hardware
 from opperf_ml.llm.config import GivenConfig, read_config
 from opperf_ml.llm.deployment import Deployment
+from opperf_ml.llm.options import DeploymentOptions
 from opperf_ml.measure.run.fleet import device_names
 from opperf_ml.sampler import STRATEGIES
 
@@ -88,7 +89,9 @@ class Options:
     def deployments(self, hardware: Hardware) -> list[Deployment]:
         settings = read_config(self.model) if self.model is not None else None
         return (
-            [] if settings is None else [Deployment.of(settings, hardware, tp, **self.step_options) for tp in self.tp]
+            []
+            if settings is None
+            else [Deployment.of(settings, hardware, DeploymentOptions(tp, **self.step_options)) for tp in self.tp]
         )
 
     def device_names(self) -> list[str]:

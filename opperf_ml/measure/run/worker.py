@@ -13,7 +13,14 @@ from contextlib import suppress
 from typing import Protocol
 
 from opperf_ml.core.errors import DeviceError
-from opperf_ml.measure.device.protocol import CRASH, HANG, OUT_OF_MEMORY, DeviceInfo, Message, failure
+from opperf_ml.measure.device.protocol import (
+    CRASH,
+    HANG,
+    OUT_OF_MEMORY,
+    DeviceInfo,
+    Message,
+    failure,
+)
 
 START_LIMIT_S = 300.0  # Loading CANN from a network file system takes minutes.
 # The path comes from this process, so that files in the current folder cannot stand in for modules.

@@ -19,7 +19,14 @@ from opperf_ml.measure.workloads.bench import (
 )
 from opperf_ml.measure.workloads.fused_attention import grouped_attention, mask_elements
 from opperf_ml.measure.workloads.mla_prefill import is_mla_prefill
-from opperf_ml.measure.workloads.paging import MOST_SEQUENCES, PAGE, Pages, causal_mask, paged_length, running_sums
+from opperf_ml.measure.workloads.paging import (
+    MOST_SEQUENCES,
+    PAGE,
+    Pages,
+    causal_mask,
+    paged_length,
+    running_sums,
+)
 
 _NO_MASK, _CAUSAL, _BAND = 0, 3, 4  # Values of sparse_mode.
 

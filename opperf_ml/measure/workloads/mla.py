@@ -17,7 +17,14 @@ from opperf_ml.measure.workloads.bench import (
     first_broken,
 )
 from opperf_ml.measure.workloads.fused_attention import grouped_attention, mask_elements
-from opperf_ml.measure.workloads.paging import MOST_SEQUENCES, PAGE, Pages, causal_mask, paged_length, running_sums
+from opperf_ml.measure.workloads.paging import (
+    MOST_SEQUENCES,
+    PAGE,
+    Pages,
+    causal_mask,
+    paged_length,
+    running_sums,
+)
 
 
 def latent_queries(bench: Bench, shape: Shape, rank: int, rope: int) -> tuple[Tensor, Tensor]:

@@ -10,7 +10,14 @@ from torch import Tensor
 from torch.nn import functional
 
 from opperf_ml.core.fields import Shape
-from opperf_ml.measure.workloads.bench import INT8_STEP, Bench, Builder, Case, activation_type, first_broken
+from opperf_ml.measure.workloads.bench import (
+    INT8_STEP,
+    Bench,
+    Builder,
+    Case,
+    activation_type,
+    first_broken,
+)
 from opperf_ml.measure.workloads.paging import PAGE
 
 EPSILON = 1e-6

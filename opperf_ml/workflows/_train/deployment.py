@@ -13,7 +13,8 @@ from opperf_ml.data.store import Store
 from opperf_ml.hardware.host import host_profile
 from opperf_ml.llm.config import read_config
 from opperf_ml.llm.deployment import Deployment
-from opperf_ml.measure.run.deployment import calibrate
+from opperf_ml.llm.options import DeploymentOptions
+from opperf_ml.measure.run.deployment import measure_deployment
 from opperf_ml.measure.run.fleet import identify
 from opperf_ml.measure.run.open import open_devices
 from opperf_ml.measure.run.options import Options
@@ -34,7 +35,7 @@ _FOR_ONE_OP = ("budget", "target_error", "retry_failed")
 
 
 @dataclass(frozen=True)
-class CalibratedOp:
+class DeploymentOp:
     op: str
     decode_share: float  # Of the step's time on the device.
     prefill_share: float
@@ -43,16 +44,16 @@ class CalibratedOp:
 
 
 @dataclass(frozen=True)
-class Calibrated:
+class TrainedDeployment:
     hardware: str
     decode_us: float
     prefill_us: float
-    ops: list[CalibratedOp]
+    ops: list[DeploymentOp]
     mlflow_run: str | None
     links: dict[str, str] = field(repr=False)
 
 
-def calibrate_deployment(hardware: str | None, options: Options, fit: Fitter, others: list[str]) -> Calibrated:
+def train_deployment(hardware: str | None, options: Options, fit: Fitter, others: list[str]) -> TrainedDeployment:
     """`others` names what else the caller gave."""
     if stray := [*others, *(name for name in _FOR_ONE_OP if getattr(options, name))]:
         raise UsageError(f"`{stray[0]}=` needs `op=`. A whole deployment is measured for `minutes=`")
@@ -60,11 +61,15 @@ def calibrate_deployment(hardware: str | None, options: Options, fit: Fitter, ot
         raise UsageError("a deployment has one `tp=`; for several, name an `op=`")
     settings, began_at = read_config(options.model or {}), time.time()
     # A wrong config or split is refused before any device is opened.
-    Deployment.of(settings, host_profile(), options.tp[0], **{**options.step_options, "dtype": "bf16"})
+    Deployment.of(
+        settings, host_profile(), DeploymentOptions(options.tp[0], **{**options.step_options, "dtype": "bf16"})
+    )
     options = dataclasses.replace(options, minutes=options.minutes or DEFAULT_MINUTES)
     with open_devices(FAMILIES["gemm"], options) as fleet:
         profile, store = identify(fleet.info, hardware, fit.home), Store(fit.home.store)
-        found = calibrate(fleet, profile, store, options, lambda each: base_bundle(fit.base, fit.home, each, False))
+        found = measure_deployment(
+            fleet, profile, store, options, lambda each: base_bundle(fit.base, fit.home, each, False)
+        )
     trained, children = {}, []
     for op, got in found.collected.items():
         try:
@@ -85,12 +90,12 @@ def calibrate_deployment(hardware: str | None, options: Options, fit: Fitter, ot
     ops.sort(key=lambda each: -each.decode_share - each.prefill_share)
     run_id = runs.record(fit.home, "opperf-ml deployments", _as_run(options, profile.name, ops, children, began_at))
     decode_us, prefill_us = (sum(part.time_us for part in parts) for parts in steps)
-    return Calibrated(profile.name, decode_us, prefill_us, ops, run_id, run_links(fit.home, run_id))
+    return TrainedDeployment(profile.name, decode_us, prefill_us, ops, run_id, run_links(fit.home, run_id))
 
 
 def _account(
     op: str, steps: list[list[StepPart]], trained: Trained | None, reasons: dict[tuple[str, str], str]
-) -> CalibratedOp:
+) -> DeploymentOp:
     shares = [sum(p.time_us for p in parts if p.op == op) / sum(p.time_us for p in parts) for parts in steps]
     unmeasured = {}
     for part in (part for parts in steps for part in parts if part.op == op):
@@ -99,7 +104,7 @@ def _account(
             regime = FAMILIES[op].regime(part.shapes[0])
             why = reasons.get((op, "")) or reasons.get((op, regime)) or outside or _stand_in(op, reasons)
             unmeasured[part.name] = {"operator": part.name, "source": part.source, "why": why}
-    return CalibratedOp(op, shares[0], shares[1], list(unmeasured.values()), trained)
+    return DeploymentOp(op, shares[0], shares[1], list(unmeasured.values()), trained)
 
 
 def _stand_in(op: str, reasons: dict[tuple[str, str], str]) -> str:
@@ -108,7 +113,7 @@ def _stand_in(op: str, reasons: dict[tuple[str, str], str]) -> str:
 
 
 def _as_run(
-    options: Options, hardware: str, ops: list[CalibratedOp], children: list[runs.Run], began_at: float
+    options: Options, hardware: str, ops: list[DeploymentOp], children: list[runs.Run], began_at: float
 ) -> runs.Run:
     errors = {each.op: each.trained.mape_pct for each in ops if each.trained}
     weights = {each.op: each.decode_share + each.prefill_share for each in ops if each.trained}

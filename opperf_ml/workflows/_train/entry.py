@@ -16,7 +16,7 @@ from opperf_ml.measure.run.options import Options
 from opperf_ml.tracking import runs
 from opperf_ml.tracking.lookup import run_links
 from opperf_ml.workflows._arguments import base_bundle, family_or_all
-from opperf_ml.workflows._train.deployment import calibrate_deployment
+from opperf_ml.workflows._train.deployment import train_deployment
 from opperf_ml.workflows._train.one_op import Fitter
 from opperf_ml.workflows._train.rows import RowSource
 
@@ -44,7 +44,7 @@ def train(
     """Train on `data`, the store or a device. Returns a `Trained`; for the op "all", a list of them.
 
     `data` and `holdout` are one table or several. `measuring` is as for `sample`. With `model=` and no op, it measures
-    and trains what that deployment runs, and returns a `Calibrated`.
+    and trains what that deployment runs, and returns a `TrainedDeployment`.
     """
     if op is None and measuring.get("model") is None:
         raise UsageError("give `op=`, or `model=` for every op that a deployment runs")
@@ -57,7 +57,7 @@ def train(
     fit = Fitter(folder, base, options.seed, arguments.whole("trials", trials, 0, _MOST_TRIALS), force)
     if op is None:
         tables = {"data": data is not None, "holdout": holdout is not None, "only": only, "mix": mix}
-        return calibrate_deployment(name, options, fit, [keyword for keyword, given in tables.items() if given])
+        return train_deployment(name, options, fit, [keyword for keyword, given in tables.items() if given])
     data, holdout = (None if each is None else as_tables(each) for each in (data, holdout))
     if family:  # These two before any device time is spent.
         base_bundle(base, folder, family, needed=True)

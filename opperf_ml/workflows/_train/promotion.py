@@ -11,7 +11,7 @@ import numpy as np
 from opperf_ml.bundle.bundle import Bundle
 from opperf_ml.bundle.directory import BundleDirectory
 from opperf_ml.bundle.file import write_bundle
-from opperf_ml.query.scores import errors_pct, score, serve_alone
+from opperf_ml.query.scores import errors_pct, load_alone, score
 
 if TYPE_CHECKING:
     from opperf_ml.train import Training
@@ -43,7 +43,7 @@ def promote(training: "Training", directory: BundleDirectory, force: bool) -> Pr
 
 def _worse_regimes(training: "Training", incumbent: Bundle) -> dict[str, dict[str, float]]:
     """Judged on rows that neither has seen: the held-out ones, or else new rows as predicted out of fold."""
-    served, worse = serve_alone(incumbent), {}
+    served, worse = load_alone(incumbent), {}
     for name in sorted(training.bundle.regimes.keys() & incumbent.regimes.keys()):
         scores = training.scores if name in training.scores.regimes else training.validation
         fair = (scores.regimes == name) & ~incumbent.has_seen(scores.rows.codes)
