@@ -27,7 +27,9 @@ class Request:
     cached: int = 0
 
 
-def serve(step: StepModel, requests: Iterable[Request], run_step: Callable[[Batch], float]) -> list[float]:
+def serve(
+    step: StepModel, requests: Iterable[Request], run_step: Callable[[Batch], float]
+) -> list[float]:
     """Run every request to its end, and return each step's measured time."""
     waiting, decoding, times_us = deque(requests), [], []
     while waiting or decoding:
@@ -39,7 +41,9 @@ def serve(step: StepModel, requests: Iterable[Request], run_step: Callable[[Batc
                 TARGET_US, batch, limit=left, cached=request.cached, align=BLOCK, quantile=0.95
             )
             if not chunk and not batch:
-                chunk = min(left, BLOCK)  # Even one block misses the target, but an empty step would never end.
+                chunk = min(
+                    left, BLOCK
+                )  # Even one block misses the target, but an empty step would never end.
             if chunk:
                 scheduled.append((request, chunk))
                 batch.append((chunk, request.cached))
@@ -51,7 +55,9 @@ def serve(step: StepModel, requests: Iterable[Request], run_step: Callable[[Batc
             request.cached += new
         while waiting and waiting[0].cached == waiting[0].prompt:
             decoding.append(waiting.popleft())
-        decoding = [request for request in decoding if request.cached < request.prompt + request.output]
+        decoding = [
+            request for request in decoding if request.cached < request.prompt + request.output
+        ]
     return times_us
 
 

@@ -46,7 +46,9 @@ def main() -> None:
     for place, call in enumerate(("schedule", "update_from_output")):
         stock = statistics.median(theirs[place] for theirs, _ in times_us)
         added = statistics.median(ours[place] - theirs[place] for theirs, ours in times_us)
-        print(f"{call}: {stock:.0f} us, and the adapter adds {added:.0f} us, or {added / stock:.1%}")
+        print(
+            f"{call}: {stock:.0f} us, and the adapter adds {added:.0f} us, or {added / stock:.1%}"
+        )
 
 
 if __name__ == "__main__":

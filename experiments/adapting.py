@@ -32,10 +32,14 @@ def main() -> None:
                 few = split(source, args.shapes / len(source), seed)[1]
                 adapted = train(family, hardware, few, base=base, trials=1, baselines=False)
                 truth = score(load_alone(adapted.bundle), test, "held-out").figures()
-                figures.append((adapted.scores.figures()["mape_pct"], truth["mape_pct"], truth["coverage_pct"]))
+                figures.append(
+                    (adapted.scores.figures()["mape_pct"], truth["mape_pct"], truth["coverage_pct"])
+                )
         for name, figures in found.items():
             reported, true, covered = np.mean(figures, axis=0)
-            print(f"{op:10}{name:18} reported {reported:4.1f}%  true {true:4.1f}%  in interval {covered:.0f}%")
+            print(
+                f"{op:10}{name:18} reported {reported:4.1f}%  true {true:4.1f}%  in interval {covered:.0f}%"
+            )
 
 
 if __name__ == "__main__":

@@ -31,13 +31,21 @@ def card_lines(bundle: Bundle, without_fifth: Bundle) -> Iterator[str]:
     scores = score(load_alone(without_fifth), held, "held-out")
     for name, model in bundle.regimes.items():
         if name in scores.regimes and name in without_fifth.regimes:
-            model.card["error"] = {"basis": scores.basis, "digest": held.digest(), **scores.figures(name)}
+            model.card["error"] = {
+                "basis": scores.basis,
+                "digest": held.digest(),
+                **scores.figures(name),
+            }
         for each in model.by_timing:
-            own = scores[(scores.regimes == name) & (held.timed_by == _place(held.timing, each.timing.name))]
+            own = scores[
+                (scores.regimes == name) & (held.timed_by == _place(held.timing, each.timing.name))
+            ]
             figures = [f"{own.figures()[key]:.1f}" if len(own.rows) else "" for key in FIGURES]
             ranges = [
                 f"{field.name} {least:,.0f}" + (f" to {most:,.0f}" if most > least else "")
-                for field, least, most in zip(bundle.family.fields, *each.measured_range, strict=True)
+                for field, least, most in zip(
+                    bundle.family.fields, *each.measured_range, strict=True
+                )
                 if isinstance(field, Size) and (field.required or most > least)
             ]
             source = each.timing.name.rpartition("=")[2]
@@ -49,13 +57,20 @@ def _place(timings: tuple[str, ...], name: str) -> int:
 
 
 def replace_table(text: str, last_heading: str, lines: Iterable[str]) -> str:
-    return re.sub(rf"(\| {last_heading} \|\n.*\n)(\|.*\n)*", lambda head: head[1] + "\n".join(lines) + "\n", text)
+    return re.sub(
+        rf"(\| {last_heading} \|\n.*\n)(\|.*\n)*",
+        lambda head: head[1] + "\n".join(lines) + "\n",
+        text,
+    )
 
 
 def main() -> None:
     shipped, lines, card = BundleDirectory(MODELS), [], MODELS / "README.md"
     with tempfile.TemporaryDirectory() as scratch:
-        whole, partial = recipe.build_all(Path(scratch) / "whole"), recipe.build_all(Path(scratch) / "fifths", SEED)
+        whole, partial = (
+            recipe.build_all(Path(scratch) / "whole"),
+            recipe.build_all(Path(scratch) / "fifths", SEED),
+        )
         for hardware, op in recipe.RECIPES:
             bundle = whole.load(hardware, op)
             lines += card_lines(bundle, partial.load(hardware, op))

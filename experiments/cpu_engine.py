@@ -36,14 +36,22 @@ def served(options: dict) -> list[Step]:
 
 def run(budget: int, **options) -> list[Step]:
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(served, {"max_num_batched_tokens": budget, "max_num_seqs": 16, **options}).result()
+        return pool.submit(
+            served, {"max_num_batched_tokens": budget, "max_num_seqs": 16, **options}
+        ).result()
 
 
 def report(name: str, steps: list[Step], target_ms: float) -> float:
-    times_ms, ttfts_s = 1e3 * np.array([each.time_s for each in steps]), [s for each in steps for s in each.ttfts_s]
+    times_ms, ttfts_s = (
+        1e3 * np.array([each.time_s for each in steps]),
+        [s for each in steps for s in each.ttfts_s],
+    )
     late, run_s = (times_ms > target_ms).mean(), times_ms.sum() / 1e3
     figures = f"{len(steps)} | {late:.1%} | {times_ms.max():,.0f} ms | {run_s:.0f} s"
-    print(f"| {name} | {figures} | {np.sum(requests()) / run_s:.0f} | {np.mean(ttfts_s):.1f} s |", flush=True)
+    print(
+        f"| {name} | {figures} | {np.sum(requests()) / run_s:.0f} | {np.mean(ttfts_s):.1f} s |",
+        flush=True,
+    )
     return late
 
 
@@ -66,8 +74,13 @@ def main() -> None:
     args = parser.parse_args()
     ours = {"scheduler_cls": "opperf_ml.engines.vllm.Scheduler"}
     ours["additional_config"] = {"opperf_ml": {"target_ms": args.target_ms, "trace": args.trace}}
-    print("| Scheduler | Steps | Late | Slowest | Run | Tokens/s | Mean TTFT |\n|---|---|---|---|---|---|---|")
-    runs = {"opperf-ml": run(STOCK_BUDGET, **ours), f"Stock, {STOCK_BUDGET:,} tokens": run(STOCK_BUDGET)}
+    print(
+        "| Scheduler | Steps | Late | Slowest | Run | Tokens/s | Mean TTFT |\n|---|---|---|---|---|---|---|"
+    )
+    runs = {
+        "opperf-ml": run(STOCK_BUDGET, **ours),
+        f"Stock, {STOCK_BUDGET:,} tokens": run(STOCK_BUDGET),
+    }
     late, _ = (report(name, steps, args.target_ms) for name, steps in runs.items())
     for budget in FIXED_BUDGETS:
         name, steps = f"Fixed, {budget} tokens", run(budget)

@@ -23,7 +23,12 @@ from opperf_ml import StepModel
 COMMAND = Path(__file__).parents[1] / ".venv/bin/opperf-ml"
 REQUESTS = [(256, 30), (900, 20), (120, 40), (400, 25), (1500, 30), (64, 40), (300, 20), (700, 30)]
 # By the end of a module's class name.
-MODULES = {"Linear": "gemm", "LogitsProcessor": "gemm", "RMSNorm": "elementwise", "SiluAndMul": "elementwise"}
+MODULES = {
+    "Linear": "gemm",
+    "LogitsProcessor": "gemm",
+    "RMSNorm": "elementwise",
+    "SiluAndMul": "elementwise",
+}
 MODULES |= {"RotaryEmbedding": "elementwise", "Attention": "attention"}
 
 
@@ -32,7 +37,9 @@ def clock_modules(model, spent_us: Counter) -> None:
         spent_us[op] += sign * 1e6 * time.perf_counter()
 
     for module in model.modules():
-        op = next((op for ending, op in MODULES.items() if type(module).__name__.endswith(ending)), None)
+        op = next(
+            (op for ending, op in MODULES.items() if type(module).__name__.endswith(ending)), None
+        )
         if op and not any(module.children()):
             module.register_forward_pre_hook(partial(add, op, -1))
             module.register_forward_hook(partial(add, op, 1))
@@ -44,20 +51,31 @@ def kind_of(batch: list[tuple[int, int]]) -> str:
 
 def compare(step: StepModel) -> None:
     llm, spent_us = start(max_num_batched_tokens=256, max_num_seqs=16), Counter()
-    pairs = {(kind, part): [] for kind in ("Decode", "Mixed") for part in ("whole step", *sorted({*MODULES.values()}))}
+    pairs = {
+        (kind, part): []
+        for kind in ("Decode", "Mixed")
+        for part in ("whole step", *sorted({*MODULES.values()}))
+    }
     for batch, time_s, _ in serve(llm, REQUESTS):
         pairs[kind_of(batch), "whole step"].append((step.predict(batch), 1e6 * time_s))
     llm.apply_model(partial(clock_modules, spent_us=spent_us))
     for batch, time_s, _ in serve(llm, REQUESTS):
         parts = step.breakdown(batch)
         for op, time_us in spent_us.items():
-            pairs[kind_of(batch), op].append((sum(part.time_us for part in parts if part.op == op), time_us))
-        pairs.setdefault((kind_of(batch), "outside them"), []).append((0.0, 1e6 * time_s - spent_us.total()))
+            pairs[kind_of(batch), op].append(
+                (sum(part.time_us for part in parts if part.op == op), time_us)
+            )
+        pairs.setdefault((kind_of(batch), "outside them"), []).append(
+            (0.0, 1e6 * time_s - spent_us.total())
+        )
         spent_us.clear()
     print("| Steps | Part | Count | Predicted | Measured | MAPE |\n|---|---|---|---|---|---|")
     for (kind, part), own in sorted(pairs.items(), key=lambda each: each[0][0]):
         predicted, measured = np.transpose(own) / 1e3
-        means, error = f"{predicted.mean():.1f} ms | {measured.mean():.1f} ms", np.abs(predicted / measured - 1).mean()
+        means, error = (
+            f"{predicted.mean():.1f} ms | {measured.mean():.1f} ms",
+            np.abs(predicted / measured - 1).mean(),
+        )
         print(f"| {kind} | {part} | {len(own)} | {means} | {100 * error:.0f} |")
 
 
@@ -68,12 +86,24 @@ def main() -> None:
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         home, began_at = args.home or scratch, time.perf_counter()
-        words = ["train", "--model", MODEL, "--device", "cpu", "--minutes", args.minutes, "--home", home]
+        words = [
+            "train",
+            "--model",
+            MODEL,
+            "--device",
+            "cpu",
+            "--minutes",
+            args.minutes,
+            "--home",
+            home,
+        ]
         subprocess.run([COMMAND, *words], check=True, env=os.environ | {"OMP_NUM_THREADS": "1"})
         print(f"train --model took {time.perf_counter() - began_at:.0f} s")
         step = StepModel(MODEL, "cpu", home=home, strict=True)
         parts = step.breakdown([(1, 1000)] * 8 + [(256, 512)])
-        print(f"{sum(part.share for part in parts if part.source == 'model'):.0%} of a mixed step is from `model`")
+        print(
+            f"{sum(part.share for part in parts if part.source == 'model'):.0%} of a mixed step is from `model`"
+        )
         compare(step)
 
 

@@ -53,13 +53,21 @@ def ours(
     """Predictions with each part of `without` removed in turn; "" removes nothing."""
     shapes, asked = describe(family, hardware, known.codes), describe(family, hardware, codes)
     answers = {part: np.full(len(codes), np.median(known.latency_us)) for part in without}
-    for (number, _), smooth in fit_smooth(Start(family, hardware), shapes, known.latency_us, known.timed_by).items():
+    for (number, _), smooth in fit_smooth(
+        Start(family, hardware), shapes, known.latency_us, known.timed_by
+    ).items():
         own, wanted = shapes.regimes == number, asked.regimes == number
         for part in without:
             inputs, new = smooth.inputs, smooth.roofline.inputs(asked[wanted])
-            residuals, base, fitted = smooth.residuals, np.log(smooth.roofline.time_us(asked[wanted])), smooth.fitted
+            residuals, base, fitted = (
+                smooth.residuals,
+                np.log(smooth.roofline.time_us(asked[wanted])),
+                smooth.fitted,
+            )
             if part == "tiling features":
-                kept = [name in family.names for name in family.features] + [True] * len(DERIVED_FEATURES)
+                kept = [name in family.names for name in family.features] + [True] * len(
+                    DERIVED_FEATURES
+                )
                 inputs, new = inputs * np.float32(kept), new * np.float32(kept)
             if part == "roofline":
                 kept = [True] * len(family.features) + [False] * len(DERIVED_FEATURES)
@@ -75,7 +83,9 @@ def ours(
             share = {"trend": 0.0, "trees": 1.0, "roofline": 1.0}.get(part, DEFAULTS["trend_share"])
             log_us = base + share * fitted.trend.predict(new)
             if part != "trees":
-                log_us += boost(inputs, residuals - share * fitted.left_out, DEFAULTS, 0).inplace_predict(new)
+                log_us += boost(
+                    inputs, residuals - share * fitted.left_out, DEFAULTS, 0
+                ).inplace_predict(new)
             answers[part][wanted] = np.exp(log_us)
     return answers
 
@@ -84,16 +94,23 @@ def one_budget(
     family: Family, hardware: Hardware, pool: Rows, test: Rows, budget: int, seed: int
 ) -> dict[tuple[str, str], float]:
     """MAPE by (method, its design and mode)."""
-    designs = {strategy: replay(family, hardware, pool, budget, seed, strategy) for strategy in STRATEGIES}
+    designs = {
+        strategy: replay(family, hardware, pool, budget, seed, strategy) for strategy in STRATEGIES
+    }
     answers = {}
     for strategy, known in designs.items():
-        found = ours(family, hardware, known, test.codes, ("", *PARTS) if strategy == "spread" else ("",))
+        found = ours(
+            family, hardware, known, test.codes, ("", *PARTS) if strategy == "spread" else ("",)
+        )
         answers |= {(f"no {part}" if part else strategy, ""): us for part, us in found.items()}
     answers["opperf-ml", ""] = answers["spread", ""]
-    methods = {(name, ""): getattr(rivals, name) for name in ("utilisation", "interpolation", "forest")}
+    methods = {
+        (name, ""): getattr(rivals, name) for name in ("utilisation", "interpolation", "forest")
+    }
     if family.name == "gemm":
         methods |= {
-            ("AIConfigurator", mode): partial(rivals.aiconfigurator, mode=mode) for mode in ("HYBRID", "EMPIRICAL")
+            ("AIConfigurator", mode): partial(rivals.aiconfigurator, mode=mode)
+            for mode in ("HYBRID", "EMPIRICAL")
         }
     theirs = {
         "random": designs["random"],
@@ -102,7 +119,8 @@ def one_budget(
     }
     for (name, mode), method in methods.items():
         answers |= {
-            (name, design + mode): method(family, hardware, known, test.codes) for design, known in theirs.items()
+            (name, design + mode): method(family, hardware, known, test.codes)
+            for design, known in theirs.items()
         }
     return {key: errors_pct(us, test.latency_us).mean() for key, us in answers.items()}
 
@@ -113,7 +131,10 @@ def curves(hardware_name: str, op: str, dtype: str, seeds: list[int]) -> dict[st
     rows = rows[rows.codes[:, column] == family.fields[column].encode(dtype)]
     found = defaultdict(list)
     for budget in BUDGETS:
-        trials = [one_budget(family, hardware, *split(rows, 0.3, seed, 1500), budget, seed) for seed in seeds]
+        trials = [
+            one_budget(family, hardware, *split(rows, 0.3, seed, 1500), budget, seed)
+            for seed in seeds
+        ]
         means = {key: np.mean([trial[key] for trial in trials]) for key in trials[0]}
         for method in dict.fromkeys(method for method, _ in means):
             found[method].append(min(mape for (name, _), mape in means.items() if name == method))
@@ -126,18 +147,32 @@ def draw(results: dict[str, dict[str, list[float]]], methods: tuple[str, ...], p
         for number, method in enumerate(methods):
             if method in found:
                 axes.loglog(
-                    BUDGETS, found[method], "o-", color=f"C{number}", lw=1.2 + 1.3 * (number == 0), ms=4, label=method
+                    BUDGETS,
+                    found[method],
+                    "o-",
+                    color=f"C{number}",
+                    lw=1.2 + 1.3 * (number == 0),
+                    ms=4,
+                    label=method,
                 )
         low, high = axes.get_ylim()
         ticks = [tick for tick in (2, 3, 4, 5, 7, 10, 15, 20, 30, 50, 100) if low <= tick <= high]
         axes.set(
-            title=title, xlabel="measured shapes", xticks=BUDGETS, xticklabels=BUDGETS, yticks=ticks, yticklabels=ticks
+            title=title,
+            xlabel="measured shapes",
+            xticks=BUDGETS,
+            xticklabels=BUDGETS,
+            yticks=ticks,
+            yticklabels=ticks,
         )
         axes.minorticks_off()
         axes.grid(alpha=0.25)
     figure.axes[0].set_ylabel("held-out MAPE (%)")
     figure.legend(
-        *figure.axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=len(methods), frameon=False
+        *figure.axes[0].get_legend_handles_labels(),
+        loc="outside upper center",
+        ncols=len(methods),
+        frameon=False,
     )
     figure.savefig(path, dpi=90)
 
@@ -153,8 +188,13 @@ def main() -> None:
         print(f"{title:22}", *(f"{budget:6}" for budget in BUDGETS))
         for method, errors in results[title].items():
             print(f"  {method:20}", *(f"{error:6.1f}" for error in errors), flush=True)
-            metrics = {f"mape_pct_at_{budget}": error for budget, error in zip(BUDGETS, errors, strict=True)}
-            children.append(runs.Run(f"{title}: {method}", {"table": title, "method": method}, metrics))
+            metrics = {
+                f"mape_pct_at_{budget}": error
+                for budget, error in zip(BUDGETS, errors, strict=True)
+            }
+            children.append(
+                runs.Run(f"{title}: {method}", {"table": title, "method": method}, metrics)
+            )
     args.out.mkdir(parents=True, exist_ok=True)
     for name, methods in FIGURES.items():
         draw(results, methods, args.out / f"{name}.png")
@@ -162,7 +202,9 @@ def main() -> None:
     print(
         "MLflow run:",
         runs.record(
-            Home.find(), "opperf-ml evidence", runs.Run("evidence", {"seeds": args.seeds}, {}, attach, children)
+            Home.find(),
+            "opperf-ml evidence",
+            runs.Run("evidence", {"seeds": args.seeds}, {}, attach, children),
         ),
     )
 

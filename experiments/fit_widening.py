@@ -25,7 +25,13 @@ from opperf_ml.query.uncertainty import MOST_SCALE
 
 CAUSES = [
     *(widening.GAP, widening.SETTING, widening.TEAM, *widening.FLOORS),
-    *(widening.OTHER_DTYPE, widening.OTHER_KERNEL, widening.OTHER_CHIP, widening.CHIP_DISTANCE, widening.ANALYTICAL),
+    *(
+        widening.OTHER_DTYPE,
+        widening.OTHER_KERNEL,
+        widening.OTHER_CHIP,
+        widening.CHIP_DISTANCE,
+        widening.ANALYTICAL,
+    ),
 ]
 # Ascend's teams and defaults differ in their own ways from those of GPUs.
 BY_VENDOR = [widening.TEAM, *widening.FLOORS[:2], widening.OTHER_DTYPE, widening.ANALYTICAL]
@@ -41,7 +47,9 @@ class Evidence(NamedTuple):
 
     errors: np.ndarray  # log(measured / predicted)
     unwidened: np.ndarray  # [2, rows]: the squared log reach of the interval, down and up.
-    effects: dict[str, np.ndarray]  # [2, rows]: what a unit of each amount adds to the square of the scale.
+    effects: dict[
+        str, np.ndarray
+    ]  # [2, rows]: what a unit of each amount adds to the square of the scale.
 
 
 def evidence(case: Case) -> Evidence:
@@ -50,25 +58,36 @@ def evidence(case: Case) -> Evidence:
 
     def answers(amounts: dict[str, float]) -> tuple[np.ndarray, np.ndarray]:
         found = case.serve({**widening.ASSUMED, **amounts}).estimate_codes(rows.codes)
-        return found[:, calls.TIME], np.square(np.log(found[:, [calls.LOW, calls.HIGH]].T / found[:, calls.TIME]))
+        return found[:, calls.TIME], np.square(
+            np.log(found[:, [calls.LOW, calls.HIGH]].T / found[:, calls.TIME])
+        )
 
     predicted_us, unwidened = answers({})
     sizes = [each.name for each in family.fields if isinstance(each, Size)]
     on_ascend = case.name.startswith("ascend")
     names = [f"ascend.{name}" if on_ascend and name in BY_VENDOR else name for name in CAUSES]
     names += [f"{case.op}.{name}" for name in (*sizes, *family.ranged)]
-    effects = {name: (answers({name: _PROBE})[1] - unwidened).clip(0) / _PROBE / _REACH**2 for name in names}
+    effects = {
+        name: (answers({name: _PROBE})[1] - unwidened).clip(0) / _PROBE / _REACH**2
+        for name in names
+    }
     return Evidence(
-        np.log(rows.latency_us / predicted_us), unwidened, {n: e for n, e in effects.items() if e.max() > 1e-6}
+        np.log(rows.latency_us / predicted_us),
+        unwidened,
+        {n: e for n, e in effects.items() if e.max() > 1e-6},
     )
 
 
 def _is_artefact(case: Case) -> np.ndarray:
     """Rows that time something else. They are still scored, but no width could hold them and be of use."""
     family, codes = FAMILIES[case.op], case.rows.codes
-    if case.name.startswith("ascend-910b2 linear_attention.xiaowan"):  # Prompts hold 2 ms of host time.
+    if case.name.startswith(
+        "ascend-910b2 linear_attention.xiaowan"
+    ):  # Prompts hold 2 ms of host time.
         return codes[:, family.names.index("q_len")] > 1
-    if case.name == "h100-sxm moe.fp8":  # Per-tensor fp8 fell back on a kernel that is five times slower.
+    if (
+        case.name == "h100-sxm moe.fp8"
+    ):  # Per-tensor fp8 fell back on a kernel that is five times slower.
         return codes[:, family.names.index("dtype")] == DTYPE.encode("fp8")
     return np.zeros(len(codes), bool)
 
@@ -79,9 +98,15 @@ def fit(cases: Sequence[Evidence]) -> dict[str, float]:
     names = sorted({*CAUSES, *(name for case in cases for name in case.effects)})
     by_case = [[case.effects.get(name, 0 * case.unwidened) for name in names] for case in cases]
     effects = np.concatenate(by_case, axis=2).reshape(len(names), -1)
-    errors, unwidened = np.concatenate([case.errors for case in cases]), np.hstack([case.unwidened for case in cases])
+    errors, unwidened = (
+        np.concatenate([case.errors for case in cases]),
+        np.hstack([case.unwidened for case in cases]),
+    )
     weights = np.concatenate(
-        [np.full(len(each.errors), min(len(each.errors) / 200, 1) ** 0.5 / len(each.errors)) for each in cases]
+        [
+            np.full(len(each.errors), min(len(each.errors) / 200, 1) ** 0.5 / len(each.errors))
+            for each in cases
+        ]
     )
     excess = np.array([-errors, errors])
 
@@ -89,12 +114,19 @@ def fit(cases: Sequence[Evidence]) -> dict[str, float]:
         added = (np.exp(logs) @ effects).reshape(2, -1)
         reach = np.sqrt(unwidened + _REACH**2 * np.minimum(added, MOST_SCALE**2) + 1e-12)
         slopes = 0.05 - (excess > reach)
-        value = weights @ (slopes * (reach - excess)).sum(axis=0) + _PRIOR_WEIGHT / 2 * np.square(logs - _PRIOR).sum()
+        value = (
+            weights @ (slopes * (reach - excess)).sum(axis=0)
+            + _PRIOR_WEIGHT / 2 * np.square(logs - _PRIOR).sum()
+        )
         by_added = weights * slopes / (2 * reach) * _REACH**2 * (added < MOST_SCALE**2)
         return value, np.exp(logs) * (effects @ by_added.ravel()) + _PRIOR_WEIGHT * (logs - _PRIOR)
 
     found = dict(
-        zip(names, np.exp(minimize(loss, np.full(len(names), _PRIOR), jac=True, method="L-BFGS-B").x), strict=True)
+        zip(
+            names,
+            np.exp(minimize(loss, np.full(len(names), _PRIOR), jac=True, method="L-BFGS-B").x),
+            strict=True,
+        )
     )
     # A size that no case moved may well be one of the worse ones.
     sizes = [value for name, value in found.items() if name.partition(".")[0] in FAMILIES]

@@ -24,7 +24,9 @@ COUNTERS = 36
 def write_profile(path: Path, rows: int, shapes: int) -> None:
     with path.open("w", encoding="utf-8", newline="") as file:
         writer = csv.writer(file)
-        writer.writerow(["Name", "Type", "Duration(us)", *TITLES, *(f"counter_{i}" for i in range(COUNTERS))])
+        writer.writerow(
+            ["Name", "Type", "Duration(us)", *TITLES, *(f"counter_{i}" for i in range(COUNTERS))]
+        )
         for row in range(rows):
             shape = row % shapes
             x = Tensor((1 + shape, 64), "bf16")
@@ -34,7 +36,15 @@ def write_profile(path: Path, rows: int, shapes: int) -> None:
                 ("Cast", [x]),
             )[shape % 3]
             cells = Call(inputs, [x]).cells().values()
-            writer.writerow([f"aclnn{kernel}", kernel, f"{20 + row % 977 / 100:.3f}", *cells, *["0.125"] * COUNTERS])
+            writer.writerow(
+                [
+                    f"aclnn{kernel}",
+                    kernel,
+                    f"{20 + row % 977 / 100:.3f}",
+                    *cells,
+                    *["0.125"] * COUNTERS,
+                ]
+            )
 
 
 def read(path: Path) -> tuple[float, float]:
@@ -45,12 +55,17 @@ def read(path: Path) -> tuple[float, float]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("--rows", type=int, default=1_000_000, help="length of the longest profile")
     longest = parser.parse_args().rows
     print(f"{'shapes':10}{'rows':>11}{'rows x':>8}{'time x':>8}{'memory x':>10}")
     # A fresh process for each read, because a process's peak memory never falls.
-    with tempfile.TemporaryDirectory() as folder, multiprocessing.get_context("spawn").Pool(1, None, (), 1) as pool:
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        multiprocessing.get_context("spawn").Pool(1, None, (), 1) as pool,
+    ):
         path = Path(folder) / "kernel_details.csv"
         for kind in ("repeated", "distinct"):
             costs = []
@@ -58,7 +73,9 @@ def main() -> None:
                 rows = longest * factor // 10
                 write_profile(path, rows, 300 if kind == "repeated" else max(rows // 10, 3))
                 costs.append(pool.apply(read, (path,)))
-                seconds, memory = (cost / first for cost, first in zip(costs[-1], costs[0], strict=True))
+                seconds, memory = (
+                    cost / first for cost, first in zip(costs[-1], costs[0], strict=True)
+                )
                 print(f"{kind:10}{rows:11,}{factor:8}{seconds:8.1f}{memory:10.2f}", flush=True)
 
 

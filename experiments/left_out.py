@@ -42,13 +42,19 @@ class Case(NamedTuple):
 def without_each_source(whole: BundleDirectory, scratch: Path) -> Iterator[Case]:
     """A source is all of one team's tables of an op on a chip. The models are trained again without it, untuned."""
     for hardware, op in RECIPES:
-        for source, grouped in groupby(recipe.tables(hardware, op), lambda table: table.source.split("-")[0]):
+        for source, grouped in groupby(
+            recipe.tables(hardware, op), lambda table: table.source.split("-")[0]
+        ):
             tables = list(grouped)
             rows = [row for table in tables for row in recipe.measurements(table)]
-            directory = BundleDirectory(shutil.copytree(whole.folder, scratch / f"{hardware} {op} {source}"))
+            directory = BundleDirectory(
+                shutil.copytree(whole.folder, scratch / f"{hardware} {op} {source}")
+            )
             recipe.build(hardware, op, directory, rows, trials=1)
             name = f"{Table(hardware, op, source)}*" if len(tables) > 1 else str(tables[0])
-            yield Case(name, tables[0].team, op, recipe.rows_of(op, rows), _serving(directory, tables[0]))
+            yield Case(
+                name, tables[0].team, op, recipe.rows_of(op, rows), _serving(directory, tables[0])
+            )
     for table in NEVER_TRAINED_ON:
         rows = recipe.rows_of(table.op, recipe.measurements(table))
         yield Case(str(table), table.team, table.op, rows, _serving(whole, table))
@@ -63,29 +69,52 @@ def without_each_range() -> Iterator[Case]:
         for field, column in zip(family.fields, rows.codes.T, strict=True):
             values = np.unique(column)
             for value in values if field.name == "dtype" and len(values) > 1 else ():
-                yield from _case(table, f"{field.decode(value)} unseen", rows, column != value, same_regime=False)
+                yield from _case(
+                    table, f"{field.decode(value)} unseen", rows, column != value, same_regime=False
+                )
             if not isinstance(field, Size) or len(values) < 3:
                 continue
             edge = max(len(values) // 4, 1)
-            yield from _case(table, f"{field.name} outside", rows, np.isin(column, values[edge:-edge]))
+            yield from _case(
+                table, f"{field.name} outside", rows, np.isin(column, values[edge:-edge])
+            )
             if field.name == family.sweep and len(values) <= 40:
-                yield from _case(table, f"{field.name} between", rows, np.isin(column, [*values[::2], values[-1]]))
+                yield from _case(
+                    table,
+                    f"{field.name} between",
+                    rows,
+                    np.isin(column, [*values[::2], values[-1]]),
+                )
 
 
-def _case(table: Table, what: str, rows: Rows, known: np.ndarray, same_regime: bool = True) -> Iterator[Case]:
+def _case(
+    table: Table, what: str, rows: Rows, known: np.ndarray, same_regime: bool = True
+) -> Iterator[Case]:
     if known.sum() < 40:
         return
     rng, family = np.random.default_rng(0), FAMILIES[table.op]
     bundle = recipe.trained(
-        table.hardware, table.op, rows[np.sort(rng.permutation(np.flatnonzero(known))[:_TRAINING_ROWS])]
+        table.hardware,
+        table.op,
+        rows[np.sort(rng.permutation(np.flatnonzero(known))[:_TRAINING_ROWS])],
     )
     unknown = rows[rng.permutation(np.flatnonzero(~known))[:_MOST_SCORED]]
     if same_regime:  # A size may also choose the regime, and a missing regime is another matter.
-        unknown = unknown[np.isin(regime_names(family, bundle.hardware, unknown), list(bundle.regimes))]
-    serve = partial(LoadedFamily, family, bundle.hardware, resolve(family, bundle.hardware, bundle, []), "measured")
+        unknown = unknown[
+            np.isin(regime_names(family, bundle.hardware, unknown), list(bundle.regimes))
+        ]
+    serve = partial(
+        LoadedFamily,
+        family,
+        bundle.hardware,
+        resolve(family, bundle.hardware, bundle, []),
+        "measured",
+    )
     yield Case(f"{table}: {what}", table.team, table.op, unknown, serve)
 
 
 def _serving(directory: BundleDirectory, table: Table) -> Callable[[Widening | None], LoadedFamily]:
     served = recipe.serve(directory, table)
-    return partial(LoadedFamily, served.family, served.hardware, served.resolved, recipe.timing_of(table))
+    return partial(
+        LoadedFamily, served.family, served.hardware, served.resolved, recipe.timing_of(table)
+    )

@@ -10,11 +10,15 @@ from aiconfigurator_core.sdk import common, engine, operations, perf_database
 
 @cache
 def peer_engine() -> Any:
-    return engine.EngineHandle.for_database(perf_database.get_database("h100_sxm", "vllm", "0.24.0"))
+    return engine.EngineHandle.for_database(
+        perf_database.get_database("h100_sxm", "vllm", "0.24.0")
+    )
 
 
 def gemm_op(n: int, k: int) -> Any:
-    return engine.build_ops_json([operations.GEMM("gemm", 1.0, n, k, common.GEMMQuantMode.bfloat16)])
+    return engine.build_ops_json(
+        [operations.GEMM("gemm", 1.0, n, k, common.GEMMQuantMode.bfloat16)]
+    )
 
 
 def off_grid_shape(rng: random.Random) -> tuple[int, int, int]:
@@ -25,4 +29,6 @@ def off_grid_shape(rng: random.Random) -> tuple[int, int, int]:
 def peer_queries(rng: random.Random, count: int) -> list[Callable[[], object]]:
     """New ones for each round, because the peer remembers its answers."""
     ask, shapes = peer_engine().evaluate_ops_json, (off_grid_shape(rng) for _ in range(count))
-    return [partial(ask, gemm_op(n, k), is_context=True, batch_size=1, s=1, x=m) for m, n, k in shapes]
+    return [
+        partial(ask, gemm_op(n, k), is_context=True, batch_size=1, s=1, x=m) for m, n, k in shapes
+    ]

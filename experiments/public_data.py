@@ -22,7 +22,9 @@ def data_folder() -> Path:
 
 
 def read_rows(path: str, hardware: Hardware, op: str) -> Rows:
-    return Rows.of(FAMILIES[op], formats.read_measurements([data_folder() / path], hardware, op).rows)
+    return Rows.of(
+        FAMILIES[op], formats.read_measurements([data_folder() / path], hardware, op).rows
+    )
 
 
 @cache
@@ -31,14 +33,18 @@ def table(hardware_name: str, op: str) -> tuple[Hardware, Rows]:
     return hardware, read_rows(f"tables/{hardware_name}/{op}.csv", hardware, op)
 
 
-def split(rows: Rows, test_share: float, seed: int, most_test_rows: int = 6000) -> tuple[Rows, Rows]:
+def split(
+    rows: Rows, test_share: float, seed: int, most_test_rows: int = 6000
+) -> tuple[Rows, Rows]:
     """(pool, test), at random."""
     order = np.random.default_rng(seed).permutation(len(rows))
     cut = round(test_share * len(rows))
     return rows[np.sort(order[cut:])], rows[np.sort(order[: min(cut, most_test_rows)])]
 
 
-def replay(family: Family, hardware: Hardware, pool: Rows, budget: int, seed: int, strategy: str = "spread") -> Rows:
+def replay(
+    family: Family, hardware: Hardware, pool: Rows, budget: int, seed: int, strategy: str = "spread"
+) -> Rows:
     """The rows that the sampler spends its budget on."""
     shapes = [family.decode(codes) for codes in pool.codes]
     places = {family.key(shape): place for place, shape in enumerate(shapes)}

@@ -13,7 +13,11 @@ MODEL = Path(__file__).parents[1] / ".cache/SmolLM2-135M"
 AT_ONCE = 6
 _ENVIRONMENT = {
     **OFFLINE,
-    **{"VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind", "OMP_NUM_THREADS": "1"},
+    **{
+        "VLLM_CPU_KVCACHE_SPACE": "1",
+        "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+        "OMP_NUM_THREADS": "1",
+    },
     **{"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_LOGGING_LEVEL": "WARNING"},
 }
 
@@ -29,8 +33,19 @@ def start(**options: Any) -> Any:
     os.environ.update(_ENVIRONMENT)
     from vllm import LLM
 
-    fixed = {"enforce_eager": True, "async_scheduling": False, "distributed_executor_backend": "uni"}
-    engine = LLM(str(MODEL), dtype="float32", max_model_len=6144, enable_prefix_caching=False, **fixed, **options)
+    fixed = {
+        "enforce_eager": True,
+        "async_scheduling": False,
+        "distributed_executor_backend": "uni",
+    }
+    engine = LLM(
+        str(MODEL),
+        dtype="float32",
+        max_model_len=6144,
+        enable_prefix_caching=False,
+        **fixed,
+        **options,
+    )
     list(serve(engine, [(64, 2)]))
     return engine
 
@@ -46,12 +61,18 @@ def serve(llm: Any, requests: list[tuple[int, int]]) -> Iterator[Step]:
         while waiting and engine.get_num_unfinished_requests() < AT_ONCE:
             number, (prompt, output) = waiting.pop(0)
             tokens = random.Random(number).choices(range(100, 40_000), k=prompt)
-            wanted = SamplingParams(max_tokens=output, ignore_eos=True, temperature=0, detokenize=False)
+            wanted = SamplingParams(
+                max_tokens=output, ignore_eos=True, temperature=0, detokenize=False
+            )
             engine.add_request(str(number), {"prompt_token_ids": tokens}, wanted)
             arrived_at[str(number)] = time.perf_counter()
         began_at = time.perf_counter()
         answered, now = engine.step(), time.perf_counter()
-        ttfts_s = [now - arrived_at.pop(each.request_id) for each in answered if each.request_id in arrived_at]
+        ttfts_s = [
+            now - arrived_at.pop(each.request_id)
+            for each in answered
+            if each.request_id in arrived_at
+        ]
         if outputs and (batch := _batch(outputs.pop())):
             yield Step(batch, now - began_at, ttfts_s)
 

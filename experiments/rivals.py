@@ -20,13 +20,20 @@ from opperf_ml.ops import Family
 def interpolation(family: Family, hardware: Hardware, known: Rows, codes: np.ndarray) -> np.ndarray:
     """msModeling's idea."""
     return interpolate_us(
-        known, describe(family, hardware, known.codes).regimes, codes, describe(family, hardware, codes).regimes
+        known,
+        describe(family, hardware, known.codes).regimes,
+        codes,
+        describe(family, hardware, codes).regimes,
     )
 
 
 def forest(family: Family, hardware: Hardware, known: Rows, codes: np.ndarray) -> np.ndarray:
     """Vidur's idea, on log latency, which suits it better here."""
-    return np.exp(RandomForestRegressor(100, random_state=0).fit(known.codes, np.log(known.latency_us)).predict(codes))
+    return np.exp(
+        RandomForestRegressor(100, random_state=0)
+        .fit(known.codes, np.log(known.latency_us))
+        .predict(codes)
+    )
 
 
 def utilisation(family: Family, hardware: Hardware, known: Rows, codes: np.ndarray) -> np.ndarray:
@@ -35,7 +42,10 @@ def utilisation(family: Family, hardware: Hardware, known: Rows, codes: np.ndarr
     def ideal_us(rows: np.ndarray) -> np.ndarray:
         shapes = describe(family, hardware, rows)
         peak = hardware.peak_flops_per_us(family.decode(rows[0])["dtype"])
-        return np.maximum(shapes.flops / peak, shapes.bytes / hardware.chip().memory_rate) + known.latency_us.min()
+        return (
+            np.maximum(shapes.flops / peak, shapes.bytes / hardware.chip().memory_rate)
+            + known.latency_us.min()
+        )
 
     gaps, nearest = KDTree(np.log1p(known.codes)).query(np.log1p(codes), k=4)
     ratios = np.log(known.latency_us / ideal_us(known.codes))[nearest]
@@ -46,14 +56,19 @@ class _Table(list):
     """Measured rows in the form that the exporter takes."""
 
 
-def aiconfigurator(family: Family, hardware: Hardware, known: Rows, codes: np.ndarray, mode: str) -> np.ndarray:
+def aiconfigurator(
+    family: Family, hardware: Hardware, known: Rows, codes: np.ndarray, mode: str
+) -> np.ndarray:
     """The real package, given only `known`. GEMM of one dtype."""
     logging.getLogger("aiconfigurator_core").setLevel(logging.ERROR)
     table = _Table(
-        (family.decode(row), us, "measured") for row, us in zip(known.codes, known.latency_us.tolist(), strict=True)
+        (family.decode(row), us, "measured")
+        for row, us in zip(known.codes, known.latency_us.tolist(), strict=True)
     )
     table.op, table.dtype = "gemm", table[0][0]["dtype"]
-    quantisation = {"bf16": common.GEMMQuantMode.bfloat16, "w8a8": common.GEMMQuantMode.sq}[table.dtype]
+    quantisation = {"bf16": common.GEMMQuantMode.bfloat16, "w8a8": common.GEMMQuantMode.sq}[
+        table.dtype
+    ]
     with tempfile.TemporaryDirectory() as folder:
         aiconfigurator_export.write(Path(folder), [table], hardware)
         database = perf_database.get_database_view(
@@ -69,7 +84,9 @@ def aiconfigurator(family: Family, hardware: Hardware, known: Rows, codes: np.nd
             (m, engine.build_ops_json([operations.GEMM("gemm", 1.0, n, k, quantisation)]))
             for m, n, k in codes[:, :3].astype(int).tolist()
         ]
-        return np.array([1e3 * ask(op, is_context=True, batch_size=1, s=1, x=m)[0][1] for m, op in ops])
+        return np.array(
+            [1e3 * ask(op, is_context=True, batch_size=1, s=1, x=m)[0][1] for m, op in ops]
+        )
 
 
 def whole_curves(family: Family, pool: Rows, budget: int, seed: int) -> Rows:

@@ -41,8 +41,14 @@ def predicting(folder: Path, rows: int, *words: object) -> float:
 
 
 def listing(folder: Path, rows: int) -> float:
-    home, shape = Home(folder / str(rows)), FAMILIES["gemm"].shape((1, 1, 1), profile_or_placeholder("cpu"))
-    made_up = (Measurement("gemm", shape | {"m": m, "n": n, "k": k}, 1.0, "table") for m, n, k in sizes(rows).tolist())
+    home, shape = (
+        Home(folder / str(rows)),
+        FAMILIES["gemm"].shape((1, 1, 1), profile_or_placeholder("cpu")),
+    )
+    made_up = (
+        Measurement("gemm", shape | {"m": m, "n": n, "k": k}, 1.0, "table")
+        for m, n, k in sizes(rows).tolist()
+    )
     Store(home.store).add("cpu", made_up)
     return peak_mb("status", "--home", home.root)
 
@@ -52,14 +58,23 @@ def main() -> None:
         folder, os.environ["OPPERF_ML_HOME"] = Path(name), name
         predicting(folder, 1)  # Compiles, if nothing has yet.
         cases = {
-            "predict, to CSV": (2_000_000, lambda rows: predicting(folder, rows, "--out", folder / "out.csv")),
-            "predict, to Parquet": (2_000_000, lambda rows: predicting(folder, rows, "--out", folder / "out.parquet")),
+            "predict, to CSV": (
+                2_000_000,
+                lambda rows: predicting(folder, rows, "--out", folder / "out.csv"),
+            ),
+            "predict, to Parquet": (
+                2_000_000,
+                lambda rows: predicting(folder, rows, "--out", folder / "out.parquet"),
+            ),
             "predict, as JSON": (2_000_000, lambda rows: predicting(folder, rows, "--json")),
             "status": (500_000, lambda rows: listing(folder, rows)),
         }
         for case, (rows, measure) in cases.items():
             small, large = measure(rows // 10), measure(rows)
-            print(f"{case:22}{rows:10,} rows: {large:4.0f} MB, {large / small:.2f} times that of a tenth", flush=True)
+            print(
+                f"{case:22}{rows:10,} rows: {large:4.0f} MB, {large / small:.2f} times that of a tenth",
+                flush=True,
+            )
 
 
 if __name__ == "__main__":

@@ -24,14 +24,22 @@ GEMM = FAMILIES["gemm"]
 
 
 def unmeasured(catalogue: Catalogue, hardware: Hardware, test: Rows) -> dict[str, dict[str, float]]:
-    ways = {"analytical": resolve(GEMM, hardware, None, []), "transferred": catalogue.resolve(GEMM, hardware)}
-    return {name: score(LoadedFamily(GEMM, hardware, each), test, "held-out").figures() for name, each in ways.items()}
+    ways = {
+        "analytical": resolve(GEMM, hardware, None, []),
+        "transferred": catalogue.resolve(GEMM, hardware),
+    }
+    return {
+        name: score(LoadedFamily(GEMM, hardware, each), test, "held-out").figures()
+        for name, each in ways.items()
+    }
 
 
 def show(chip: str, runs: list[dict[str, dict[str, float]]]) -> dict[str, float]:
     errors = {}
     for way in runs[0]:
-        errors[way], coverage = (np.mean([run[way][key] for run in runs]) for key in ("mape_pct", "coverage_pct"))
+        errors[way], coverage = (
+            np.mean([run[way][key] for run in runs]) for key in ("mape_pct", "coverage_pct")
+        )
         print(
             f"{chip:14}{way:13}{runs[0][way]['rows']:6} shapes  MAPE {errors[way]:5.1f}%  in interval {coverage:3.0f}%"
         )
@@ -53,14 +61,19 @@ def main() -> None:
             pool, test = split(rows, 0.3, seed)
             few = replay(GEMM, hardware, pool, args.shapes, seed)
             trained = {
-                name: train(GEMM, hardware, few, holdout=test, base=start, seed=seed, baselines=False).scores.figures()
+                name: train(
+                    GEMM, hardware, few, holdout=test, base=start, seed=seed, baselines=False
+                ).scores.figures()
                 for name, start in (("alone", None), ("adapted", base))
             }
             runs.append(unmeasured(catalogue, hardware, test) | trained)
         errors = show(chip, runs)
         print(f"{chip:14}adapted over alone: {errors['adapted'] / errors['alone']:.2f}")
     hardware = profile_or_placeholder("ascend-910b4")
-    show(hardware.name, [unmeasured(catalogue, hardware, read_rows("raw/profiler/llm-train", hardware, "gemm"))])
+    show(
+        hardware.name,
+        [unmeasured(catalogue, hardware, read_rows("raw/profiler/llm-train", hardware, "gemm"))],
+    )
 
 
 if __name__ == "__main__":

@@ -25,8 +25,12 @@ def main() -> None:
     shapes = describe(family, hardware, rows.codes)
     shares = shapes.terms[:, 0] / (rows.latency_us - hardware.vector_launch_us)
     kinds = np.array([family.decode(codes)["kind"] for codes in rows.codes])
-    for codes, moved, latency_us, share in zip(rows.codes, shapes.bytes, rows.latency_us, shares, strict=True):
-        print(f"{family.decode(codes)}: {moved / 2**20:.1f} MiB in {latency_us:.1f} us, {share:.2f}")
+    for codes, moved, latency_us, share in zip(
+        rows.codes, shapes.bytes, rows.latency_us, shares, strict=True
+    ):
+        print(
+            f"{family.decode(codes)}: {moved / 2**20:.1f} MiB in {latency_us:.1f} us, {share:.2f}"
+        )
     for kind in np.unique(kinds):
         print(f"{kind}: median {np.median(shares[kinds == kind]):.2f}")
 

@@ -32,13 +32,17 @@ class Description:
         return len(self.codes)
 
     def __add__(self, other: "Description") -> "Description":
-        return Description(*map(np.concatenate, zip(vars(self).values(), vars(other).values(), strict=True)))
+        return Description(
+            *map(np.concatenate, zip(vars(self).values(), vars(other).values(), strict=True))
+        )
 
     def __getitem__(self, rows: Any) -> "Description":
         return Description(*(array[rows] for array in vars(self).values()))
 
 
-def describe(family: Family, hardware: Hardware, codes: np.ndarray, formulas: Formulas | None = None) -> Description:
+def describe(
+    family: Family, hardware: Hardware, codes: np.ndarray, formulas: Formulas | None = None
+) -> Description:
     """The terms and features are those of `formulas`; by default, the ones that new models are fitted on."""
     codes = np.array(codes, dtype=np.float64, order="C")
     term_places, feature_places = places(family, formulas or family.formulas)
@@ -93,11 +97,20 @@ def kernel(family: Family) -> Any:
 
 @cache
 def _describe_rows() -> Any:
-    def describe_rows(address: int, codes: np.ndarray, chip: np.ndarray, out: np.ndarray, regimes: np.ndarray) -> None:
+    def describe_rows(
+        address: int, codes: np.ndarray, chip: np.ndarray, out: np.ndarray, regimes: np.ndarray
+    ) -> None:
         for row in range(len(codes)):
-            regimes[row] = call(address, doubles(codes, row * codes.shape[1]), chip, doubles(out, row * out.shape[1]))
+            regimes[row] = call(
+                address,
+                doubles(codes, row * codes.shape[1]),
+                chip,
+                doubles(out, row * out.shape[1]),
+            )
 
-    return compile_now(describe_rows, "void(int64, float64[:, ::1], float64[::1], float64[:, ::1], int64[::1])")
+    return compile_now(
+        describe_rows, "void(int64, float64[:, ::1], float64[::1], float64[:, ::1], int64[::1])"
+    )
 
 
 @cache

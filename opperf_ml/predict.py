@@ -31,9 +31,13 @@ GivenShape = Mapping[str, Any] | Sequence[Any] | str
 log = logging.getLogger(__name__)
 
 _binding_lock = threading.RLock()
-if hasattr(os, "register_at_fork"):  # A child must inherit neither a held lock nor half-refreshed bindings.
+if hasattr(
+    os, "register_at_fork"
+):  # A child must inherit neither a held lock nor half-refreshed bindings.
     os.register_at_fork(
-        before=_binding_lock.acquire, after_in_parent=_binding_lock.release, after_in_child=_binding_lock.release
+        before=_binding_lock.acquire,
+        after_in_parent=_binding_lock.release,
+        after_in_child=_binding_lock.release,
     )
 
 
@@ -115,7 +119,9 @@ class Predictor:
         if not time_us < 0:
             served.checked_codes(shape)  # Raises, naming the field.
         if self._strict or (served.family.name, self._profile.name) not in checks.warned:
-            self._notice(served, int(served.estimate_codes(np.array([served.codes(shape)]))[0, calls.SOURCE]))
+            self._notice(
+                served, int(served.estimate_codes(np.array([served.codes(shape)]))[0, calls.SOURCE])
+            )
         return -time_us
 
     def estimate(self, op: str, shape: GivenShape) -> Estimate:
@@ -126,13 +132,17 @@ class Predictor:
             self._notice(served, source)
         return Estimate(row[calls.TIME], row[calls.LOW], row[calls.HIGH], SOURCES[source])
 
-    def predict_many(self, op: str, shapes: Any, *, quantile: float | None = None, threads: int = 1) -> np.ndarray:
+    def predict_many(
+        self, op: str, shapes: Any, *, quantile: float | None = None, threads: int = 1
+    ) -> np.ndarray:
         """`shapes` is a DataFrame, or a dict whose values are arrays or single values."""
         served = self._family(op)
         if quantile is None:
             times, source = served.predict_columns(shapes, _checked_threads(threads))
         else:
-            rows = served.estimate_columns(shapes, checked_quantile(quantile), _checked_threads(threads))
+            rows = served.estimate_columns(
+                shapes, checked_quantile(quantile), _checked_threads(threads)
+            )
             times, source = rows[:, calls.TIME].copy(), int(rows[:, calls.SOURCE].max(initial=0))
         self._notice(served, source)
         return times
@@ -174,7 +184,9 @@ class Predictor:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy loads the models afresh: addresses mean nothing in another process."""
-        return partial(Predictor, home=self._home.root, strict=self._strict, timing=self._timing), (self._given,)
+        return partial(Predictor, home=self._home.root, strict=self._strict, timing=self._timing), (
+            self._given,
+        )
 
     def __repr__(self) -> str:
         return f"Predictor({self.hardware!r})"
@@ -239,9 +251,13 @@ def predict(
     timing: str = MEASURED,
 ) -> float:
     """Microseconds. The first call for each op, `hardware` and `timing` loads its model, and may compile."""
-    return (_predictors.get((hardware, timing)) or _shared(hardware, timing)).predict(op, shape, quantile=quantile)
+    return (_predictors.get((hardware, timing)) or _shared(hardware, timing)).predict(
+        op, shape, quantile=quantile
+    )
 
 
-def estimate(op: str, shape: GivenShape, *, hardware: PathOrName | None = None, timing: str = MEASURED) -> Estimate:
+def estimate(
+    op: str, shape: GivenShape, *, hardware: PathOrName | None = None, timing: str = MEASURED
+) -> Estimate:
     """The prediction with its 90% interval and its source."""
     return _shared(hardware, timing).estimate(op, shape)

@@ -16,7 +16,9 @@ STRATEGIES = ("adaptive", "spread", "random")
 
 _FIRST_SHARE = 0.5  # Of the budget, spread out before any latency is used.
 _MOST_FIRST = 200
-_FIRST_PER_REGIME = 35  # With fewer, a regime's trend is too unsure of its length scales to steer by.
+_FIRST_PER_REGIME = (
+    35  # With fewer, a regime's trend is too unsure of its length scales to steer by.
+)
 _ROUND_GROWTH = 0.3
 _LEAST_ROUND = 16
 _LEAST_POOL = 4000
@@ -49,7 +51,9 @@ class Sampler:
         """
         self._family, self._hardware, self._candidates = family, hardware, candidates
         self._budget, self._seed, self._strategy = budget, seed, strategy
-        self._weights = np.ones(len(candidates)) if importance is None else np.maximum(importance, 1e-9)
+        self._weights = (
+            np.ones(len(candidates)) if importance is None else np.maximum(importance, 1e-9)
+        )
         self._cost = np.ones(len(candidates)) if cost_s is None else np.maximum(cost_s, 1e-9)
         self._places = {family.key(shape): place for place, shape in enumerate(candidates)}
         self._open = np.zeros(len(candidates), bool)
@@ -75,7 +79,9 @@ class Sampler:
         else:
             from threadpoolctl import threadpool_limits
 
-            with threadpool_limits(1):  # The same choices on any machine, and no contest with a measuring worker.
+            with threadpool_limits(
+                1
+            ):  # The same choices on any machine, and no contest with a measuring worker.
                 places = self._choose(most)
         self._open[places] = False
         shapes = [self._candidates[place] for place in places]
@@ -95,7 +101,9 @@ class Sampler:
     def fresh_error_pct(self) -> float | None:
         """The MAPE, plus one standard error, on the latest shapes as predicted from the earlier ones alone."""
         count = len(self._measured)
-        if count >= 2 * _FRESH_WINDOW and count >= self._fresh[0] + max(_FRESH_CHECK_EVERY, count // 10):
+        if count >= 2 * _FRESH_WINDOW and count >= self._fresh[0] + max(
+            _FRESH_CHECK_EVERY, count // 10
+        ):
             from threadpoolctl import threadpool_limits
 
             earlier = count - max(_FRESH_WINDOW, count // 5)
@@ -117,14 +125,26 @@ class Sampler:
         first = self._budget
         if self._strategy == "adaptive":
             least = _FIRST_PER_REGIME * len(np.unique(pool.regimes))
-            first = min(max(min(round(_FIRST_SHARE * self._budget), _MOST_FIRST), least), self._budget)
-        count = min(most, first - taken if taken < first else max(_LEAST_ROUND, round(_ROUND_GROWTH * taken)))
+            first = min(
+                max(min(round(_FIRST_SHARE * self._budget), _MOST_FIRST), least), self._budget
+            )
+        count = min(
+            most,
+            first - taken if taken < first else max(_LEAST_ROUND, round(_ROUND_GROWTH * taken)),
+        )
         chosen: list[int] = []
         if self._strategy == "adaptive" and taken >= first and self._measured:
-            pending, rng = self._describe(list(self._pending.values())), np.random.default_rng([self._seed, taken])
+            pending, rng = (
+                self._describe(list(self._pending.values())),
+                np.random.default_rng([self._seed, taken]),
+            )
             arrays = self._weights[places], self._cost[places], self._open[places]
-            chosen = most_informative(self._fit(len(self._measured)), pool, pending, *arrays, count, rng)
-        return places[chosen or self._spread(places, pool, min(count, _MOST_SPREAD_AT_ONCE))].tolist()
+            chosen = most_informative(
+                self._fit(len(self._measured)), pool, pending, *arrays, count, rng
+            )
+        return places[
+            chosen or self._spread(places, pool, min(count, _MOST_SPREAD_AT_ONCE))
+        ].tolist()
 
     def _spread(self, places: np.ndarray, pool: Description, count: int) -> list[int]:
         from opperf_ml.sampling.spread import edges, spread, standardise
@@ -132,20 +152,29 @@ class Sampler:
         taken = self._describe([*self._measured, *self._pending.values()])
         points, taken_points = np.split(standardise(pool + taken), [len(pool)])
         allowed, cost = self._open[places], self._cost[places]
-        outermost = [row for row in edges(pool, cost)[: int(_EDGE_SHARE * self._budget)] if allowed[row]][:count]
+        outermost = [
+            row for row in edges(pool, cost)[: int(_EDGE_SHARE * self._budget)] if allowed[row]
+        ][:count]
         allowed[outermost] = False
         if len(outermost) == count:
             return outermost
         weights = self._weights[places] / np.sqrt(cost)
         taken_points = np.vstack([taken_points, points[outermost]])
-        return outermost + spread(points, weights, taken_points, allowed, count - len(outermost), self._seed)
+        return outermost + spread(
+            points, weights, taken_points, allowed, count - len(outermost), self._seed
+        )
 
     def _pool(self) -> tuple[np.ndarray, Description]:
         """A random part of the candidates, which bounds the cost of choosing. It grows when it runs low."""
         size = len(self._described[0]) if self._described else 0
-        if not size or (size < len(self._order) and self._open[self._order[:size]].sum() < size / 2):
+        if not size or (
+            size < len(self._order) and self._open[self._order[:size]].sum() < size / 2
+        ):
             size = max(2 * size, _LEAST_POOL, 4 * int((~self._open & ~self._held_back).sum()))
-            self._described = self._order[:size], self._describe([self._candidates[at] for at in self._order[:size]])
+            self._described = (
+                self._order[:size],
+                self._describe([self._candidates[at] for at in self._order[:size]]),
+            )
         assert self._described
         return self._described
 

@@ -63,21 +63,29 @@ def train(
     for index, name in enumerate(rows.timing if len(rows.timing) > 1 else ()):
         log.info("  %d timed by %s", (rows.timed_by == index).sum(), name)
     names = np.array(family.regimes)[shapes.regimes]
-    start = Start(family, hardware, base_models(base), [Timing.named(name, hardware) for name in rows.timing])
+    start = Start(
+        family, hardware, base_models(base), [Timing.named(name, hardware) for name in rows.timing]
+    )
     with threadpool_limits(1):  # Threads in BLAS would make the last digits depend on the machine.
         validation = CrossValidation(start, shapes, rows, seed)
         chosen, predicted_us, history = tune(validation, rows.latency_us, trials, seed)
         judged = judge(base, rows, names, predicted_us)
-        models, bounds_us = assemble(start, shapes, rows, validation, chosen.settings, predicted_us, judged, seed)
+        models, bounds_us = assemble(
+            start, shapes, rows, validation, chosen.settings, predicted_us, judged, seed
+        )
     bundle = Bundle(family, hardware, models)
     validated = Scores("cross-validated", family, rows, names, predicted_us, *bounds_us)
     if baselines and holdout is None:
-        validated = dataclasses.replace(validated, baselines_us=_fold_baselines(validation, validated))
+        validated = dataclasses.replace(
+            validated, baselines_us=_fold_baselines(validation, validated)
+        )
     scores = validated = _as_judged(validated, judged)
     if holdout is not None:
         scores = score(load_alone(bundle), holdout, "held-out")
         if baselines:
-            scores = dataclasses.replace(scores, baselines_us=_held_out_baselines(bundle, rows, names, scores))
+            scores = dataclasses.replace(
+                scores, baselines_us=_held_out_baselines(bundle, rows, names, scores)
+            )
         scores = _as_judged(scores, judge(base, holdout, scores.regimes, scores.predicted_us))
     card = {
         "trained_at": datetime.now(timezone.utc).isoformat(timespec="seconds"),
@@ -97,18 +105,26 @@ def train(
 
 def _as_judged(scores: Scores, judged: Judged) -> Scores:
     if left_out := int((~judged.rows).sum()):
-        log.info("%d %s shapes are not scored, because the base model was trained on them", left_out, scores.basis)
+        log.info(
+            "%d %s shapes are not scored, because the base model was trained on them",
+            left_out,
+            scores.basis,
+        )
     basis = "estimated" if judged.optimism else scores.basis
     return dataclasses.replace(scores[judged.rows], basis=basis, optimism=judged.optimism)
 
 
-def _held_out_baselines(bundle: Bundle, rows: Rows, regimes: np.ndarray, held: Scores) -> dict[str, np.ndarray]:
+def _held_out_baselines(
+    bundle: Bundle, rows: Rows, regimes: np.ndarray, held: Scores
+) -> dict[str, np.ndarray]:
     shapes = describe(bundle.family, bundle.hardware, held.rows.codes)
     roofline_us = Roofline.analytical(bundle.family, bundle.hardware).time_us(shapes)
     timings = np.array(held.rows.timing)[held.rows.timed_by]
     for name, model in bundle.regimes.items():
         for each in model.by_timing:
-            own = (held.regimes == name) & ((each is model) | (timings == (each.timing and each.timing.name)))
+            own = (held.regimes == name) & (
+                (each is model) | (timings == (each.timing and each.timing.name))
+            )
             roofline_us[own] = each.layers[-1].roofline.time_us(shapes[own])
     interpolated_us = interpolate_us(rows, regimes, held.rows.codes, held.regimes)
     return {"roofline": roofline_us, "interpolation": interpolated_us}
@@ -118,5 +134,7 @@ def _fold_baselines(validation: CrossValidation, scores: Scores) -> dict[str, np
     rows, regimes, interpolated_us = scores.rows, scores.regimes, np.empty(len(scores.rows))
     for fold in range(FOLDS):
         out = validation.folds == fold
-        interpolated_us[out] = interpolate_us(rows[~out], regimes[~out], rows.codes[out], regimes[out])
+        interpolated_us[out] = interpolate_us(
+            rows[~out], regimes[~out], rows.codes[out], regimes[out]
+        )
     return {"roofline": validation.roofline_us, "interpolation": interpolated_us}

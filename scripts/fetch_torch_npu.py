@@ -19,7 +19,9 @@ def main() -> None:
             continue
         shutil.rmtree(partial, ignore_errors=True)
         install = ["install", "--quiet", "--no-deps", "--no-compile", "--target", str(partial)]
-        subprocess.run([sys.executable, "-m", "pip", *install, f"torch-npu==={version}"], check=True)
+        subprocess.run(
+            [sys.executable, "-m", "pip", *install, f"torch-npu==={version}"], check=True
+        )
         partial.rename(target)
 
 

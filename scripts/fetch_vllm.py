@@ -24,13 +24,18 @@ OFFLINE = {  # So that vLLM sends nothing off the machine.
 
 def install(*words: str) -> None:
     python = ["--python", str(CACHE / "env" / "bin" / "python")]
-    subprocess.run([sys.executable, "-m", "pip", *python, "install", "--quiet", "--no-compile", *words], check=True)
+    subprocess.run(
+        [sys.executable, "-m", "pip", *python, "install", "--quiet", "--no-compile", *words],
+        check=True,
+    )
 
 
 def main() -> None:
     venv.create(CACHE / "env", symlinks=True)
     own = Path(sysconfig.get_path("purelib", "posix_prefix", {"base": CACHE / "env"}))
-    (own / "development.pth").write_text(f"import site; site.addsitedir({sysconfig.get_path('purelib')!r})\n")
+    (own / "development.pth").write_text(
+        f"import site; site.addsitedir({sysconfig.get_path('purelib')!r})\n"
+    )
     install(*REQUIREMENTS.split())
     install("--no-deps", *WITHOUT_DEPENDENCIES.split())
     for version in VERSIONS:

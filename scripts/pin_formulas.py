@@ -22,7 +22,10 @@ from tests.compatibility import pins
 DRAWS = 6000
 DRAWS_FOR_EACH_REGIME = 150
 CHIPS = [
-    *map(find_profile, ("ascend-910b2", "ascend-910b4", "ascend-910-9392", "ascend-950pr-9579", "ascend-310p3")),
+    *map(
+        find_profile,
+        ("ascend-910b2", "ascend-910b4", "ascend-910-9392", "ascend-950pr-9579", "ascend-310p3"),
+    ),
     *map(find_profile, ("h100-sxm", "l40s", "mi300x")),
     Hardware("cpu", vendor="cpu", cores=8, l1_kib=1024, l2_mib=32, bandwidth_tb_s=0.1),
     Hardware("unknown", profiled=False),
@@ -42,13 +45,21 @@ def draw_cases(family, rng):
     count = max(DRAWS, DRAWS_FOR_EACH_REGIME * len(family.regimes))
     columns = family.grid(rng, count)
     for row in range(count):
-        shape, chip = {name: column[row].item() for name, column in columns.items()}, CHIPS[rng.integers(len(CHIPS))]
+        shape, chip = (
+            {name: column[row].item() for name, column in columns.items()},
+            CHIPS[rng.integers(len(CHIPS))],
+        )
         share = rng.choice((0.2, 0.5, 0.9))
         for field in family.fields:
             if field.name == "dtype" or rng.random() < share * (1 if field.required else 0.5):
                 shape[field.name] = draw_value(field, rng)
         with suppress(ShapeError):
-            yield {"op": family.name, "chip": chip, "shape": shape, "values": pins.values(family, chip, shape)}
+            yield {
+                "op": family.name,
+                "chip": chip,
+                "shape": shape,
+                "values": pins.values(family, chip, shape),
+            }
 
 
 def near_thresholds(module, families, pool, rng):

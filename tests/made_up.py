@@ -26,7 +26,9 @@ def gemm_shapes(count, seed=0, **fixed):
 def gemm_rows(count, seed=0, slowdown=1.0, noise=0.02, **fixed):
     shapes = gemm_shapes(count, seed, **fixed)
     scatter = np.exp(np.random.default_rng(seed).normal(0, noise, len(shapes)))
-    return Rows(GEMM.encode(shapes), np.array([gemm_us(shape, slowdown) for shape in shapes]) * scatter)
+    return Rows(
+        GEMM.encode(shapes), np.array([gemm_us(shape, slowdown) for shape in shapes]) * scatter
+    )
 
 
 def write_table(path, rows, **more):

@@ -31,10 +31,18 @@ def upgraded(*tables, dtype="bf16"):
 
 @pytest.mark.parametrize(
     ("known", "new", "dtype", "basis", "scored"),
-    [(40, 0, "bf16", "estimated", 40), (40, 0, "fp16", "estimated", 40), (60, 40, "bf16", "cross-validated", 40)],
+    [
+        (40, 0, "bf16", "estimated", 40),
+        (40, 0, "fp16", "estimated", 40),
+        (60, 40, "bf16", "cross-validated", 40),
+    ],
 )
-def test_the_reported_error_and_the_intervals_hold_on_new_shapes(base, known, new, dtype, basis, scored):
-    adapted = train(GEMM, CHIP, upgraded(KNOWN[:known], NEW[:new], dtype=dtype), base=base, trials=1)
+def test_the_reported_error_and_the_intervals_hold_on_new_shapes(
+    base, known, new, dtype, basis, scored
+):
+    adapted = train(
+        GEMM, CHIP, upgraded(KNOWN[:known], NEW[:new], dtype=dtype), base=base, trials=1
+    )
     reported, truth = (
         adapted.scores.figures(),
         score(load_alone(adapted.bundle), upgraded(TEST, dtype=dtype), "").figures(),
@@ -52,18 +60,28 @@ def test_held_out_rows_that_the_base_saw_are_not_scored(base):
         for held in ((KNOWN, TEST), (TEST,), (KNOWN,))
     )
     assert mixed.summary() == fair.summary()
-    assert unfair.basis == "estimated" and unfair.figures()["mape_pct"] > 0.9 * fair.figures()["mape_pct"]
+    assert (
+        unfair.basis == "estimated"
+        and unfair.figures()["mape_pct"] > 0.9 * fair.figures()["mape_pct"]
+    )
 
 
-def test_an_adapted_model_is_defended_and_evaluated_on_its_bases_shapes(base, home, untracked, caplog):
+def test_an_adapted_model_is_defended_and_evaluated_on_its_bases_shapes(
+    base, home, untracked, caplog
+):
     BundleDirectory(home / "models").install(base)
     chip, few = "ascend-910-9372", frame(KNOWN[100:112])
     workflows.import_files(frame(KNOWN[:60]), hardware=chip)
     workflows.train("gemm", hardware=chip, base=CHIP.name, trials=1)
-    assert workflows.train("gemm", hardware=chip, data=frame(KNOWN[100:112], 0.5), trials=1).kept_aside
+    assert workflows.train(
+        "gemm", hardware=chip, data=frame(KNOWN[100:112], 0.5), trials=1
+    ).kept_aside
     workflows.import_files(few, hardware=chip)
     scored = workflows.evaluate("gemm", hardware=chip)
-    assert (scored.error["rows"], scored.trained_on) == (12, 0) and "base may have been trained on 12" in caplog.text
+    assert (scored.error["rows"], scored.trained_on) == (
+        12,
+        0,
+    ) and "base may have been trained on 12" in caplog.text
 
 
 def test_a_base_that_an_older_release_adapted_may_have_seen_anything():
@@ -73,4 +91,6 @@ def test_a_base_that_an_older_release_adapted_may_have_seen_anything():
 
 def frame(rows, scatter=0.0):
     noise = np.exp(np.random.default_rng(0).normal(0, scatter, len(rows)))
-    return pd.DataFrame(map(GEMM.decode, rows.codes)).assign(latency_us=rows.latency_us * (1 + np.abs(noise - 1)))
+    return pd.DataFrame(map(GEMM.decode, rows.codes)).assign(
+        latency_us=rows.latency_us * (1 + np.abs(noise - 1))
+    )

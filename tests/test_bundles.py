@@ -34,10 +34,14 @@ def test_format_1_bundles_give_the_predictions_that_they_gave():
     with open(FIXTURES / "answers.csv") as file:
         rows = list(csv.DictReader(file))
     assert len({row["op"] for row in rows}) == 9
-    predictors = {name: Predictor(name, home=FIXTURES) for name in {row["hardware"] for row in rows}}
+    predictors = {
+        name: Predictor(name, home=FIXTURES) for name in {row["hardware"] for row in rows}
+    }
     for row in rows:
         answer = predictors[row["hardware"]].estimate(row["op"], json.loads(row["shape"]))
-        if row["source"] == "model":  # The rest may now be answered by a shipped model, or a better donor.
+        if (
+            row["source"] == "model"
+        ):  # The rest may now be answered by a shipped model, or a better donor.
             assert answer.predicted_us == pytest.approx(float(row["predicted_us"]), rel=1e-3), row
 
 
@@ -50,13 +54,22 @@ def test_a_bundle_keeps_its_provenance_range_and_error(saved, training):
 
 @pytest.mark.parametrize(
     "damage",
-    [lambda data: data[: len(data) // 2], lambda data: b"", lambda data: data[:9000] + b"x" * 50 + data[9050:]],
+    [
+        lambda data: data[: len(data) // 2],
+        lambda data: b"",
+        lambda data: data[:9000] + b"x" * 50 + data[9050:],
+    ],
 )
 def test_a_damaged_bundle_is_named_and_takes_nothing_else_down(saved, damage, home, caplog, run):
     saved.write_bytes(damage(saved.read_bytes()))
     predictor = Predictor("ascend-910b3")
     assert "gemm.npz is damaged" in caplog.text
-    for call in (predictor.predict, predictor.estimate, predictor.predict_many, lambda op, _: predictor.bind(op)):
+    for call in (
+        predictor.predict,
+        predictor.estimate,
+        predictor.predict_many,
+        lambda op, _: predictor.bind(op),
+    ):
         with pytest.raises(BundleError, match=r"gemm\.npz is damaged"):
             call("gemm", GEMM_SHAPE)
     for chip, op, shape in (
@@ -64,13 +77,17 @@ def test_a_damaged_bundle_is_named_and_takes_nothing_else_down(saved, damage, ho
         ("910b2", "gemm", GEMM_SHAPE),
         ("910-9372", "gemm", GEMM_SHAPE),
     ):
-        assert Predictor(chip).estimate(op, shape) == Predictor(chip, home=home / "empty").estimate(op, shape)
+        assert Predictor(chip).estimate(op, shape) == Predictor(chip, home=home / "empty").estimate(
+            op, shape
+        )
     predictor.reload()
     assert run("predict", "--op", "mla", "deepseek-mtp").status == 0
 
 
 def test_a_chip_with_no_profile_outlives_one_damaged_bundle(home, training):
-    path = BundleDirectory(home / "models").install(dataclasses.replace(training.bundle, hardware=Hardware("rack")))
+    path = BundleDirectory(home / "models").install(
+        dataclasses.replace(training.bundle, hardware=Hardware("rack"))
+    )
     path.with_name("attention.npz").write_bytes(b"")
     assert Predictor("rack").estimate("gemm", GEMM_SHAPE).source == "model"
 
@@ -90,7 +107,9 @@ def first_layer(manifest):
         lambda manifest, _: first_layer(manifest)["formulas"]["features"].append("new"),
     ],
 )
-def test_a_bundle_from_a_newer_release_asks_for_an_upgrade_and_is_left_as_it_is(saved, change, training, run, tmp_path):
+def test_a_bundle_from_a_newer_release_asks_for_an_upgrade_and_is_left_as_it_is(
+    saved, change, training, run, tmp_path
+):
     saved.with_name("gemm.previous.npz").write_bytes(saved.read_bytes())
     rewrite(saved, change)
     before = {path: path.read_bytes() for path in saved.parent.glob("*.npz")}
@@ -139,7 +158,9 @@ def test_a_failed_save_leaves_the_old_model(saved, training, monkeypatch):
 
 def test_installing_keeps_other_regimes_and_an_unreadable_file(saved, training, home):
     directory = BundleDirectory(home / "models")
-    directory.install(dataclasses.replace(training.bundle, regimes={"fp16": training.bundle.regimes["bf16"]}))
+    directory.install(
+        dataclasses.replace(training.bundle, regimes={"fp16": training.bundle.regimes["bf16"]})
+    )
     assert set(read_bundle(saved).regimes) == {"bf16", "fp16"}
     saved.write_bytes(b"half a file")
     directory.install(training.bundle)
@@ -149,8 +170,19 @@ def test_installing_keeps_other_regimes_and_an_unreadable_file(saved, training, 
 def test_the_shipped_models_are_small_and_complete():
     directory = BundleDirectory.shipped()
     assert sum(path.stat().st_size for path in directory.folder.rglob("*")) < 14 * 10**6
-    assert set(directory.contents()["ascend-910b2"]) >= {"gemm", "attention", "moe", "mla", "linear_attention"}
-    assert set(directory.contents()["ascend-910-9392"]) == {"collective", "gemm", "grouped_gemm", "elementwise"}
+    assert set(directory.contents()["ascend-910b2"]) >= {
+        "gemm",
+        "attention",
+        "moe",
+        "mla",
+        "linear_attention",
+    }
+    assert set(directory.contents()["ascend-910-9392"]) == {
+        "collective",
+        "gemm",
+        "grouped_gemm",
+        "elementwise",
+    }
     assert set(directory.contents()["h100-sxm"]) == set(FAMILIES) - {"grouped_gemm"}
 
 

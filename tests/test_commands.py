@@ -31,7 +31,17 @@ def installed(home, training):
 def test_a_training_is_an_mlflow_run_with_trials_plots_and_the_bundle(run, table, tmp_path):
     home = tmp_path / "a home, 100%?#"
     result = run(
-        "train", *TARGET, "--data", table(40), "--holdout", table(30, 1), "--trials", 2, "--home", home, "--json"
+        "train",
+        *TARGET,
+        "--data",
+        table(40),
+        "--holdout",
+        table(30, 1),
+        "--trials",
+        2,
+        "--home",
+        home,
+        "--json",
     ).json
     from mlflow import MlflowClient
 
@@ -40,16 +50,38 @@ def test_a_training_is_an_mlflow_run_with_trials_plots_and_the_bundle(run, table
     assert (home / "mlflow" / "mlflow.db").exists()
     assert logged.info.status == "FINISHED"
     assert logged.data.params["holdout_digest"] == result["error"]["digest"]
-    for name in ("mape", "median", "p90", "worst", "coverage", "roofline_mape", "interpolation_mape"):
+    for name in (
+        "mape",
+        "median",
+        "p90",
+        "worst",
+        "coverage",
+        "roofline_mape",
+        "interpolation_mape",
+    ):
         assert logged.data.metrics[f"{name}_pct"] == result["error"][f"{name}_pct"]
     assert "bf16/mape_pct" in logged.data.metrics
     assert (
-        len(client.search_runs([logged.info.experiment_id], f"tags.mlflow.parentRunId = '{logged.info.run_id}'")) == 2
+        len(
+            client.search_runs(
+                [logged.info.experiment_id], f"tags.mlflow.parentRunId = '{logged.info.run_id}'"
+            )
+        )
+        == 2
     )
     artifacts = {each.path for each in client.list_artifacts(logged.info.run_id)}
-    assert artifacts >= {"gemm.npz", "predicted_vs_measured.png", "sweeps.png", "error_map.png", "shapes.json"}
+    assert artifacts >= {
+        "gemm.npz",
+        "predicted_vs_measured.png",
+        "sweeps.png",
+        "error_map.png",
+        "shapes.json",
+    }
     evaluated = run("evaluate", *TARGET, "--data", table(30, 2), "--home", home, "--json").json
-    assert client.get_run(evaluated["mlflow_run"]).data.metrics["mape_pct"] == evaluated["error"]["mape_pct"]
+    assert (
+        client.get_run(evaluated["mlflow_run"]).data.metrics["mape_pct"]
+        == evaluated["error"]["mape_pct"]
+    )
 
 
 def test_an_unreachable_server_does_not_cost_the_model(run, table, monkeypatch):
@@ -63,15 +95,33 @@ def test_an_unreachable_server_does_not_cost_the_model(run, table, monkeypatch):
 
 
 def test_training_measures_the_cpu_and_its_suggestions_work(run, untracked):
-    words = ("train", "--op", "gemm", "--device", "cpu", "--budget", 20, "--max-latency-ms", 0.3, "--trials", 1)
+    words = (
+        "train",
+        "--op",
+        "gemm",
+        "--device",
+        "cpu",
+        "--budget",
+        20,
+        "--max-latency-ms",
+        0.3,
+        "--trials",
+        1,
+    )
     done = run(*words)
     assert done.status == 0, done.err
-    assert all(text in done.out for text in ("held-out error", "roofline alone", "interpolation alone"))
+    assert all(
+        text in done.out for text in ("held-out error", "roofline alone", "interpolation alone")
+    )
     for line in done.out.partition("Next:\n")[2].splitlines()[:2]:
         assert run(*line.split()[1:]).status == 0
     stored = run("status", "--json").json["measurements"][0]
     assert stored["train"] == 20
-    assert run("evaluate", "--op", "gemm", "--hardware", "cpu", "--json").json["error"]["rows"] == stored["holdout"] > 0
+    assert (
+        run("evaluate", "--op", "gemm", "--hardware", "cpu", "--json").json["error"]["rows"]
+        == stored["holdout"]
+        > 0
+    )
 
 
 def test_training_from_the_store_ignores_row_order(run, table, untracked, tmp_path):
@@ -88,9 +138,14 @@ def test_training_from_the_store_ignores_row_order(run, table, untracked, tmp_pa
 
 
 def test_a_chip_with_no_profile_trains_and_then_predicts(run, table, untracked):
-    done = run("train", "--op", "gemm", "--hardware", "Ascend-910X9", "--data", table(20), "--trials", 1)
+    done = run(
+        "train", "--op", "gemm", "--hardware", "Ascend-910X9", "--data", table(20), "--trials", 1
+    )
     assert "no profile" in done.err
-    assert Predictor("ASCEND-910x9").estimate("attention", (1, 1, 99, 8, 8, 128)).source == "analytical"
+    assert (
+        Predictor("ASCEND-910x9").estimate("attention", (1, 1, 99, 8, 8, 128)).source
+        == "analytical"
+    )
     assert Predictor().hardware == "ascend-910x9"
 
 
@@ -111,11 +166,16 @@ def test_timing_methods_are_not_mixed_silently(run, table, untracked):
 
 
 def test_held_out_shapes_that_were_trained_on_are_refused(run, table):
-    assert "nothing is held out" in run("train", *TARGET, "--data", table(20), "--holdout", table(20)).err
+    assert (
+        "nothing is held out"
+        in run("train", *TARGET, "--data", table(20), "--holdout", table(20)).err
+    )
 
 
 @pytest.mark.parametrize("holdout", [True, False])
-def test_a_worse_model_is_kept_aside_unless_forced_and_can_be_undone(run, table, installed, untracked, holdout):
+def test_a_worse_model_is_kept_aside_unless_forced_and_can_be_undone(
+    run, table, installed, untracked, holdout
+):
     good = Predictor().predict("gemm", SHAPE)
     words = (
         "train",
@@ -142,16 +202,39 @@ def test_drift_fails_evaluation_and_adapting_cures_it(run, table, installed, unt
     drifted = table(60, 8, slowdown=1.5)
     assert run(*check, table(60, 8)).status == 0
     assert run(*check, drifted).status == 1
-    adapted = run("train", *TARGET, "--data", table(20, 9, slowdown=1.5), "--from", "910b3", "--trials", 1, "--json")
+    adapted = run(
+        "train",
+        *TARGET,
+        "--data",
+        table(20, 9, slowdown=1.5),
+        "--from",
+        "910b3",
+        "--trials",
+        1,
+        "--json",
+    )
     assert adapted.json["kept_aside"] is None
     assert run(*check, drifted).status == 0
 
 
 def test_predict_one_shape_and_a_table(run, tmp_path):
-    answer = run("predict", "--op", "gemm", "m=128", "N=4096", "k=7168", "--quantile", 0.9, "--json").json
+    answer = run(
+        "predict", "--op", "gemm", "m=128", "N=4096", "k=7168", "--quantile", 0.9, "--json"
+    ).json
     assert answer["low_us"] < answer["predicted_us"] < answer["quantile_us"] < answer["high_us"]
     (tmp_path / "in.csv").write_text("layer;M;n;k\nup;7;512;512\n\ndown;128;4096;7168\n")
-    assert run("predict", "--op", "gemm", "--shapes", tmp_path / "in.csv", "--out", tmp_path / "out.csv").status == 0
+    assert (
+        run(
+            "predict",
+            "--op",
+            "gemm",
+            "--shapes",
+            tmp_path / "in.csv",
+            "--out",
+            tmp_path / "out.csv",
+        ).status
+        == 0
+    )
     with open(tmp_path / "out.csv") as file:
         rows = list(csv.DictReader(file))
     assert [row["layer"] for row in rows] == ["up", "down"]
@@ -169,7 +252,10 @@ def test_explain_adds_up_to_the_prediction(run):
     assert (
         "<- limits"
         in run(
-            "explain", "--op", "attention", *["batch=1", "q_len=1", "kv_len=9", "heads=8", "kv_heads=1", "head_dim=128"]
+            "explain",
+            "--op",
+            "attention",
+            *["batch=1", "q_len=1", "kv_len=9", "heads=8", "kv_heads=1", "head_dim=128"],
         ).out
     )
 
@@ -184,7 +270,8 @@ def test_the_ui_is_served_on_loopback_without_telemetry(run, monkeypatch):
     started = {}
     monkeypatch.setattr("os.environ", dict(server.os.environ, MLFLOW_DISABLE_TELEMETRY="false"))
     monkeypatch.setattr(
-        "os.execv", lambda program, words: started.update(words=words, environment=dict(server.os.environ))
+        "os.execv",
+        lambda program, words: started.update(words=words, environment=dict(server.os.environ)),
     )
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]

@@ -19,7 +19,9 @@ COUNTED = (
 
 def start(code, cache, *before):
     environment = os.environ | {"NUMBA_CACHE_DIR": str(cache)}
-    return subprocess.Popen([sys.executable, *before, code], env=environment, stdout=subprocess.PIPE, text=True)
+    return subprocess.Popen(
+        [sys.executable, *before, code], env=environment, stdout=subprocess.PIPE, text=True
+    )
 
 
 def test_processes_that_start_together_share_the_work_and_compile_only_what_is_asked(tmp_path):
@@ -34,7 +36,9 @@ def test_after_warmup_nothing_is_left_to_compile(run, tmp_path):
     assert run("warmup").status == 0
     load = "import opperf_ml as o; o.Predictor(); o.StepModel('examples/small-model'); o.predict('mla', (1, 1, 9, 8))"
     code = f"from numba.core import event\nwith event.install_recorder('numba:compile') as seen: {load}\n"
-    done = subprocess.run([sys.executable, "-c", code + "print(len(seen.buffer))"], capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, "-c", code + "print(len(seen.buffer))"], capture_output=True, text=True
+    )
     assert done.stdout.split() == ["0"], done.stderr
 
 

@@ -31,7 +31,12 @@ def predictor(chip):
 def values(field):
     least, most = field.codes
     if isinstance(field, Size):
-        return st.one_of(st.integers(least, 130), st.integers(least, 20_000), st.integers(least, most), st.just(most))
+        return st.one_of(
+            st.integers(least, 130),
+            st.integers(least, 20_000),
+            st.integers(least, most),
+            st.just(most),
+        )
     return st.integers(least, most).map(field.decode)
 
 
@@ -41,7 +46,12 @@ def cases(draw, op):
     required = {each.name: values(each) for each in family.fields if each.required}
     optional = {each.name: values(each) for each in family.fields if not each.required}
     shape = draw(st.fixed_dictionaries(required, optional=optional))
-    for small, large in (("q_len", "kv_len"), ("topk", "experts"), ("ep", "experts"), ("nodes", "ranks")):
+    for small, large in (
+        ("q_len", "kv_len"),
+        ("topk", "experts"),
+        ("ep", "experts"),
+        ("nodes", "ranks"),
+    ):
         if small in shape and large in shape:
             shape[small] = min(shape[small], shape[large])
     if "kv_heads" in shape:
@@ -79,15 +89,22 @@ def test_a_bound_table_and_a_mixed_batch_agree_with_single_calls(op, chip):
     family, served = FAMILIES[op], predictor(chip)
     columns = family.grid(np.random.default_rng(0), 300)
     shapes = [
-        dict(zip(columns, row, strict=True)) for row in zip(*(each.tolist() for each in columns.values()), strict=True)
+        dict(zip(columns, row, strict=True))
+        for row in zip(*(each.tolist() for each in columns.values()), strict=True)
     ]
-    shapes = [each for each in shapes if each.get("heads", 1) % each.get("kv_heads", 1) == 0 and each.get("ep", 1) <= 8]
+    shapes = [
+        each
+        for each in shapes
+        if each.get("heads", 1) % each.get("kv_heads", 1) == 0 and each.get("ep", 1) <= 8
+    ]
     batch = served.predict_many(op, {name: [each[name] for each in shapes] for name in columns})
     assert batch.tolist() == pytest.approx([served.predict(op, each) for each in shapes], rel=1e-9)
     fixed = {name: value for name, value in shapes[0].items() if name != family.sweep}
     bound = served.bind(op, **fixed)
     for size in (shapes[0][family.sweep] + step for step in (0, 1, 777, 100_000)):
-        assert bound(size) == pytest.approx(served.predict(op, {**fixed, family.sweep: size}), rel=1e-9)
+        assert bound(size) == pytest.approx(
+            served.predict(op, {**fixed, family.sweep: size}), rel=1e-9
+        )
 
 
 @every_family
@@ -96,7 +113,9 @@ def test_compiled_features_are_the_plain_python_ones(op, data):
     chip, _, shape = data.draw(cases(op))
     family, profile = FAMILIES[op], find_profile(chip)
     terms, features = family.describe(family.as_record(shape), profile.chip())
-    described = describe(family, profile, family.encode([shape]), family.formulas._replace(terms=family.all_terms))
+    described = describe(
+        family, profile, family.encode([shape]), family.formulas._replace(terms=family.all_terms)
+    )
     assert (terms._fields, features._fields) == (family.all_terms, family.all_features)
     assert min(terms) >= 0
     assert described.terms[0].tolist() == pytest.approx(list(terms), rel=1e-9)
@@ -110,14 +129,19 @@ def test_compiled_features_are_the_plain_python_ones(op, data):
 def test_the_family_fits_the_engines_scratch_space(op):
     family = FAMILIES[op]
     assert family.record._fields == family.names
-    assert family.weights.keys() <= set(family.all_terms) and set(family.retired_features) <= set(family.all_features)
+    assert family.weights.keys() <= set(family.all_terms) and set(family.retired_features) <= set(
+        family.all_features
+    )
     assert all(each.default is not None for each in family.fields if each.added)
     assert [each.added for each in family.fields] == sorted(each.added for each in family.fields)
     assert len(family.features) + len(DERIVED_FEATURES) <= layout.MOST_INPUTS == vectors.LANES
 
 
 def test_sparse_attention_has_its_kink_at_top_k():
-    times = [predictor("ascend-910b2").predict("sparse_attention", (64, 1, keys, 128)) for keys in (512, 2048, 2400)]
+    times = [
+        predictor("ascend-910b2").predict("sparse_attention", (64, 1, keys, 128))
+        for keys in (512, 2048, 2400)
+    ]
     assert times[1] > 2 * times[0]
     assert times[2] < 1.1 * times[1]
 
@@ -131,7 +155,11 @@ def test_moe_reads_only_the_experts_that_are_expected_to_be_active():
 
 SHARED_STAGES = {"MLA prolog": (3.92, 122.6), "output projection": (8.05, 251.7)}
 STAGES = {
-    "dsa": {"indexer projections": (0.89, 27.9), "lightning indexer": (34.76, 536.9), "DSA attention": (18.25, 75.5)},
+    "dsa": {
+        "indexer projections": (0.89, 27.9),
+        "lightning indexer": (34.76, 536.9),
+        "DSA attention": (18.25, 75.5),
+    },
     "nsa": {
         "cache compression": (0.0, 0.1),
         "compressed attention": (36.50, 151.0),
@@ -149,6 +177,9 @@ def test_the_deepseek_presets_have_the_published_work(run, kind):
         run("explain", "--op", "sparse_attention", preset, f"kind={kind}", "--json").json
         for preset in ("deepseek-decode", "deepseek-mtp")
     )
-    found = {each["name"]: (round(each["flops"] / 1e9, 2), round(each["bytes"] / 1e6, 1)) for each in decode["stages"]}
+    found = {
+        each["name"]: (round(each["flops"] / 1e9, 2), round(each["bytes"] / 1e6, 1))
+        for each in decode["stages"]
+    }
     assert found == SHARED_STAGES | STAGES[kind]
     assert mtp["flops"] == pytest.approx(2 * decode["flops"], rel=1e-3)

@@ -51,7 +51,9 @@ def test_ascend_peaks_follow_the_cube_formula():
 
 
 def test_every_built_in_profile_is_plausible():
-    assert [each.implausibility() for each in known_profiles().values() if each.implausibility()] == []
+    assert [
+        each.implausibility() for each in known_profiles().values() if each.implausibility()
+    ] == []
 
 
 def test_a_name_without_a_profile_gets_a_notice_and_no_peak(caplog):
@@ -75,7 +77,9 @@ def test_a_users_profile_by_path_and_from_the_home(home):
     path = home / "hardware" / "half.json"
     path.parent.mkdir(parents=True)
     path.write_text(json.dumps({"like": "910B2", "bandwidth_tb_s": 0.8}), encoding="utf-8-sig")
-    full, by_path, by_name = (Predictor(each).estimate("gemm", (1, 16384, 16384)) for each in ("910b2", path, "HALF"))
+    full, by_path, by_name = (
+        Predictor(each).estimate("gemm", (1, 16384, 16384)) for each in ("910b2", path, "HALF")
+    )
     assert by_path == by_name
     assert by_path.source == "transferred"
     assert by_path.predicted_us > 1.4 * full.predicted_us

@@ -54,20 +54,32 @@ def imports(module):
     for node in ast.walk(TREES[module]):
         if isinstance(node, ast.Import | ast.ImportFrom):
             assert not getattr(node, "level", 0), module
-            names = [f"{node.module}.{each.name}" if hasattr(node, "module") else each.name for each in node.names]
-            for name in (name.removeprefix("opperf_ml.") for name in names if name.startswith("opperf_ml.")):
+            names = [
+                f"{node.module}.{each.name}" if hasattr(node, "module") else each.name
+                for each in node.names
+            ]
+            for name in (
+                name.removeprefix("opperf_ml.") for name in names if name.startswith("opperf_ml.")
+            ):
                 found.add(name if name in TREES else name.rpartition(".")[0] or "__init__")
     return found
 
 
 def rank(module):
     return next(
-        place for place, line in enumerate(ORDER) if any(f"{module}.".startswith(f"{each}.") for each in line.split())
+        place
+        for place, line in enumerate(ORDER)
+        if any(f"{module}.".startswith(f"{each}.") for each in line.split())
     )
 
 
 def test_imports_go_down_the_order():
-    assert [(module, other) for module in TREES for other in imports(module) if rank(other) < rank(module)] == []
+    assert [
+        (module, other)
+        for module in TREES
+        for other in imports(module)
+        if rank(other) < rank(module)
+    ] == []
 
 
 def test_imports_form_no_cycle():
@@ -88,13 +100,22 @@ def test_the_command_touches_no_store_model_or_device():
     assert {
         name
         for name in used
-        if re.match(r"data|importers|fitting|train$|bundle\.(?!calibration|timing)|measure.*(fleet|open)", name)
+        if re.match(
+            r"data|importers|fitting|train$|bundle\.(?!calibration|timing)|measure.*(fleet|open)",
+            name,
+        )
     } == set()
 
 
 def test_only_the_command_knows_of_flags():
     others = {"--head", "--profiling-database-path"}  # Ray's and msModeling's.
     for module, tree in TREES.items():
-        if not module.startswith("cli") and module not in ("tracking.server", "engines.vllm", "engines.vllm_flags"):
+        if not module.startswith("cli") and module not in (
+            "tracking.server",
+            "engines.vllm",
+            "engines.vllm_flags",
+        ):
             source = ast.unparse(tree)
-            assert "argparse" not in source and set(re.findall(r"--[a-z][a-z-]+", source)) <= others, module
+            assert (
+                "argparse" not in source and set(re.findall(r"--[a-z][a-z-]+", source)) <= others
+            ), module

@@ -42,7 +42,9 @@ def install(home, training, hardware):
 
 
 def python(code, **environment):
-    done = subprocess.run([sys.executable, "-c", code], env=os.environ | environment, capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, "-c", code], env=os.environ | environment, capture_output=True, text=True
+    )
     assert done.returncode == 0, done.stderr
     return done.stdout.strip()
 
@@ -60,7 +62,20 @@ def test_every_way_of_giving_a_shape_agrees(shipped):
 
 
 @pytest.mark.parametrize(
-    "m", [0, -1, 1.5, math.nan, math.inf, 10**7 + 1, pytest.param(10**400, id="huge"), True, "many", None, [1]]
+    "m",
+    [
+        0,
+        -1,
+        1.5,
+        math.nan,
+        math.inf,
+        10**7 + 1,
+        pytest.param(10**400, id="huge"),
+        True,
+        "many",
+        None,
+        [1],
+    ],
 )
 def test_a_bad_size_is_refused_by_name_on_every_path(shipped, m):
     calls = [
@@ -102,17 +117,31 @@ def test_a_bad_quantile_is_refused(shipped, quantile):
 
 
 def test_quantiles_rise_through_the_prediction(shipped):
-    times = [shipped.predict("gemm", SHAPE, quantile=q) for q in (0.001, 0.05, 0.5, 0.9, 0.95, 0.999)]
+    times = [
+        shipped.predict("gemm", SHAPE, quantile=q) for q in (0.001, 0.05, 0.5, 0.9, 0.95, 0.999)
+    ]
     answer = shipped.estimate("gemm", SHAPE)
     assert times == sorted(set(times))
-    assert (times[1], times[2], times[4]) == pytest.approx((answer.low_us, answer.predicted_us, answer.high_us))
+    assert (times[1], times[2], times[4]) == pytest.approx(
+        (answer.low_us, answer.predicted_us, answer.high_us)
+    )
     assert shipped.bind("gemm", n=4096, k=7168, quantile=0.9)(128) == times[3]
-    assert shipped.predict_many("gemm", dict(zip("mnk", SHAPE, strict=True)), quantile=0.9)[0] == times[3]
+    assert (
+        shipped.predict_many("gemm", dict(zip("mnk", SHAPE, strict=True)), quantile=0.9)[0]
+        == times[3]
+    )
 
 
 def test_a_dataframe_with_blanks_and_other_columns(shipped):
     frame = pd.DataFrame(
-        {"m": [1, 2, 3], "n": 512, "k": 512, "dtype": ["w8a8", None, "bf16"], "batch": [1, None, 4], "note": "x"}
+        {
+            "m": [1, 2, 3],
+            "n": 512,
+            "k": 512,
+            "dtype": ["w8a8", None, "bf16"],
+            "batch": [1, None, 4],
+            "note": "x",
+        }
     )
     expected = [{"m": 1, "dtype": "w8a8"}, {"m": 2}, {"m": 3, "batch": 4}]
     assert shipped.predict_many("gemm", frame).tolist() == [
@@ -121,12 +150,16 @@ def test_a_dataframe_with_blanks_and_other_columns(shipped):
     assert shipped.predict_many("gemm", frame[:0]).shape == (0,)
 
 
-@pytest.mark.parametrize("titles", [("M", "Dtype", "trans_b"), (" m ", "DTYPE", "Trans B"), ("m", "d_type", "transB")])
+@pytest.mark.parametrize(
+    "titles", [("M", "Dtype", "trans_b"), (" m ", "DTYPE", "Trans B"), ("m", "d_type", "transB")]
+)
 def test_a_dataframes_titles_are_matched_as_a_files_are(shipped, titles):
     frame = pd.DataFrame([[9, "w8a8", True, 512, 512]], columns=[*titles, "n", "k"])
     shape = {"m": 9, "n": 512, "k": 512, "dtype": "w8a8", "trans_b": True}
     assert shipped.predict_many("gemm", frame)[0] == shipped.predict("gemm", shape)
-    assert shipped.predict_many("gemm", frame.set_index(titles[1]))[0] == shipped.predict("gemm", shape)
+    assert shipped.predict_many("gemm", frame.set_index(titles[1]))[0] == shipped.predict(
+        "gemm", shape
+    )
     with pytest.raises(ShapeError, match="several columns named k"):
         shipped.predict_many("gemm", frame.assign(K=1))
 
@@ -168,7 +201,12 @@ def test_batches_name_the_bad_row_and_refuse_ragged_columns(shipped):
         ("ascend-910b2", "indexer", "deepseek-decode", "analytical"),
         ("ascend-950pr-9579", "moe", (64, 4096, 1024, 64, 8), "analytical"),
         ("ascend-950pr-9599", "attention", (1, 2048, 2048, 32, 8, 128), "transferred"),
-        ("h100-sxm", "elementwise", {"kind": "softmax", "tokens": 9, "hidden": 4096, "dtype": "fp16"}, "transferred"),
+        (
+            "h100-sxm",
+            "elementwise",
+            {"kind": "softmax", "tokens": 9, "hidden": 4096, "dtype": "fp16"},
+            "transferred",
+        ),
         ("mi300x", "gemm", SHAPE, "analytical"),
     ],
 )
@@ -192,7 +230,12 @@ def test_unmeasured_answers_warn_once_or_raise(monkeypatch):
             lenient.predict("gemm", SHAPE)
     assert [(each.category, each.filename) for each in caught] == [(UnmeasuredWarning, __file__)]
     columns = dict(zip("mnk", SHAPE, strict=True))
-    for call in (strict.predict, strict.estimate, strict.predict_many, lambda op, _: strict.bind(op, n=1, k=1)(1)):
+    for call in (
+        strict.predict,
+        strict.estimate,
+        strict.predict_many,
+        lambda op, _: strict.bind(op, n=1, k=1)(1),
+    ):
         with pytest.raises(UnmeasuredError, match="transferred"):
             call("gemm", columns)
 
@@ -218,7 +261,11 @@ def test_the_home_wins_regime_by_regime(home, training, shipped):
 
 def test_reload_while_other_threads_predict(home, training):
     predictor = Predictor("ascend-910b2")
-    bound, before, stop = predictor.bind("gemm", n=4096, k=7168), predictor.predict("gemm", SHAPE), threading.Event()
+    bound, before, stop = (
+        predictor.bind("gemm", n=4096, k=7168),
+        predictor.predict("gemm", SHAPE),
+        threading.Event(),
+    )
 
     def keep_asking():
         seen = set()
@@ -259,7 +306,11 @@ def test_after_fork_and_after_pickling(shipped):
     child = context.Process(target=lambda: setattr(answer, "value", shipped.predict("gemm", SHAPE)))
     child.start()
     child.join()
-    assert answer.value == pickle.loads(pickle.dumps(shipped)).predict("gemm", SHAPE) == shipped.predict("gemm", SHAPE)
+    assert (
+        answer.value
+        == pickle.loads(pickle.dumps(shipped)).predict("gemm", SHAPE)
+        == shipped.predict("gemm", SHAPE)
+    )
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
@@ -279,7 +330,9 @@ def test_a_child_forked_while_bindings_change_can_bind(monkeypatch, busy_with):
 
     monkeypatch.setattr(Binding, "tabulate", slowly)
     with ThreadPoolExecutor(1) as pool:
-        pool.submit(predictor.reload if busy_with == "reload" else lambda: predictor.bind("gemm", n=1, k=1))
+        pool.submit(
+            predictor.reload if busy_with == "reload" else lambda: predictor.bind("gemm", n=1, k=1)
+        )
         inside.wait()
         child = multiprocessing.get_context("fork").Process(target=in_child, daemon=True)
         child.start()

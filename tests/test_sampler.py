@@ -60,7 +60,9 @@ def test_the_edges_of_the_range_are_measured():
 
 def test_costly_shapes_are_chosen_less_when_time_is_the_budget():
     cost_s = [0.01 + gemm_us(shape) / 1e4 for shape in SHAPES]
-    by_count, by_time = (np.median([gemm_us(s) for s in spend(60, cost_s=cost)[0][30:]]) for cost in (None, cost_s))
+    by_count, by_time = (
+        np.median([gemm_us(s) for s in spend(60, cost_s=cost)[0][30:]]) for cost in (None, cost_s)
+    )
     assert by_time < by_count
 
 
@@ -87,17 +89,23 @@ def replayed(run, table, home):
 
 
 def chosen_sizes(path):
-    return sorted(tuple(map(int, line.split(",")[:3])) for line in path.read_text().splitlines()[1:])
+    return sorted(
+        tuple(map(int, line.split(",")[:3])) for line in path.read_text().splitlines()[1:]
+    )
 
 
 def test_choices_depend_on_the_latencies_of_chosen_rows_only(run, tmp_path):
     rows = gemm_rows(400)
-    first = chosen_sizes(replayed(run, write_table(tmp_path / "table.csv", rows), tmp_path / "first"))
+    first = chosen_sizes(
+        replayed(run, write_table(tmp_path / "table.csv", rows), tmp_path / "first")
+    )
     was_chosen = np.array([tuple(codes[:3]) in first for codes in rows.codes])
     scramble = np.random.default_rng(0).uniform(1, 5, len(rows))
     for name, changed, same in (("unchosen", ~was_chosen, True), ("chosen", was_chosen, False)):
         other = type(rows)(rows.codes, np.where(changed, scramble, 1) * rows.latency_us)
-        again = chosen_sizes(replayed(run, write_table(tmp_path / f"{name}-table.csv", other), tmp_path / name))
+        again = chosen_sizes(
+            replayed(run, write_table(tmp_path / f"{name}-table.csv", other), tmp_path / name)
+        )
         assert (again == first) == same
 
 
@@ -120,7 +128,13 @@ def test_sampling_and_training_are_the_same_with_no_shipped_models(run, tmp_path
             tmp_path / name,
             "--json",
         ).json
-        (layer,) = read_bundle(tmp_path / name / "models" / "ascend-910b2" / "gemm.npz").regimes["bf16"].layers
+        (layer,) = (
+            read_bundle(tmp_path / name / "models" / "ascend-910b2" / "gemm.npz")
+            .regimes["bf16"]
+            .layers
+        )
         results.append((picked.read_text(), trained["error"], layer.trees.leaves.tolist()))
-        monkeypatch.setattr(BundleDirectory, "shipped", lambda: BundleDirectory(tmp_path / "removed"))
+        monkeypatch.setattr(
+            BundleDirectory, "shipped", lambda: BundleDirectory(tmp_path / "removed")
+        )
     assert results[0] == results[1]

@@ -39,14 +39,18 @@ def test_weights_come_from_memory_in_serving_timing():
 
 def test_an_unmeasured_alignment_widens_the_interval():
     aligned, odd = (on(A2).estimate("gemm", (128, 4096, k)) for k in (4096, 4097))
-    assert (aligned.source, odd.source) == ("model", "extrapolated") and width(odd) > 1.1 * width(aligned)
+    assert (aligned.source, odd.source) == ("model", "extrapolated") and width(odd) > 1.1 * width(
+        aligned
+    )
 
 
 def test_a_cached_prefix_gets_a_usable_interval():
     rng = np.random.default_rng(0)
     q_len, cached = (np.rint(2 ** rng.uniform(1, most, 2000)) for most in (13, 16))
     shapes = {"batch": rng.choice([1, 4, 32], 2000), "q_len": q_len, "kv_len": q_len + cached}
-    answers = on(A2).estimate_many("attention", {**shapes, "heads": 32, "kv_heads": 8, "head_dim": 128})
+    answers = on(A2).estimate_many(
+        "attention", {**shapes, "heads": 32, "kv_heads": 8, "head_dim": 128}
+    )
     # The launch floor differs several times over between teams, so intervals on it are wider.
     # Measured: 1.7% of all answers are wider than 10, and the widest is 19.
     on_the_launch_floor = answers.predicted_us < 100
@@ -61,24 +65,40 @@ def test_a_cached_prefix_gets_a_usable_interval():
 def test_no_answer_beats_the_bandwidth_past_the_cache(op, chip, timing):
     family, profile = FAMILIES[op], find_profile(chip)
     frame = pd.DataFrame(family.grid(np.random.default_rng(0), 600))
-    frame = frame[(frame.get("heads", 1) % frame.get("kv_heads", 1) == 0) & (frame.get("ep", frame.index * 0) <= 8)]
-    moved = np.array([family.work(family.as_record(family.shape(s, profile)))[1] for s in frame.to_dict("records")])
+    frame = frame[
+        (frame.get("heads", 1) % frame.get("kv_heads", 1) == 0)
+        & (frame.get("ep", frame.index * 0) <= 8)
+    ]
+    moved = np.array(
+        [
+            family.work(family.as_record(family.shape(s, profile)))[1]
+            for s in frame.to_dict("records")
+        ]
+    )
     past = moved > 1.1 * profile.chip().l2_bytes
-    shares = (moved / on(chip, timing).estimate_many(op, frame).low_us / profile.chip().memory_rate)[past]
+    shares = (
+        moved / on(chip, timing).estimate_many(op, frame).low_us / profile.chip().memory_rate
+    )[past]
     # Only a model whose own rows beat the profile may do so.
     own = Catalogue(Home.find()).bundle(chip, op)
     models = [each for model in own.regimes.values() for each in model.by_timing] if own else []
-    assert past.any() and shares.max() <= max([1.0, *(each.bandwidth_share for each in models)]) * (1 + 1e-9)
+    assert past.any() and shares.max() <= max([1.0, *(each.bandwidth_share for each in models)]) * (
+        1 + 1e-9
+    )
 
 
 @pytest.mark.parametrize("chip", [A2, H100])
-@pytest.mark.parametrize(("op", "sizes"), [("attention", (32, 8, 128)), ("attention", (8, 1, 128)), ("mla", (16,))])
+@pytest.mark.parametrize(
+    ("op", "sizes"), [("attention", (32, 8, 128)), ("attention", (8, 1, 128)), ("mla", (16,))]
+)
 def test_no_jump_between_draft_tokens_and_a_short_prompt(chip, op, sizes):
     # In the H100's MLA, the ninth token starts a third block of 64 rows (measured: 1.74).
     most = 1.8 if (chip, op) == (H100, "mla") else 1.6
     for batch in (1, 32):
         for kv_len in (1024, 32_768):
-            times = np.array([on(chip).predict(op, (batch, q_len, kv_len, *sizes)) for q_len in (8, 9)])
+            times = np.array(
+                [on(chip).predict(op, (batch, q_len, kv_len, *sizes)) for q_len in (8, 9)]
+            )
             assert 0.9 < times[1] / times[0] < most, (batch, kv_len)
 
 
@@ -99,10 +119,14 @@ def test_a_donor_is_of_the_same_generation_and_does_the_same_work():
 
 def test_narrower_weights_make_a_decode_faster():
     def time_us(op, sizes, dtype):
-        return on(A2, "serving").predict(op, {**dict(zip(FAMILIES[op].required, sizes, strict=True)), "dtype": dtype})
+        return on(A2, "serving").predict(
+            op, {**dict(zip(FAMILIES[op].required, sizes, strict=True)), "dtype": dtype}
+        )
 
     for op, sizes in (("gemm", (4, 16_384, 8192)), ("moe", (64, 4096, 2048, 64, 8))):
-        assert time_us(op, sizes, "w4a16") < time_us(op, sizes, "w8a16") < time_us(op, sizes, "bf16")
+        assert (
+            time_us(op, sizes, "w4a16") < time_us(op, sizes, "w8a16") < time_us(op, sizes, "bf16")
+        )
         assert time_us(op, sizes, "w4a8") < time_us(op, sizes, "w8a8")
 
 
@@ -114,7 +138,10 @@ def test_the_expert_intervals_hold_their_own_rows(shared):
 def test_a_model_of_one_head_size_is_unsure_of_another(shared, home, untracked):
     rows = pd.read_csv(shared / f"data/tables/{H100}/attention.csv").query("q_len == 1")
     workflows.train(
-        "attention", hardware=H100, data=rows.query("head_dim == 128").sample(300, random_state=0), trials=1
+        "attention",
+        hardware=H100,
+        data=rows.query("head_dim == 128").sample(300, random_state=0),
+        trials=1,
     )
     other = rows.query("head_dim == 64")
     assert covered(Predictor(H100).estimate_many("attention", other), other.latency_us) > 0.85
@@ -127,5 +154,10 @@ def test_a_cold_cache_costs_a_long_prompt_only_one_read():
 
 def test_a_time_that_is_mostly_the_hosts_leaves_an_extrapolated_rest():
     shape = {"m": 1, "n": 256, "k": 256, "dtype": "fp8_block"}
-    measured, serving = (on(H100, timing).estimate("gemm", shape) for timing in ("measured", "serving"))
-    assert (measured.source, serving.source) == ("model", "extrapolated") and serving.predicted_us < 15
+    measured, serving = (
+        on(H100, timing).estimate("gemm", shape) for timing in ("measured", "serving")
+    )
+    assert (measured.source, serving.source) == (
+        "model",
+        "extrapolated",
+    ) and serving.predicted_us < 15

@@ -38,7 +38,9 @@ def test_pp_matmul_is_exact_on_every_vector(vectors):
 def test_the_compiled_features_hold_the_same_tiles(vectors):
     gemm = FAMILIES["gemm"]
     usable = [
-        v for v in vectors if v["mm_type"] != "with_bias" and max(int(v[x]) for x in ("batch", "m", "n", "k")) <= 10**7
+        v
+        for v in vectors
+        if v["mm_type"] != "with_bias" and max(int(v[x]) for x in ("batch", "m", "n", "k")) <= 10**7
     ]
     assert len(usable) > 2000
     for vector in usable:
@@ -49,19 +51,34 @@ def test_the_compiled_features_hold_the_same_tiles(vectors):
             l0c_kib=int(vector["l0c_bytes"]) / 2**10,
         )
         shape = gemm.shape(
-            {name: vector[name] for name in ("batch", "m", "n", "k", "dtype", "trans_a", "trans_b")}, chip
+            {
+                name: vector[name]
+                for name in ("batch", "m", "n", "k", "dtype", "trans_a", "trans_b")
+            },
+            chip,
         )
         features = describe(gemm, chip, gemm.encode([shape])).features[0]
-        tiles = [round(2.718281828459045 ** float(features[gemm.features.index(name)])) for name in ("m0", "n0", "k0")]
+        tiles = [
+            round(2.718281828459045 ** float(features[gemm.features.index(name)]))
+            for name in ("m0", "n0", "k0")
+        ]
         assert tiles == [int(vector[name]) for name in ("m0", "n0", "k0")], vector
 
 
 def test_pp_matmul_rebalances_a_single_row():
     tiling = pp_matmul(m=16, k=7168, n=4096, mm_type="ein_sum")
-    assert (tiling.m0, tiling.n0, tiling.k0, tiling.block_dim, tiling.tiling_key) == (16, 176, 512, 24, 10528)
+    assert (tiling.m0, tiling.n0, tiling.k0, tiling.block_dim, tiling.tiling_key) == (
+        16,
+        176,
+        512,
+        24,
+        10528,
+    )
 
 
-@pytest.mark.parametrize("bad", [{"m": 0}, {"n": 16_000_000}, {"k": 2**31}, {"batch": 0}, {"dtype": "fp32"}])
+@pytest.mark.parametrize(
+    "bad", [{"m": 0}, {"n": 16_000_000}, {"k": 2**31}, {"batch": 0}, {"dtype": "fp32"}]
+)
 def test_pp_matmul_refuses_what_the_reference_leaves_open(bad):
     with pytest.raises(ShapeError, match=next(iter(bad))):
         pp_matmul(**{"m": 1, "n": 1, "k": 1, **bad})
@@ -81,7 +98,8 @@ def test_cann_splits_a_deep_k_unless_only_b_is_transposed():
 
 
 @pytest.mark.parametrize(
-    ("k", "converted"), [(4096, False), (4100, True), (96, False), (192, False), (160, True), (65536, True)]
+    ("k", "converted"),
+    [(4096, False), (4100, True), (96, False), (192, False), (160, True), (65536, True)],
 )
 def test_the_alignment_cliff(k, converted):
     assert converted_bytes(product(64, 512, k)) == converted * (64 + 512) * k * 2
@@ -98,13 +116,18 @@ def test_gpu_tiles_fit_the_lds_and_grow_with_the_problem():
     assert 2 * 2 * large.tile_k * (large.tile_m + large.tile_n) <= chip.l1_bytes
 
 
-@pytest.mark.parametrize(("q_len", "kv_len", "reach"), [(1, 9, 4), (5, 5, 5), (5, 9, 6), (7, 7, 2), (3, 4, 99)])
+@pytest.mark.parametrize(
+    ("q_len", "kv_len", "reach"), [(1, 9, 4), (5, 5, 5), (5, 9, 6), (7, 7, 2), (3, 4, 99)]
+)
 def test_visible_pairs_counts_a_causal_window(q_len, kv_len, reach):
-    assert visible_pairs(q_len, kv_len, reach) == sum(min(kv_len - back, reach) for back in range(q_len))
+    assert visible_pairs(q_len, kv_len, reach) == sum(
+        min(kv_len - back, reach) for back in range(q_len)
+    )
 
 
 def test_flash_decode_starts_with_few_units_and_long_keys():
     splits = [
-        divide_attention(B2.chip(), batch, 1, keys, 32, 4).kv_splits for batch, keys in ((1, 512), (1, 4096), (8, 4096))
+        divide_attention(B2.chip(), batch, 1, keys, 32, 4).kv_splits
+        for batch, keys in ((1, 512), (1, 4096), (8, 4096))
     ]
     assert splits == [1, 6, 1]

@@ -15,7 +15,9 @@ HOST_FLOOR_US = 45
 def table(count, seed, method, time_us):
     rng = np.random.default_rng(seed)
     shapes = gemm_shapes(count, seed)
-    return pd.DataFrame([{**s, "method": method, "latency_us": time_us(s) * rng.lognormal(0, 0.02)} for s in shapes])
+    return pd.DataFrame(
+        [{**s, "method": method, "latency_us": time_us(s) * rng.lognormal(0, 0.02)} for s in shapes]
+    )
 
 
 def eager_us(shape):
@@ -34,14 +36,18 @@ def trained(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("opperf_ml.tracking.runs.record", lambda *_: None)
         done = {
-            mix: workflows.train("gemm", hardware=CHIP.name, data=data, mix=mix, trials=1, home=home)
+            mix: workflows.train(
+                "gemm", hardware=CHIP.name, data=data, mix=mix, trials=1, home=home
+            )
             for mix, home in homes.items()
         }
     return homes[False], done[False], done[True]
 
 
 def error(predictor, truth):
-    return np.mean([abs(predictor.predict("gemm", s) / truth(s) - 1) for s in gemm_shapes(200, seed=9)])
+    return np.mean(
+        [abs(predictor.predict("gemm", s) / truth(s) - 1) for s in gemm_shapes(200, seed=9)]
+    )
 
 
 def test_each_timing_keeps_its_own_floor_and_level(trained):
@@ -54,7 +60,9 @@ def test_each_timing_keeps_its_own_floor_and_level(trained):
 
 def test_a_profile_is_scored_in_serving_timing(trained, untracked):
     profile = table(100, 5, "profiler", in_model_us)
-    assert workflows.evaluate("gemm", hardware=CHIP.name, data=profile, home=trained[0]).mape_pct < 12
+    assert (
+        workflows.evaluate("gemm", hardware=CHIP.name, data=profile, home=trained[0]).mape_pct < 12
+    )
 
 
 def test_serving_leaves_out_a_host_floor_that_no_profile_shows(home, untracked):
@@ -83,8 +91,14 @@ def test_a_methods_words_say_what_it_includes(name, host, cold, in_model):
 def test_the_timing_is_named_alike_everywhere(run):
     shape, words = (12, 5120, 2048), ("--op", "gemm", "m=12", "n=5120", "k=2048", "--json")
     serving_us = predict("gemm", shape, timing="serving")
-    assert serving_us == Predictor(timing="serving").bind("gemm", n=5120, k=2048)(12) != predict("gemm", shape)
+    assert (
+        serving_us
+        == Predictor(timing="serving").bind("gemm", n=5120, k=2048)(12)
+        != predict("gemm", shape)
+    )
     for command in ("predict", "explain"):
-        assert run(command, *words, "--timing", "serving").json["predicted_us"] == pytest.approx(serving_us)
+        assert run(command, *words, "--timing", "serving").json["predicted_us"] == pytest.approx(
+            serving_us
+        )
     with pytest.raises(UsageError, match="measured, serving"):
         Predictor(timing="cold")

@@ -32,12 +32,17 @@ def start():
 
 def logged(home):
     with closing(sqlite3.connect(home / "mlflow" / "mlflow.db")) as database:
-        return {run_id for (run_id,) in database.execute("SELECT run_uuid FROM runs WHERE status = 'FINISHED'")}
+        return {
+            run_id
+            for (run_id,) in database.execute("SELECT run_uuid FROM runs WHERE status = 'FINISHED'")
+        }
 
 
 def test_a_kill_and_then_two_first_runs_at_once(home):
     with start() as victim:
-        while victim.poll() is None and not any(path.stat().st_size > 50_000 for path in home.rglob("*.db")):
+        while victim.poll() is None and not any(
+            path.stat().st_size > 50_000 for path in home.rglob("*.db")
+        ):
             time.sleep(0.002)
         os.kill(victim.pid, signal.SIGKILL)
     ids = {process.communicate(timeout=120)[0].strip() for process in [start(), start()]}
@@ -48,12 +53,16 @@ def test_a_kill_and_then_two_first_runs_at_once(home):
 def test_a_half_made_database_is_made_again(home):
     (home / "mlflow").mkdir(parents=True)
     with closing(sqlite3.connect(home / "mlflow" / "mlflow.db")) as database:
-        database.executescript("CREATE TABLE experiments (name); CREATE TABLE _alembic_tmp_runs (name)")
+        database.executescript(
+            "CREATE TABLE experiments (name); CREATE TABLE _alembic_tmp_runs (name)"
+        )
     ids = {runs.record(Home(home), "first", runs.Run("run", {}, {})) for _ in range(2)}
     assert logged(home) == ids
 
 
-def test_a_run_holds_what_an_engineer_compares_and_a_model_that_others_can_use(home, tmp_path, monkeypatch):
+def test_a_run_holds_what_an_engineer_compares_and_a_model_that_others_can_use(
+    home, tmp_path, monkeypatch
+):
     tables = {"holdout": write_table(tmp_path / "held.csv", gemm_rows(50, seed=1))}
     began = time.time()
     first, second = (
@@ -69,16 +78,26 @@ def test_a_run_holds_what_an_engineer_compares_and_a_model_that_others_can_use(h
     )
     client = server.client(Home(home))
     run = client.get_run(second.mlflow_run)
-    assert run.info.run_name.startswith(f"{second.mape_pct:.1f}%") and began < run.info.start_time / 1000
+    assert (
+        run.info.run_name.startswith(f"{second.mape_pct:.1f}%")
+        and began < run.info.start_time / 1000
+    )
     assert run.info.end_time - run.info.start_time > 100
-    assert {each.dataset.name for each in run.inputs.dataset_inputs} == {"training, 80 shapes", "held-out, 50 shapes"}
-    assert sorted(each.step for each in client.get_metric_history(second.mlflow_run, "mape_by_shapes_pct")) == [
+    assert {each.dataset.name for each in run.inputs.dataset_inputs} == {
+        "training, 80 shapes",
+        "held-out, 50 shapes",
+    }
+    assert sorted(
+        each.step for each in client.get_metric_history(second.mlflow_run, "mape_by_shapes_pct")
+    ) == [
         10,
         20,
         40,
         80,
     ]
-    assert {"shapes.json", "images", "sweeps.png"} <= {each.path for each in client.list_artifacts(second.mlflow_run)}
+    assert {"shapes.json", "images", "sweeps.png"} <= {
+        each.path for each in client.list_artifacts(second.mlflow_run)
+    }
     assert "comparison" not in first.links and all(
         each.mlflow_run in second.links["comparison"] for each in (first, second)
     )
@@ -86,11 +105,21 @@ def test_a_run_holds_what_an_engineer_compares_and_a_model_that_others_can_use(h
 
     monkeypatch.setenv("MLFLOW_TRACKING_URI", server.home_uri(Home(home)))
     shapes = pd.DataFrame({"m": [3, 700], "n": 4096, "k": 1024})
-    answers = import_module("mlflow.pyfunc").load_model(f"runs:/{second.mlflow_run}/model").predict(shapes)
-    assert answers.predicted_us.tolist() == Predictor(CHIP.name).estimate_many("gemm", shapes).predicted_us.tolist()
+    answers = (
+        import_module("mlflow.pyfunc")
+        .load_model(f"runs:/{second.mlflow_run}/model")
+        .predict(shapes)
+    )
+    assert (
+        answers.predicted_us.tolist()
+        == Predictor(CHIP.name).estimate_many("gemm", shapes).predicted_us.tolist()
+    )
     assert not [path for path in home.rglob("*") if path.suffix in (".pkl", ".pickle")]
     restore(run=second.mlflow_run, home=tmp_path / "colleague")
-    assert Predictor(home=tmp_path / "colleague").predict("gemm", (3, 4096, 1024)) == answers.predicted_us[0]
+    assert (
+        Predictor(home=tmp_path / "colleague").predict("gemm", (3, 4096, 1024))
+        == answers.predicted_us[0]
+    )
     assert 0.9 < compare("gemm", first.mlflow_run, second.mlflow_run).ratio < 1.1
     with pytest.raises(UsageError, match="cannot read the run"):
         restore(run="0" * 32)

@@ -33,11 +33,17 @@ def frame(rows):
     return pd.DataFrame(map(GEMM.decode, rows.codes)).assign(latency_us=rows.latency_us)
 
 
-@pytest.mark.parametrize("command", ["train", "sample", "evaluate", "export", "import", "restore", "status", "doctor"])
+@pytest.mark.parametrize(
+    "command", ["train", "sample", "evaluate", "export", "import", "restore", "status", "doctor"]
+)
 def test_every_flag_is_a_keyword(command):
-    words = {"import": ["file"], "export": [], "status": [], "doctor": []}.get(command, ["--op", "gemm"])
+    words = {"import": ["file"], "export": [], "status": [], "doctor": []}.get(
+        command, ["--op", "gemm"]
+    )
     flags = vars(cli._parser([command]).parse_args([command, *words])).keys() - {"run", "json"}
-    keywords = inspect.signature(getattr(workflows, {"import": "import_files"}.get(command, command))).parameters.keys()
+    keywords = inspect.signature(
+        getattr(workflows, {"import": "import_files"}.get(command, command))
+    ).parameters.keys()
     groups = {"measuring": KEYWORDS, "step_options": STEP_OPTIONS, "run": ["run_id"]}
     assert flags == {name for keyword in keywords for name in groups.get(keyword, [keyword])}
 
@@ -46,15 +52,25 @@ def test_a_dataframe_gives_what_its_file_gives(tmp_path, capsys):
     rows, held = frame(gemm_rows(30)), frame(gemm_rows(40, seed=1))
     for name, table in {"rows": rows, "held": held}.items():
         table.to_csv(tmp_path / f"{name}.csv")
-    from_files = train("gemm", hardware=CHIP, data=tmp_path / "rows.csv", holdout=[tmp_path / "held.csv"], trials=1)
-    untidy = rows.convert_dtypes().rename(columns=str.upper).assign(BATCH=pd.NA).set_index(["M", "N"])
+    from_files = train(
+        "gemm", hardware=CHIP, data=tmp_path / "rows.csv", holdout=[tmp_path / "held.csv"], trials=1
+    )
+    untidy = (
+        rows.convert_dtypes().rename(columns=str.upper).assign(BATCH=pd.NA).set_index(["M", "N"])
+    )
     done = train("gemm", hardware=CHIP, data=[untidy[:10], untidy[10:]], holdout=held, trials=1)
     assert done.error == from_files.error and done.error["basis"] == "held-out"
     scored = evaluate("gemm", data=held, max_error=0.01)
-    assert (scored.mape_pct, scored.coverage_pct, scored.passed) == (done.mape_pct, done.coverage_pct, False)
+    assert (scored.mape_pct, scored.coverage_pct, scored.passed) == (
+        done.mape_pct,
+        done.coverage_pct,
+        False,
+    )
     answers = [each["predicted_us"] for each in predict_table("gemm", held).records()]
     assert answers == pytest.approx(Predictor().predict_many("gemm", held))
-    assert explain("gemm", GEMM.decode(gemm_rows(40, seed=1).codes[0]))["predicted_us"] == answers[0]
+    assert (
+        explain("gemm", GEMM.decode(gemm_rows(40, seed=1).codes[0]))["predicted_us"] == answers[0]
+    )
     assert restore("gemm").model == done.model
     assert capsys.readouterr().out == ""
 
@@ -64,15 +80,24 @@ def test_rows_go_in_and_come_out_as_tables():
     assert import_files(rows, hardware=CHIP).added == 60
     assert import_files([rows]).added == 0
     assert status().measurements[0]["train"] == 60
-    pd.testing.assert_frame_equal(pd.DataFrame(export(out=(stream := io.StringIO())).table)[rows.columns], rows)
+    pd.testing.assert_frame_equal(
+        pd.DataFrame(export(out=(stream := io.StringIO())).table)[rows.columns], rows
+    )
     assert stream.getvalue().count("\n") == 61
-    picked = pd.DataFrame(sample("gemm", hardware="910b4", replay=frame(gemm_rows(60, slowdown=2)), budget=12).table)
+    picked = pd.DataFrame(
+        sample("gemm", hardware="910b4", replay=frame(gemm_rows(60, slowdown=2)), budget=12).table
+    )
     assert len(picked.merge(rows, on=list(GEMM.names))) == 12
 
 
 def test_measuring_listed_shapes_leaves_the_collector_as_it_was():
     done = sample("gemm", device="cpu", shapes=pd.DataFrame({"m": [1, 8], "n": 64, "k": 64}))
-    assert (done.hardware, sorted(done.table["m"]), gc.get_freeze_count(), gc.isenabled()) == ("cpu", [1, 8], 0, True)
+    assert (done.hardware, sorted(done.table["m"]), gc.get_freeze_count(), gc.isenabled()) == (
+        "cpu",
+        [1, 8],
+        0,
+        True,
+    )
 
 
 @pytest.mark.parametrize(

@@ -25,7 +25,10 @@ class Bundle:
 
     def has_seen(self, codes: np.ndarray, through_base: bool = False) -> np.ndarray:
         """Which of these shapes the model that answers for them was fitted to."""
-        numbers, seen = describe(self.family, self.hardware, codes).regimes, np.zeros(len(codes), bool)
+        numbers, seen = (
+            describe(self.family, self.hardware, codes).regimes,
+            np.zeros(len(codes), bool),
+        )
         for number in np.unique(numbers):
             if name := self.same_kernel(self.family.regimes[number]):
                 seen[numbers == number] = self.regimes[name].has_seen(

@@ -26,7 +26,9 @@ class Calibration:
     most: float
     thinness: float
     quantiles: np.ndarray  # Of log(measured / predicted) / scale, at LEVELS.
-    least_distance: float = 0.0  # No error was seen nearer to a centre than this, so no scale is narrower.
+    least_distance: float = (
+        0.0  # No error was seen nearer to a centre than this, so no scale is narrower.
+    )
 
     @classmethod
     def assumed(cls, inputs: int, scale: float) -> "Calibration":
@@ -36,4 +38,6 @@ class Calibration:
 
     def widened(self, factor: float) -> "Calibration":
         shift = float(np.log(factor))
-        return replace(self, level=self.level + shift, least=self.least + shift, most=self.most + shift)
+        return replace(
+            self, level=self.level + shift, least=self.least + shift, most=self.most + shift
+        )

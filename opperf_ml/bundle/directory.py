@@ -49,7 +49,9 @@ class BundleDirectory:
         try:
             return self.load(hardware, op)
         except NewerBundleError as error:
-            raise NewerBundleError(f"{error}, or work in another home. It is left as it is") from None
+            raise NewerBundleError(
+                f"{error}, or work in another home. It is left as it is"
+            ) from None
         except BundleError:
             return None
 
@@ -57,7 +59,9 @@ class BundleDirectory:
         """Replace the regimes that `bundle` has, keep the others, and keep the whole earlier file for `restore`."""
         hardware, op = bundle.hardware.name, bundle.family.name
         path = self.path(hardware, op)
-        with locked(path.with_name(".lock")):  # Two trainings of different dtypes must not drop each other's regimes.
+        with locked(
+            path.with_name(".lock")
+        ):  # Two trainings of different dtypes must not drop each other's regimes.
             earlier = self.load_replaceable(hardware, op)
             if path.exists():
                 # A damaged file must not displace a good previous model.

@@ -39,20 +39,28 @@ def write_bundle(bundle: Bundle, path: Path) -> None:
         "op": bundle.family.name,
         "added_fields": list(bundle.family.added_defaults),
         "hardware": dataclasses.asdict(bundle.hardware),
-        "regimes": {name: _flatten(model, arrays) for name, model in sorted(bundle.regimes.items())},
+        "regimes": {
+            name: _flatten(model, arrays) for name, model in sorted(bundle.regimes.items())
+        },
     }
     with replacing(path) as scratch, scratch.open("wb") as file:
-        np.savez_compressed(file, manifest=np.frombuffer(json.dumps(manifest).encode(), np.uint8), **arrays)
+        np.savez_compressed(
+            file, manifest=np.frombuffer(json.dumps(manifest).encode(), np.uint8), **arrays
+        )
 
 
 def read_bundle(path: Path) -> Bundle:
     try:
         with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
             text = archive["manifest"].tobytes()
-            manifest = json.loads(text, object_hook=lambda each: archive[each["array"]] if "array" in each else each)
+            manifest = json.loads(
+                text, object_hook=lambda each: archive[each["array"]] if "array" in each else each
+            )
             return _bundle(migrated(manifest, manifest["format_version"], MIGRATIONS))
     except NewerFormat as lacking:
-        raise NewerBundleError(f"the model {path} has {lacking}, from a newer opperf-ml; upgrade to use it") from None
+        raise NewerBundleError(
+            f"the model {path} has {lacking}, from a newer opperf-ml; upgrade to use it"
+        ) from None
     except _DAMAGE as error:
         raise BundleError(
             f"the model {path} is damaged or unreadable ({error}). Train it again, or restore the previous one"
@@ -66,7 +74,10 @@ def _flatten(value: Any, arrays: dict[str, Any]) -> Any:
         arrays[name] = value
         return {"array": name}
     if dataclasses.is_dataclass(value):
-        return {each.name: _flatten(getattr(value, each.name), arrays) for each in dataclasses.fields(value)}
+        return {
+            each.name: _flatten(getattr(value, each.name), arrays)
+            for each in dataclasses.fields(value)
+        }
     if isinstance(value, Formulas):
         return value._asdict()
     return [_flatten(each, arrays) for each in value] if isinstance(value, tuple) else value
@@ -94,14 +105,20 @@ def _bundle(manifest: Document) -> Bundle:
 
 def _regime(family: Family, stored: Document, added_fields: list[str]) -> RegimeModel:
     # The model was measured at the default of each field that has been added since.
-    defaults = [each.encode(each.default) for each in family.fields if each.added and each.name not in added_fields]
+    defaults = [
+        each.encode(each.default)
+        for each in family.fields
+        if each.added and each.name not in added_fields
+    ]
     parts = {
         "layers": tuple(_layer(family, layer) for layer in stored["layers"]),
         "calibration": Calibration(**stored["calibration"]),
         "measured_range": np.hstack([stored["measured_range"], np.tile(defaults, (2, 1))]),
         "grid": np.pad(stored["grid"], ((0, len(defaults)), (0, 0))),
         "timing": stored["timing"] and Timing(**stored["timing"]),
-        "alternatives": tuple(_regime(family, each, added_fields) for each in stored["alternatives"]),
+        "alternatives": tuple(
+            _regime(family, each, added_fields) for each in stored["alternatives"]
+        ),
     }
     return RegimeModel(**{**stored, **parts})
 
@@ -133,15 +150,24 @@ def _is_sound(family: Family, model: RegimeModel) -> bool:
     expected += [(np.array(ends), (2,)) for ends in model.feature_range.values()]
     for layer in model.layers:
         roofline, trend, trees = layer.roofline, layer.trend, layer.trees
-        terms, inputs = len(layer.formulas.terms), len(layer.formulas.features) + len(DERIVED_FEATURES)
+        terms, inputs = (
+            len(layer.formulas.terms),
+            len(layer.formulas.features) + len(DERIVED_FEATURES),
+        )
         centres, count = len(trend.weights), len(trees.leaves)
-        expected += [(each, (terms,)) for each in (roofline.overlapped, roofline.serial, roofline.gated)]
-        expected += [(trend.origin, (inputs,)), (trend.projection, (inputs, DIMENSIONS))] if centres else []
+        expected += [
+            (each, (terms,)) for each in (roofline.overlapped, roofline.serial, roofline.gated)
+        ]
+        expected += (
+            [(trend.origin, (inputs,)), (trend.projection, (inputs, DIMENSIONS))] if centres else []
+        )
         expected += [(trend.centres, (centres, DIMENSIONS)), (trend.weights, (centres,))]
         expected += [(trees.columns, (count, SPLITS)), (trees.thresholds, (count, SPLITS))]
         expected += [(trees.leaves, (count, LEAVES))]
         numbers += [*vars(roofline).values(), *vars(trend).values(), *vars(trees).values()]
-        fits_engine = MEMORY_TERM < terms <= len(family.all_terms) and len(DERIVED_FEATURES) < inputs <= LANES
+        fits_engine = (
+            MEMORY_TERM < terms <= len(family.all_terms) and len(DERIVED_FEATURES) < inputs <= LANES
+        )
         in_range = ((trees.columns >= 0) & (trees.columns < inputs)).all()
         positive = min(roofline.floor_us, roofline.launch_us, roofline.power) > 0
         if not (fits_engine and in_range and positive):

@@ -40,9 +40,15 @@ class Layer:
             known = dict(zip(self.formulas.terms, weights, strict=True))
             return np.array([known.get(name, 0.0) for name in family.weights])
 
-        roofline, gated = self.roofline, np.array([float(each.past_cliff) for each in family.weights.values()])
+        roofline, gated = (
+            self.roofline,
+            np.array([float(each.past_cliff) for each in family.weights.values()]),
+        )
         return dataclasses.replace(
-            roofline, overlapped=by_name(roofline.overlapped), serial=by_name(roofline.serial), gated=gated
+            roofline,
+            overlapped=by_name(roofline.overlapped),
+            serial=by_name(roofline.serial),
+            gated=gated,
         )
 
     def correction(self, family: Family, codes: np.ndarray) -> np.ndarray:
@@ -63,18 +69,28 @@ class RegimeModel:
     layers: tuple[Layer, ...]
     calibration: Calibration
     measured_range: np.ndarray  # [2, fields]: least and greatest codes.
-    grid: np.ndarray  # [fields, MOST_GRID_VALUES]: a coarsely measured size's values, rising; else zeros.
-    seen: np.ndarray = field(default_factory=lambda: np.zeros(0, np.uint32))  # Fingerprints of its own shapes.
+    grid: (
+        np.ndarray
+    )  # [fields, MOST_GRID_VALUES]: a coarsely measured size's values, rising; else zeros.
+    seen: np.ndarray = field(
+        default_factory=lambda: np.zeros(0, np.uint32)
+    )  # Fingerprints of its own shapes.
     # Those of the models that it was adapted from. None where an older release did not record them.
     inherited: np.ndarray | None = field(default_factory=lambda: np.zeros(0, np.uint32))
     card: dict[str, Any] = field(default_factory=dict)  # Provenance and errors.
-    feature_range: dict[str, list[float]] = field(default_factory=dict)  # Least and greatest logarithm, by name.
+    feature_range: dict[str, list[float]] = field(
+        default_factory=dict
+    )  # Least and greatest logarithm, by name.
     # None for a model of format 1. That keeps the answers it gave: no bandwidth floor, no bridging, and its host time.
     timing: Timing | None = None
-    most_fixed_us: float = 0.0  # Under a timing with host time: how much of the fixed cost may be the device's.
+    most_fixed_us: float = (
+        0.0  # Under a timing with host time: how much of the fixed cost may be the device's.
+    )
     bandwidth_share: float = 1.0  # Above 1 where its own rows beat the profile's bandwidth.
     has_chunks: bool = False  # Whether several new tokens over a cached prefix were measured.
-    alternatives: tuple["RegimeModel", ...] = ()  # The same regime under its other timings, in order of preference.
+    alternatives: tuple[
+        "RegimeModel", ...
+    ] = ()  # The same regime under its other timings, in order of preference.
 
     @property
     def by_timing(self) -> tuple["RegimeModel", ...]:

@@ -77,7 +77,9 @@ class Roofline:
         return replace(self, launch_us=launch_us, floor_us=floor_us, host_us=0.0)
 
     def gate(self, shapes: Description) -> np.ndarray:
-        return cliff_gate(shapes.features[:, CLIFF_FEATURE].astype(np.float64), self.cliff, self.steepness)
+        return cliff_gate(
+            shapes.features[:, CLIFF_FEATURE].astype(np.float64), self.cliff, self.steepness
+        )
 
     def active_terms(self, shapes: Description) -> np.ndarray:
         return shapes.terms * (1 - self.gated + self.gated * self.gate(shapes)[:, None])

@@ -22,7 +22,9 @@ class Timing:
         """Told from the method's words. One that says nothing may hold host time, and ran with a warm cache."""
         method = re.split(r" \S+=", name.lower())[0]
         words, in_model = set(re.split(r"[\W_]+", method)), method in ("profiler", "profile")
-        device_only = bool(words & _DEVICE_ONLY) or method == "aiconfigurator" or hardware.vendor == "cpu"
+        device_only = (
+            bool(words & _DEVICE_ONLY) or method == "aiconfigurator" or hardware.vendor == "cpu"
+        )
         return cls(name, not device_only, in_model or "cold" in words, in_model)
 
     @property

@@ -18,7 +18,11 @@ class Trees:
     @classmethod
     def blank(cls, count: int = 0) -> "Trees":
         splits = (count, SPLITS)
-        return cls(np.zeros(splits, np.int32), np.zeros(splits, np.float32), np.zeros((count, LEAVES), np.float32))
+        return cls(
+            np.zeros(splits, np.int32),
+            np.zeros(splits, np.float32),
+            np.zeros((count, LEAVES), np.float32),
+        )
 
     def with_first_input_zero(self) -> "Trees":
         """The trees over the other inputs."""
@@ -28,7 +32,9 @@ class Trees:
 
     def predict(self, inputs: np.ndarray) -> np.ndarray:
         total, rows = np.zeros(len(inputs)), np.arange(len(inputs))
-        for columns, thresholds, leaves in zip(self.columns, self.thresholds, self.leaves, strict=True):
+        for columns, thresholds, leaves in zip(
+            self.columns, self.thresholds, self.leaves, strict=True
+        ):
             node = np.zeros(len(inputs), np.intp)
             for _ in range(DEPTH):
                 node = 2 * node + 1 + (inputs[rows, columns[node]] >= thresholds[node])

@@ -7,7 +7,9 @@ import numpy as np
 from opperf_ml.bundle.roofline import fixed_share_of
 from opperf_ml.compiled.vectors import DIMENSIONS
 
-MOST_CENTRES = 384  # This bounds the time of one prediction: the centres then fit a first-level cache.
+MOST_CENTRES = (
+    384  # This bounds the time of one prediction: the centres then fit a first-level cache.
+)
 DECAY_POWER = 8  # The kernel is (1 + 8 d) / (1 + d)^8 at distance d.
 
 
@@ -33,7 +35,9 @@ class Trend:
     projection: np.ndarray  # [inputs, DIMENSIONS]
     centres: np.ndarray  # [centres, DIMENSIONS], already projected
     weights: np.ndarray  # [centres]
-    envelope_slope: float = 0.0  # Residuals are larger, by exp of this, where fixed costs are the whole time.
+    envelope_slope: float = (
+        0.0  # Residuals are larger, by exp of this, where fixed costs are the whole time.
+    )
 
     @classmethod
     def none(cls) -> "Trend":
@@ -45,7 +49,9 @@ class Trend:
         if not len(self.origin):
             return self
         centres = self.centres + self.origin[0] * self.projection[0]
-        return replace(self, origin=self.origin[1:], projection=self.projection[1:], centres=centres)
+        return replace(
+            self, origin=self.origin[1:], projection=self.projection[1:], centres=centres
+        )
 
     def points(self, inputs: np.ndarray) -> np.ndarray:
         if not len(self.origin):

@@ -54,7 +54,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     handler = logging.StreamHandler()
     handler.setFormatter(_FlagFormatter())
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # A user's text may not fit the terminal's encoding.
+        sys.stdout.reconfigure(
+            errors="backslashreplace"
+        )  # A user's text may not fit the terminal's encoding.
     log.addHandler(handler)
     log.setLevel(logging.INFO)
     try:
@@ -63,14 +65,17 @@ def main(argv: Sequence[str] | None = None) -> int:
             warnings.showwarning = lambda message, *_, **__: log.warning("warning: %s", message)
             return args.run(args) or 0
     except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Or the flush at exit complains again.
+        os.dup2(
+            os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno()
+        )  # Or the flush at exit complains again.
         return 141
     except (OpperfError, OSError) as error:
         print(f"opperf-ml: {' '.join(with_flags(str(error)).splitlines())}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         print(
-            "opperf-ml: interrupted. What was measured is stored; the same command goes on from there", file=sys.stderr
+            "opperf-ml: interrupted. What was measured is stored; the same command goes on from there",
+            file=sys.stderr,
         )
         return 130
     finally:
@@ -79,12 +84,18 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _parser(words: list[str]) -> argparse.ArgumentParser:
     # Without abbreviations, a new flag can never change what an existing command line means.
-    parser = _Parser(prog="opperf-ml", description="Predict operator latency for LLM inference.", allow_abbrev=False)
+    parser = _Parser(
+        prog="opperf-ml",
+        description="Predict operator latency for LLM inference.",
+        allow_abbrev=False,
+    )
     parser.add_argument("--version", action="version", version=f"opperf-ml {__version__}")
     _add_shared(parser, default=None)
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
     for name, summary in _COMMANDS.items():
-        command = commands.add_parser(name, help=summary, description=summary.capitalize() + ".", allow_abbrev=False)
+        command = commands.add_parser(
+            name, help=summary, description=summary.capitalize() + ".", allow_abbrev=False
+        )
         if name in words:  # Only the command in use is imported, to keep start-up short.
             module = importlib.import_module(f"opperf_ml.cli.{name}_command")
             module.add_arguments(command)
@@ -94,5 +105,12 @@ def _parser(words: list[str]) -> argparse.ArgumentParser:
 
 
 def _add_shared(parser: argparse.ArgumentParser, default: str | None) -> None:
-    parser.add_argument("--home", metavar="DIR", default=default, help="folder of measurements, models and MLflow data")
-    parser.add_argument("--json", action="store_true", default=default, help="print the result as JSON")
+    parser.add_argument(
+        "--home",
+        metavar="DIR",
+        default=default,
+        help="folder of measurements, models and MLflow data",
+    )
+    parser.add_argument(
+        "--json", action="store_true", default=default, help="print the result as JSON"
+    )

@@ -8,12 +8,24 @@ from opperf_ml.workflows import audit
 from opperf_ml.workflows._audit import Audited, Kernel
 
 _UNMARKED_SHOWN = 10
-_HEADINGS = ("", "kernel", "shape", "calls", "measured us", "expected", "90% interval", "lost us", "limited by")
+_HEADINGS = (
+    "",
+    "kernel",
+    "shape",
+    "calls",
+    "measured us",
+    "expected",
+    "90% interval",
+    "lost us",
+    "limited by",
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "profile", metavar="PROFILE", help="a kernel_details.csv, a profiler's database, or their folder"
+        "profile",
+        metavar="PROFILE",
+        help="a kernel_details.csv, a profiler's database, or their folder",
     )
     parser.add_argument("--hardware", help="the chip that was profiled (default: as in `predict`)")
 
@@ -42,12 +54,23 @@ def _text(done: Audited) -> str:
         if each.padded
     )
     return "\n\n".join(
-        filter(None, (summary, columns([_HEADINGS, *map(_row, shown)]) if shown else "", "\n".join(paddings)))
+        filter(
+            None,
+            (
+                summary,
+                columns([_HEADINGS, *map(_row, shown)]) if shown else "",
+                "\n".join(paddings),
+            ),
+        )
     )
 
 
 def _row(each: Kernel) -> tuple[object, ...]:
-    times = f"{each.measured_us:,.1f}", f"{each.expected_us:,.1f}", f"{each.low_us:,.1f} to {each.high_us:,.1f}"
+    times = (
+        f"{each.measured_us:,.1f}",
+        f"{each.expected_us:,.1f}",
+        f"{each.low_us:,.1f} to {each.high_us:,.1f}",
+    )
     return (
         "*" if each.marked else "",
         each.name,
@@ -61,4 +84,6 @@ def _row(each: Kernel) -> tuple[object, ...]:
 
 def _shape(kernel: Kernel) -> str:
     fields = FAMILIES[kernel.op].fields
-    return shape_text({each.name: value for each in fields if (value := kernel.shape[each.name]) != each.default})
+    return shape_text(
+        {each.name: value for each in fields if (value := kernel.shape[each.name]) != each.default}
+    )

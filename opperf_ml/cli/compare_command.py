@@ -27,7 +27,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     done = compare(**keywords(args))
-    verdict = "" if done.passed else f"\n\nB is over {args.max_slowdown:g}% slower, as a whole or on some shape."
+    verdict = (
+        ""
+        if done.passed
+        else f"\n\nB is over {args.max_slowdown:g}% slower, as a whole or on some shape."
+    )
     report(args, done, _text(done) + verdict)
     return 0 if done.passed else 1
 
@@ -36,11 +40,20 @@ def _text(done: Compared) -> str:
     groups = {"all": {"shapes": done.shapes, "ratio": done.ratio, "changed": len(done.changed)}}
     groups |= {f"  {name}": each for name, each in (*done.by_regime.items(), *done.by_size.items())}
     rows = [
-        (name, f"{each['shapes']:,}", f"{each['ratio']:.3f}", f"{each['changed']:,}") for name, each in groups.items()
+        (name, f"{each['shapes']:,}", f"{each['ratio']:.3f}", f"{each['changed']:,}")
+        for name, each in groups.items()
     ]
-    parts = [f"A: {done.a}\nB: {done.b}", columns([(done.op, "shapes", "B / A", "beyond noise"), *rows])]
+    parts = [
+        f"A: {done.a}\nB: {done.b}",
+        columns([(done.op, "shapes", "B / A", "beyond noise"), *rows]),
+    ]
     changed = [
-        (shape_text(each["shape"]), f"{each['a_us']:,.1f}", f"{each['b_us']:,.1f}", f"{each['ratio']:.2f}")
+        (
+            shape_text(each["shape"]),
+            f"{each['a_us']:,.1f}",
+            f"{each['b_us']:,.1f}",
+            f"{each['ratio']:.2f}",
+        )
         for each in done.changed[:_SHOWN]
     ]
     if changed:

@@ -14,7 +14,12 @@ from opperf_ml.workflows import doctor
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_device_arguments(parser)
-    parser.add_argument("--timer", type=str.lower, choices=TIMERS, help="the timer to try (default: as for sampling)")
+    parser.add_argument(
+        "--timer",
+        type=str.lower,
+        choices=TIMERS,
+        help="the timer to try (default: as for sampling)",
+    )
 
 
 def run(args: argparse.Namespace) -> int:
@@ -23,11 +28,16 @@ def run(args: argparse.Namespace) -> int:
     problems, notes = list(map(with_flags, found.problems)), list(map(with_flags, found.notes))
     checks = [{**check, "detail": with_flags(check["detail"])} for check in found.checks]
     faults = len(problems) + sum(check["status"] == "failed" for check in checks)
-    rows = [(c["status"], c["op"], f"{shape_text(FAMILIES[c['op']], c['shape'])}: {c['detail']}") for c in checks]
+    rows = [
+        (c["status"], c["op"], f"{shape_text(FAMILIES[c['op']], c['shape'])}: {c['detail']}")
+        for c in checks
+    ]
     parts = [
         columns(list(found.facts.items())),
         columns(rows),
-        "\n".join([*(f"note: {text}" for text in notes), *(f"problem: {text}" for text in problems)]),
+        "\n".join(
+            [*(f"note: {text}" for text in notes), *(f"problem: {text}" for text in problems)]
+        ),
         f"{counted(faults, 'problem')} found" if faults else "No problem found",
     ]
     result = {**found.facts, "ok": found.ok, "problems": problems, "notes": notes, "checks": checks}

@@ -19,7 +19,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--data", nargs="+", action="extend", metavar="FILE",
         help="tables or profiles (default: the stored measurements of shapes that the model was not trained on)",
     )  # fmt: skip
-    add("--max-error", type=positive_float, metavar="PCT", help="exit with 1 if the MAPE is above this")
+    add(
+        "--max-error",
+        type=positive_float,
+        metavar="PCT",
+        help="exit with 1 if the MAPE is above this",
+    )
     add_timing_arguments(parser)
 
 
@@ -37,7 +42,9 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _steps_text(done: EvaluatedSteps) -> str:
-    rows: list[tuple[str, ...]] = [("kind", "steps", "MAPE", "in 90% interval", "MAPE, observing", "in its interval")]
+    rows: list[tuple[str, ...]] = [
+        ("kind", "steps", "MAPE", "in 90% interval", "MAPE, observing", "in its interval")
+    ]
     for kind, given in done.error["by_kind"].items():
         shares = (
             f"{each[name]:.1f}%"

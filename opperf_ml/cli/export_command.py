@@ -25,20 +25,32 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default="table",
         help="table (the default) holds the stored measurements; the others hold predictions",
     )
-    parser.add_argument("--op", help="default: the one op stored; for a database, every op that has a model")
-    parser.add_argument("--hardware", help="default: the one chip stored; for predictions, as in `predict`")
+    parser.add_argument(
+        "--op", help="default: the one op stored; for a database, every op that has a model"
+    )
+    parser.add_argument(
+        "--hardware", help="default: the one chip stored; for predictions, as in `predict`"
+    )
     parser.add_argument("--dtype", help="only this data type")
     parser.add_argument(
-        "--out", metavar="PATH", help="a CSV or Parquet file (default: stdout); a folder for a database"
+        "--out",
+        metavar="PATH",
+        help="a CSV or Parquet file (default: stdout); a folder for a database",
     )
     add_step_arguments(parser)
-    parser.add_argument("--quantile", type=float, help="the time that this share of steps stays under, such as 0.9")
+    parser.add_argument(
+        "--quantile", type=float, help="the time that this share of steps stays under, such as 0.9"
+    )
 
 
 def run(args: argparse.Namespace) -> None:
     if args.format in DATABASES:
         done = export(**keywords(args))
-        report(args, done, _database_text(done, DATABASES[args.format].NEXT_STEP.format(folder=args.out)))
+        report(
+            args,
+            done,
+            _database_text(done, DATABASES[args.format].NEXT_STEP.format(folder=args.out)),
+        )
         return
     if args.json and not args.out:
         raise UsageError("--json needs --out, because the table itself would go to stdout")

@@ -9,14 +9,27 @@ from opperf_ml.workflows import import_files
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("paths", nargs="+", metavar="FILE", help="tables, profiles or benchmark logs, or their folders")
-    parser.add_argument("--hardware", help="the chip that was measured (default: the one accelerator in the store)")
-    parser.add_argument("--op", help="take only this op; also names the op of a table whose columns fit several")
+    parser.add_argument(
+        "paths",
+        nargs="+",
+        metavar="FILE",
+        help="tables, profiles or benchmark logs, or their folders",
+    )
+    parser.add_argument(
+        "--hardware", help="the chip that was measured (default: the one accelerator in the store)"
+    )
+    parser.add_argument(
+        "--op", help="take only this op; also names the op of a table whose columns fit several"
+    )
     parser.add_argument("--label", help="keep these rows apart under this name, such as cann-9.0")
-    parser.add_argument("--encoding", help="of text files (default: utf-8); Chinese Excel saves gbk")
+    parser.add_argument(
+        "--encoding", help="of text files (default: utf-8); Chinese Excel saves gbk"
+    )
     parser.add_argument("--kind", help="the collective that an hccl_test or nccl-tests log timed")
     parser.add_argument("--ranks", type=positive_int, help="how many devices took part in it")
-    parser.add_argument("--nodes", type=positive_int, help="on how many machines (default: as few as hold them)")
+    parser.add_argument(
+        "--nodes", type=positive_int, help="on how many machines (default: as few as hold them)"
+    )
 
 
 def run(args: argparse.Namespace) -> None:

@@ -12,27 +12,68 @@ def add_device_arguments(group: argparse._ActionsContainer) -> None:
     add = group.add_argument
     add("--device", help="npu:0, cuda:0 or cpu (default: the first of these that is installed)")
     add("--devices", metavar="LIST", help="several devices of this host, as in npu:0-7")
-    add("--ray", metavar="ADDRESS", help="use every device of a Ray cluster; --device may name their kind")
+    add(
+        "--ray",
+        metavar="ADDRESS",
+        help="use every device of a Ray cluster; --device may name their kind",
+    )
 
 
 def add_measuring_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("measuring")
     add_device_arguments(group)
     add = group.add_argument
-    add("--budget", type=positive_int, metavar="N", help=f"training shapes wanted in all (default: {DEFAULT_BUDGET})")
+    add(
+        "--budget",
+        type=positive_int,
+        metavar="N",
+        help=f"training shapes wanted in all (default: {DEFAULT_BUDGET})",
+    )
     add("--minutes", type=positive_float, metavar="M", help="stop after this long on the devices")
-    add("--target-error", type=positive_float, metavar="PCT", help="stop when fresh shapes are predicted this well")
-    add("--strategy", type=str.lower, choices=STRATEGIES, help="default: spread, or adaptive for a time or an error")
+    add(
+        "--target-error",
+        type=positive_float,
+        metavar="PCT",
+        help="stop when fresh shapes are predicted this well",
+    )
+    add(
+        "--strategy",
+        type=str.lower,
+        choices=STRATEGIES,
+        help="default: spread, or adaptive for a time or an error",
+    )
     add("--dtype", help="the element type to measure (default: bf16, or fp32 on the CPU)")
     add("--timer", type=str.lower, choices=TIMERS, help="default: graph, or eager on the CPU")
-    add("--cache", type=str.lower, choices=CACHE_MODES, help="default: cold, or warm for vector ops")
+    add(
+        "--cache", type=str.lower, choices=CACHE_MODES, help="default: cold, or warm for vector ops"
+    )
     add_layer_arguments(group)
-    add("--tp", type=_degrees, metavar="LIST", help="tensor-parallel sizes for --model, as in 1,2,4,8 (default: 1)")
+    add(
+        "--tp",
+        type=_degrees,
+        metavar="LIST",
+        help="tensor-parallel sizes for --model, as in 1,2,4,8 (default: 1)",
+    )
     add("--ep", type=positive_int, help="devices that share out --model's experts (default: 1)")
     add("--shapes", metavar="FILE", help="measure the shapes of this table, not the grid's")
-    add("--max-latency-ms", type=positive_float, metavar="MS", help="skip slower shapes (default: 1000; CPU: 10)")
-    add("--timeout-s", type=positive_float, metavar="S", help=f"limit for one shape (default: {DEFAULT_TIMEOUT_S:g})")
-    add("--retry-failed", action="store_true", default=None, help="try only the shapes that failed before")
+    add(
+        "--max-latency-ms",
+        type=positive_float,
+        metavar="MS",
+        help="skip slower shapes (default: 1000; CPU: 10)",
+    )
+    add(
+        "--timeout-s",
+        type=positive_float,
+        metavar="S",
+        help=f"limit for one shape (default: {DEFAULT_TIMEOUT_S:g})",
+    )
+    add(
+        "--retry-failed",
+        action="store_true",
+        default=None,
+        help="try only the shapes that failed before",
+    )
 
 
 def _degrees(text: str) -> tuple[int, ...]:

@@ -30,7 +30,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    done = plan(input_tokens=args.input_tokens, output_tokens=args.output_tokens, **keywords(args, *_LENGTHS))
+    done = plan(
+        input_tokens=args.input_tokens,
+        output_tokens=args.output_tokens,
+        **keywords(args, *_LENGTHS),
+    )
     report(args, done, _text(done) if done.best else f"Nothing qualifies. {done.failure}.")
     return 0 if done.best else 1
 
@@ -39,15 +43,28 @@ def _text(done: Plan) -> str:
     rows: list[Sequence[object]] = [_HEADINGS]
     commands = []
     for place, each in enumerate(done.best[:_SHOWN], 1):
-        interval = f"{each.low_tokens_per_s_per_device:,.0f} to {each.high_tokens_per_s_per_device:,.0f}"
+        interval = (
+            f"{each.low_tokens_per_s_per_device:,.0f} to {each.high_tokens_per_s_per_device:,.0f}"
+        )
         times = f"{each.ttft_us / 1000:,.0f}", f"{each.tpot_us / 1000:,.1f}"
         split = each.tp, each.ep, each.replicas, each.concurrency
         rows.append(
-            (place, *split, f"{each.tokens_per_s_per_device:,.1f}", interval, *times, f"{each.unmeasured_share:.0%}")
+            (
+                place,
+                *split,
+                f"{each.tokens_per_s_per_device:,.1f}",
+                interval,
+                *times,
+                f"{each.unmeasured_share:.0%}",
+            )
         )
         commands.append(f"{place}  {each.servers} x vllm serve MODEL {each.flags}")
     notes = (
-        [f"The first {done.tied} are within each other's intervals: measure before choosing."] if done.tied > 1 else []
+        [f"The first {done.tied} are within each other's intervals: measure before choosing."]
+        if done.tied > 1
+        else []
     )
-    notes += [f"Splits that do not fit in memory: {len(done.do_not_fit)}."] if done.do_not_fit else []
+    notes += (
+        [f"Splits that do not fit in memory: {len(done.do_not_fit)}."] if done.do_not_fit else []
+    )
     return "\n\n".join(filter(None, (columns(rows), "\n".join(commands), " ".join(notes))))

@@ -22,8 +22,19 @@ def add_shape_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--op", required=True, help=", ".join(FAMILIES))
     add("--hardware", help="a chip's name, or a profile's path")
-    add("--timing", type=str.lower, choices=TIMINGS, default=MEASURED, help="serving answers as inside a running model")
-    add("fields", nargs="*", metavar="FIELD=VALUE", help="the shape, as in m=128 n=4096 k=7168; a named shape may lead")
+    add(
+        "--timing",
+        type=str.lower,
+        choices=TIMINGS,
+        default=MEASURED,
+        help="serving answers as inside a running model",
+    )
+    add(
+        "fields",
+        nargs="*",
+        metavar="FIELD=VALUE",
+        help="the shape, as in m=128 n=4096 k=7168; a named shape may lead",
+    )
 
 
 def given_shape(args: argparse.Namespace) -> dict[str, Any]:
@@ -37,7 +48,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_shape_arguments(parser)
     add = parser.add_argument
     add("--shapes", metavar="FILE", help="a table of shapes")
-    add("--out", metavar="FILE", help="where to write the table with its answers (default: standard output)")
+    add(
+        "--out",
+        metavar="FILE",
+        help="where to write the table with its answers (default: standard output)",
+    )
     add(
         "--plot",
         nargs="?",
@@ -45,7 +60,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="draw a size given as FIRST:LAST[:STEP] (sweep.png)",
     )
-    add("--quantile", type=float, metavar="Q", help="also give the time at this quantile, as quantile_us")
+    add(
+        "--quantile",
+        type=float,
+        metavar="Q",
+        help="also give the time at this quantile, as quantile_us",
+    )
     add("--strict", action="store_true", help="refuse transferred and analytical answers")
 
 
@@ -63,7 +83,9 @@ def run(args: argparse.Namespace) -> None:
         _one(args)
         return
     as_json = args.json and not args.out
-    done = predict_table(**keywords(args, "fields", "out"), out=None if as_json else table_out(args))
+    done = predict_table(
+        **keywords(args, "fields", "out"), out=None if as_json else table_out(args)
+    )
     if as_json:
         _print_json_list(done.records())
     elif args.out:
@@ -73,9 +95,16 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _sweep(args: argparse.Namespace) -> None:
-    shape = {name: _range(name, value) if ":" in str(value) else value for name, value in given_shape(args).items()}
+    shape = {
+        name: _range(name, value) if ":" in str(value) else value
+        for name, value in given_shape(args).items()
+    }
     is_printed = not (args.json or args.plot or args.out)
-    done = sweep(shape=shape, **keywords(args, "fields", "out"), out=table_out(args) if is_printed else args.out)
+    done = sweep(
+        shape=shape,
+        **keywords(args, "fields", "out"),
+        out=table_out(args) if is_printed else args.out,
+    )
     if args.json:
         rows = zip(*(column.tolist() for column in done.table.values()), strict=True)
         _print_json_list({**done.shape, **dict(zip(done.table, row, strict=True))} for row in rows)
@@ -90,7 +119,9 @@ def _sweep(args: argparse.Namespace) -> None:
 def _range(name: str, text: str) -> range:
     found = re.fullmatch(r"(\d{1,13}):(\d{1,13})(?::(\d{1,13}))?", "".join(text.split()))
     if not found or int(found[1]) > int(found[2]) or not int(found[3] or 1):
-        raise UsageError(f"{name} is {text!r:.60}; a sweep is FIRST:LAST or FIRST:LAST:STEP, rising, as in 1:4096")
+        raise UsageError(
+            f"{name} is {text!r:.60}; a sweep is FIRST:LAST or FIRST:LAST:STEP, rising, as in 1:4096"
+        )
     return range(int(found[1]), int(found[2]) + 1, int(found[3] or 1))
 
 
@@ -105,10 +136,18 @@ def _print_json_list(records: Iterable[dict[str, Any]]) -> None:
 
 def _one(args: argparse.Namespace) -> None:
     family = get_family(args.op)
-    op, shape = family.name, family.shape(given_shape(args), Catalogue(Home.find(args.home)).hardware(args.hardware))
+    op, shape = (
+        family.name,
+        family.shape(given_shape(args), Catalogue(Home.find(args.home)).hardware(args.hardware)),
+    )
     predictor = OnDemand(args.hardware, home=args.home, strict=args.strict, timing=args.timing)
     answer = predictor.estimate(op, shape)
-    result = {"op": op, "hardware": predictor.hardware, "shape": shape, **dataclasses.asdict(answer)}
+    result = {
+        "op": op,
+        "hardware": predictor.hardware,
+        "shape": shape,
+        **dataclasses.asdict(answer),
+    }
     text = (
         f"{answer.predicted_us:,.2f} us on {predictor.hardware}"
         f" (90% interval {answer.low_us:,.2f} to {answer.high_us:,.2f}, {answer.source})"

@@ -15,9 +15,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--seed", type=natural_int, default=0, help="seed for the choice of shapes (default: 0)")
     add("--replay", metavar="FILE", help="let this table stand in for the device")
     add("--out", metavar="FILE", help="also write the sampled rows as a table (CSV or Parquet)")
-    add("--holdout-sweeps", action="store_true", help="also measure the held-out sweeps, as `train` does")
-    add("--dry-run", action="store_true", help="list the shapes, with their expected time and memory")
-    add("--from", dest="base", metavar="HARDWARE", help="prefer shapes that this chip's model was not trained on")
+    add(
+        "--holdout-sweeps",
+        action="store_true",
+        help="also measure the held-out sweeps, as `train` does",
+    )
+    add(
+        "--dry-run",
+        action="store_true",
+        help="list the shapes, with their expected time and memory",
+    )
+    add(
+        "--from",
+        dest="base",
+        metavar="HARDWARE",
+        help="prefer shapes that this chip's model was not trained on",
+    )
     add_measuring_arguments(parser)
 
 
@@ -32,7 +45,9 @@ def run(args: argparse.Namespace) -> None:
 
 def _report(args: argparse.Namespace, done: Sampled | DryRun | list[Sampled | DryRun]) -> None:
     results = done if isinstance(done, list) else [done]
-    texts = [_plan_text(each) if isinstance(each, DryRun) else _text(each, args.out) for each in results]
+    texts = [
+        _plan_text(each) if isinstance(each, DryRun) else _text(each, args.out) for each in results
+    ]
     report(args, done, "\n".join(texts))
 
 
@@ -45,6 +60,10 @@ def _text(done: Sampled, out: str | None) -> str:
 
 def _plan_text(plan: DryRun) -> str:
     shapes = plan.shapes
-    table = columns([list(shapes[0]), *(list(shape.values()) for shape in shapes)]) + "\n" if shapes else ""
+    table = (
+        columns([list(shapes[0]), *(list(shape.values()) for shape in shapes)]) + "\n"
+        if shapes
+        else ""
+    )
     work = f"{len(shapes)} shapes to measure, in about {plan.expected_minutes:.1f} minutes"
     return f"{table}{plan.op} on {plan.hardware}: {work}"

@@ -16,7 +16,9 @@ _HEADINGS = {
 
 def add_timing_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--only", metavar="TEXT", help="keep the rows whose timing method or software contains this")
+    add(
+        "--only", metavar="TEXT", help="keep the rows whose timing method or software contains this"
+    )
     add("--mix", action="store_true", help="count all timing methods and software versions as one")
 
 
@@ -29,7 +31,10 @@ def scores_text(summary: dict[str, Any]) -> str:
         rows += [line(f"  {name}", figures) for name, figures in parts.items() if len(parts) > 1]
     baselines = [name.removesuffix("_mape_pct") for name in summary if name.endswith("_mape_pct")]
     blanks = [""] * (len(_HEADINGS) - 1)
-    rows += [[f"{name} alone", summary["rows"], f"{summary[f'{name}_mape_pct']:.1f}%", *blanks] for name in baselines]
+    rows += [
+        [f"{name} alone", summary["rows"], f"{summary[f'{name}_mape_pct']:.1f}%", *blanks]
+        for name in baselines
+    ]
     if "noise_pct" in summary:
         rows.append(["noise floor", "", f"{summary['noise_pct']:.1f}%", *blanks])
     return columns(rows)

@@ -48,7 +48,9 @@ def assignments(words: Iterable[str]) -> dict[str, str]:
 def keywords(args: argparse.Namespace, *left_out: str) -> dict[str, Any]:
     """The flags that were given, as a workflow's keywords."""
     own = ("run", "json", *left_out)
-    return {name: value for name, value in vars(args).items() if name not in own and value is not None}
+    return {
+        name: value for name, value in vars(args).items() if name not in own and value is not None
+    }
 
 
 def table_out(args: argparse.Namespace) -> Any:

@@ -6,18 +6,30 @@ from typing import Any
 from opperf_ml.cli.shared import columns, keywords, report
 from opperf_ml.workflows import status
 
-_FIGURES = ("name", "cores", "clock_mhz", "l2_mib", "memory_gib", "bandwidth_tb_s", "fp16_tflops", "int8_tops")
+_FIGURES = (
+    "name",
+    "cores",
+    "clock_mhz",
+    "l2_mib",
+    "memory_gib",
+    "bandwidth_tb_s",
+    "fp16_tflops",
+    "int8_tops",
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--profiles", action="store_true", help="list the hardware profiles instead")
+    parser.add_argument(
+        "--profiles", action="store_true", help="list the hardware profiles instead"
+    )
 
 
 def run(args: argparse.Namespace) -> None:
     found = status(**keywords(args))
     if args.profiles:
         rows = [
-            [f"{each[name]}?" if name in each["unconfirmed"] else each[name] for name in _FIGURES] for each in found
+            [f"{each[name]}?" if name in each["unconfirmed"] else each[name] for name in _FIGURES]
+            for each in found
         ]
         report(args, found, columns([_FIGURES, *rows]) + "\n\n? marks an unconfirmed figure.")
         return
@@ -29,4 +41,6 @@ def _table(title: str, rows: list[dict[str, Any]]) -> str:
     if not rows:
         return f"{title}: none"
     names = list(dict.fromkeys(name for row in rows for name in row))
-    return f"{title}:\n" + columns([names, *([row.get(name, "") for name in names] for row in rows)])
+    return f"{title}:\n" + columns(
+        [names, *([row.get(name, "") for name in names] for row in rows)]
+    )

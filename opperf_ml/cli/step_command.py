@@ -28,7 +28,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add_step_arguments(parser)
     add_chip_arguments(parser)
-    parser.add_argument("--quantile", type=float, help="the time that this share of steps stays under, such as 0.9")
+    parser.add_argument(
+        "--quantile", type=float, help="the time that this share of steps stays under, such as 0.9"
+    )
 
 
 def run(args: argparse.Namespace) -> None:
@@ -65,7 +67,9 @@ def run(args: argparse.Namespace) -> None:
         f" {memory.kv_capacity_tokens:,} tokens of {memory.kv_bytes_per_token:,} bytes",
     ]
     if args.quantile is not None:
-        result.update(quantile=args.quantile, quantile_us=step.predict(batch, quantile=args.quantile))
+        result.update(
+            quantile=args.quantile, quantile_us=step.predict(batch, quantile=args.quantile)
+        )
         lines[0] += f"; quantile {args.quantile:g} is {result['quantile_us']:,.0f} us"
     report(args, result, "\n\n".join(lines))
 
@@ -74,9 +78,13 @@ def _batch(words: list[str]) -> list[tuple[int, int]]:
     batch: list[tuple[int, int]] = []
     for word in words:
         if not (match := _REQUESTS.fullmatch("".join(word.split()))):
-            raise UsageError(f"{word!r:.60} is not of the form [COUNTx]NEW[+CACHED], as in 32x1+1535 or 512")
+            raise UsageError(
+                f"{word!r:.60} is not of the form [COUNTx]NEW[+CACHED], as in 32x1+1535 or 512"
+            )
         count, new, cached = int(match[1] or 1), int(match[2]), int(match[3] or 0)
         if not 1 <= count <= _MOST_REQUESTS - len(batch):
-            raise UsageError(f"{word!r}: a count is at least 1, and a batch has at most {_MOST_REQUESTS:,} requests")
+            raise UsageError(
+                f"{word!r}: a count is at least 1, and a batch has at most {_MOST_REQUESTS:,} requests"
+            )
         batch += [(new, cached)] * count
     return batch

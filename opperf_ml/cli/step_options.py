@@ -15,23 +15,52 @@ def add_layer_arguments(parser: argparse._ActionsContainer) -> None:
     add = parser.add_argument
     add("--model", metavar="CONFIG", help="a Hugging Face config.json, or the folder that holds it")
     add("--kv-dtype", help="the KV cache's type: int8 or fp8 (default: the checkpoint's)")
-    add("--speculative-tokens", type=natural_int, metavar="K", help="draft tokens verified in each decode")
-    add("--draft", choices=DRAFTS, type=str.lower, help="default: mtp where the model has that layer, else eagle3")
-    add("--approximate", action="store_true", default=None, help="price an unknown architecture as the nearest")
+    add(
+        "--speculative-tokens",
+        type=natural_int,
+        metavar="K",
+        help="draft tokens verified in each decode",
+    )
+    add(
+        "--draft",
+        choices=DRAFTS,
+        type=str.lower,
+        help="default: mtp where the model has that layer, else eagle3",
+    )
+    add(
+        "--approximate",
+        action="store_true",
+        default=None,
+        help="price an unknown architecture as the nearest",
+    )
 
 
 def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     add_layer_arguments(parser)
     add = parser.add_argument
-    add("--engine", choices=ENGINES, type=str.lower, help="add this engine's host time and graph sizes")
-    add("--capture-sizes", type=_sizes, metavar="N,N,...", help="the token counts that have a captured graph")
+    add(
+        "--engine",
+        choices=ENGINES,
+        type=str.lower,
+        help="add this engine's host time and graph sizes",
+    )
+    add(
+        "--capture-sizes",
+        type=_sizes,
+        metavar="N,N,...",
+        help="the token counts that have a captured graph",
+    )
 
 
 def add_step_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_arguments(parser)
     parser.add_argument("--tp", type=positive_int, help="devices in tensor parallel (default: 1)")
-    parser.add_argument("--ep", type=positive_int, help="devices that share out the experts (default: 1)")
-    parser.add_argument("--correction", metavar="FILE", help="a correction saved by StepModel.save_correction")
+    parser.add_argument(
+        "--ep", type=positive_int, help="devices that share out the experts (default: 1)"
+    )
+    parser.add_argument(
+        "--correction", metavar="FILE", help="a correction saved by StepModel.save_correction"
+    )
 
 
 def add_chip_arguments(parser: argparse.ArgumentParser) -> None:
@@ -40,7 +69,9 @@ def add_chip_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def step_model_of(args: argparse.Namespace) -> StepModel:
-    given: dict[str, Any] = {name: value for name in STEP_OPTIONS if (value := getattr(args, name)) is not None}
+    given: dict[str, Any] = {
+        name: value for name in STEP_OPTIONS if (value := getattr(args, name)) is not None
+    }
     return step_model(args.model, args.hardware, args.home, given)
 
 

@@ -18,10 +18,32 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--op", help=f"{', '.join(FAMILIES)}, or all. Without it, every op that --model runs")
     add("--hardware", help="the chip; with no measuring option, its stored measurements are used")
-    add("--data", nargs="+", action="extend", metavar="FILE", help="train on these files or folders, with no device")
-    add("--holdout", nargs="+", action="extend", metavar="FILE", help="score on these rows, which training never sees")
-    add("--from", dest="base", metavar="HARDWARE", help="adapt this chip's model, which takes far fewer shapes")
-    add("--seed", type=natural_int, default=0, help="the same seed and rows give the same model (default: 0)")
+    add(
+        "--data",
+        nargs="+",
+        action="extend",
+        metavar="FILE",
+        help="train on these files or folders, with no device",
+    )
+    add(
+        "--holdout",
+        nargs="+",
+        action="extend",
+        metavar="FILE",
+        help="score on these rows, which training never sees",
+    )
+    add(
+        "--from",
+        dest="base",
+        metavar="HARDWARE",
+        help="adapt this chip's model, which takes far fewer shapes",
+    )
+    add(
+        "--seed",
+        type=natural_int,
+        default=0,
+        help="the same seed and rows give the same model (default: 0)",
+    )
     add(
         "--trials",
         type=natural_int,
@@ -40,7 +62,10 @@ def run(args: argparse.Namespace) -> None:
         return
     results = done if isinstance(done, list) else [done]
     report(
-        args, done, "\n\n".join([*map(_text, results), _next_steps(args, results[0])]) + _links(args, results[0].links)
+        args,
+        done,
+        "\n\n".join([*map(_text, results), _next_steps(args, results[0])])
+        + _links(args, results[0].links),
     )
 
 
@@ -50,7 +75,9 @@ def _text(done: Trained) -> str:
         scores_text(done.error),
     ]
     if done.error["basis"] == "estimated":
-        lines.append("The base model was trained on nearly all of these shapes, so its own held-out error is added.")
+        lines.append(
+            "The base model was trained on nearly all of these shapes, so its own held-out error is added."
+        )
     if done.model:
         lines.append(f"Saved {done.model}")
     if aside := done.kept_aside:
@@ -64,25 +91,44 @@ def _text(done: Trained) -> str:
 
 
 def _deployment_text(done: TrainedDeployment) -> str:
-    rows: list[tuple[object, ...]] = [("op", "of a decode", "of a prefill", "shapes", "held-out MAPE", "noise floor")]
+    rows: list[tuple[object, ...]] = [
+        ("op", "of a decode", "of a prefill", "shapes", "held-out MAPE", "noise floor")
+    ]
     notes = []
     for each in done.ops:
         error = each.trained.error if each.trained else {}
         basis = "" if error.get("basis") in (None, "held-out") else f" ({error['basis']})"
-        mape, noise = (f"{error[name]:.1f}%" if name in error else "" for name in ("mape_pct", "noise_pct"))
+        mape, noise = (
+            f"{error[name]:.1f}%" if name in error else "" for name in ("mape_pct", "noise_pct")
+        )
         shapes = each.trained.training_rows if each.trained else 0
-        rows.append((each.op, f"{each.decode_share:.0%}", f"{each.prefill_share:.0%}", shapes, mape + basis, noise))
+        rows.append(
+            (
+                each.op,
+                f"{each.decode_share:.0%}",
+                f"{each.prefill_share:.0%}",
+                shapes,
+                mape + basis,
+                noise,
+            )
+        )
         by_reason = defaultdict(list)
         for one in each.unmeasured:
             by_reason[one["why"]].append(one["operator"])
         notes += [f"  {', '.join(names)}: {with_flags(why)}" for why, names in by_reason.items()]
         if each.trained and each.trained.kept_aside:
-            notes.append(f"  {each.op}: in part worse than the home's model, and kept aside. Pass --force to use it")
+            notes.append(
+                f"  {each.op}: in part worse than the home's model, and kept aside. Pass --force to use it"
+            )
     steps = (
         f"On {done.hardware}, {DECODES} decodes at context {CONTEXT:,} take {done.decode_us / 1000:,.1f} ms, and a"
         f" prompt of {PROMPT:,} tokens {done.prefill_us / 1000:,.1f} ms, without the engine's host time."
     )
-    unmeasured = ["Still unmeasured:", *notes] if notes else ["Every operator of those two steps is measured."]
+    unmeasured = (
+        ["Still unmeasured:", *notes]
+        if notes
+        else ["Every operator of those two steps is measured."]
+    )
     return "\n\n".join([steps, columns(rows), "\n".join(unmeasured)])
 
 
@@ -96,4 +142,8 @@ def _next_steps(args: argparse.Namespace, done: Trained) -> str:
 
 
 def _links(args: argparse.Namespace, links: dict[str, str]) -> str:
-    return f"\n\nIn MLflow, while `opperf-ml ui{_home(args)}` runs:\n{links_text(links)}" if links else ""
+    return (
+        f"\n\nIn MLflow, while `opperf-ml ui{_home(args)}` runs:\n{links_text(links)}"
+        if links
+        else ""
+    )

@@ -12,7 +12,12 @@ from opperf_ml.tracking.lookup import experiment_links
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--port", type=positive_int, default=server.DEFAULT_PORT, help="on 127.0.0.1 (default: 5000)")
+    parser.add_argument(
+        "--port",
+        type=positive_int,
+        default=server.DEFAULT_PORT,
+        help="on 127.0.0.1 (default: 5000)",
+    )
 
 
 def run(args: argparse.Namespace) -> None:
@@ -24,7 +29,9 @@ def run(args: argparse.Namespace) -> None:
         command, url = server.ui_command(home, args.port), f"http://{server.LOOPBACK}:{args.port}"
         lines = [f"Serving MLflow on port {args.port}; Ctrl-C stops it."]
     links = experiment_links(home, args.port)
-    lines += [f"{name}\n{links_text(own)}" for name, own in links.items()] or [f"There are no runs yet at {url}"]
+    lines += [f"{name}\n{links_text(own)}" for name, own in links.items()] or [
+        f"There are no runs yet at {url}"
+    ]
     report(args, {"url": url, "links": links}, "\n".join(lines))
     if command:
         sys.stdout.flush()

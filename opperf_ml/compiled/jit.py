@@ -22,11 +22,18 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 def jitable(function: Function) -> Function:
     """Leave `function` as plain Python, and let compiled code call it too. It must not allocate arrays."""
-    return register_jitable(no_cfunc_wrapper=True, _nrt=False, error_model="numpy", forceinline=True)(function)
+    return register_jitable(
+        no_cfunc_wrapper=True, _nrt=False, error_model="numpy", forceinline=True
+    )(function)
 
 
 def compile_now(
-    function: Callable[..., Any], signature: Any, *, name: str = "", as_c: bool = False, **options: Any
+    function: Callable[..., Any],
+    signature: Any,
+    *,
+    name: str = "",
+    as_c: bool = False,
+    **options: Any,
 ) -> Any:
     """Compile for one signature, or load that from the cache. `as_c` gives a function that has an address."""
     # Numba names the cache after the function. `name` keeps closures of one function apart.
@@ -34,11 +41,18 @@ def compile_now(
     options = {"error_model": "numpy", "_nrt": False, **options}
     try:
         return _compile(function, signature, as_c, options, cached=True)
-    except (RuntimeError, OSError, EOFError, pickle.UnpicklingError):  # The cache is unwritable, or damaged.
+    except (
+        RuntimeError,
+        OSError,
+        EOFError,
+        pickle.UnpicklingError,
+    ):  # The cache is unwritable, or damaged.
         return _compile(function, signature, as_c, options, cached=False)
 
 
-def _compile(function: Callable[..., Any], signature: Any, as_c: bool, options: dict[str, Any], cached: bool) -> Any:
+def _compile(
+    function: Callable[..., Any], signature: Any, as_c: bool, options: dict[str, Any], cached: bool
+) -> Any:
     compiled: Any
     if as_c:
         compiled = CFunc(function, normalize_signature(signature), locals={}, options=options)

@@ -11,7 +11,9 @@ from llvmlite import ir
 from numba import extending, types
 from numba.core import cgutils
 
-intrinsic: Any = extending.intrinsic  # Its callers leave out the first argument, which no annotation can say.
+intrinsic: Any = (
+    extending.intrinsic
+)  # Its callers leave out the first argument, which no annotation can say.
 
 DOUBLES = types.CPointer(types.float64)
 C_FUNCTION = types.int64(DOUBLES, DOUBLES, DOUBLES)
@@ -32,7 +34,9 @@ def _pointer_to(element: Any) -> Callable[..., Any]:
 
     def at(typing_context: Any, address: Any, offset: Any) -> Any:
         def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-            start = builder.inttoptr(_as_word(context, builder, arguments[0], address), context.get_value_type(pointer))
+            start = builder.inttoptr(
+                _as_word(context, builder, arguments[0], address), context.get_value_type(pointer)
+            )
             return builder.gep(start, [arguments[1]])
 
         return pointer(address, types.int64), generate
@@ -60,10 +64,14 @@ def stack_doubles(typing_context: Any, count: Any) -> Any:
 @intrinsic
 def load(typing_context: Any, record: Any, address: Any, index: Any) -> Any:
     """Record number `index` of an array of NamedTuples of doubles."""
-    loaded = types.NamedUniTuple(types.float64, len(record.instance_class._fields), record.instance_class)
+    loaded = types.NamedUniTuple(
+        types.float64, len(record.instance_class._fields), record.instance_class
+    )
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        start = builder.inttoptr(_as_word(context, builder, arguments[1], address), ir.DoubleType().as_pointer())
+        start = builder.inttoptr(
+            _as_word(context, builder, arguments[1], address), ir.DoubleType().as_pointer()
+        )
         start = builder.gep(start, [builder.mul(arguments[2], _WORD(len(loaded)))])
         values = [builder.load(builder.gep(start, [_WORD(place)])) for place in range(len(loaded))]
         return context.make_tuple(builder, loaded, values)
@@ -76,7 +84,10 @@ def call(typing_context: Any, function: Any, first: Any, second: Any, third: Any
     """Call a C_FUNCTION by its address."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        words = [_as_word(context, builder, *each) for each in zip(arguments, signature.args, strict=True)]
+        words = [
+            _as_word(context, builder, *each)
+            for each in zip(arguments, signature.args, strict=True)
+        ]
         pointer = ir.DoubleType().as_pointer()
         target = builder.inttoptr(words[0], ir.FunctionType(_WORD, [pointer] * 3).as_pointer())
         return builder.call(target, [builder.inttoptr(word, pointer) for word in words[1:]])

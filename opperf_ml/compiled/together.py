@@ -10,7 +10,9 @@ from pathlib import Path
 from typing import Any
 
 _LONGEST_WAIT_S = 120  # Then the holder is taken to be stuck.
-_on_miss = ContextVar[Callable[[Path], None] | None]("on_miss", default=None)  # Set during a first pass.
+_on_miss = ContextVar[Callable[[Path], None] | None](
+    "on_miss", default=None
+)  # Set during a first pass.
 
 
 class _Taken(Exception):
@@ -58,7 +60,9 @@ def _locked(path: Path, wait: bool) -> Iterator[None]:
 
     with ExitStack() as stack:
         try:
-            stack.enter_context(FileLock(path, fallback_to_soft=False).acquire(_LONGEST_WAIT_S if wait else 0))
+            stack.enter_context(
+                FileLock(path, fallback_to_soft=False).acquire(_LONGEST_WAIT_S if wait else 0)
+            )
         except Timeout:
             if not wait:
                 raise _Taken from None

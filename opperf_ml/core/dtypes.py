@@ -7,7 +7,9 @@ class Dtype(NamedTuple):
     weight_bits: int  # Also those of a KV cache.
     activation_bits: int  # As the matrix units take them.
     peak: str  # Whose arithmetic rate applies: fp16, fp32, int8 or fp8.
-    quantises_input: bool = False  # Whether its time includes a separate pass that quantises the activations.
+    quantises_input: bool = (
+        False  # Whether its time includes a separate pass that quantises the activations.
+    )
 
     @property
     def quantised(self) -> bool:

@@ -35,7 +35,9 @@ def is_blank(value: Any) -> bool:
 @dataclass(frozen=True)
 class Field:
     name: str
-    default: Any = None  # None if required, or if the family works the default out from the rest of the shape.
+    default: Any = (
+        None  # None if required, or if the family works the default out from the rest of the shape.
+    )
     required: bool = False
     # True if it joined a released family. It comes last, and its default must be what older rows meant.
     added: bool = False
@@ -56,7 +58,9 @@ class Field:
 
     def is_absent(self, value: Any) -> bool:
         """An empty cell asks for the default. NaN is how a DataFrame of floats writes one."""
-        return is_blank(value) or (not self.required and isinstance(value, float | np.floating) and math.isnan(value))
+        return is_blank(value) or (
+            not self.required and isinstance(value, float | np.floating) and math.isnan(value)
+        )
 
     def refusal(self, value: Any, allowed: str) -> ShapeError:
         shown = value.item() if isinstance(value, np.generic) else value
@@ -106,7 +110,9 @@ class Flag(Field):
 
 @dataclass(frozen=True)
 class Choice(Field):
-    options: tuple[str, ...] = ()  # Bundles hold an option as its place here, so new ones go at the end.
+    options: tuple[
+        str, ...
+    ] = ()  # Bundles hold an option as its place here, so new ones go at the end.
     spellings: Mapping[str, str] = field(default_factory=dict, compare=False)
 
     def encode(self, value: Any) -> int:
@@ -134,7 +140,9 @@ DTYPE = Choice("dtype", options=tuple(DTYPES), spellings=SPELLINGS)
 @lru_cache(maxsize=4096)
 def column_key(title: str) -> str:
     """`Latency (us)`, `LATENCY_US` and `latency-µs` are one column."""
-    return re.sub(r"[\W_]+", "_", unicodedata.normalize("NFKC", title).lower().replace("\u03bc", "u")).strip("_")
+    return re.sub(
+        r"[\W_]+", "_", unicodedata.normalize("NFKC", title).lower().replace("\u03bc", "u")
+    ).strip("_")
 
 
 def column_keys(header: Iterable[str], known: Collection[str]) -> list[str]:

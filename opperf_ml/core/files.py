@@ -17,8 +17,14 @@ _DESCRIPTOR = re.compile(r"/dev/std(out|err)|/(dev|proc/self)/fd/\d+")
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yield a scratch path that takes the place of `path` if the block succeeds."""
-    if path.exists() and not path.is_dir() and (not path.is_file() or _DESCRIPTOR.fullmatch(str(path))):
-        with tempfile.NamedTemporaryFile() as spooled:  # A pipe, or where /dev/stdout leads, is added to.
+    if (
+        path.exists()
+        and not path.is_dir()
+        and (not path.is_file() or _DESCRIPTOR.fullmatch(str(path)))
+    ):
+        with (
+            tempfile.NamedTemporaryFile() as spooled
+        ):  # A pipe, or where /dev/stdout leads, is added to.
             yield Path(spooled.name)
             with path.open("ab") as stream:
                 shutil.copyfileobj(spooled, stream)

@@ -42,4 +42,7 @@ def _user_data_folder() -> Path:
     """Written out because prediction must install with nothing but NumPy and Numba."""
     if sys.platform == "darwin":
         return Path("~/Library/Application Support")
-    return Path(os.environ.get("LOCALAPPDATA" if sys.platform == "win32" else "XDG_DATA_HOME") or "~/.local/share")
+    return Path(
+        os.environ.get("LOCALAPPDATA" if sys.platform == "win32" else "XDG_DATA_HOME")
+        or "~/.local/share"
+    )

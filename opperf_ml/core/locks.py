@@ -23,5 +23,7 @@ def locked(path: Path, while_waiting: str = "") -> Iterator[None]:
                 log.info("%s", while_waiting)
             stack.enter_context(lock.acquire())
         except OSError as error:
-            log.info("cannot lock %s (%s), so do not run two jobs in this home at once", path, error)
+            log.info(
+                "cannot lock %s (%s), so do not run two jobs in this home at once", path, error
+            )
         yield

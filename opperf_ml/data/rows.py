@@ -23,8 +23,12 @@ class Rows:
 
     codes: np.ndarray  # [rows, fields]
     latency_us: np.ndarray
-    timing: tuple[str, ...] = ("table",)  # The methods and software behind them, the preferred one first.
-    timed_by: np.ndarray = field(default_factory=lambda: np.zeros((), np.intp))  # [rows], an index into `timing`
+    timing: tuple[str, ...] = (
+        "table",
+    )  # The methods and software behind them, the preferred one first.
+    timed_by: np.ndarray = field(
+        default_factory=lambda: np.zeros((), np.intp)
+    )  # [rows], an index into `timing`
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "timed_by", np.broadcast_to(self.timed_by, len(self.codes)))
@@ -40,7 +44,10 @@ class Rows:
         counts = Counter(name for name, _ in repeats)
         names = sorted(counts, key=lambda name: (-counts[name], name))
         keys = sorted(repeats, key=lambda key: (names.index(key[0]), key[1]))
-        latencies = [times[0] if len(times) == 1 else np.median(times) for times in map(repeats.__getitem__, keys)]
+        latencies = [
+            times[0] if len(times) == 1 else np.median(times)
+            for times in map(repeats.__getitem__, keys)
+        ]
         codes = np.array([record for _, record in keys], np.float64).reshape(-1, len(family.fields))
         timed_by = np.array([names.index(name) for name, _ in keys], np.intp)
         return cls(codes, np.array(latencies, np.float64), tuple(names), timed_by)
@@ -62,7 +69,9 @@ class Rows:
 
 
 def timing(row: Measurement | Failure | Tally) -> str:
-    return " ".join([row.method, *(f"{name}={version}" for name, version in sorted(row.software.items()))])
+    return " ".join(
+        [row.method, *(f"{name}={version}" for name, version in sorted(row.software.items()))]
+    )
 
 
 def noise_pct(rows: Sequence[Measurement]) -> float | None:
@@ -75,7 +84,9 @@ def usable(rows: Sequence[Measurement], only: str | None) -> list[Measurement]:
     """The unflagged rows. `only` picks timings by part of their description."""
     unflagged = [row for row in rows if not row.flag]
     counts = Counter(map(timing, unflagged))
-    kept = {timing(row) for row in unflagged if only and only in (timing(row), row.software.get(LABEL))}
+    kept = {
+        timing(row) for row in unflagged if only and only in (timing(row), row.software.get(LABEL))
+    }
     kept = kept or {name for name in counts if str(only or "").lower() in name.lower()}
     if counts and not kept:
         listing = "; ".join(f"{name!r} ({count} rows)" for name, count in counts.most_common())

@@ -85,8 +85,22 @@ class Store:
         added = 0
         with self._writing() as database:
             for row in measurements:
-                key = (hardware, row.op, _shape_text(row.op, row.shape), row.method, _text(row.software))
-                rest = (row.latency_us, row.spread, row.repeats, row.device, row.role, row.origin, row.flag)
+                key = (
+                    hardware,
+                    row.op,
+                    _shape_text(row.op, row.shape),
+                    row.method,
+                    _text(row.software),
+                )
+                rest = (
+                    row.latency_us,
+                    row.spread,
+                    row.repeats,
+                    row.device,
+                    row.role,
+                    row.origin,
+                    row.flag,
+                )
                 added += database.execute(
                     "INSERT INTO measurements (hardware, op, shape, method, software, latency_us, spread, repeats,"
                     " device, role, origin, flag, details, recorded_at) VALUES (?,?,?,?,?,?,?,?,?,?,?,?,?,?)"
@@ -94,35 +108,70 @@ class Store:
                     (*key, *rest, _text(row.details), _now()),
                 ).rowcount
                 database.execute(
-                    "DELETE FROM failures WHERE (hardware, op, shape, method, software) = (?,?,?,?,?)", key
+                    "DELETE FROM failures WHERE (hardware, op, shape, method, software) = (?,?,?,?,?)",
+                    key,
                 )
         return added
 
     def revise(self, hardware: str, row: Measurement) -> None:
         """Put a later timing of a measured shape in the place of the stored one."""
-        key = (hardware, row.op, _shape_text(row.op, row.shape), row.method, _text(row.software), row.origin)
+        key = (
+            hardware,
+            row.op,
+            _shape_text(row.op, row.shape),
+            row.method,
+            _text(row.software),
+            row.origin,
+        )
         with self._writing() as database:
             database.execute(
                 "UPDATE measurements SET (latency_us, spread, repeats, device, flag, details, recorded_at)"
                 " = (?,?,?,?,?,?,?) WHERE (hardware, op, shape, method, software, origin) = (?,?,?,?,?,?)",
-                (row.latency_us, row.spread, row.repeats, row.device, row.flag, _text(row.details), _now(), *key),
+                (
+                    row.latency_us,
+                    row.spread,
+                    row.repeats,
+                    row.device,
+                    row.flag,
+                    _text(row.details),
+                    _now(),
+                    *key,
+                ),
             )
 
     def add_failure(self, hardware: str, failure: Failure) -> None:
-        key = (hardware, failure.op, _shape_text(failure.op, failure.shape), failure.method, _text(failure.software))
+        key = (
+            hardware,
+            failure.op,
+            _shape_text(failure.op, failure.shape),
+            failure.method,
+            _text(failure.software),
+        )
         with self._writing() as database:
             values = (*key, failure.role, failure.kind, failure.reason, _now())
             database.execute("INSERT OR REPLACE INTO failures VALUES (?,?,?,?,?,?,?,?,?)", values)
 
     def add_probes(
-        self, hardware: str, op: str, method: str, software: Mapping[str, str], figures: Mapping[str, Any]
+        self,
+        hardware: str,
+        op: str,
+        method: str,
+        software: Mapping[str, str],
+        figures: Mapping[str, Any],
     ) -> None:
         """Keep what the sampler learnt of a device's speed. The first value of each name stands."""
-        rows = [(hardware, op, method, _text(software), name, json.dumps(value)) for name, value in figures.items()]
+        rows = [
+            (hardware, op, method, _text(software), name, json.dumps(value))
+            for name, value in figures.items()
+        ]
         with self._writing() as database:
-            database.executemany("INSERT INTO calibrations VALUES (?,?,?,?,?,?) ON CONFLICT DO NOTHING", rows)
+            database.executemany(
+                "INSERT INTO calibrations VALUES (?,?,?,?,?,?) ON CONFLICT DO NOTHING", rows
+            )
 
-    def probes(self, hardware: str, op: str, method: str, software: Mapping[str, str]) -> dict[str, Any]:
+    def probes(
+        self, hardware: str, op: str, method: str, software: Mapping[str, str]
+    ) -> dict[str, Any]:
         rows = self._read(
             "SELECT op, name, value FROM calibrations WHERE (hardware, op, method, software) = (?,?,?,?)",
             (hardware, op, method, _text(software)),
@@ -148,7 +197,9 @@ class Store:
 
     def contents(self) -> list[tuple[str, str]]:
         """Each (hardware, op) that has a measurement or a failure."""
-        rows = self._read("SELECT hardware, op FROM measurements UNION SELECT hardware, op FROM failures ORDER BY 1, 2")
+        rows = self._read(
+            "SELECT hardware, op FROM measurements UNION SELECT hardware, op FROM failures ORDER BY 1, 2"
+        )
         return [(row["hardware"], row["op"]) for row in rows]
 
     def tallies(self) -> list[Tally]:
@@ -179,7 +230,9 @@ class Store:
         with self._connected(create=True) as database:
             database.execute("BEGIN IMMEDIATE")
             if pending := (_FIRST_SCHEMA, *MIGRATIONS)[self._version(database) :]:
-                for statement in chain(*pending, [f"PRAGMA user_version = {latest_version(MIGRATIONS)}"]):
+                for statement in chain(
+                    *pending, [f"PRAGMA user_version = {latest_version(MIGRATIONS)}"]
+                ):
                     database.execute(statement)
             yield database
             database.execute("COMMIT")
@@ -197,8 +250,13 @@ class Store:
             database.row_factory = sqlite3.Row
             yield database
         except sqlite3.Error as error:
-            raise StoreError(f"measurement store {self.path}: {error}. Rows stored earlier are untouched") from error
-        except (_BadRow, UnicodeDecodeError) as error:  # SQLite's own message may quote damaged bytes.
+            raise StoreError(
+                f"measurement store {self.path}: {error}. Rows stored earlier are untouched"
+            ) from error
+        except (
+            _BadRow,
+            UnicodeDecodeError,
+        ) as error:  # SQLite's own message may quote damaged bytes.
             raise StoreError(
                 f"the measurement store {self.path} is damaged, or from a newer opperf-ml: {error}. It is left as it is"
             ) from error
@@ -208,7 +266,9 @@ class Store:
     def _version(self, database: sqlite3.Connection) -> int:
         version: int = database.execute("PRAGMA user_version").fetchone()[0]
         if not 0 <= version <= latest_version(MIGRATIONS):
-            raise StoreError(f"{self.path} has format {version}, from a newer opperf-ml; upgrade to open it")
+            raise StoreError(
+                f"{self.path} has format {version}, from a newer opperf-ml; upgrade to open it"
+            )
         return version
 
 
@@ -233,7 +293,10 @@ def _decoded_cell(name: str, value: Any, row: Mapping[str, Any]) -> Any:
         figure = json.loads(value)
         if row["name"] != "control":
             return _positive(figure)
-        return {"shape": _complete(row["op"], figure["shape"]), "latency_us": _positive(figure["latency_us"])}
+        return {
+            "shape": _complete(row["op"], figure["shape"]),
+            "latency_us": _positive(figure["latency_us"]),
+        }
     if name in ("software", "details"):
         return {**json.loads(value)}
     if name in _TEXTS and not isinstance(value, str):

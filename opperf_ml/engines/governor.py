@@ -32,7 +32,9 @@ class Governor:
         self.step, self.settings = step, settings
         self._tally, self._reported_at, self._has_given_up = _Tally(), time.perf_counter(), False
         self._probe_tokens, self._steps_to_probe, self._probe_interval = 0, 0, 1
-        self._ramp_tokens = _NO_RAMP  # Small chunks say little of large ones, so after a probe they only double.
+        self._ramp_tokens = (
+            _NO_RAMP  # Small chunks say little of large ones, so after a probe they only double.
+        )
         self._correction, self._trace = settings.correction, None
         try:
             if self._correction and self._correction.exists():
@@ -47,12 +49,18 @@ class Governor:
             log.warning("no trace is kept: %s", error)
 
     def prompt_budget(
-        self, running: list[tuple[int, int]], prompts: Iterable[tuple[int, int]], most_tokens: int, align: int = 1
+        self,
+        running: list[tuple[int, int]],
+        prompts: Iterable[tuple[int, int]],
+        most_tokens: int,
+        align: int = 1,
     ) -> int | None:
         """As `policy.prompt_budget`. Only a small chunk can show that small chunks are quicker than predicted, so one
         is tried before giving up, and again ever more rarely."""
         target_ms, quantile = self.settings.target_ms or float("inf"), self.settings.quantile
-        budget = prompt_budget(self.step, 1000 * target_ms, quantile, running, prompts, most_tokens, align)
+        budget = prompt_budget(
+            self.step, 1000 * target_ms, quantile, running, prompts, most_tokens, align
+        )
         self._probe_tokens = 0
         if budget is not None:
             self._ramp_tokens = min(2 * self._ramp_tokens, _NO_RAMP)
@@ -76,7 +84,9 @@ class Governor:
         tally.steps += 1
         tally.late += (is_late := measured_us > 1000 * (self.settings.target_ms or float("inf")))
         if is_late and self._is_probe(batch):
-            self._steps_to_probe = self._probe_interval = min(4 * self._probe_interval, _RAREST_PROBE)
+            self._steps_to_probe = self._probe_interval = min(
+                4 * self._probe_interval, _RAREST_PROBE
+            )
             self._probe_tokens, self._ramp_tokens = 0, _NO_RAMP
         tally.predicted_us += predicted_us
         tally.measured_us += measured_us
@@ -92,7 +102,9 @@ class Governor:
 
     def _is_probe(self, batch: list[tuple[int, int]]) -> bool:
         """Under async scheduling, the step that ends during a probe may be an earlier and larger one."""
-        return bool(self._probe_tokens) and max(batch)[0] <= max(self._probe_tokens, 1 + self.step.speculative_tokens)
+        return bool(self._probe_tokens) and max(batch)[0] <= max(
+            self._probe_tokens, 1 + self.step.speculative_tokens
+        )
 
     def close(self) -> None:
         self._report()

@@ -33,10 +33,14 @@ class Settings:
         known, found = [each.name for each in fields(cls)], dict[str, Any]()
         for each in (inherited, given or {}):
             if not isinstance(each, Mapping):
-                raise UsageError(f'the settings are {each!r:.60}; they must be an object, such as {{"target_ms": 100}}')
+                raise UsageError(
+                    f'the settings are {each!r:.60}; they must be an object, such as {{"target_ms": 100}}'
+                )
             found |= {name: value for name, value in each.items() if value is not None}
         for name in found.keys() - known:
-            raise UsageError(f"there is no setting {name!r:.60}; did you mean {nearest_name(str(name), known)}?")
+            raise UsageError(
+                f"there is no setting {name!r:.60}; did you mean {nearest_name(str(name), known)}?"
+            )
         if "target_ms" in found:
             found["target_ms"] = arguments.positive("target_ms", found["target_ms"])
         if "quantile" in found:

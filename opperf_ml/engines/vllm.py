@@ -27,8 +27,14 @@ __all__ = ["Scheduler"]
 
 log = logging.getLogger(__name__)
 
-_QUEUES = ("kv_holding_waiting", "skipped_waiting", "waiting")  # In the order served. Releases differ in the first two.
-_PATIENCE = 50  # Steps for which a cut budget may serve no prompt, as when an image cannot be split.
+_QUEUES = (
+    "kv_holding_waiting",
+    "skipped_waiting",
+    "waiting",
+)  # In the order served. Releases differ in the first two.
+_PATIENCE = (
+    50  # Steps for which a cut budget may serve no prompt, as when an image cannot be split.
+)
 _MOST_IN_FLIGHT = 16
 _is_prefilling = attrgetter("is_prefill_chunk")
 
@@ -44,7 +50,9 @@ class Scheduler(StockScheduler):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self._in_flight = deque[tuple[Any, float]](maxlen=_MOST_IN_FLIGHT)  # Each step, and when it was begun.
+        self._in_flight = deque[tuple[Any, float]](
+            maxlen=_MOST_IN_FLIGHT
+        )  # Each step, and when it was begun.
         self._last_output_at, self._fruitless_steps = 0.0, 0
         self._governor: Governor | None = self._guarded(self._start)
 
@@ -52,7 +60,11 @@ class Scheduler(StockScheduler):
         if not self._governor:
             return super().schedule(*args, **kwargs)
         began_at, stock_budget = time.perf_counter(), self.max_num_scheduled_tokens
-        cut = self._guarded(self._token_budgets, self._governor) if self._governor.settings.target_ms else None
+        cut = (
+            self._guarded(self._token_budgets, self._governor)
+            if self._governor.settings.target_ms
+            else None
+        )
         self.max_num_scheduled_tokens = sum(cut) if cut else stock_budget
         try:
             output = super().schedule(*args, **kwargs)
@@ -62,7 +74,9 @@ class Scheduler(StockScheduler):
         if scheduled:
             self._in_flight.append((output, began_at))
         is_fruitless = cut and scheduled <= cut[0]
-        self._fruitless_steps = (self._fruitless_steps + 1 if scheduled else _PATIENCE) if is_fruitless else 0
+        self._fruitless_steps = (
+            (self._fruitless_steps + 1 if scheduled else _PATIENCE) if is_fruitless else 0
+        )
         return output
 
     def update_from_output(self, scheduler_output: Any, *args: Any, **kwargs: Any) -> Any:
@@ -80,27 +94,43 @@ class Scheduler(StockScheduler):
             return work(*args)
         except Exception as error:  # An exception here would take the whole engine down.
             is_ours = isinstance(error, OpperfError)
-            log.error("opperf-ml is off, and the stock scheduler carries on: %s", error, exc_info=not is_ours)
+            log.error(
+                "opperf-ml is off, and the stock scheduler carries on: %s",
+                error,
+                exc_info=not is_ours,
+            )
             self._governor = None
             return None
 
     def _start(self) -> Governor:
         _log_where_vllm_does()
         config = self.vllm_config
-        given = config.additional_config.get("opperf_ml") if isinstance(config.additional_config, dict) else None
+        given = (
+            config.additional_config.get("opperf_ml")
+            if isinstance(config.additional_config, dict)
+            else None
+        )
         settings = Settings.of(given, config.parallel_config.data_parallel_index)
         if settings.target_ms and not self.scheduler_config.enable_chunked_prefill:
             raise OpperfError("a latency target needs chunked prefill")
-        device = settings.hardware or ("cpu" if current_platform.is_cpu() else current_platform.get_device_name())
+        device = settings.hardware or (
+            "cpu" if current_platform.is_cpu() else current_platform.get_device_name()
+        )
         governor = Governor(step_model(config, device), settings)
-        aim = f"a target of {settings.target_ms:g} ms" if settings.target_ms else "no target, so it only learns"
+        aim = (
+            f"a target of {settings.target_ms:g} ms"
+            if settings.target_ms
+            else "no target, so it only learns"
+        )
         log.info("opperf-ml schedules with %r and %s", governor.step, aim)
         return governor
 
     def _token_budgets(self, governor: Governor) -> tuple[int, int] | None:
         """The tokens that must be served, and those for prompts. None to leave the budget as it is."""
         running, longest = self.running, 1 + governor.step.speculative_tokens
-        places = (getattr(self, "max_num_active_reqs", 0) or self.max_num_running_reqs) - len(running)
+        places = (getattr(self, "max_num_active_reqs", 0) or self.max_num_running_reqs) - len(
+            running
+        )
         queues = [getattr(self, name, ()) for name in _QUEUES]
         if self._fruitless_steps >= _PATIENCE or not (
             (places > 0 and any(queues)) or any(map(_is_prefilling, running))
@@ -115,15 +145,25 @@ class Scheduler(StockScheduler):
             for each in running
         ]
         # One budget is spent in order, so whatever comes before the last decode has to be served too.
-        decodes = next((place for place in range(len(wanted), 0, -1) if wanted[place - 1][0] <= longest), 0)
-        fixed = [each if each[0] <= chunk else (chunk, each[1]) for each in wanted[:decodes] if each[0] > 0]
+        decodes = next(
+            (place for place in range(len(wanted), 0, -1) if wanted[place - 1][0] <= longest), 0
+        )
+        fixed = [
+            each if each[0] <= chunk else (chunk, each[1])
+            for each in wanted[:decodes]
+            if each[0] > 0
+        ]
         needed = sum([new for new, _ in fixed])
         if needed >= self.max_num_scheduled_tokens:
             return None
-        prompts = chain(wanted[decodes:], map(self._waiting_prompt, islice(chain(*queues), max(places, 0))))
+        prompts = chain(
+            wanted[decodes:], map(self._waiting_prompt, islice(chain(*queues), max(places, 0)))
+        )
         align = self.cache_config.block_size if self.need_mamba_block_aligned_split else 1
         chunks: Iterator[tuple[int, int]] = ((min(new, chunk), cached) for new, cached in prompts)
-        budget = governor.prompt_budget(fixed, chunks, self.max_num_scheduled_tokens - needed, align)
+        budget = governor.prompt_budget(
+            fixed, chunks, self.max_num_scheduled_tokens - needed, align
+        )
         return None if budget is None else (needed, budget)
 
     def _waiting_prompt(self, request: Any) -> tuple[int, int]:
@@ -131,8 +171,14 @@ class Scheduler(StockScheduler):
         cache, cached = self.kv_cache_manager, request.num_computed_tokens
         if not cached and hasattr(cache, "get_num_cached_tokens"):  # The newer releases.
             cached = cache.get_num_cached_tokens(request)
-        elif not cached and cache.enable_caching and not getattr(request, "skip_reading_prefix_cache", False):
-            cached = cache.coordinator.find_longest_cache_hit(request.block_hashes, request.num_tokens - 1)[1]
+        elif (
+            not cached
+            and cache.enable_caching
+            and not getattr(request, "skip_reading_prefix_cache", False)
+        ):
+            cached = cache.coordinator.find_longest_cache_hit(
+                request.block_hashes, request.num_tokens - 1
+            )[1]
         return max(request.num_tokens - cached, 1), cached
 
     def _learn(self, governor: Governor, output: Any) -> None:
@@ -142,10 +188,18 @@ class Scheduler(StockScheduler):
             return
         while self._in_flight.popleft()[0] is not output:
             pass
-        now, scheduled, known = time.perf_counter(), output.num_scheduled_tokens, output.scheduled_cached_reqs
+        now, scheduled, known = (
+            time.perf_counter(),
+            output.num_scheduled_tokens,
+            output.scheduled_cached_reqs,
+        )
         measured_us, self._last_output_at = 1e6 * (now - max(began_at, self._last_output_at)), now
-        batch = list(zip(map(scheduled.__getitem__, known.req_ids), known.num_computed_tokens, strict=True))
-        batch += [(scheduled[each.req_id], each.num_computed_tokens) for each in output.scheduled_new_reqs]
+        batch = list(
+            zip(map(scheduled.__getitem__, known.req_ids), known.num_computed_tokens, strict=True)
+        )
+        batch += [
+            (scheduled[each.req_id], each.num_computed_tokens) for each in output.scheduled_new_reqs
+        ]
         if measured_us > 0:
             governor.finished(batch, measured_us)
 

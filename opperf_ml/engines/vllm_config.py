@@ -22,7 +22,11 @@ _UNMODELLED = {
 
 def step_model(config: Any, hardware: str) -> StepModel:
     """`config` is a `VllmConfig`. An unknown architecture is approximated, since observing makes up for that."""
-    model, parallel, speculative = config.model_config, config.parallel_config, config.speculative_config
+    model, parallel, speculative = (
+        config.model_config,
+        config.parallel_config,
+        config.speculative_config,
+    )
     for name, what in _UNMODELLED.items():
         if getattr(parallel, name, 1) > 1:
             raise ConfigError(f"{what} is not modelled")
@@ -32,9 +36,13 @@ def step_model(config: Any, hardware: str) -> StepModel:
     if (Path(model.model) / DESCRIPTION).exists():
         settings[DESCRIPTION] = read_config(model.model)[DESCRIPTION]
     settings["torch_dtype"] = dtype
-    is_described = any(settings.get(name) for name in (DESCRIPTION, "quantization_config", "quantize"))
+    is_described = any(
+        settings.get(name) for name in (DESCRIPTION, "quantization_config", "quantize")
+    )
     has_experts = bool(architecture(settings, approximate=True).experts)
-    shares_experts = has_experts and (parallel.enable_expert_parallel or parallel.data_parallel_size > 1)
+    shares_experts = has_experts and (
+        parallel.enable_expert_parallel or parallel.data_parallel_size > 1
+    )
     sizes = [] if model.enforce_eager else config.compilation_config.cudagraph_capture_sizes or []
     with warnings.catch_warnings(record=True) as notices:
         warnings.simplefilter("always")
@@ -43,8 +51,12 @@ def step_model(config: Any, hardware: str) -> StepModel:
             hardware,
             tp=parallel.tensor_parallel_size,
             ep=parallel.tensor_parallel_size * parallel.data_parallel_size if shares_experts else 1,
-            dtype=None if is_described else {"fp8": "fp8", "ascend": "w8a8"}.get(model.quantization, dtype),
-            kv_dtype=next((each for each in ("fp8", "int8") if each in config.cache_config.cache_dtype), None),
+            dtype=None
+            if is_described
+            else {"fp8": "fp8", "ascend": "w8a8"}.get(model.quantization, dtype),
+            kv_dtype=next(
+                (each for each in ("fp8", "int8") if each in config.cache_config.cache_dtype), None
+            ),
             speculative_tokens=speculative.num_speculative_tokens if speculative else 0,
             draft=_draft(speculative.method or "") if speculative else None,
             engine="vllm",
@@ -58,4 +70,10 @@ def step_model(config: Any, hardware: str) -> StepModel:
 
 def _draft(method: str) -> str:
     """Any other small draft model is nearest to EAGLE's."""
-    return "mtp" if "mtp" in method else "none" if "ngram" in method or method == "suffix" else "eagle3"
+    return (
+        "mtp"
+        if "mtp" in method
+        else "none"
+        if "ngram" in method or method == "suffix"
+        else "eagle3"
+    )

@@ -18,7 +18,9 @@ EXPRESSIBLE = {
     "moe": ("bf16", "fp8", "fp8_block"),
     "collective": ("",),
 }
-NEXT_STEP = "pass {folder} to AIConfigurator as a systems path, with backend vllm and version 0.24.0"
+NEXT_STEP = (
+    "pass {folder} to AIConfigurator as a systems path, with backend vllm and version 0.24.0"
+)
 
 # AIConfigurator 0.12 answers for listed back ends and versions only, so these are labels and no more.
 _BACKEND, _VERSION, _NCCL_VERSION = "vllm", "0.24.0", "2.27.3"
@@ -38,11 +40,24 @@ def write(folder: Path, grids: Sequence[PredictedGrid], hardware: Hardware) -> d
         tables: dict[str, list[Record]] = {}
         for shape, latency_us, mark in grid:
             table, op_name, cells = _ROWS[grid.op](shape, _QUANT_MODES.get(grid.dtype, ""))
-            labels = {"framework": _BACKEND.upper(), "version": _VERSION, "device": hardware.name, "op_name": op_name}
-            record = {**labels, "kernel_source": "default", **cells, "latency": latency_us / 1e3, "source": mark}
+            labels = {
+                "framework": _BACKEND.upper(),
+                "version": _VERSION,
+                "device": hardware.name,
+                "op_name": op_name,
+            }
+            record = {
+                **labels,
+                "kernel_source": "default",
+                **cells,
+                "latency": latency_us / 1e3,
+                "source": mark,
+            }
             tables.setdefault(table, []).append(record)
         for table, records in tables.items():
-            files.setdefault(folder / "data" / system / place / f"{table}_perf.parquet", []).extend(records)
+            files.setdefault(folder / "data" / system / place / f"{table}_perf.parquet", []).extend(
+                records
+            )
     _add_custom_all_reduce(files, folder / "data" / system)
     written = write_merged(folder, files, ("latency", "source"))
     for place_folder in {path.parent for path in files}:
@@ -97,7 +112,9 @@ def _system(system: str, hardware: Hardware) -> Record:
             "bfloat16_tc_flops": round(chip.fp16_rate * 1e6),
             "int8_tc_flops": round(chip.int8_rate * 1e6),
             "fp8_tc_flops": round(chip.int8_rate * 1e6),
-            "sm_version": 90 if hardware.fp8_tflops else 80,  # How it learns whether the chip has fp8.
+            "sm_version": 90
+            if hardware.fp8_tflops
+            else 80,  # How it learns whether the chip has fp8.
         },
         "node": {
             "num_gpus_per_node": hardware.node_devices,
@@ -105,7 +122,11 @@ def _system(system: str, hardware: Hardware) -> Record:
             "intra_node_bw": round(chip.link_rate * 1e6),
             "p2p_latency": hardware.link_latency_us / 1e6,
         },
-        "misc": {"nccl_mem": dict.fromkeys((1, 2, 4, 8), 0), "other_mem": 0, "nccl_version": _NCCL_VERSION},
+        "misc": {
+            "nccl_mem": dict.fromkeys((1, 2, 4, 8), 0),
+            "other_mem": 0,
+            "nccl_version": _NCCL_VERSION,
+        },
     }
 
 
@@ -165,4 +186,10 @@ def _collective(shape: Record, mode: str) -> _Row:
     return "nccl", _NCCL_NAMES[shape["kind"]], cells
 
 
-_ROWS = {"gemm": _gemm, "attention": _attention, "mla": _mla, "moe": _moe, "collective": _collective}
+_ROWS = {
+    "gemm": _gemm,
+    "attention": _attention,
+    "mla": _mla,
+    "moe": _moe,
+    "collective": _collective,
+}

@@ -51,22 +51,36 @@ def requests(phases: Sequence[str], **values: Sequence[Any]) -> Columns:
     grid = _product(phase=phases, **values, batch=axes.BATCHES, kv_len=axes.LENGTHS[1:])
     is_decode = grid.pop("phase") == "decode"
     grid["q_len"] = np.where(is_decode, 1, grid["kv_len"])
-    return where(grid, grid["batch"] * grid["kv_len"] <= np.where(is_decode, _MOST_CACHED_TOKENS, _MOST_PROMPT_TOKENS))
+    return where(
+        grid,
+        grid["batch"] * grid["kv_len"]
+        <= np.where(is_decode, _MOST_CACHED_TOKENS, _MOST_PROMPT_TOKENS),
+    )
 
 
 def _attention() -> Columns:
     kv_heads = sorted({*axes.KV_HEADS, *axes.QUERY_HEADS})
-    grid = requests(("decode", "prefill"), head_dim=axes.HEAD_SIZES, heads=axes.QUERY_HEADS, kv_heads=kv_heads)
+    grid = requests(
+        ("decode", "prefill"), head_dim=axes.HEAD_SIZES, heads=axes.QUERY_HEADS, kv_heads=kv_heads
+    )
     is_grouped = np.isin(grid["kv_heads"], axes.KV_HEADS) & (grid["heads"] % grid["kv_heads"] == 0)
     return where(grid, is_grouped | (grid["heads"] == grid["kv_heads"]))
 
 
 def _moe() -> Columns:
     grid = _product(
-        layer=range(len(_EXPERT_LAYERS)), tp=(1, 2, 4, 8, 16), ep=(1, 2, 4, 8, 16, 32, 64), tokens=axes.EXPERT_TOKENS
+        layer=range(len(_EXPERT_LAYERS)),
+        tp=(1, 2, 4, 8, 16),
+        ep=(1, 2, 4, 8, 16, 32, 64),
+        tokens=axes.EXPERT_TOKENS,
     )
     hidden, intermediate, experts, topk = np.array(_EXPERT_LAYERS)[grid.pop("layer")].T
-    grid |= {"hidden": hidden, "intermediate": intermediate // grid["tp"], "experts": experts, "topk": topk}
+    grid |= {
+        "hidden": hidden,
+        "intermediate": intermediate // grid["tp"],
+        "experts": experts,
+        "topk": topk,
+    }
     return where(grid, experts % grid["ep"] == 0)
 
 
@@ -74,7 +88,11 @@ def _elementwise() -> Columns:
     kinds = [kind for kind in elementwise.GRID_KINDS if kind not in ("rope", "pad")]
     plain = {"hidden": axes.WIDTHS, "kv_heads": [0], "head_dim": [0]}
     rope = _product(
-        kind=["rope"], heads=axes.QUERY_HEADS, kv_heads=axes.KV_HEADS, head_dim=(64, 128), tokens=axes.TOKENS
+        kind=["rope"],
+        heads=axes.QUERY_HEADS,
+        kv_heads=axes.KV_HEADS,
+        head_dim=(64, 128),
+        tokens=axes.TOKENS,
     )
     rope = where(rope, rope["heads"] % rope["kv_heads"] == 0)
     rope["hidden"] = (rope.pop("heads") + rope["kv_heads"]) * rope["head_dim"]

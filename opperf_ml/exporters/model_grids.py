@@ -19,7 +19,9 @@ log = logging.getLogger(__name__)
 Row = dict[str, Any]
 
 
-def model_grids(on: Deployment, expressible: Collection[tuple[str, str]]) -> dict[tuple[str, str], Columns]:
+def model_grids(
+    on: Deployment, expressible: Collection[tuple[str, str]]
+) -> dict[tuple[str, str], Columns]:
     """By op and dtype. Those tools price kernels one by one, so fused ones are taken apart."""
     found = defaultdict[tuple[str, str], dict[tuple[Any, ...], Row]](dict)
     for op, row in (*_operators(on), *_unfused(on), *_experts(on)):
@@ -30,19 +32,31 @@ def model_grids(on: Deployment, expressible: Collection[tuple[str, str]]) -> dic
             fields = {name: value for name, value in own.items() if name != "dtype"}
             found[own_op, own.get("dtype", "")][tuple(fields.values())] = fields
     ops = {op for op, _ in expressible}
-    runs = {(each.family.name, each.shape.get("dtype", "")) for each in operators(on)} - {("gemm", "w8a8")}
+    runs = {(each.family.name, each.shape.get("dtype", "")) for each in operators(on)} - {
+        ("gemm", "w8a8")
+    }
     if len(ops) > 1 and (lost := sorted(runs - set(expressible))):
-        log.warning("warning: this format has no place for the model's %s", ", ".join(f"{op} in {d}" for op, d in lost))
+        log.warning(
+            "warning: this format has no place for the model's %s",
+            ", ".join(f"{op} in {d}" for op, d in lost),
+        )
     rows = {key: list(found[key].values()) for key in expressible if key in found}
-    return {key: {name: np.array([row[name] for row in own]) for name in own[0]} for key, own in rows.items()}
+    return {
+        key: {name: np.array([row[name] for row in own]) for name in own[0]}
+        for key, own in rows.items()
+    }
 
 
 def _operators(on: Deployment) -> Iterator[tuple[str, Row]]:
     grid = requests(("decode", "prefill"))
-    each_request = Load(*np.array([grid["batch"], grid["q_len"], grid["kv_len"] - grid["q_len"]], np.float64))
+    each_request = Load(
+        *np.array([grid["batch"], grid["q_len"], grid["kv_len"] - grid["q_len"]], np.float64)
+    )
     for operator in operators(on):
         op = operator.family.name
-        codes, worth = operator.sized(each_request if operator.driver == EACH_REQUEST else Load.counted(axes.GEMM_ROWS))
+        codes, worth = operator.sized(
+            each_request if operator.driver == EACH_REQUEST else Load.counted(axes.GEMM_ROWS)
+        )
         for shape in map(operator.family.decode, np.unique(codes[worth > 0], axis=0)):
             if op == "gemm" and shape["batch"] == 1:
                 yield op, {name: shape[name] for name in ("m", "n", "k", "dtype")}
@@ -51,18 +65,27 @@ def _operators(on: Deployment) -> Iterator[tuple[str, Row]]:
             elif op in ("attention", "collective") or (op == "mla" and shape["q_len"] == 1):
                 yield op, shape
         if op == "collective":  # They interpolate over sizes.
-            yield from ((op, {**operator.shape, "bytes": size}) for size in np.unique(dense_grid(op)["bytes"]).tolist())
+            yield from (
+                (op, {**operator.shape, "bytes": size})
+                for size in np.unique(dense_grid(op)["bytes"]).tolist()
+            )
 
 
 def _unfused(on: Deployment) -> Iterator[tuple[str, Row]]:
-    for mixer, tokens in ((block.mixer, tokens) for block in on.model.blocks for tokens in axes.GEMM_ROWS):
+    for mixer, tokens in (
+        (block.mixer, tokens) for block in on.model.blocks for tokens in axes.GEMM_ROWS
+    ):
         heads = on.share(mixer.heads)
         yield _vector(on, "rms_norm", tokens, on.model.hidden)
         yield _vector(on, "add", tokens, on.model.hidden)
         if isinstance(mixer, GroupedAttention):
             kv_heads, width = on.share(mixer.kv_heads), mixer.head_dim
             yield _vector(on, "rope", tokens, (heads + kv_heads) * width, kv_heads, width)
-            yield from (_vector(on, "rms_norm", tokens * count, width) for count in (heads, kv_heads) if mixer.qk_norm)
+            yield from (
+                _vector(on, "rms_norm", tokens * count, width)
+                for count in (heads, kv_heads)
+                if mixer.qk_norm
+            )
         elif isinstance(mixer, LatentAttention):
             yield _vector(on, "rope", tokens, (heads + 1) * mixer.rope_dim, 1, mixer.rope_dim)
             yield _vector(on, "rms_norm", tokens, mixer.kv_rank)
@@ -72,10 +95,18 @@ def _experts(on: Deployment) -> Iterator[tuple[str, Row]]:
     """The whole layer, as AIConfigurator asks for it."""
     if experts := on.model.experts:
         tp = max(on.tp // on.ep, 1)
-        layer = {"hidden": on.model.hidden, "intermediate": -(-experts.intermediate // tp), "experts": experts.count}
+        layer = {
+            "hidden": on.model.hidden,
+            "intermediate": -(-experts.intermediate // tp),
+            "experts": experts.count,
+        }
         layer |= {"topk": experts.topk, "ep": on.ep, "tp": tp}
         dtypes = {each.shape["dtype"] for each in operators(on) if each.family.name == "moe"}
-        yield from (("moe", {**layer, "tokens": n, "dtype": dtype}) for dtype in dtypes for n in axes.EXPERT_TOKENS)
+        yield from (
+            ("moe", {**layer, "tokens": n, "dtype": dtype})
+            for dtype in dtypes
+            for n in axes.EXPERT_TOKENS
+        )
 
 
 def _vector(

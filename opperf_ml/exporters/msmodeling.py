@@ -32,9 +32,16 @@ def write(folder: Path, grids: Sequence[PredictedGrid], hardware: Hardware) -> d
         duration = "Duration(us)" if grid.op == "collective" else "Average Duration(us)"
         for shape, latency_us, mark in grid:
             for kernel, cells in _kernels(grid, shape, hardware):
-                record = {**cells, duration: round(latency_us, 3), _CHIP: hardware.name, "Source": mark}
+                record = {
+                    **cells,
+                    duration: round(latency_us, 3),
+                    _CHIP: hardware.name,
+                    "Source": mark,
+                }
                 files.setdefault(folder / f"{kernel}.csv", []).append(record)
-    return write_merged(folder, files, ("Duration(us)", "Average Duration(us)", "Source", _CHIP), alike=_CHIP)
+    return write_merged(
+        folder, files, ("Duration(us)", "Average Duration(us)", "Source", _CHIP), alike=_CHIP
+    )
 
 
 def _kernels(grid: PredictedGrid, shape: Record, hardware: Hardware) -> list[_Kernel]:
@@ -42,7 +49,11 @@ def _kernels(grid: PredictedGrid, shape: Record, hardware: Hardware) -> list[_Ke
         return [_collective(shape, hardware)]
     if shape.get("window"):  # Its rows have no place for one.
         return []
-    return _rope(shape, grid.dtype) if shape.get("kind") == "rope" else [_KERNELS[grid.op](shape, grid.dtype)]
+    return (
+        _rope(shape, grid.dtype)
+        if shape.get("kind") == "rope"
+        else [_KERNELS[grid.op](shape, grid.dtype)]
+    )
 
 
 def _kernel(name: str, core: str, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> _Kernel:
@@ -54,13 +65,21 @@ def _gemm(shape: Record, dtype: str) -> _Kernel:
     x = Tensor((m, k), dtype)
     if dtype != "int8":
         return _kernel("MatMulV2", "AI_CORE", [x, Tensor((n, k), dtype)], [Tensor((m, n), dtype)])
-    inputs = [x, Tensor((-(-n // 32), -(-k // 16), 16, 32), dtype, "FRACTAL_NZ"), Tensor((n,), "fp32")]
+    inputs = [
+        x,
+        Tensor((-(-n // 32), -(-k // 16), 16, 32), dtype, "FRACTAL_NZ"),
+        Tensor((n,), "fp32"),
+    ]
     return _kernel("QuantBatchMatmulV3", "MIX_AIC", inputs, [Tensor((m, n), "bf16")])
 
 
 def _elementwise(shape: Record, dtype: str) -> _Kernel:
     tokens, hidden = shape["tokens"], shape["hidden"]
-    x, gamma, scales = Tensor((tokens, hidden), dtype), Tensor((hidden,), dtype), Tensor((tokens, 1), "fp32")
+    x, gamma, scales = (
+        Tensor((tokens, hidden), dtype),
+        Tensor((hidden,), dtype),
+        Tensor((tokens, 1), "fp32"),
+    )
     name, inputs, outputs = {
         "add": ("Add", [x, x], [x]),
         "mul": ("Mul", [x, x], [x]),
@@ -81,8 +100,14 @@ def _elementwise(shape: Record, dtype: str) -> _Kernel:
 def _rope(shape: Record, dtype: str) -> list[_Kernel]:
     """It looks up one name or the other, by the version of vLLM-Ascend. The first holds the keys before the queries."""
     tokens, kv_heads, size = shape["tokens"], shape["kv_heads"], shape["head_dim"]
-    packed = [Tensor((tokens, heads, size), dtype) for heads in (shape["hidden"] // size - kv_heads, kv_heads)]
-    batched, angles = [Tensor((1, *each.dims), dtype) for each in packed[::-1]], Tensor((1, tokens, 1, size), dtype)
+    packed = [
+        Tensor((tokens, heads, size), dtype)
+        for heads in (shape["hidden"] // size - kv_heads, kv_heads)
+    ]
+    batched, angles = (
+        [Tensor((1, *each.dims), dtype) for each in packed[::-1]],
+        Tensor((1, tokens, 1, size), dtype),
+    )
     return [
         _kernel("ApplyRotaryPosEmb", "AI_VECTOR_CORE", [*batched, angles, angles], batched),
         _kernel("_triton_rope", "AI_VECTOR_CORE", [*packed, Tensor((tokens, size), dtype)], packed),
@@ -90,7 +115,12 @@ def _rope(shape: Record, dtype: str) -> list[_Kernel]:
 
 
 def _attention(shape: Record, dtype: str) -> _Kernel:
-    batch, q_len, kv_heads, size = shape["batch"], shape["q_len"], shape["kv_heads"], shape["head_dim"]
+    batch, q_len, kv_heads, size = (
+        shape["batch"],
+        shape["q_len"],
+        shape["kv_heads"],
+        shape["head_dim"],
+    )
     query = Tensor((batch * q_len, shape["heads"], size), dtype)
     slots = {0: query, 4: Tensor((2048, 2048), "int8"), 5: Tensor((batch,), "int64")}
     ends = [q_len * (request + 1) for request in range(batch)]
@@ -114,11 +144,19 @@ def _mla(shape: Record, dtype: str) -> _Kernel:
         QUERY_ROPE_SLOT + 1: Tensor((batch * blocks, 1, _BLOCK_TOKENS, rope), dtype),
     }
     output = Tensor((heads, batch, 1, rank), dtype)
-    return _fused_attention({**shape, "kv_heads": 1}, slots, output, "BNSD_NBSD", 0, [], [shape["kv_len"]] * batch)
+    return _fused_attention(
+        {**shape, "kv_heads": 1}, slots, output, "BNSD_NBSD", 0, [], [shape["kv_len"]] * batch
+    )
 
 
 def _fused_attention(
-    shape: Record, slots: dict[int, Tensor], output: Tensor, layout: str, mode: int, ends: list[int], lengths: list[int]
+    shape: Record,
+    slots: dict[int, Tensor],
+    output: Tensor,
+    layout: str,
+    mode: int,
+    ends: list[int],
+    lengths: list[int],
 ) -> _Kernel:
     slots = {**slots, 6: Tensor((shape["batch"],), "int64")}
     inputs = [slots.get(slot, Tensor()) for slot in range(_ATTENTION_SLOTS)]
@@ -140,7 +178,9 @@ def _fused_attention(
 def _collective(shape: Record, hardware: Hardware) -> _Kernel:
     """Its tiers are across machines, within one, and on an A3 between the two dies of a card."""
     ranks = shape["ranks"]
-    tier = 0 if shape.get("nodes", 1) > 1 else 2 if ranks == 2 and hardware.generation == "A3" else 1
+    tier = (
+        0 if shape.get("nodes", 1) > 1 else 2 if ranks == 2 and hardware.generation == "A3" else 1
+    )
     return COLLECTIVES[shape["kind"]], {
         "message_bytes": shape["bytes"] // ranks if shape["kind"] in SHARDED else shape["bytes"],
         "num_devices": ranks,

@@ -16,7 +16,9 @@ from opperf_ml.fitting.transfer import Judged
 from opperf_ml.hardware.profile import Hardware
 from opperf_ml.ops import Family
 
-_MOST_LAUNCHES = 3  # Where nothing else is known, a call's kernels cost the device at most this many launches.
+_MOST_LAUNCHES = (
+    3  # Where nothing else is known, a call's kernels cost the device at most this many launches.
+)
 
 
 def assemble(
@@ -37,7 +39,11 @@ def assemble(
     calibrated = calibrate(
         {
             group: RegimeErrors(
-                fits[group].inputs, fits[group].fitted.trend, validation.folds[own], errors[own], scored[group][own]
+                fits[group].inputs,
+                fits[group].fitted.trend,
+                validation.folds[own],
+                errors[own],
+                scored[group][own],
             )
             for group, own in members.items()
         }
@@ -64,19 +70,31 @@ def assemble(
         seen = np.unique(fingerprints(family, rows.codes[shapes.regimes == regime]))
         model = replace(_with_alternatives(start, own_models, members), seen=seen)
         base = start.bases.get(regime)
-        by_regime[family.regimes[regime]] = replace(model, inherited=base.lineage()) if base else model
+        by_regime[family.regimes[regime]] = (
+            replace(model, inherited=base.lineage()) if base else model
+        )
     return by_regime, bounds_us
 
 
-def _with_alternatives(start: Start, models: dict[Group, RegimeModel], members: dict[Group, np.ndarray]) -> RegimeModel:
+def _with_alternatives(
+    start: Start, models: dict[Group, RegimeModel], members: dict[Group, np.ndarray]
+) -> RegimeModel:
     """In the order of the timings. One of a few rows has had its say in the joint roofline, and answers nothing."""
     family, hardware, regime = start.family, start.hardware, next(iter(models)).regime
     launch_us = hardware.vector_launch_us if family.on_vector_units else hardware.launch_us
     prior = family.prior(hardware, family.regime_parts[family.regimes[regime]].variant)
-    kept = [group for place, group in enumerate(models) if not place or members[group].sum() >= LEAST_CORRECTED_ROWS]
-    on_device = [models[group].layers[-1].roofline for group in kept if not start.timings[group.timing].host]
+    kept = [
+        group
+        for place, group in enumerate(models)
+        if not place or members[group].sum() >= LEAST_CORRECTED_ROWS
+    ]
+    on_device = [
+        models[group].layers[-1].roofline for group in kept if not start.timings[group.timing].host
+    ]
     assumed_us = max(prior.launch_us, _MOST_LAUNCHES * launch_us)
-    most_fixed_us = min([assumed_us, *(max(each.launch_us + each.floor_us, each.host_us) for each in on_device)])
+    most_fixed_us = min(
+        [assumed_us, *(max(each.launch_us + each.floor_us, each.host_us) for each in on_device)]
+    )
     first, *others = (replace(models[group], most_fixed_us=most_fixed_us) for group in sorted(kept))
     return replace(first, alternatives=tuple(others))
 
@@ -85,7 +103,9 @@ def _coarse_grid(family: Family, codes: np.ndarray) -> np.ndarray:
     grid = np.zeros((len(family.fields), MOST_GRID_VALUES))
     for index, values in enumerate(map(np.unique, codes.T)):
         # Where most values occur once or twice, the folds have already tested unseen ones.
-        if isinstance(family.fields[index], Size) and len(values) <= min(MOST_GRID_VALUES, len(codes) / 3):
+        if isinstance(family.fields[index], Size) and len(values) <= min(
+            MOST_GRID_VALUES, len(codes) / 3
+        ):
             grid[index] = np.pad(values, (0, MOST_GRID_VALUES - len(values)), "edge")
     return grid
 

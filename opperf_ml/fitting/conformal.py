@@ -39,7 +39,9 @@ def calibrate(regimes: Mapping[Key, RegimeErrors]) -> dict[Key, tuple[Calibratio
     pooled = np.concatenate(list(scores.values()))
     found = {}
     for number, (calibration, scales) in scaled.items():
-        quantiles = _conformal_quantiles(scores[number] if len(scales) >= _OWN_QUANTILE_ROWS else pooled)
+        quantiles = _conformal_quantiles(
+            scores[number] if len(scales) >= _OWN_QUANTILE_ROWS else pooled
+        )
         found[number] = dataclasses.replace(calibration, quantiles=quantiles), scales
     return found
 
@@ -71,17 +73,29 @@ def _fit_scale(regime: RegimeErrors, typical: float) -> tuple[Calibration, np.nd
         log_scales = gain * shape_left_out + thinness * thin
         return log_scales.mean() + np.log((sizes / np.exp(log_scales)).mean() + 1e-300)
 
-    gain = min(_GAINS, key=laplace_loss)  # The penalty and the offset in the target both flatten the slopes.
-    slopes, by_shape, scales = gain * slopes, gain * by_shape, np.exp(gain * shape_left_out + thinness * thin)
+    gain = min(
+        _GAINS, key=laplace_loss
+    )  # The penalty and the offset in the target both flatten the slopes.
+    slopes, by_shape, scales = (
+        gain * slopes,
+        gain * by_shape,
+        np.exp(gain * shape_left_out + thinness * thin),
+    )
     level = float(np.log(max((sizes / scales).mean(), _LEAST_SCALE / np.median(scales))))
     least, most = level + float(by_shape.min()), level + float(by_shape.max())
-    calibration = Calibration(slopes[:-1], level, least, most, thinness, laplace_quantiles(), least_distance)
+    calibration = Calibration(
+        slopes[:-1], level, least, most, thinness, laplace_quantiles(), least_distance
+    )
     return calibration, scales * np.exp(level)
 
 
-def _ridge(standard: np.ndarray, target: np.ndarray, penalty: float) -> tuple[np.ndarray, np.ndarray]:
+def _ridge(
+    standard: np.ndarray, target: np.ndarray, penalty: float
+) -> tuple[np.ndarray, np.ndarray]:
     """The slopes, and each row's leave-one-out prediction."""
-    solver = np.linalg.solve(standard.T @ standard + penalty * np.eye(standard.shape[1]), standard.T)
+    solver = np.linalg.solve(
+        standard.T @ standard + penalty * np.eye(standard.shape[1]), standard.T
+    )
     slopes = solver @ (target - target.mean())
     leverage = np.einsum("ij,ji->i", standard, solver) + 1 / len(target)
     return slopes, target - (target - target.mean() - standard @ slopes) / (1 - leverage)

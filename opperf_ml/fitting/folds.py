@@ -61,7 +61,10 @@ class CrossValidation:
         self.folds = _assign_folds(shapes, seed)
         chosen = [self.folds != fold for fold in range(FOLDS + 1)]  # The last leaves nothing out.
         *fits, self.whole = side_by_side(
-            lambda kept: fit_smooth(start, shapes[kept], rows.latency_us[kept], rows.timed_by[kept]), chosen
+            lambda kept: fit_smooth(
+                start, shapes[kept], rows.latency_us[kept], rows.timed_by[kept]
+            ),
+            chosen,
         )
         # A regime's only row has nothing to learn from when it is left out, and keeps the analytical answer.
         self.roofline_us = Roofline.analytical(family, start.hardware).time_us(shapes)
@@ -69,20 +72,26 @@ class CrossValidation:
         self._parts = []
         for fold, fit in enumerate(fits):
             for group, own in groups(shapes.regimes, rows.timed_by).items():
-                smooth = fit.get(group) or next((fit[other] for other in fit if other.regime == group.regime), None)
+                smooth = fit.get(group) or next(
+                    (fit[other] for other in fit if other.regime == group.regime), None
+                )
                 if smooth and len(out := np.flatnonzero((self.folds == fold) & own)):
                     inputs = smooth.roofline.inputs(shapes[out])
                     self.roofline_us[out] = smooth.roofline.time_us(shapes[out])
                     self._base_log_us[out] = smooth.base_log_us(family, shapes[out])
                     marked = np.pad(inputs, ((0, 0), (1, 0))) if smooth.borrows else inputs
-                    self._parts.append(_Part(out, smooth, marked, smooth.fitted.trend.predict(inputs)))
+                    self._parts.append(
+                        _Part(out, smooth, marked, smooth.fitted.trend.predict(inputs))
+                    )
 
     def predict_us(self, settings: Settings) -> np.ndarray:
         """Each row's prediction by the model that was fitted without its fold."""
 
         def correction(part: _Part) -> np.ndarray:
             booster = boost_residual(part.smooth, settings, self._seed)
-            return settings["trend_share"] * part.trend + (booster.inplace_predict(part.inputs) if booster else 0)
+            return settings["trend_share"] * part.trend + (
+                booster.inplace_predict(part.inputs) if booster else 0
+            )
 
         log_us = self._base_log_us.copy()
         for part, corrected in zip(self._parts, side_by_side(correction, self._parts), strict=True):
@@ -93,13 +102,17 @@ class CrossValidation:
 def _assign_folds(shapes: Description, seed: int) -> np.ndarray:
     """By shape, so that no timing's row of a shape helps to predict another's."""
     firsts: dict[bytes, int] = {}
-    twin_of = np.array([firsts.setdefault(bytes(codes), row) for row, codes in enumerate(shapes.codes)])
+    twin_of = np.array(
+        [firsts.setdefault(bytes(codes), row) for row, codes in enumerate(shapes.codes)]
+    )
     folds, distinct = np.empty(len(shapes), np.intp), twin_of == np.arange(len(shapes))
     for number in np.unique(shapes.regimes):
         rows = np.flatnonzero((shapes.regimes == number) & distinct)
         if len(rows) < FOLDS:
             folds[rows] = (number + np.arange(len(rows))) % FOLDS
             continue
-        for fold, (_, left_out) in enumerate(KFold(FOLDS, shuffle=True, random_state=seed).split(rows)):
+        for fold, (_, left_out) in enumerate(
+            KFold(FOLDS, shuffle=True, random_state=seed).split(rows)
+        ):
             folds[rows[left_out]] = fold
     return folds[twin_of]

@@ -29,10 +29,16 @@ def learning_curve(
     )
     test = (own[most:] if holdout is None else holdout)[:_MOST_SCORED]
     asked = describe(family, hardware, test.codes)
-    for count in (most >> halvings for halvings in range(_POINTS) if most >> halvings >= _LEAST_SHAPES):
+    for count in (
+        most >> halvings for halvings in range(_POINTS) if most >> halvings >= _LEAST_SHAPES
+    ):
         shapes, errors = describe(family, hardware, own.codes[:count]), []
-        for group, smooth in fit_smooth(start, shapes, own.latency_us[:count], np.zeros(count, np.intp)).items():
+        for group, smooth in fit_smooth(
+            start, shapes, own.latency_us[:count], np.zeros(count, np.intp)
+        ).items():
             if (theirs := asked.regimes == group.regime).any():
-                errors += errors_pct(smooth.predict_us(family, asked[theirs]), test.latency_us[theirs]).tolist()
+                errors += errors_pct(
+                    smooth.predict_us(family, asked[theirs]), test.latency_us[theirs]
+                ).tolist()
         curve |= {count: float(np.mean(errors))} if errors else {}
     return curve

@@ -12,7 +12,9 @@ from opperf_ml.ops import Family
 NOISE = 0.04  # Log errors beyond this count linearly.
 UNEXPECTED_WEIGHT = 0.02  # Prior for a term that is not expected to matter.
 _MOST_ROWS = 2000
-_LEVELLING_ROWS = 10  # With this many rows at one end, half of their offset from a fitted prior is believed.
+_LEVELLING_ROWS = (
+    10  # With this many rows at one end, half of their offset from a fitted prior is believed.
+)
 _STEEPEST = 16.0
 # Parameters are logarithms: the overlapped weights, the serial weights, then these.
 _FLOOR, _LAUNCH, _HOST, _POWER, _CLIFF, _STEEPNESS = range(-6, 0)
@@ -37,14 +39,20 @@ def fit_roofline(
 
 
 def fit_jointly(
-    family: Family, timings: Sequence[tuple[Description, np.ndarray]], prior: Roofline, prior_strength: float = 1.0
+    family: Family,
+    timings: Sequence[tuple[Description, np.ndarray]],
+    prior: Roofline,
+    prior_strength: float = 1.0,
 ) -> list[Roofline]:
     """One roofline for each timing's shapes and latencies. They share the work terms' weights, and differ in level,
     fixed costs and the place of the cliff."""
     rng = np.random.default_rng(0)
     joint = _JointProblem([_problem(family, *each, prior, prior_strength, rng) for each in timings])
     found = _solve(joint, 4, rng)
-    return [problem.roofline(own @ found) for problem, own in zip(joint.problems, joint.maps, strict=True)]
+    return [
+        problem.roofline(own @ found)
+        for problem, own in zip(joint.problems, joint.maps, strict=True)
+    ]
 
 
 def _problem(
@@ -56,20 +64,31 @@ def _problem(
     rng: np.random.Generator,
 ) -> "_Problem":
     rows = rng.permutation(len(shapes))[:_MOST_ROWS]
-    noise = NOISE * np.exp(shapes.features[:, [family.features.index(name) for name in family.noisy]].sum(axis=1))
+    noise = NOISE * np.exp(
+        shapes.features[:, [family.features.index(name) for name in family.noisy]].sum(axis=1)
+    )
     return _Problem(shapes[rows], np.log(latency_us[rows]), prior, strength, noise[rows])
 
 
-def _solve(problem: "_Problem | _JointProblem", starts: int, rng: np.random.Generator) -> np.ndarray:
+def _solve(
+    problem: "_Problem | _JointProblem", starts: int, rng: np.random.Generator
+) -> np.ndarray:
     settings = {"max_nfev": 50, "ftol": 1e-4, "x_scale": 1.0, "method": "lm"}
     guesses = (problem.guess(start, rng) for start in range(starts))
-    fits = [least_squares(problem.residuals, guess, problem.jacobian, **settings) for guess in guesses]
+    fits = [
+        least_squares(problem.residuals, guess, problem.jacobian, **settings) for guess in guesses
+    ]
     return min(fits, key=lambda fit: fit.cost).x
 
 
 class _Problem:
     def __init__(
-        self, shapes: Description, log_us: np.ndarray, prior: Roofline, prior_strength: float, noise: np.ndarray
+        self,
+        shapes: Description,
+        log_us: np.ndarray,
+        prior: Roofline,
+        prior_strength: float,
+        noise: np.ndarray,
     ) -> None:
         self.noise = noise
         self.shapes, self.log_us, self.gated = shapes, log_us, prior.gated
@@ -111,7 +130,15 @@ class _Problem:
         floor_us, launch_us, host_us, power, _, steepness = map(float, values[_FLOOR:])
         power, steepness = min(1 + power, _STEEPEST), min(steepness, _STEEPEST)
         return Roofline(
-            overlapped, serial, self.gated, floor_us, launch_us, host_us, power, float(logs[_CLIFF]), steepness
+            overlapped,
+            serial,
+            self.gated,
+            floor_us,
+            launch_us,
+            host_us,
+            power,
+            float(logs[_CLIFF]),
+            steepness,
         )
 
     def residuals(self, logs: np.ndarray) -> np.ndarray:
@@ -129,7 +156,11 @@ class _Problem:
         norm, shares = largest * total ** (1 / roof.power), powers / total[:, None]
         overlapped, serial = norm[:, None] * shares, terms * roof.serial
         entropy = -(shares * np.log(np.maximum(shares, 1e-300))).sum(axis=1)
-        by_gate = ((overlapped[:, :-1] + serial) @ roof.gated) * (1 - roof.gate(self.shapes)) * roof.steepness
+        by_gate = (
+            ((overlapped[:, :-1] + serial) @ roof.gated)
+            * (1 - roof.gate(self.shapes))
+            * roof.steepness
+        )
         device_us = roof.launch_us + norm + serial.sum(axis=1)
         host_excess = (roof.host_us / device_us) ** HOST_POWER
 
@@ -138,10 +169,14 @@ class _Problem:
         slopes[:, _FLOOR] = overlapped[:, -1]
         slopes[:, _LAUNCH] = roof.launch_us
         slopes[:, _HOST] = host_excess * device_us
-        slopes[:, _POWER] = -norm * entropy * (roof.power - 1) / roof.power**2 * (roof.power < _STEEPEST)
+        slopes[:, _POWER] = (
+            -norm * entropy * (roof.power - 1) / roof.power**2 * (roof.power < _STEEPEST)
+        )
         slopes[:, _CLIFF] = -by_gate
         slopes[:, _STEEPNESS] = (
-            by_gate * (self.shapes.features[:, CLIFF_FEATURE] - roof.cliff) * (roof.steepness < _STEEPEST)
+            by_gate
+            * (self.shapes.features[:, CLIFF_FEATURE] - roof.cliff)
+            * (roof.steepness < _STEEPEST)
         )
         error = (np.log(device_us) + np.log1p(host_excess) / HOST_POWER - self.log_us) / self.noise
         root = np.sqrt(1 + error**2)
@@ -162,7 +197,9 @@ class _JointProblem:
             own[:_FLOOR, level] = 1
             own[_OWN, level + 1 + np.arange(len(_OWN))] = 1
         self._centre = np.pad(first.centre, (0, each * (len(problems) - 1)))
-        self._stiffness = np.concatenate([first.stiffness, np.tile(np.reciprocal(_OFFSET_WIDTHS), len(problems) - 1)])
+        self._stiffness = np.concatenate(
+            [first.stiffness, np.tile(np.reciprocal(_OFFSET_WIDTHS), len(problems) - 1)]
+        )
 
     def guess(self, start: int, rng: np.random.Generator) -> np.ndarray:
         first, *others = (problem.guess(start, rng) for problem in self.problems)
@@ -175,5 +212,7 @@ class _JointProblem:
 
     def jacobian(self, logs: np.ndarray) -> np.ndarray:
         pairs = zip(self.problems, self.maps, strict=True)
-        slopes = [problem.jacobian(own @ logs)[: len(problem.log_us)] @ own for problem, own in pairs]
+        slopes = [
+            problem.jacobian(own @ logs)[: len(problem.log_us)] @ own for problem, own in pairs
+        ]
         return np.vstack([*slopes, np.diag(self._stiffness)])

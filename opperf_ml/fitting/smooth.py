@@ -41,7 +41,9 @@ class Smooth:
     roofline: Roofline
     fitted: FittedTrend  # Its rows are those of `taught`.
     inputs: np.ndarray  # Of the group's own rows.
-    taught: np.ndarray  # The same; or, behind a first column that marks them, with borrowed rows after them.
+    taught: (
+        np.ndarray
+    )  # The same; or, behind a first column that marks them, with borrowed rows after them.
     residuals: np.ndarray  # Of `taught`: log latency less `base_log_us`.
 
     @property
@@ -49,10 +51,15 @@ class Smooth:
         return len(self.taught) > len(self.inputs)
 
     def base_log_us(self, family: Family, shapes: Description) -> np.ndarray:
-        return np.log(self.roofline.time_us(shapes)) + _inherited_correction(family, self.inherited, shapes)
+        return np.log(self.roofline.time_us(shapes)) + _inherited_correction(
+            family, self.inherited, shapes
+        )
 
     def predict_us(self, family: Family, shapes: Description) -> np.ndarray:
-        return np.exp(self.base_log_us(family, shapes) + self.fitted.trend.predict(self.roofline.inputs(shapes)))
+        return np.exp(
+            self.base_log_us(family, shapes)
+            + self.fitted.trend.predict(self.roofline.inputs(shapes))
+        )
 
 
 @dataclass(frozen=True)
@@ -79,7 +86,9 @@ def groups(regimes: np.ndarray, timed_by: np.ndarray) -> dict[Group, np.ndarray]
     return dict(sorted(found.items(), key=lambda item: (item[0].regime, -item[1].sum())))
 
 
-def fit_smooth(start: Start, shapes: Description, latency_us: np.ndarray, timed_by: np.ndarray) -> dict[Group, Smooth]:
+def fit_smooth(
+    start: Start, shapes: Description, latency_us: np.ndarray, timed_by: np.ndarray
+) -> dict[Group, Smooth]:
     members, fits = groups(shapes.regimes, timed_by), dict[Group, Smooth]()
     rows = {group: _Rows(shapes[own], latency_us[own]) for group, own in members.items()}
     pooled = _pooled_roofline(start, members, _Rows(shapes, latency_us))
@@ -89,12 +98,17 @@ def fit_smooth(start: Start, shapes: Description, latency_us: np.ndarray, timed_
     return fits
 
 
-def _pooled_roofline(start: Start, members: dict[Group, np.ndarray], rows: _Rows) -> Roofline | None:
+def _pooled_roofline(
+    start: Start, members: dict[Group, np.ndarray], rows: _Rows
+) -> Roofline | None:
     """Of all regimes together, each under its main timing, if one of them is too small to stand alone."""
     main = {group.regime: own for group, own in reversed(members.items())}
     if len(main) < 2 or min(own.sum() for own in main.values()) >= _SELF_SUFFICIENT_ROWS:
         return None
-    chosen, prior = np.any(list(main.values()), axis=0), Roofline.analytical(start.family, start.hardware)
+    chosen, prior = (
+        np.any(list(main.values()), axis=0),
+        Roofline.analytical(start.family, start.hardware),
+    )
     return fit_roofline(start.family, rows.shapes[chosen], rows.latency_us[chosen], prior)
 
 
@@ -126,7 +140,9 @@ def _fit_rooflines(
     return fits
 
 
-def _adapt(family: Family, base: RegimeModel, rows: _Rows, prior: Roofline) -> tuple[tuple[Layer, ...], Roofline]:
+def _adapt(
+    family: Family, base: RegimeModel, rows: _Rows, prior: Roofline
+) -> tuple[tuple[Layer, ...], Roofline]:
     """Refit the base's roofline, and keep as much of its corrections as the new rows bear out."""
     layers = base.layers[-_MOST_INHERITED_LAYERS:]
     correction, fits = _inherited_correction(family, layers, rows.shapes), []
@@ -135,13 +151,17 @@ def _adapt(family: Family, base: RegimeModel, rows: _Rows, prior: Roofline) -> t
         roofline = fit_roofline(
             family, rows.shapes, target_us, prior, starts=1, prior_strength=INHERITED_PRIOR_STRENGTH
         )
-        fits.append((np.abs(np.log(target_us / roofline.time_us(rows.shapes))).mean(), -share, roofline))
+        fits.append(
+            (np.abs(np.log(target_us / roofline.time_us(rows.shapes))).mean(), -share, roofline)
+        )
     _, share, roofline = min(fits, key=lambda fit: fit[:2])
     return tuple(layer.scaled(-share) for layer in layers if share), roofline
 
 
 def _fit_trends(
-    family: Family, rows: dict[Group, _Rows], rooflines: dict[Group, tuple[tuple[Layer, ...], Roofline]]
+    family: Family,
+    rows: dict[Group, _Rows],
+    rooflines: dict[Group, tuple[tuple[Layer, ...], Roofline]],
 ) -> dict[Group, Smooth]:
     inputs, residuals, fits = {}, {}, {}
     for group, (shapes, latency_us) in rows.items():
@@ -160,7 +180,9 @@ def _fit_trends(
             near = _nearest(theirs, own)
             marks = np.repeat(np.array([0, 1], np.float32), [len(own), len(near)])
             taught = np.column_stack([marks, np.vstack([own, theirs[near]])])
-            target = np.concatenate([target, np.concatenate([residuals[other] for other in others])[near]])
+            target = np.concatenate(
+                [target, np.concatenate([residuals[other] for other in others])[near]]
+            )
             fitted = fit_trend(taught, target, [0, *(column + 1 for column in noisy)])
             fitted = fitted._replace(trend=fitted.trend.with_first_input_zero())
         else:
@@ -171,10 +193,14 @@ def _fit_trends(
 
 def _nearest(theirs: np.ndarray, own: np.ndarray) -> np.ndarray:
     spread = np.maximum(np.vstack([theirs, own]).std(axis=0), 0.1).astype(np.float64)
-    return np.argsort(distances(theirs / spread, own / spread).min(axis=1), kind="stable")[:_MOST_BORROWED_ROWS]
+    return np.argsort(distances(theirs / spread, own / spread).min(axis=1), kind="stable")[
+        :_MOST_BORROWED_ROWS
+    ]
 
 
-def _inherited_correction(family: Family, layers: tuple[Layer, ...], shapes: Description) -> np.ndarray:
+def _inherited_correction(
+    family: Family, layers: tuple[Layer, ...], shapes: Description
+) -> np.ndarray:
     return sum((layer.correction(family, shapes.codes) for layer in layers), np.zeros(len(shapes)))
 
 

@@ -16,7 +16,9 @@ LEAST_FAIR_ROWS = 10  # In a regime.
 @dataclass(frozen=True)
 class Judged:
     rows: np.ndarray  # Which rows to score and calibrate on.
-    optimism: dict[str, float]  # As in `Scores`, for the regimes that have too few rows new to the base.
+    optimism: dict[
+        str, float
+    ]  # As in `Scores`, for the regimes that have too few rows new to the base.
 
 
 def base_models(base: Bundle | None) -> dict[int, RegimeModel]:
@@ -32,7 +34,10 @@ def judge(base: Bundle | None, rows: Rows, regimes: np.ndarray, predicted_us: np
     judged, optimism = np.ones(len(rows), bool), dict[str, float]()
     if base is None:
         return Judged(judged, optimism)
-    seen, errors = base.has_seen(rows.codes, through_base=True), errors_pct(predicted_us, rows.latency_us)
+    seen, errors = (
+        base.has_seen(rows.codes, through_base=True),
+        errors_pct(predicted_us, rows.latency_us),
+    )
     for name in np.unique(regimes[seen]).tolist():
         own = regimes == name
         if (own & ~seen).sum() >= LEAST_FAIR_ROWS:
@@ -41,5 +46,7 @@ def judge(base: Bundle | None, rows: Rows, regimes: np.ndarray, predicted_us: np
         # What the base gets wrong on a new shape is independent of what adapting leaves, so they add in squares.
         base_pct = base.regimes[base.same_kernel(name) or name].card["error"]["mape_pct"]
         apparent_pct = max(float(errors[own].mean()), 1e-9)
-        optimism[name] = math.hypot(apparent_pct, math.sqrt(seen[own].mean()) * base_pct) / apparent_pct
+        optimism[name] = (
+            math.hypot(apparent_pct, math.sqrt(seen[own].mean()) * base_pct) / apparent_pct
+        )
     return Judged(judged, optimism)

@@ -30,7 +30,9 @@ _FIXED = {
 }
 
 
-def boost(inputs: np.ndarray, residuals: np.ndarray, settings: Mapping[str, Any], seed: int) -> xgboost.Booster:
+def boost(
+    inputs: np.ndarray, residuals: np.ndarray, settings: Mapping[str, Any], seed: int
+) -> xgboost.Booster:
     parameters = {**_FIXED, **{name: settings[name] for name in DEFAULTS}, "seed": seed}
     return xgboost.train(parameters, xgboost.DMatrix(inputs, residuals, nthread=1), TREES)
 
@@ -50,6 +52,9 @@ def flatten(booster: xgboost.Booster) -> Trees:
             if children[0] < 0:
                 children = (theirs, theirs)  # A shallow leaf fills the whole subtree below it.
             else:
-                trees.columns[index, ours], trees.thresholds[index, ours] = tree["split_indices"][theirs], value
+                trees.columns[index, ours], trees.thresholds[index, ours] = (
+                    tree["split_indices"][theirs],
+                    value,
+                )
             pending += [(children[0], 2 * ours + 1), (children[1], 2 * ours + 2)]
     return trees

@@ -61,7 +61,9 @@ def fit_trend(inputs: np.ndarray, residuals: np.ndarray, noisy_columns: list[int
     origin, spread = inputs.mean(axis=0, dtype=np.float64), inputs.std(axis=0, dtype=np.float64)
     columns = np.flatnonzero(spread > 1e-3)
     if not len(columns):
-        return FittedTrend(Trend.none(), np.zeros(len(inputs)), 0.0, np.full(len(inputs), _LEAST_NOISE))
+        return FittedTrend(
+            Trend.none(), np.zeros(len(inputs)), 0.0, np.full(len(inputs), _LEAST_NOISE)
+        )
     spread = np.maximum(spread[columns], 0.1)
     standard = (inputs - origin)[:, columns] / spread
     slope_widths = np.where(np.isin(columns, noisy_columns), 0.5, NOISE_SLOPE_WIDTH)
@@ -71,7 +73,13 @@ def fit_trend(inputs: np.ndarray, residuals: np.ndarray, noisy_columns: list[int
     fixed_share = fixed_share_of(inputs)
     inflation, logs = np.ones(len(inputs)), None
     for iterations in (25, 12):  # The second round no longer bends to the outliers.
-        evidence = _Evidence(standard[tuning], residuals[tuning], inflation[tuning], slope_widths, fixed_share[tuning])
+        evidence = _Evidence(
+            standard[tuning],
+            residuals[tuning],
+            inflation[tuning],
+            slope_widths,
+            fixed_share[tuning],
+        )
         logs = evidence.maximise(logs, iterations)
         scales, amplitude, noise, envelope_slope = _unpack(logs, standard)
         envelope = np.exp(envelope_slope * fixed_share)
@@ -81,12 +89,18 @@ def fit_trend(inputs: np.ndarray, residuals: np.ndarray, noisy_columns: list[int
         basis = similarity(distances(points, centres))
         for _ in range(3):
             variance = noise * inflation + _LEAST_NOISE
-            weights, leverage = _regress(basis, centres, amplitude, variance / envelope**2, residuals / envelope)
+            weights, leverage = _regress(
+                basis, centres, amplitude, variance / envelope**2, residuals / envelope
+            )
             misfit = residuals - envelope * (basis @ weights)
-            inflation = (_DEGREES_OF_FREEDOM + (misfit**2 + leverage * variance) / noise) / (_DEGREES_OF_FREEDOM + 1)
+            inflation = (_DEGREES_OF_FREEDOM + (misfit**2 + leverage * variance) / noise) / (
+                _DEGREES_OF_FREEDOM + 1
+            )
     projection: np.ndarray = np.zeros((inputs.shape[1], DIMENSIONS))
     projection[columns] = (scales / spread)[:, None] * axes
-    origin, projection, centres, weights = (each.astype(np.float32) for each in (origin, projection, centres, weights))
+    origin, projection, centres, weights = (
+        each.astype(np.float32) for each in (origin, projection, centres, weights)
+    )
     trend = Trend(origin, projection, centres, weights, envelope_slope)
     return FittedTrend(trend, residuals - misfit / (1 - leverage), amplitude, noise + _LEAST_NOISE)
 
@@ -97,12 +111,16 @@ def invert(matrix: np.ndarray) -> tuple[np.ndarray, float]:
     Near-duplicate shapes can leave it indefinite by rounding, which the least jitter that works repairs.
     """
     for jitter in _JITTERS if np.isfinite(matrix).all() else ():
-        factor, failed = lapack.dpotrf(matrix + np.diag(jitter * np.diag(matrix)) if jitter else matrix, lower=1)
+        factor, failed = lapack.dpotrf(
+            matrix + np.diag(jitter * np.diag(matrix)) if jitter else matrix, lower=1
+        )
         if not failed:
             lower, failed = lapack.dpotri(factor, lower=1)
         if not failed:
             return lower + np.tril(lower, -1).T, np.log(np.diag(factor)).sum()
-    raise DataError("the trend cannot be fitted to these rows: their covariance is not positive definite")
+    raise DataError(
+        "the trend cannot be fitted to these rows: their covariance is not positive definite"
+    )
 
 
 def _principal_axes(points: np.ndarray) -> np.ndarray:
@@ -112,7 +130,11 @@ def _principal_axes(points: np.ndarray) -> np.ndarray:
 
 
 def _regress(
-    basis: np.ndarray, centres: np.ndarray, amplitude: float, variance: np.ndarray, residuals: np.ndarray
+    basis: np.ndarray,
+    centres: np.ndarray,
+    amplitude: float,
+    variance: np.ndarray,
+    residuals: np.ndarray,
 ) -> tuple[np.ndarray, np.ndarray]:
     """The centres' weights, and each row's leverage. Exact while every row is a centre."""
     if len(centres) == len(basis):
@@ -164,18 +186,29 @@ class _Evidence:
         self.standard, self.residuals, self.inflation = standard, residuals, inflation
         self.fixed_share = fixed_share
         size, ones = max(float(residuals.std()), 0.01), np.ones(standard.shape[1])
-        self.centre = np.concatenate([np.log(PRIOR_SCALE) * ones, 0 * ones, [0.0], np.log([size, size / 3])])
+        self.centre = np.concatenate(
+            [np.log(PRIOR_SCALE) * ones, 0 * ones, [0.0], np.log([size, size / 3])]
+        )
         self.widths = np.concatenate([PRIOR_WIDTH * ones, slope_widths, np.ones(3)])
 
     def maximise(self, start: np.ndarray | None, iterations: int) -> np.ndarray:
         # Searched in units of the prior's widths, which conditions the problem.
         first = np.zeros(len(self.centre)) if start is None else (start - self.centre) / self.widths
         options = {"maxiter": iterations, "ftol": 1e-4}
-        found = minimize(self._loss, first, jac=True, method="L-BFGS-B", bounds=[(-5, 5)] * len(first), options=options)
+        found = minimize(
+            self._loss,
+            first,
+            jac=True,
+            method="L-BFGS-B",
+            bounds=[(-5, 5)] * len(first),
+            options=options,
+        )
         return self.centre + found.x * self.widths
 
     def _loss(self, steps: np.ndarray) -> tuple[float, np.ndarray]:
-        scales, amplitude, noise, envelope_slope = _unpack(self.centre + steps * self.widths, self.standard)
+        scales, amplitude, noise, envelope_slope = _unpack(
+            self.centre + steps * self.widths, self.standard
+        )
         points, noise = self.standard * scales, noise * self.inflation
         distance = distances(points, points)
         reciprocal = 1 / (1 + distance)
@@ -186,11 +219,17 @@ class _Evidence:
         solved = inverse @ self.residuals
         by_covariance = inverse - np.outer(solved, solved)
         by_distance = _KERNEL_SLOPE * by_covariance * decay * reciprocal
-        by_scale = np.square(points).T @ by_distance.sum(axis=1) - (points * (by_distance @ points)).sum(axis=0)
+        by_scale = np.square(points).T @ by_distance.sum(axis=1) - (
+            points * (by_distance @ points)
+        ).sum(axis=0)
         by_noise = np.diag(by_covariance) * noise
         by_size = (by_covariance * covariance).sum(axis=1)
         gradient = np.concatenate(
-            [by_scale, self.standard.T @ by_noise, [by_size @ self.fixed_share, by_size.sum(), by_noise.sum()]]
+            [
+                by_scale,
+                self.standard.T @ by_noise,
+                [by_size @ self.fixed_share, by_size.sum(), by_noise.sum()],
+            ]
         )
         loss = 0.5 * self.residuals @ solved + half_log_determinant + 0.5 * steps @ steps
         return loss, gradient * self.widths + steps

@@ -34,13 +34,16 @@ def tune(
 ) -> tuple[Trial, np.ndarray, list[Trial]]:
     """The chosen trial, its out-of-fold predictions, and all trials. The first trial is the defaults."""
     optuna.logging.set_verbosity(optuna.logging.WARNING)
-    study = optuna.create_study(sampler=optuna.samplers.TPESampler(seed=seed, n_startup_trials=_RANDOM_TRIALS))
+    study = optuna.create_study(
+        sampler=optuna.samplers.TPESampler(seed=seed, n_startup_trials=_RANDOM_TRIALS)
+    )
     study.enqueue_trial(DEFAULTS)
     history: list[Trial] = []
     for number in range(max(trials, 1)):
         asked = study.ask()
         settings = {
-            name: asked.suggest_float(name, low, high, log=scale) for name, (low, high, scale) in _SPACE.items()
+            name: asked.suggest_float(name, low, high, log=scale)
+            for name, (low, high, scale) in _SPACE.items()
         }
         predicted_us = validation.predict_us(settings)
         errors = 100 * np.abs(predicted_us / latency_us - 1)

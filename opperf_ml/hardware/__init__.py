@@ -29,7 +29,9 @@ _PRODUCT_LINES = {
 def known_profiles(home: Home | None = None) -> dict[str, Hardware]:
     """The built-in profiles, overridden and extended by the sound JSON files in the home's `hardware` folder."""
     return {
-        name: profile for name, (profile, origin) in _listed(home).items() if not (origin and profile.implausibility())
+        name: profile
+        for name, (profile, origin) in _listed(home).items()
+        if not (origin and profile.implausibility())
     }
 
 
@@ -57,10 +59,19 @@ def profile_or_placeholder(name: str, home: Home | None = None) -> Hardware:
     hint = product_line(name) or f"the nearest name is {nearest.name}"
     log.warning("%s has no profile (%s), so its rates are fitted from the data", name, hint)
     if _key(name)[:3] != _key(nearest.name)[:3]:
-        return Hardware(name, vendor="ascend" if name.startswith("ascend") else "other", profiled=False)
+        return Hardware(
+            name, vendor="ascend" if name.startswith("ascend") else "other", profiled=False
+        )
     # A variant of a known chip: its cores and buffers are the best guess at the tiling, but its peaks bind nothing.
     return dataclasses.replace(
-        nearest, name=name, aliases=(), profiled=False, fp16_tflops=0, fp32_tflops=0, int8_tops=0, fp8_tflops=0
+        nearest,
+        name=name,
+        aliases=(),
+        profiled=False,
+        fp16_tflops=0,
+        fp32_tflops=0,
+        int8_tops=0,
+        fp8_tflops=0,
     )
 
 
@@ -69,14 +80,20 @@ def product_line(name: str) -> str | None:
     key = _key(name)
     for generation, pattern in _PRODUCT_LINES.items():
         if re.fullmatch(pattern, key):
-            chips = ", ".join(each.name for each in _built_in().values() if each.generation == generation)
+            chips = ", ".join(
+                each.name for each in _built_in().values() if each.generation == generation
+            )
             return f"{generation} is a line of several chips, and `npu-smi info` shows which you have: {chips}"
     return None
 
 
 def _listed(home: Home | None) -> dict[str, tuple[Hardware, str]]:
     """Each profile, and the user's file that it came from, if any."""
-    own = [(_read_profile(path), str(path)) for path in sorted(home.profiles.glob("*.json"))] if home else []
+    own = (
+        [(_read_profile(path), str(path)) for path in sorted(home.profiles.glob("*.json"))]
+        if home
+        else []
+    )
     built_in = [(profile, "") for profile in (*_built_in().values(), host_profile())]
     return {profile.name: (profile, origin) for profile, origin in built_in + own}
 
@@ -101,7 +118,9 @@ def _read_profile(path: Path) -> Hardware:
     base = {}
     if like := figures.pop("like", None):
         if not (parent := _match(str(like), _built_in())):
-            raise HardwareError(f"{path}: like is {like!r:.60}; did you mean {nearest_name(str(like), _built_in())!r}?")
+            raise HardwareError(
+                f"{path}: like is {like!r:.60}; did you mean {nearest_name(str(like), _built_in())!r}?"
+            )
         base = dataclasses.asdict(parent) | {"aliases": ()}
     for key, value in figures.items():
         if isinstance(value, bool) and key != "profiled":

@@ -14,9 +14,13 @@ _CPUINFO = Path("/proc/cpuinfo")
 @cache
 def host_profile() -> Hardware:
     """Cores, clock, caches and memory are the host's. No peak is claimed, so no measurement is refused."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = (
+        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    )
     clock = re.search(r"cpu MHz\s*:\s*(\d+)", _CPUINFO.read_text()) if _CPUINFO.exists() else None
-    caches_kib = sorted(int(size.read_text().strip().rstrip("K")) for size in _CACHES.glob("index*/size"))
+    caches_kib = sorted(
+        int(size.read_text().strip().rstrip("K")) for size in _CACHES.glob("index*/size")
+    )
     private_kib, shared_kib = caches_kib[-2:] if len(caches_kib) > 1 else (512, 16384)
     return Hardware(
         name="cpu",

@@ -16,17 +16,29 @@ ASCEND, CPU = VENDORS.index("ascend"), VENDORS.index("cpu")
 ASCEND_950 = "3510"  # The architecture of that generation. A2 and A3 share 2201.
 KIB, MIB, GIB = 2**10, 2**20, 2**30
 
-_RATE_OF_DTYPE = tuple({"fp16": 0, "fp32": 1, "int8": 2, "fp8": 2}[each.peak] for each in DTYPES.values())
+_RATE_OF_DTYPE = tuple(
+    {"fp16": 0, "fp32": 1, "int8": 2, "fp8": 2}[each.peak] for each in DTYPES.values()
+)
 _UNCONFIRMED_MARGIN = 1.25  # Chips of one design are sold with clocks this far apart.
 _NAME = re.compile(r"[a-z0-9][a-z0-9.-]{0,63}")
-_MAY_BE_ZERO = {"vector_cores", "mesh_peers", "fp16_tflops", "fp32_tflops", "int8_tops", "fp8_tflops"}
+_MAY_BE_ZERO = {
+    "vector_cores",
+    "mesh_peers",
+    "fp16_tflops",
+    "fp32_tflops",
+    "int8_tops",
+    "fp8_tflops",
+}
 _COUNTS = ("cores", "vector_cores", "mesh_peers", "node_devices")
 _PLAUSIBLE = {  # Wide enough for any chip, and narrow enough to catch the neighbouring unit.
     **dict.fromkeys(("compute_efficiency", "memory_efficiency"), (0.001, 1, "a share of the peak")),
-    **dict.fromkeys(("fp16_tflops", "fp32_tflops", "int8_tops", "fp8_tflops"), (0, 50_000, "in 10^12 a second")),
+    **dict.fromkeys(
+        ("fp16_tflops", "fp32_tflops", "int8_tops", "fp8_tflops"), (0, 50_000, "in 10^12 a second")
+    ),
     **dict.fromkeys(("link_gb_s", "network_gb_s"), (0.01, 10_000, "in GB/s")),
     **dict.fromkeys(
-        ("launch_us", "vector_launch_us", "link_latency_us", "network_latency_us"), (0.01, 10_000, "in us")
+        ("launch_us", "vector_launch_us", "link_latency_us", "network_latency_us"),
+        (0.01, 10_000, "in us"),
     ),
     **dict.fromkeys(("l1_kib", "l0c_kib"), (4, 16_384, "in KiB")),
     "bandwidth_tb_s": (0.001, 50, "in TB/s"),
@@ -71,7 +83,9 @@ class Hardware:
     name: str
     vendor: str = "other"
     generation: str = ""  # The product line, such as A2. A model is borrowed within it first.
-    architecture: str = ""  # The design of the cores, where one design's kernels say nothing of another's.
+    architecture: str = (
+        ""  # The design of the cores, where one design's kernels say nothing of another's.
+    )
     cores: int = 100
     vector_cores: int = 0
     clock_mhz: float = 1500
@@ -96,19 +110,25 @@ class Hardware:
     vector_launch_us: float = 3
     aliases: tuple[str, ...] = ()
     unconfirmed: tuple[str, ...] = ()
-    profiled: bool = True  # False for a bare name: the figures are placeholders, and rates come from the data.
+    profiled: bool = (
+        True  # False for a bare name: the figures are placeholders, and rates come from the data.
+    )
 
     @classmethod
     def from_mapping(cls, figures: Mapping[str, Any], origin: str) -> "Hardware":
         defaults = {field.name: field.default for field in dataclasses.fields(cls)}
         for key, value in figures.items():
             if key not in defaults:
-                raise HardwareError(f"{origin}: unknown figure {key!r}; did you mean {nearest_name(key, defaults)!r}?")
+                raise HardwareError(
+                    f"{origin}: unknown figure {key!r}; did you mean {nearest_name(key, defaults)!r}?"
+                )
             if allowed := _objection(key, value, defaults[key]):
                 raise HardwareError(f"{origin}: {key} is {value!r:.60}; it must be {allowed}")
         if "name" not in figures:
             raise HardwareError(f"{origin}: the profile has no name")
-        values: dict[str, Any] = {key: tuple(v) if isinstance(v, list) else v for key, v in figures.items()}
+        values: dict[str, Any] = {
+            key: tuple(v) if isinstance(v, list) else v for key, v in figures.items()
+        }
         return cls(**{**values, "name": canonical_name(values["name"])})
 
     def implausibility(self) -> str | None:
@@ -132,7 +152,12 @@ class Hardware:
 
     def peak_flops_per_us(self, dtype: str) -> float | None:
         """The listed arithmetic peak, which no measurement can beat; None where there is none."""
-        listed = {"fp16": self.fp16_tflops, "fp32": self.fp32_tflops, "int8": self.int8_tops, "fp8": self.fp8_tflops}
+        listed = {
+            "fp16": self.fp16_tflops,
+            "fp32": self.fp32_tflops,
+            "int8": self.int8_tops,
+            "fp8": self.fp8_tflops,
+        }
         return listed[DTYPES[dtype].peak] * 1e6 or None
 
     def credible_flops_per_us(self, dtype: str) -> float:
@@ -143,14 +168,20 @@ class Hardware:
     def ceiling_flops_per_us(self, dtype: str) -> float:
         """A rate that no prediction may beat: the listed peak, else that of the nearest faster type."""
         narrow = DTYPES[dtype].peak in ("int8", "fp8")
-        return self.peak_flops_per_us(dtype) or self.peak_flops_per_us("int8" if narrow else "fp16") or math.inf
+        return (
+            self.peak_flops_per_us(dtype)
+            or self.peak_flops_per_us("int8" if narrow else "fp16")
+            or math.inf
+        )
 
     def chip(self) -> Chip:
         """Where a peak is unknown this gives a nominal rate, which training then scales."""
         on_cpu, on_ascend = self.vendor == "cpu", self.vendor == "ascend"
         cycles = self.cores * self.clock_mhz
         fp16 = self.fp16_tflops * 1e6 or cycles * (8 if on_cpu else 2048)
-        fp32 = self.fp32_tflops * 1e6 or (cycles * 32 if on_cpu else fp16 / (4 if on_ascend else 16))
+        fp32 = self.fp32_tflops * 1e6 or (
+            cycles * 32 if on_cpu else fp16 / (4 if on_ascend else 16)
+        )
         vector_cores = self.vector_cores or self.cores
         figures = (
             VENDORS.index(self.vendor),
@@ -178,7 +209,9 @@ def canonical_name(name: str) -> str:
     """Lower case with hyphens. The result names a folder, so it holds nothing a path would act on."""
     canonical = re.sub(r"[\s_]+", "-", str(name).strip().lower())
     if not _NAME.fullmatch(canonical):
-        raise HardwareError(f"hardware name {name!r} must be 1 to 64 letters, digits, dots and hyphens")
+        raise HardwareError(
+            f"hardware name {name!r} must be 1 to 64 letters, digits, dots and hyphens"
+        )
     return canonical
 
 
@@ -188,9 +221,19 @@ def _objection(key: str, value: object, default: object) -> str | None:
     if key in ("name", "generation", "architecture"):
         return None if isinstance(value, str) else "text"
     if isinstance(default, tuple):
-        return None if isinstance(value, list | tuple) and all(isinstance(v, str) for v in value) else "a list of names"
+        return (
+            None
+            if isinstance(value, list | tuple) and all(isinstance(v, str) for v in value)
+            else "a list of names"
+        )
     if isinstance(default, bool):
         return None if isinstance(value, bool) else "true or false"
-    least = 0 if key in _MAY_BE_ZERO else 1 if key in ("cores", "node_devices", "l0c_kib", "l1_kib") else 1e-6
+    least = (
+        0
+        if key in _MAY_BE_ZERO
+        else 1
+        if key in ("cores", "node_devices", "l0c_kib", "l1_kib")
+        else 1e-6
+    )
     number = isinstance(value, int | float) and least <= value <= 1e6
     return None if number else f"a number from {least:g} to 1000000"

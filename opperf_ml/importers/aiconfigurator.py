@@ -11,12 +11,23 @@ from opperf_ml.importers.tally import Case, Layout, Skipped, refusing_prediction
 
 METHOD = "aiconfigurator"
 COLUMNS = {"framework", "version", "op_name", "kernel_source", "latency"}
-DTYPES = {"bfloat16": "bf16", "float16": "fp16", "fp8": "fp8", "fp8_block": "fp8_block", "sq": "w8a8", "int8": "int8"}
-COLLECTIVES = {name: name for name in ("all_reduce", "all_gather", "reduce_scatter")} | {"alltoall": "all_to_all"}
+DTYPES = {
+    "bfloat16": "bf16",
+    "float16": "fp16",
+    "fp8": "fp8",
+    "fp8_block": "fp8_block",
+    "sq": "w8a8",
+    "int8": "int8",
+}
+COLLECTIVES = {name: name for name in ("all_reduce", "all_gather", "reduce_scatter")} | {
+    "alltoall": "all_to_all"
+}
 
 _SIXTEEN_BITS = ("half", "float16", "bfloat16")
 _RANDOM_ROUTING = ("uniform", "power_law_1.01")
-_FP8_CACHE = "attention over an 8-bit cache takes the cache's dtype, whatever the type of the arithmetic"
+_FP8_CACHE = (
+    "attention over an 8-bit cache takes the cache's dtype, whatever the type of the arithmetic"
+)
 
 
 class _Cells:
@@ -60,14 +71,22 @@ def layout(sheet: Sheet) -> Layout | None:
             raise Skipped("no op of ours matches")
         op, convert = _CONVERTERS[name]
         fields = convert(cells)
-        software = {"nccl" if sheet.has("nccl_dtype") else cells.text("framework"): cells.text("version")}
+        software = {
+            "nccl" if sheet.has("nccl_dtype") else cells.text("framework"): cells.text("version")
+        }
         kernel = " ".join(f"{key}={cells.text(key)}" for key in KERNEL_COLUMNS if key in positions)
-        method = "aiconfigurator-eager" if "eager" in kernel else METHOD  # That one holds the host's time.
+        method = (
+            "aiconfigurator-eager" if "eager" in kernel else METHOD
+        )  # That one holds the host's time.
         is_mixed = sheet.has("kv_cache_dtype") and fields["dtype"] in ("fp8", "int8")
-        return Case(op, fields, method, software, assumed=_FP8_CACHE if is_mixed else "", kernel=kernel)
+        return Case(
+            op, fields, method, software, assumed=_FP8_CACHE if is_mixed else "", kernel=kernel
+        )
 
     def latency_us(row: Row) -> float:
-        return in_microseconds(positive_time(row[positions["latency"]], mark, "latency"), "latency_ms")
+        return in_microseconds(
+            positive_time(row[positions["latency"]], mark, "latency"), "latency_ms"
+        )
 
     return Layout(label, refusing_predictions(sheet, case), latency_us)
 
@@ -103,7 +122,9 @@ def _prefill(cells: _Cells) -> dict[str, Any]:
 
 def _moe(cells: _Cells) -> dict[str, Any]:
     if cells.text("distribution") not in _RANDOM_ROUTING:
-        raise Skipped(f"routing is {cells.text('distribution'):.30}, where ours is random and near uniform")
+        raise Skipped(
+            f"routing is {cells.text('distribution'):.30}, where ours is random and near uniform"
+        )
     return {
         "dtype": cells.dtype("moe_dtype"),
         "tokens": cells.size("num_tokens"),
@@ -116,7 +137,10 @@ def _moe(cells: _Cells) -> dict[str, Any]:
 
 
 def _collective(cells: _Cells) -> dict[str, Any]:
-    if cells.text("allreduce_dtype" if cells.has("allreduce_dtype") else "nccl_dtype") not in _SIXTEEN_BITS:
+    if (
+        cells.text("allreduce_dtype" if cells.has("allreduce_dtype") else "nccl_dtype")
+        not in _SIXTEEN_BITS
+    ):
         raise Skipped("not 16-bit elements")
     if cells.size("num_gpus") > 8:
         raise Skipped("more than 8 ranks, on a number of machines that is not recorded")

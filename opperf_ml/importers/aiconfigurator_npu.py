@@ -42,10 +42,15 @@ def layout(sheet: Sheet) -> Layout | None:
     if not positions:
         op = "gemm"
     elif missing := [name for name in names if name not in positions]:
-        raise DataError(f"{sheet.path} looks like aiconfigurator-npu's {op} table, but lacks {', '.join(missing)}")
+        raise DataError(
+            f"{sheet.path} looks like aiconfigurator-npu's {op} table, but lacks {', '.join(missing)}"
+        )
 
     def fields(row: Row) -> Mapping[str, Any]:
-        sizes = {names[key]: plain_number(row[position], mark, key) for key, position in positions.items()}
+        sizes = {
+            names[key]: plain_number(row[position], mark, key)
+            for key, position in positions.items()
+        }
         if op == "attention":
             return _attention(sizes, column_key(clean(row[variant])), call_of(row).input(0).dtype)
         if op == "gemm":
@@ -68,6 +73,8 @@ def _attention(sizes: dict[str, Any], phase: str, dtype: str) -> dict[str, Any]:
     return {
         **sizes,
         "q_len": sizes["kv_len"] if phase == "attention_context" else 1,
-        "kv_heads": sizes["heads"] if clean(sizes["kv_heads"]) in ("0", "0.0") else sizes["kv_heads"],
+        "kv_heads": sizes["heads"]
+        if clean(sizes["kv_heads"]) in ("0", "0.0")
+        else sizes["kv_heads"],
         "dtype": dtype,
     }

@@ -45,9 +45,16 @@ def log_sheet(path: Path, lines: Iterable[str], given: Group) -> tuple[Sheet, La
         if kind not in GRID_KINDS:
             raise Skipped("no op of ours matches")
         filled = -(-ranks // given.node_devices)
-        assumed = "the ranks fill whole machines; `nodes=` says otherwise" if not nodes and filled > 1 else ""
+        assumed = (
+            "the ranks fill whole machines; `nodes=` says otherwise"
+            if not nodes and filled > 1
+            else ""
+        )
         return Case(
-            "collective", {"kind": kind, "bytes": size, "ranks": ranks, "nodes": nodes or filled}, tool, assumed=assumed
+            "collective",
+            {"kind": kind, "bytes": size, "ranks": ranks, "nodes": nodes or filled},
+            tool,
+            assumed=assumed,
         )
 
     layout = Layout(lambda row: row[1], case, lambda row: positive_time(row[5], ".", "time"))
@@ -65,14 +72,24 @@ def _rows(path: Path, lines: Iterable[str], given: Group) -> Iterator[tuple[int,
             hosts = {**(hosts if int(rank[1]) else {}), int(rank[1]): rank[2]}
         elif named := _TEST.search(line):
             test = named[1]
-        elif tool and len(cells) >= (2 if tool == _HCCL else 7) and cells[0].isdecimal() and cells[1][0].isdecimal():
+        elif (
+            tool
+            and len(cells) >= (2 if tool == _HCCL else 7)
+            and cells[0].isdecimal()
+            and cells[1][0].isdecimal()
+        ):
             result = _hccl_result(cells) if tool == _HCCL else _nccl_result(cells, has_root)
-            yield number, [tool, _kind(path, test, given), cells[0], *_size(path, hosts, given), *result]
+            yield (
+                number,
+                [tool, _kind(path, test, given), cells[0], *_size(path, hosts, given), *result],
+            )
 
 
 def _hccl_result(cells: list[str]) -> tuple[str, str]:
     """The time, and what is wrong with it. A time is whole only if the bandwidth follows it."""
-    return cells[1], _CUT_SHORT if len(cells) < 3 else _WRONG if cells[-1].lower().startswith("fail") else ""
+    return cells[1], _CUT_SHORT if len(cells) < 3 else _WRONG if cells[-1].lower().startswith(
+        "fail"
+    ) else ""
 
 
 def _nccl_result(cells: list[str], has_root: bool) -> tuple[str, str]:
@@ -92,7 +109,11 @@ def _cells(line: str) -> list[str]:
 
 def _kind(path: Path, test: str, given: Group) -> str:
     def named_in(text: str) -> list[str]:
-        return [kind for kind in GRID_KINDS if kind.replace("_", "") in re.sub(r"[\W_]", "", text.lower())]
+        return [
+            kind
+            for kind in GRID_KINDS
+            if kind.replace("_", "") in re.sub(r"[\W_]", "", text.lower())
+        ]
 
     if test:
         own = (named_in(test) or [test])[0]
@@ -103,7 +124,9 @@ def _kind(path: Path, test: str, given: Group) -> str:
     if given.kind and named and given.kind not in named:
         raise DataError(f"`kind=` is {given.kind}, but the name of {path} says {named[0]}")
     if not given.kind and len(named) != 1:
-        raise DataError(f"{path} does not say which collective it timed; give `kind=`, such as all_reduce")
+        raise DataError(
+            f"{path} does not say which collective it timed; give `kind=`, such as all_reduce"
+        )
     return given.kind or named[0]
 
 

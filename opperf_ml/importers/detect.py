@@ -36,7 +36,12 @@ _TAKEN_FROM_FOLDERS = re.compile(
     re.IGNORECASE,
 )
 _LOG_HEADER_WITHIN_BYTES = 2**20
-_OTHER_TOOLS = (aiconfigurator, aiconfigurator_npu, profiler, msmodeling)  # The more particular columns first.
+_OTHER_TOOLS = (
+    aiconfigurator,
+    aiconfigurator_npu,
+    profiler,
+    msmodeling,
+)  # The more particular columns first.
 _KNOWN_COLUMNS = table.COLUMNS.union(*(tool.COLUMNS for tool in _OTHER_TOOLS))
 
 
@@ -49,7 +54,10 @@ class Hints:
 
 
 def read_measurements(
-    tables: Table | Iterable[Table], hardware: Hardware, op: str | None = None, hints: Hints | None = None
+    tables: Table | Iterable[Table],
+    hardware: Hardware,
+    op: str | None = None,
+    hints: Hints | None = None,
 ) -> Reading:
     """Read files, folders and DataFrames in any known format, keeping the rows of `op`, or of every op."""
     op = op and get_family(op).name
@@ -88,13 +96,19 @@ def _opened(table: Table, op: str | None, hints: Hints) -> Iterator[tuple[Sheet,
         return
     is_database = start.startswith(profiler_db.SIGNATURE)
     ranks, encoding = hints.group.ranks, hints.encoding
-    with profiler_db.open_sheet(table, ranks) if is_database else open_sheet(table, _KNOWN_COLUMNS, encoding) as sheet:
+    with (
+        profiler_db.open_sheet(table, ranks)
+        if is_database
+        else open_sheet(table, _KNOWN_COLUMNS, encoding) as sheet
+    ):
         yield sheet, _layout(sheet, op)
 
 
 def as_tables(given: Table | Iterable[Table]) -> list[Table]:
     """One table or several, as a list."""
-    several = isinstance(given, Iterable) and not (is_frame(given) or isinstance(given, str | bytes | Mapping))
+    several = isinstance(given, Iterable) and not (
+        is_frame(given) or isinstance(given, str | bytes | Mapping)
+    )
     tables = list(given) if several else [given]
     for each in tables:
         if not (is_frame(each) or isinstance(each, str | os.PathLike)):
@@ -113,7 +127,9 @@ def _layout(sheet: Sheet, op: str | None) -> Layout:
 
 def _files(given: list[Table]) -> list[tuple[Table, bool]]:
     """Each table once, and whether it was named or only found in a folder."""
-    files: dict[object, tuple[Table, bool]] = {id(each): (each, True) for each in given if is_frame(each)}
+    files: dict[object, tuple[Table, bool]] = {
+        id(each): (each, True) for each in given if is_frame(each)
+    }
     for path in (Path(each) for each in given if not is_frame(each)):
         if not path.is_dir():
             files[path.resolve()] = path, True

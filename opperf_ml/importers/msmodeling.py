@@ -23,7 +23,11 @@ COLLECTIVES = {
 SHARDED = ("all_gather", "reduce_scatter")  # Their message_bytes is one rank's share of the buffer.
 QUERY_ROPE_SLOT = 24
 
-_DURATIONS = ("average_duration_us", "profiling_average_duration_us", "duration_us")  # As msModeling prefers them.
+_DURATIONS = (
+    "average_duration_us",
+    "profiling_average_duration_us",
+    "duration_us",
+)  # As msModeling prefers them.
 _MESSAGE = ("message_bytes", "num_devices", "topology_tier")
 COLUMNS = {*_DURATIONS, *_MESSAGE, *tensors.KEYS}
 
@@ -35,7 +39,9 @@ def layout(sheet: Sheet) -> Layout | None:
     kernel = re.split(r"\W", sheet.path.name)[0]
     mark = sheet.decimal_mark(durations)
     versions = re.fullmatch(r"vllm(.+)_torch(.+)_cann(.+)", sheet.path.absolute().parent.name)
-    software = dict(zip(("vllm", "torch", "cann"), versions.groups(), strict=True)) if versions else {}
+    software = (
+        dict(zip(("vllm", "torch", "cann"), versions.groups(), strict=True)) if versions else {}
+    )
     convert = _collectives(sheet, kernel, mark) if sheet.has(*_MESSAGE) else _kernels(sheet, kernel)
 
     def latency_us(row: Row) -> float:
@@ -44,7 +50,9 @@ def layout(sheet: Sheet) -> Layout | None:
                 return positive_time(row[position], mark, sheet.header[position])
         raise Skipped("a placeholder that was never measured")
 
-    case = refusing_predictions(sheet, lambda row: convert(row)._replace(software=software, kernel=kernel))
+    case = refusing_predictions(
+        sheet, lambda row: convert(row)._replace(software=software, kernel=kernel)
+    )
     return Layout(lambda row: kernel, case, latency_us)
 
 
@@ -54,11 +62,19 @@ def _collectives(sheet: Sheet, kernel: str, mark: str | None) -> Callable[[Row],
 
     def case(row: Row) -> Case:
         if not kinds:
-            raise Skipped("the file is not named after one of our collectives, as in hcom_allReduce_.csv")
-        size, ranks, tier = (whole_number(row[position], mark, key) for key, position in positions.items())
+            raise Skipped(
+                "the file is not named after one of our collectives, as in hcom_allReduce_.csv"
+            )
+        size, ranks, tier = (
+            whole_number(row[position], mark, key) for key, position in positions.items()
+        )
         if tier == 0:
             raise Skipped("across machines, whose number is not recorded")
-        fields = {"kind": kinds[0], "bytes": size * ranks if kinds[0] in SHARDED else size, "ranks": ranks}
+        fields = {
+            "kind": kinds[0],
+            "bytes": size * ranks if kinds[0] in SHARDED else size,
+            "ranks": ranks,
+        }
         return Case("collective", fields, METHOD)
 
     return case
@@ -70,7 +86,9 @@ def _kernels(sheet: Sheet, kernel: str) -> Callable[[Row], Case]:
     convert = _ATTENTION_KERNELS.get(kernel.lower())
 
     def case(row: Row) -> Case:
-        recorded = {key.removeprefix("runtime_"): clean(row[position]) for key, position in runtime.items()}
+        recorded = {
+            key.removeprefix("runtime_"): clean(row[position]) for key, position in runtime.items()
+        }
         if not convert or not recorded.get("actual_seq_lengths_kv_values"):
             return kernel_case(kernel, row, call_of, METHOD)
         call = call_of(row)
@@ -87,7 +105,9 @@ def _requests(call: Call, runtime: Mapping[str, str]) -> dict[str, Any]:
         queries = _differences(whole_numbers(runtime.get("actual_seq_lengths_values", "")))
         if sum(queries) != query[0]:
             raise Skipped("query lengths are not recorded, or the batch is padded")
-        if len(call.input(1).dims) == 3 and not call.input(14).dims:  # With no block table, these are running sums.
+        if (
+            len(call.input(1).dims) == 3 and not call.input(14).dims
+        ):  # With no block table, these are running sums.
             lengths = _differences(lengths)
     elif layout.startswith("BNSD") and len(query) == 4:
         queries = (query[2],) * query[0]
@@ -106,7 +126,9 @@ def _differences(ends: tuple[int, ...]) -> tuple[int, ...]:
 
 def _attention(call: Call, runtime: Mapping[str, str], fields: dict[str, Any]) -> Case:
     size, rope = call.input(0).dims[-1], call.input(QUERY_ROPE_SLOT).dims
-    mode, kv_heads = (runtime.get(key, "").removesuffix(".0") for key in ("sparse_mode", "num_key_value_heads"))
+    mode, kv_heads = (
+        runtime.get(key, "").removesuffix(".0") for key in ("sparse_mode", "num_key_value_heads")
+    )
     if rope:
         if kv_heads != "1" or size <= 128:
             raise Skipped("MLA with its keys expanded to every head")
@@ -115,16 +137,28 @@ def _attention(call: Call, runtime: Mapping[str, str], fields: dict[str, Any]) -
     if not (mode == "3" or (mode == "0" and (is_decode or not call.input(4).dims))):
         raise Skipped("the window or the mask is not recorded")
     fields |= {"kv_heads": fields["heads"] if kv_heads == "0" else kv_heads, "head_dim": size}
-    assumed = "decode attention is the kernel alone, where our own rows include the cache write" if is_decode else ""
-    return Case("attention", {**fields, "causal": is_decode or mode == "3"}, METHOD, assumed=assumed)
+    assumed = (
+        "decode attention is the kernel alone, where our own rows include the cache write"
+        if is_decode
+        else ""
+    )
+    return Case(
+        "attention", {**fields, "causal": is_decode or mode == "3"}, METHOD, assumed=assumed
+    )
 
 
 def _indexer(call: Call, runtime: Mapping[str, str], fields: dict[str, Any]) -> Case:
-    return Case("indexer", {**fields, "head_dim": call.input(0).dims[-1], "topk": _topk(call.outputs[0].dims)}, METHOD)
+    return Case(
+        "indexer",
+        {**fields, "head_dim": call.input(0).dims[-1], "topk": _topk(call.outputs[0].dims)},
+        METHOD,
+    )
 
 
 def _sparse_attention(call: Call, runtime: Mapping[str, str], fields: dict[str, Any]) -> Case:
-    return Case("sparse_attention", {**fields, "kind": "dsa", "topk": _topk(call.input(3).dims)}, METHOD)
+    return Case(
+        "sparse_attention", {**fields, "kind": "dsa", "topk": _topk(call.input(3).dims)}, METHOD
+    )
 
 
 def _topk(indices: tuple[int, ...]) -> int:

@@ -13,7 +13,9 @@ from opperf_ml.importers.tally import Case, Layout, Skipped
 
 METHOD = "profiler"
 _TYPE, _DURATION = ("type", "op_type"), ("duration_us", "task_duration_us")
-_COLLECTIVES = {f"hcom_{kind.replace('_', '')}": kind for kind in ("all_reduce", "all_gather", "reduce_scatter")}
+_COLLECTIVES = {
+    f"hcom_{kind.replace('_', '')}": kind for kind in ("all_reduce", "all_gather", "reduce_scatter")
+}
 COLUMNS = {*_TYPE, *_DURATION, *tensors.KEYS, "name", "op_name"}
 
 
@@ -27,7 +29,10 @@ def layout(sheet: Sheet) -> Layout | None:
             "_ExperimentalConfig(profiler_level=ProfilerLevel.Level1, aic_metrics=AiCMetrics.PipeUtilization)"
         )
     call_of, hf32 = CallCells(sheet), sheet.positions(["hf32_eligible"]).values()
-    message, blocks = sheet.positions(["message_bytes", "ranks"]).values(), sheet.find("block_num", "block_dim")
+    message, blocks = (
+        sheet.positions(["message_bytes", "ranks"]).values(),
+        sheet.find("block_num", "block_dim"),
+    )
     mark = sheet.decimal_mark([duration])
 
     def case(row: Row) -> Case:
@@ -35,7 +40,11 @@ def layout(sheet: Sheet) -> Layout | None:
             found = _collective(clean(row[kernel]), *(row[position] for position in message))
         else:
             found = kernel_case(clean(row[kernel]), row, call_of, METHOD)
-        if found.op == "gemm" and found.fields["dtype"] == "fp32" and any(clean(row[i]).upper() == "YES" for i in hf32):
+        if (
+            found.op == "gemm"
+            and found.fields["dtype"] == "fp32"
+            and any(clean(row[i]).upper() == "YES" for i in hf32)
+        ):
             raise Skipped("computed in HF32, not fp32")
         return found._replace(kernel=clean(row[kernel]))
 
@@ -56,5 +65,14 @@ def _collective(kernel: str, size: Any, ranks: Any) -> Case:
         raise Skipped("message sizes and ranks are not recorded")
     if int(ranks) > 8:
         raise Skipped("more than 8 ranks, on a number of machines that is not recorded")
-    fields = {"kind": kind, "bytes": int(size) * (1 if kind == "all_reduce" else int(ranks)), "ranks": ranks}
-    return Case("collective", fields, METHOD, assumed="a collective's time includes waiting for the other ranks")
+    fields = {
+        "kind": kind,
+        "bytes": int(size) * (1 if kind == "all_reduce" else int(ranks)),
+        "ranks": ranks,
+    }
+    return Case(
+        "collective",
+        fields,
+        METHOD,
+        assumed="a collective's time includes waiting for the other ranks",
+    )

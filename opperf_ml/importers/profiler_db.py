@@ -30,11 +30,20 @@ def open_sheet(path: Path, ranks: int | None = None) -> Iterator[Sheet]:
         uri = f"{path.resolve().as_uri()}?{'mode=ro' if has_journal else 'immutable=1'}"
         with closing(sqlite3.connect(uri, uri=True)) as database:
             database.row_factory = sqlite3.Row
-            tables = {name for (name,) in database.execute("SELECT name FROM sqlite_master WHERE type = 'table'")}
+            tables = {
+                name
+                for (name,) in database.execute(
+                    "SELECT name FROM sqlite_master WHERE type = 'table'"
+                )
+            }
             if missing := {"COMPUTE_TASK_INFO", "TASK", "STRING_IDS"} - tables:
-                raise DataError(f"{path} is a database, but not an Ascend profile: it has no {min(missing)} table")
+                raise DataError(
+                    f"{path} is a database, but not an Ascend profile: it has no {min(missing)} table"
+                )
             strings = dict(database.execute("SELECT id, value FROM STRING_IDS").fetchall())
-            rows = chain(_kernels(database, strings), _collectives(database, tables, strings, ranks))
+            rows = chain(
+                _kernels(database, strings), _collectives(database, tables, strings, ranks)
+            )
             yield Sheet(path, _HEADER, enumerate(rows, 1), column_keys(_HEADER, ()))
     except (sqlite3.Error, IndexError, TypeError) as error:
         raise DataError(f"cannot read the profile {path}: {error}") from error
@@ -43,8 +52,18 @@ def open_sheet(path: Path, ranks: int | None = None) -> Iterator[Sheet]:
 def _kernels(database: sqlite3.Connection, strings: dict[int, str]) -> Iterator[Row]:
     query = "SELECT info.*, endNs - startNs AS ns FROM TASK JOIN COMPUTE_TASK_INFO AS info USING (globalTaskId)"
     for row in map(dict, database.execute(f"{query} WHERE ns IS NOT NULL")):
-        blocks, hf32 = row.get("blockNum", row.get("blockDim")), strings.get(row.get("hf32Eligible", -1))
-        yield [*(strings.get(row.get(name, -1)) for name in _TEXTS), row["ns"] / 1000, blocks, hf32, None, None]
+        blocks, hf32 = (
+            row.get("blockNum", row.get("blockDim")),
+            strings.get(row.get("hf32Eligible", -1)),
+        )
+        yield [
+            *(strings.get(row.get(name, -1)) for name in _TEXTS),
+            row["ns"] / 1000,
+            blocks,
+            hf32,
+            None,
+            None,
+        ]
 
 
 def _collectives(
@@ -54,7 +73,9 @@ def _collectives(
         return
     types = dict(database.execute("SELECT id, name FROM ENUM_HCCL_DATA_TYPE").fetchall())
     listed, meshes = _listed_groups(database, tables), _meshes(database, tables)
-    for row in map(dict, database.execute("SELECT * FROM COMMUNICATION_OP WHERE endNs - startNs IS NOT NULL")):
+    for row in map(
+        dict, database.execute("SELECT * FROM COMMUNICATION_OP WHERE endNs - startNs IS NOT NULL")
+    ):
         is_mesh = strings.get(row["algType"], "").upper().startswith("MESH")
         ranks = row.get("rankSize") or listed.get(strings.get(row["groupName"], ""))
         ranks = ranks or (meshes.get(row["groupName"]) if is_mesh else None) or given_ranks
@@ -68,7 +89,11 @@ def _listed_groups(database: sqlite3.Connection, tables: set[str]) -> dict[str, 
     query = "SELECT value FROM META_DATA WHERE name = 'parallel_group_info'"
     found: Any = database.execute(query).fetchone() if "META_DATA" in tables else None
     try:
-        return {name: len(group["global_ranks"]) for name, group in json.loads(found[0]).items()} if found else {}
+        return (
+            {name: len(group["global_ranks"]) for name, group in json.loads(found[0]).items()}
+            if found
+            else {}
+        )
     except (ValueError, KeyError, AttributeError):
         return {}
 
@@ -79,4 +104,8 @@ def _meshes(database: sqlite3.Connection, tables: set[str]) -> dict[int, int]:
     query = "SELECT DISTINCT groupName, srcRank, dstRank FROM COMMUNICATION_TASK_INFO"
     for group, *ranks in database.execute(query) if "COMMUNICATION_TASK_INFO" in tables else ():
         peers[group] |= {rank for rank in ranks if 0 <= rank < _NO_RANK}
-    return {group: len(ranks) for group, ranks in peers.items() if ranks == set(range(max(len(ranks), 2)))}
+    return {
+        group: len(ranks)
+        for group, ranks in peers.items()
+        if ranks == set(range(max(len(ranks), 2)))
+    }

@@ -32,14 +32,18 @@ class ShapeBatch(NamedTuple):
 
 def read_shapes(table: Table, family: Family, hardware: Hardware) -> list[Shape]:
     """Complete, in the table's order, duplicates kept."""
-    return [shape for batch in shape_batches(table, family, hardware) for shape in _by_row(batch.shapes)]
+    return [
+        shape for batch in shape_batches(table, family, hardware) for shape in _by_row(batch.shapes)
+    ]
 
 
 def shape_batches(table: Table, family: Family, hardware: Hardware) -> Iterator[ShapeBatch]:
     """Every row must be a valid shape, because every row is owed an answer."""
     complete, is_empty = Completer(family, hardware), True
     with open_sheet(table, (*family.names, *MICROSECONDS)) as sheet:
-        fields = FieldCells(sheet, family, sheet.decimal_mark(sheet.positions(MICROSECONDS).values()))
+        fields = FieldCells(
+            sheet, family, sheet.decimal_mark(sheet.positions(MICROSECONDS).values())
+        )
         op_column = sheet.find("op")
 
         def checked(number: int, row: Row) -> Shape:
@@ -54,7 +58,9 @@ def shape_batches(table: Table, family: Family, hardware: Hardware) -> Iterator[
 
         while numbered := list(islice(sheet.rows, BATCH_ROWS)):
             shapes, is_empty = [checked(*each) for each in numbered], False
-            by_field: dict[str, Sequence[Any]] = {name: [shape[name] for shape in shapes] for name in family.names}
+            by_field: dict[str, Sequence[Any]] = {
+                name: [shape[name] for shape in shapes] for name in family.names
+            }
             cells = zip(*(row for _, row in numbered), strict=True)
             yield ShapeBatch(by_field, sheet.header, list(cells), is_text=bool(sheet.delimiter))
     if is_empty:
@@ -79,7 +85,9 @@ class AnsweredTable:
     def records(self) -> Iterator[dict[str, Any]]:
         """Each complete shape with its answers."""
         for batch, answers in self._batches():
-            yield from _by_row({**batch.shapes, **{name: values.tolist() for name, values in answers.items()}})
+            yield from _by_row(
+                {**batch.shapes, **{name: values.tolist() for name, values in answers.items()}}
+            )
 
     def write(self, out: Out) -> None:
         """The table's own columns, then the answers, which replace any of the same name."""
@@ -88,8 +96,15 @@ class AnsweredTable:
         def batches() -> Iterator[list[Column]]:
             for batch, answers in self._batches():
                 own = [
-                    (title, [kinds[place](cell) if cell else None for cell in cells] if place in kinds else cells)
-                    for place, (title, cells) in enumerate(zip(batch.header, batch.cells, strict=True))
+                    (
+                        title,
+                        [kinds[place](cell) if cell else None for cell in cells]
+                        if place in kinds
+                        else cells,
+                    )
+                    for place, (title, cells) in enumerate(
+                        zip(batch.header, batch.cells, strict=True)
+                    )
                     if place in self._filled and column_key(title) not in answers
                 ]
                 yield [*own, *answers.items()]
@@ -107,7 +122,11 @@ class AnsweredTable:
         for batch, _ in self._batches():
             for place, cells in enumerate(batch.cells if batch.is_text else ()):
                 found.setdefault(place, set()).update(map(_kind, set(cells) - {""}))
-        return {place: float if float in kinds else int for place, kinds in found.items() if kinds and str not in kinds}
+        return {
+            place: float if float in kinds else int
+            for place, kinds in found.items()
+            if kinds and str not in kinds
+        }
 
 
 def _kind(cell: str) -> type:

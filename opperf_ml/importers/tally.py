@@ -51,7 +51,9 @@ class Layout(NamedTuple):
     label: Callable[[Row], str]  # The kernel type, or else the op.
     case: Callable[[Row], Case]
     latency_us: Callable[[Row], float]
-    identity: Callable[[Row], Hashable] | None = None  # The cells that `case` reads, where rows repeat a lot.
+    identity: Callable[[Row], Hashable] | None = (
+        None  # The cells that `case` reads, where rows repeat a lot.
+    )
     cores: Callable[[Row], str] | None = None  # In a profile, how many a call ran on.
 
 
@@ -80,7 +82,9 @@ class Reading:
     calls: list[Calls] = field(default_factory=list)
     total_us: float = 0.0  # Of every row that has a time, taken or not.
     product_us_by_cores: Counter[str] = field(default_factory=Counter)
-    file_rows: list[Measurement] = field(default_factory=list)  # Repeats are merged within each file only.
+    file_rows: list[Measurement] = field(
+        default_factory=list
+    )  # Repeats are merged within each file only.
     taken: Counter[tuple[str, str]] = field(default_factory=Counter)  # By (label, op).
     skipped: Counter[tuple[str, str]] = field(default_factory=Counter)  # By (label, reason).
     assumed: Counter[str] = field(default_factory=Counter)
@@ -94,12 +98,17 @@ class Reading:
         counts, rivals = Counter(each.kernel for each in self.calls), dict[Hashable, list[str]]()
         for kernel, row, _ in self.calls:
             rivals.setdefault(_identity(row, row.shape), []).append(kernel)
-        rarer = {kernel for own in rivals.values() for kernel in own if kernel != max(own, key=counts.__getitem__)}
+        rarer = {
+            kernel
+            for own in rivals.values()
+            for kernel in own
+            if kernel != max(own, key=counts.__getitem__)
+        }
         for kernel, row, times_us in self.calls:
             if kernel in rarer:
-                self.assumed[f"{kernel:.80} times shapes that another kernel does too, so it is kept apart"] += len(
-                    times_us
-                )
+                self.assumed[
+                    f"{kernel:.80} times shapes that another kernel does too, so it is kept apart"
+                ] += len(times_us)
             named = replace(row, details={**row.details, KERNEL: kernel}) if kernel else row
             self.file_rows.append(kept_apart(named) if kernel in rarer else named)
         self.rows = merge_repeats(self.file_rows)
@@ -110,8 +119,12 @@ class Reading:
         for op, labels in _grouped(self.taken).items():
             shapes = sum(row.op == op for row in self.rows)
             kinds = "" if list(labels) == [op] else f": {_listing(labels)}"
-            notes.append(f"took {counted(labels.total(), 'row')} as {counted(shapes, f'{op} shape')}{kinds}")
-        notes += [f"assumed for {counted(rows, 'row')}: {what}" for what, rows in self.assumed.items()]
+            notes.append(
+                f"took {counted(labels.total(), 'row')} as {counted(shapes, f'{op} shape')}{kinds}"
+            )
+        notes += [
+            f"assumed for {counted(rows, 'row')}: {what}" for what, rows in self.assumed.items()
+        ]
         return notes + self.losses()
 
     def losses(self) -> list[str]:
@@ -141,11 +154,16 @@ class _Repeats(NamedTuple):
     latencies: "array[float]"
 
 
-def tally(sheet: Sheet, layout: Layout, hardware: Hardware, op: str | None, reading: Reading) -> None:
+def tally(
+    sheet: Sheet, layout: Layout, hardware: Hardware, op: str | None, reading: Reading
+) -> None:
     """Add a file's rows to `reading`, in one pass that keeps 8 bytes for each repeat of a shape."""
     found: dict[Hashable, _Repeats] = {}
     completers = {name: Completer(family, hardware) for name, family in FAMILIES.items()}
-    peaks, chip = {dtype: hardware.credible_flops_per_us(dtype) for dtype in DTYPES}, hardware.chip()
+    peaks, chip = (
+        {dtype: hardware.credible_flops_per_us(dtype) for dtype in DTYPES},
+        hardware.chip(),
+    )
     bandwidth = chip.memory_rate if hardware.profiled and hardware.vendor != "cpu" else math.inf
 
     def repeats_of(row: Row) -> _Repeats:
@@ -155,8 +173,12 @@ def tally(sheet: Sheet, layout: Layout, hardware: Hardware, op: str | None, read
         shape, record = completers[case.op](case.fields)
         family = FAMILIES[case.op]
         flops, moved = family.work(record)
-        uncached = (moved - chip.l2_bytes) / (_DRAWN_BYTES_MARGIN if family.noisy else _BYTES_MARGIN)
-        repeats = _Repeats(case, shape, flops / peaks[shape.get("dtype", "bf16")], uncached / bandwidth, array("d"))
+        uncached = (moved - chip.l2_bytes) / (
+            _DRAWN_BYTES_MARGIN if family.noisy else _BYTES_MARGIN
+        )
+        repeats = _Repeats(
+            case, shape, flops / peaks[shape.get("dtype", "bf16")], uncached / bandwidth, array("d")
+        )
         known = found.setdefault((_identity(case, shape), case.kernel), repeats)
         return known if known is repeats else repeats._replace(latencies=known.latencies)
 
@@ -193,7 +215,9 @@ def tally(sheet: Sheet, layout: Layout, hardware: Hardware, op: str | None, read
             if case.assumed:
                 reading.assumed[case.assumed] += 1
     reading.calls += [
-        Calls(each.case.kernel, _measurement(each), each.latencies) for each in found.values() if each.latencies
+        Calls(each.case.kernel, _measurement(each), each.latencies)
+        for each in found.values()
+        if each.latencies
     ]
 
 
@@ -206,13 +230,17 @@ def merge_repeats(rows: Iterable[Measurement]) -> list[Measurement]:
 
 
 def _merged(group: list[Measurement]) -> Measurement:
-    distinct = {(row.origin, row.latency_us): row for row in group}.values()  # One run may be saved in two files.
+    distinct = {
+        (row.origin, row.latency_us): row for row in group
+    }.values()  # One run may be saved in two files.
     if len(distinct) == 1:
         return group[0]
     latencies = sorted(row.latency_us for row in distinct)
     repeats = sum(row.repeats for row in distinct)
     origin = _digest(group[0].role, latencies)
-    return replace(group[0], latency_us=_median(latencies), repeats=repeats, spread=None, origin=origin)
+    return replace(
+        group[0], latency_us=_median(latencies), repeats=repeats, spread=None, origin=origin
+    )
 
 
 def _identity(row: Case | Measurement, shape: Shape) -> Hashable:
@@ -225,7 +253,9 @@ def _identity(row: Case | Measurement, shape: Shape) -> Hashable:
     )
 
 
-def _remembering(convert: Callable[[Row], _Repeats], identity: Callable[[Row], Hashable]) -> Callable[[Row], _Repeats]:
+def _remembering(
+    convert: Callable[[Row], _Repeats], identity: Callable[[Row], Hashable]
+) -> Callable[[Row], _Repeats]:
     """A profile calls the same few kernels over and over, so each is converted once."""
 
     @lru_cache(maxsize=100_000)
@@ -254,7 +284,16 @@ def _measurement(repeats: _Repeats) -> Measurement:
         spread = (high - low) / median
     origin = _digest(case.role, latencies)
     return Measurement(
-        case.op, repeats.shape, median, case.method, spread, len(latencies), "", case.software, case.role, origin
+        case.op,
+        repeats.shape,
+        median,
+        case.method,
+        spread,
+        len(latencies),
+        "",
+        case.software,
+        case.role,
+        origin,
     )
 
 
@@ -277,4 +316,6 @@ def _grouped(counts: Counter[tuple[str, str]]) -> dict[str, Counter[str]]:
 
 def _listing(labels: Counter[str]) -> str:
     listed = ", ".join(f"{label:.60} {rows:,}" for label, rows in labels.most_common(_LISTED_KINDS))
-    return listed + (f" and {len(labels) - _LISTED_KINDS} more types" if len(labels) > _LISTED_KINDS else "")
+    return listed + (
+        f" and {len(labels) - _LISTED_KINDS} more types" if len(labels) > _LISTED_KINDS else ""
+    )

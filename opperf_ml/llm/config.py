@@ -27,7 +27,9 @@ def read_config(given: GivenConfig) -> dict[str, Any]:
         if (description := path.with_name(DESCRIPTION)).exists():
             settings[DESCRIPTION] = _read_object(description, "a description of quantised weights")
     else:
-        raise ConfigError(f"config is {given!r:.60}; it must be the path of a config.json, or a dict of its contents")
+        raise ConfigError(
+            f"config is {given!r:.60}; it must be the path of a config.json, or a dict of its contents"
+        )
     text = settings.pop("text_config", None) or {}
     if not isinstance(text, Mapping):
         raise ConfigError(f"the config's text_config is {text!r:.60}; it must be a JSON object")
@@ -47,7 +49,9 @@ def _read_object(path: Path, what: str) -> dict[str, Any]:
     return contents
 
 
-def size(settings: ModelConfig, name: str, default: int | None = None, most: int = 1_000_000) -> int:
+def size(
+    settings: ModelConfig, name: str, default: int | None = None, most: int = 1_000_000
+) -> int:
     value = settings.get(name)
     if value is None:
         if default is None:

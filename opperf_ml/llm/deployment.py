@@ -29,10 +29,14 @@ class Deployment:
     engine: Engine
     speculative_tokens: int
     draft: str
-    kernels: frozenset[str] = frozenset()  # Of `MODEL_KERNELS`, those priced as themselves and not as a like op.
+    kernels: frozenset[str] = (
+        frozenset()
+    )  # Of `MODEL_KERNELS`, those priced as themselves and not as a like op.
 
     @classmethod
-    def of(cls, settings: ModelConfig, hardware: Hardware, options: DeploymentOptions) -> "Deployment":
+    def of(
+        cls, settings: ModelConfig, hardware: Hardware, options: DeploymentOptions
+    ) -> "Deployment":
         tp, ep, dtype, kv_dtype, approximate = (
             options.tp,
             options.ep,
@@ -55,13 +59,21 @@ class Deployment:
                 raise
             nearest = "w8a8" if isinstance(refusal, NoArithmeticError) else None
             precision = Precision.of({}, hardware, bool(model.experts), dtype or nearest, kv_dtype)
-            assumed = f"{str(refusal).partition(';')[0]}, so the weights are taken as {precision.name}"
+            assumed = (
+                f"{str(refusal).partition(';')[0]}, so the weights are taken as {precision.name}"
+            )
             model = replace(model, assumptions=(*model.assumptions, assumed))
-        drafted = arguments.whole("speculative_tokens", speculative_tokens, 0, _MOST_SPECULATIVE_TOKENS)
+        drafted = arguments.whole(
+            "speculative_tokens", speculative_tokens, 0, _MOST_SPECULATIVE_TOKENS
+        )
         served_by = Engine.of(engine, hardware, 1 + drafted, capture_sizes)
         if served_by.name == "trtllm" and precision.name == "fp8" and kv_dtype in (None, "auto"):
-            precision = replace(precision, cache="fp8")  # Its fp8 checkpoints come with scales for the cache.
-        return cls(model, hardware, tp, ep, precision, served_by, drafted, _draft(model, draft, drafted))
+            precision = replace(
+                precision, cache="fp8"
+            )  # Its fp8 checkpoints come with scales for the cache.
+        return cls(
+            model, hardware, tp, ep, precision, served_by, drafted, _draft(model, draft, drafted)
+        )
 
     @property
     def replicas(self) -> int:
@@ -84,17 +96,25 @@ class Deployment:
 def check_split(model: Architecture, tp: int, ep: int) -> None:
     for mixer in (block.mixer for block in model.blocks):
         if mixer.heads % tp:
-            raise UsageError(f"tp is {tp}; it must divide the model's {mixer.heads} attention heads")
+            raise UsageError(
+                f"tp is {tp}; it must divide the model's {mixer.heads} attention heads"
+            )
         if isinstance(mixer, GroupedAttention) and mixer.kv_heads % tp and tp % mixer.kv_heads:
-            raise UsageError(f"tp is {tp}; it must be a divisor or a multiple of the model's {mixer.kv_heads} KV heads")
+            raise UsageError(
+                f"tp is {tp}; it must be a divisor or a multiple of the model's {mixer.kv_heads} KV heads"
+            )
         if isinstance(mixer, LinearAttention) and mixer.key_heads % tp:
-            raise UsageError(f"tp is {tp}; it must divide the model's {mixer.key_heads} linear attention key heads")
+            raise UsageError(
+                f"tp is {tp}; it must divide the model's {mixer.key_heads} linear attention key heads"
+            )
     if ep == 1:
         return
     if not model.experts:
         raise UsageError(f"ep is {ep}, but the model has no experts")
     if ep > model.experts.count:
-        raise UsageError(f"ep is {ep}; it must be at most the model's {model.experts.count} experts")
+        raise UsageError(
+            f"ep is {ep}; it must be at most the model's {model.experts.count} experts"
+        )
     if tp % ep and ep % tp:
         raise UsageError(f"ep is {ep}; it must be a divisor or a multiple of tp ({tp})")
 

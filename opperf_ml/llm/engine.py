@@ -41,15 +41,27 @@ class Engine:
     capture_sizes: tuple[int, ...]  # Rising token counts.
 
     @classmethod
-    def of(cls, name: Any, hardware: Hardware, decode_tokens: int, capture_sizes: Iterable[int] | None) -> "Engine":
-        name = None if name is None else arguments.one_of("engine", str(name).removesuffix("-ascend"), ENGINES)
+    def of(
+        cls, name: Any, hardware: Hardware, decode_tokens: int, capture_sizes: Iterable[int] | None
+    ) -> "Engine":
+        name = (
+            None
+            if name is None
+            else arguments.one_of("engine", str(name).removesuffix("-ascend"), ENGINES)
+        )
         if name == "trtllm" and hardware.vendor == "ascend":
             raise UsageError(f"`engine=` is trtllm, which does not run on {hardware.name}")
         if capture_sizes is None:
-            capture_sizes = default_capture_sizes(decode_tokens) if name and hardware.vendor != "cpu" else ()
+            capture_sizes = (
+                default_capture_sizes(decode_tokens) if name and hardware.vendor != "cpu" else ()
+            )
         elif isinstance(capture_sizes, str) or not isinstance(capture_sizes, Iterable):
-            raise UsageError(f"`capture_sizes=` is {capture_sizes!r:.60}; it must be a list of token counts")
-        sizes = {arguments.whole("capture_sizes", each, most=MOST_CAPTURED) for each in capture_sizes}
+            raise UsageError(
+                f"`capture_sizes=` is {capture_sizes!r:.60}; it must be a list of token counts"
+            )
+        sizes = {
+            arguments.whole("capture_sizes", each, most=MOST_CAPTURED) for each in capture_sizes
+        }
         return cls(name, host_costs(name, hardware.vendor), tuple(sorted(sizes)))
 
     @property

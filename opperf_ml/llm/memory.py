@@ -23,7 +23,9 @@ class Memory:
     kv_capacity_tokens: int  # 0 if the weights do not fit.
     kv_bytes: int  # What is left for caches and states. Negative if the weights do not fit.
     state_bytes_per_request: int  # Of linear attention.
-    windows: tuple[tuple[int, int], ...]  # Each window's length, and its layers' part of `kv_bytes_per_token`.
+    windows: tuple[
+        tuple[int, int], ...
+    ]  # Each window's length, and its layers' part of `kv_bytes_per_token`.
 
     @property
     def fits(self) -> bool:
@@ -37,11 +39,19 @@ class Memory:
         return held
 
 
-def memory_of(on: Deployment, memory_share: float = MEMORY_SHARE, reserve_bytes: float = RESERVE_BYTES) -> Memory:
+def memory_of(
+    on: Deployment, memory_share: float = MEMORY_SHARE, reserve_bytes: float = RESERVE_BYTES
+) -> Memory:
     model, precision = on.model, on.precision
-    activation_bytes, cache_bytes = (DTYPES[each].weight_bits // 8 for each in (precision.activations, precision.cache))
-    embedding = 0 if model.tied_embeddings else on.share(model.vocabulary) * model.hidden * activation_bytes
-    weights = embedding + sum(_weight_bytes(each, precision.scale_bits) for each in operators(on) if each.owns_weights)
+    activation_bytes, cache_bytes = (
+        DTYPES[each].weight_bits // 8 for each in (precision.activations, precision.cache)
+    )
+    embedding = (
+        0 if model.tied_embeddings else on.share(model.vocabulary) * model.hidden * activation_bytes
+    )
+    weights = embedding + sum(
+        _weight_bytes(each, precision.scale_bits) for each in operators(on) if each.owns_weights
+    )
     per_token, state, windows = 0, 0, []
     for block in filter(None, (*model.blocks, draft_block(on))):
         match mixer := block.mixer:
@@ -52,13 +62,20 @@ def memory_of(on: Deployment, memory_share: float = MEMORY_SHARE, reserve_bytes:
             case LatentAttention():  # Every TP rank holds all of it.
                 per_token += block.count * (mixer.kv_rank + mixer.rope_dim) * cache_bytes
                 if mixer.indexer:
-                    per_token += block.count * mixer.indexer.head_dim * DTYPES[indexer_type(on)].weight_bits // 8
+                    per_token += (
+                        block.count
+                        * mixer.indexer.head_dim
+                        * DTYPES[indexer_type(on)].weight_bits
+                        // 8
+                    )
             case LinearAttention():  # With draft tokens, one state is kept for each.
                 recurrent = on.share(mixer.heads) * mixer.key_dim * mixer.value_dim * _STATE_BYTES
                 convolution = on.share(mixer.channels) * (mixer.convolution - 1) * activation_bytes
                 state += block.count * (recurrent + convolution) * on.decode_tokens
     left = int(on.hardware.memory_gib * GIB * memory_share - reserve_bytes) - weights
-    return Memory(weights, per_token, max(left - state, 0) // max(per_token, 1), left, state, tuple(windows))
+    return Memory(
+        weights, per_token, max(left - state, 0) // max(per_token, 1), left, state, tuple(windows)
+    )
 
 
 def shortfall(memory: Memory, hardware: str) -> str:

@@ -52,7 +52,9 @@ class DeploymentOptions:
     tp: int = _option(1, _ranks, "devices in tensor parallel (default: 1)")
     ep: int = _option(1, _ranks, "devices that share out the experts (default: 1)")
     dtype: str | None = _option(None, _text, "the weights' type (default: the checkpoint's)")
-    kv_dtype: str | None = _option(None, _text, "the KV cache's type: int8 or fp8 (default: the checkpoint's)")
+    kv_dtype: str | None = _option(
+        None, _text, "the KV cache's type: int8 or fp8 (default: the checkpoint's)"
+    )
     speculative_tokens: int = _option(
         0,
         partial(arguments.whole, least=0, most=_MOST_SPECULATIVE_TOKENS),
@@ -75,7 +77,9 @@ class DeploymentOptions:
         "the token counts that have a captured graph (default: the engine's)",
         of_engine=True,
     )
-    approximate: bool = _option(False, _truth, "price an architecture that is not covered as the nearest one")
+    approximate: bool = _option(
+        False, _truth, "price an architecture that is not covered as the nearest one"
+    )
 
     def __post_init__(self) -> None:
         for option in fields(self):
@@ -93,4 +97,6 @@ class DeploymentOptions:
 
 OPTION_NAMES = tuple(option.name for option in fields(DeploymentOptions))
 # Those that decide which operators run, and so what there is to measure.
-OPERATOR_OPTION_NAMES = tuple(option.name for option in fields(DeploymentOptions) if not option.metadata["of_engine"])
+OPERATOR_OPTION_NAMES = tuple(
+    option.name for option in fields(DeploymentOptions) if not option.metadata["of_engine"]
+)

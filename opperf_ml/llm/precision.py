@@ -15,7 +15,9 @@ from opperf_ml.llm.config import ModelConfig
 from opperf_ml.llm.quantization import EXPERTS, HEAD, NAME_A_DTYPE, PLAIN, STATIC
 
 # In a model, an int8 product always quantises its input first.
-_MODEL_DTYPE = Choice("dtype", options=(*DTYPES, STATIC), spellings={**SPELLINGS, "int8": "w8a8", "i8": "w8a8"})
+_MODEL_DTYPE = Choice(
+    "dtype", options=(*DTYPES, STATIC), spellings={**SPELLINGS, "int8": "w8a8", "i8": "w8a8"}
+)
 _CACHES = ("auto", "bf16", "fp16", "int8", "fp8")
 
 
@@ -33,7 +35,9 @@ class Precision:
     scale_bits: float = 0.0  # For each quantised weight.
 
     @classmethod
-    def of(cls, settings: ModelConfig, hardware: Hardware, has_experts: bool, dtype: Any, kv_dtype: Any) -> "Precision":
+    def of(
+        cls, settings: ModelConfig, hardware: Hardware, has_experts: bool, dtype: Any, kv_dtype: Any
+    ) -> "Precision":
         """A `dtype` overrides the checkpoint, unless it only names what the checkpoint is."""
         plain = _stored_type(settings, hardware)
         asked = _MODEL_DTYPE.canonical(dtype) if dtype and dtype != "auto" else None
@@ -47,7 +51,9 @@ class Precision:
             described, own = {}, PLAIN
         name = asked or own or plain
         is_as_stored = name in (own or plain, own.replace(STATIC, "w8a8"))
-        activations = ("fp16" if plain == "fp16" else "bf16") if DTYPES[kernel_type(name)].quantised else name
+        activations = (
+            ("fp16" if plain == "fp16" else "bf16") if DTYPES[kernel_type(name)].quantised else name
+        )
         default = activations if name == "w4a16" and has_experts else name.replace("w4a8", "w8a8")
         by_kind = {EXPERTS: {name: 1}, HEAD: {PLAIN: 1}, **(described if is_as_stored else {})}
         spelled = str(kv_dtype or "auto").removesuffix("_e5m2")
@@ -55,9 +61,20 @@ class Precision:
         if cache == "auto":
             cache = (is_as_stored and checkpoints.cache_type(settings)) or activations
         for used in {default, *(each for types in by_kind.values() for each in types if each)}:
-            if hardware.fp16_tflops and used != activations and not hardware.peak_flops_per_us(kernel_type(used)):
+            if (
+                hardware.fp16_tflops
+                and used != activations
+                and not hardware.peak_flops_per_us(kernel_type(used))
+            ):
                 raise NoArithmeticError(f"{hardware.name} has no {used} arithmetic; {NAME_A_DTYPE}")
-        return cls(name, activations, cache, default, by_kind, checkpoints.scale_bits(settings) * is_as_stored)
+        return cls(
+            name,
+            activations,
+            cache,
+            default,
+            by_kind,
+            checkpoints.scale_bits(settings) * is_as_stored,
+        )
 
     def split(self, kind: str, layers: int) -> Iterator[tuple[str, int]]:
         """How many of `layers` of this kind have each type."""

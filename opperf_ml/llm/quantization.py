@@ -9,13 +9,21 @@ from typing import Any
 from opperf_ml.core.errors import ConfigError
 from opperf_ml.llm.config import DESCRIPTION, ModelConfig
 
-STATIC = "w8a8_static"  # Activations have a fixed scale, so a norm can quantise them on its way out.
+STATIC = (
+    "w8a8_static"  # Activations have a fixed scale, so a norm can quantise them on its way out.
+)
 PLAIN = ""  # Not quantised.
 NAME_A_DTYPE = "say what it runs in with `dtype=`, such as bf16 or w8a8"
 
 # The kinds of layer, each with a pattern of its weights' names. The first that matches counts.
 EXPERTS, SHARED_UP, SHARED_DOWN, UP, DOWN = "experts", "shared up", "shared down", "up", "down"
-MIXER_IN, MIXER_OUT, LINEAR_IN, LINEAR_OUT, HEAD = "mixer in", "mixer out", "linear in", "linear out", "head"
+MIXER_IN, MIXER_OUT, LINEAR_IN, LINEAR_OUT, HEAD = (
+    "mixer in",
+    "mixer out",
+    "linear in",
+    "linear out",
+    "head",
+)
 _WEIGHTS = re.compile(
     r"(?P<shared_down>shared_experts?\.down_proj)|(?P<shared_up>shared_experts?\.(gate_up|up)_proj)"
     r"|(?P<experts>\.experts\.)|(?P<down>\.down_proj)|(?P<up>\.(gate_up|up)_proj)"
@@ -48,24 +56,37 @@ def described_types(settings: ModelConfig) -> dict[str, Counter[str]]:
     """For each kind of layer that msModelSlim's description lists, how many of its weights have each type."""
     found: dict[str, Counter[str]] = defaultdict(Counter)
     for name, label in _description(settings).items():
-        is_language_weight = name.endswith((".weight", "_proj")) and "vis" not in name.partition(".layers.")[0]
+        is_language_weight = (
+            name.endswith((".weight", "_proj")) and "vis" not in name.partition(".layers.")[0]
+        )
         if is_language_weight and (match := _WEIGHTS.search(name)):
-            found[str(match.lastgroup).replace("_", " ")][_labelled(label, f"{DESCRIPTION} gives {name:.80}")] += 1
+            found[str(match.lastgroup).replace("_", " ")][
+                _labelled(label, f"{DESCRIPTION} gives {name:.80}")
+            ] += 1
     return dict(found)
 
 
 def ignored_kinds(settings: ModelConfig) -> list[str]:
     """Those that compressed-tensors leaves unquantised in every layer."""
     ignored = _scheme(settings).get("ignore")
-    patterns = [each[3:] for each in map(str, ignored if isinstance(ignored, list) else ()) if each.startswith("re:")]
+    patterns = [
+        each[3:]
+        for each in map(str, ignored if isinstance(ignored, list) else ())
+        if each.startswith("re:")
+    ]
     try:
         return [
             kind
             for kind, module in _MODULES.items()
-            if all(any(re.match(each, f"model.layers.{layer}.{module}") for each in patterns) for layer in (0, 10))
+            if all(
+                any(re.match(each, f"model.layers.{layer}.{module}") for each in patterns)
+                for layer in (0, 10)
+            )
         ]
     except re.error as error:
-        raise ConfigError(f"quantization_config ignores a bad pattern ({error}); {NAME_A_DTYPE}") from None
+        raise ConfigError(
+            f"quantization_config ignores a bad pattern ({error}); {NAME_A_DTYPE}"
+        ) from None
 
 
 def cache_type(settings: ModelConfig) -> str:
@@ -73,7 +94,9 @@ def cache_type(settings: ModelConfig) -> str:
     description, scheme = _description(settings), _scheme(settings).get("kv_cache_scheme")
     if isinstance(scheme, Mapping):
         return "fp8" if scheme.get("type") == "float" else "int8"
-    is_int8 = description.get("fa_quant_type") or "C8" in map(description.get, ("kv_cache_type", "kv_quant_type"))
+    is_int8 = description.get("fa_quant_type") or "C8" in map(
+        description.get, ("kv_cache_type", "kv_quant_type")
+    )
     return "int8" if is_int8 else PLAIN
 
 
@@ -116,7 +139,9 @@ def _of_scheme(method: Any, scheme: Mapping[str, Any]) -> str | None:
         if weights["type"] == "float":
             in_blocks = weights.get("strategy") == "block"
             return None if weights["num_bits"] != 8 else "fp8_block" if in_blocks else "fp8"
-        return _LABELS.get(f"w{weights['num_bits']}a{inputs['num_bits']}{'_dynamic' if inputs['dynamic'] else ''}")
+        return _LABELS.get(
+            f"w{weights['num_bits']}a{inputs['num_bits']}{'_dynamic' if inputs['dynamic'] else ''}"
+        )
     except (AttributeError, KeyError, StopIteration, TypeError):
         return None
 
@@ -133,5 +158,7 @@ def _description(settings: ModelConfig) -> Mapping[str, Any]:
 
 def _labelled(label: Any, where: str) -> str:
     if (found := _LABELS.get(str(label).strip().lower())) is None:
-        raise ConfigError(f"{where} the type {label!r:.60}, which the step model does not cover; {NAME_A_DTYPE}")
+        raise ConfigError(
+            f"{where} the type {label!r:.60}, which the step model does not cover; {NAME_A_DTYPE}"
+        )
     return found

@@ -33,13 +33,20 @@ class Demand:
 def demands(deployments: Sequence[Deployment]) -> dict[str, Demand]:
     """By op. On Ascend, with the kernels of vLLM-Ascend's own that have a workload."""
     runs = [(replace(on, kernels=MODEL_KERNELS) if on.on_ascend else on) for on in deployments]
-    steps = [(listed, loads(on, batch)) for on in runs for listed in [operators(on)] for batch in typical_batches(on)]
+    steps = [
+        (listed, loads(on, batch))
+        for on in runs
+        for listed in [operators(on)]
+        for batch in typical_batches(on)
+    ]
     calls = defaultdict[Family, dict[tuple[float, ...], np.ndarray]](dict)
     for place, (listed, sized_by) in enumerate(steps):
         for operator in listed:
             codes, worth = operator.sized(sized_by[operator.driver])
             for row in map(tuple, codes[worth > 0].tolist()):
-                calls[operator.family].setdefault(row, np.zeros(len(steps)))[place] += operator.calls
+                calls[operator.family].setdefault(row, np.zeros(len(steps)))[place] += (
+                    operator.calls
+                )
     return {
         family.name: Demand(list(map(family.decode, own)), np.column_stack(list(own.values())))
         for family, own in calls.items()
@@ -63,7 +70,9 @@ def counts(on: Deployment, batch: Requests, others: Sequence[Requests] = ()) -> 
         TOKENS: max(tokens),
         MEAN_TOKENS: np.ceil((sum(tokens) + tokens[0] * (on.replicas - len(ranks))) / on.replicas),
         REQUESTS: max(map(len, ranks)),
-        LOGITS: max(sum(new if new <= on.decode_tokens else 1 for new, _ in each) for each in ranks),
+        LOGITS: max(
+            sum(new if new <= on.decode_tokens else 1 for new, _ in each) for each in ranks
+        ),
     }
 
 
@@ -73,11 +82,15 @@ def loads(on: Deployment, batch: Requests, others: Sequence[Requests] = ()) -> d
         driver: Load.counted(padded(on, driver, np.array([count])))
         for driver, count in counts(on, batch, others).items()
     }
-    alike = np.array([(count, *request) for request, count in sorted(Counter(batch).items())], np.float64)
+    alike = np.array(
+        [(count, *request) for request, count in sorted(Counter(batch).items())], np.float64
+    )
     return {**found, EACH_REQUEST: Load(*alike.reshape(-1, 3).T)}
 
 
 def padded(on: Deployment, driver: int, counts: np.ndarray) -> np.ndarray:
     """A step's tokens go up to the next captured size."""
-    sizes = np.array([0, *on.engine.capture_sizes]) if driver in (TOKENS, MEAN_TOKENS) else np.zeros(1)
+    sizes = (
+        np.array([0, *on.engine.capture_sizes]) if driver in (TOKENS, MEAN_TOKENS) else np.zeros(1)
+    )
     return np.maximum(sizes[np.searchsorted(sizes, counts).clip(max=len(sizes) - 1)], counts)

@@ -101,10 +101,18 @@ def describe(s: Attention, chip: Chip) -> tuple[Terms, Features]:
     block_keys = min(pairs / s.q_len + (min(s.q_len, QUERY_BLOCK) - 1) / 2, keys)
     task_keys = block_keys / split.kv_splits
     # The busiest core: with whole waves for equal tasks, or an even share plus half the longest where they differ.
-    turns = split.waves if s.q_len <= QUERY_BLOCK else max(split.tasks / chip.cores + 0.5, keys / block_keys)
+    turns = (
+        split.waves
+        if s.q_len <= QUERY_BLOCK
+        else max(split.tasks / chip.cores + 0.5, keys / block_keys)
+    )
     core_scores = turns * round_up(split.rows, 16) * task_keys
     # Whole steps at each end of a diagonal, which on average wastes half a step.
-    steps = cdiv(task_keys, split.key_step) if s.q_len <= QUERY_BLOCK else max(task_keys / split.key_step + 0.375, 1.0)
+    steps = (
+        cdiv(task_keys, split.key_step)
+        if s.q_len <= QUERY_BLOCK
+        else max(task_keys / split.key_step + 0.375, 1.0)
+    )
     core_stream_us = turns * task_keys * key_bytes / (_CORE_BYTES_PER_CYCLE * chip.clock_mhz)
     first_step_keys = min(visible_pairs(s.q_len, keys, split.key_step) / s.q_len, task_keys)
     # Empirical: in a task's first step the matrix and vector units wait for each other.
@@ -152,19 +160,34 @@ def describe(s: Attention, chip: Chip) -> tuple[Terms, Features]:
 
 
 def _tiling(s: Attention, chip: Chip) -> dict[str, Any]:
-    return {"tasks": divide_attention(chip, s.batch, s.q_len, _pairs_and_keys(s)[1], s.heads, s.kv_heads)._asdict()}
+    return {
+        "tasks": divide_attention(
+            chip, s.batch, s.q_len, _pairs_and_keys(s)[1], s.heads, s.kv_heads
+        )._asdict()
+    }
 
 
 def _grid(rng: np.random.Generator, count: int) -> dict[str, np.ndarray]:
     windows = (0,) * 14 + (1024, 4096)
     return axes.draw_requests(
-        rng, count, heads=axes.QUERY_HEADS, kv_heads=axes.KV_HEADS, head_dim=axes.HEAD_SIZES, window=windows
+        rng,
+        count,
+        heads=axes.QUERY_HEADS,
+        kv_heads=axes.KV_HEADS,
+        head_dim=axes.HEAD_SIZES,
+        window=windows,
     )
 
 
 FAMILY = Family(
     name="attention",
-    fields=(*REQUEST_FIELDS, *sizes("kv_heads", "head_dim"), DTYPE, Flag("causal", True), Size("window", 0, least=0)),
+    fields=(
+        *REQUEST_FIELDS,
+        *sizes("kv_heads", "head_dim"),
+        DTYPE,
+        Flag("causal", True),
+        Size("window", 0, least=0),
+    ),
     record=Attention,
     work=work,
     describe=describe,

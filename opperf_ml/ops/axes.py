@@ -33,10 +33,19 @@ def draw(rng: np.random.Generator, count: int, **axes: Sequence[Any]) -> dict[st
     return {name: rng.choice(values, count) for name, values in axes.items()}
 
 
-def draw_requests(rng: np.random.Generator, count: int, **axes: Sequence[Any]) -> dict[str, np.ndarray]:
+def draw_requests(
+    rng: np.random.Generator, count: int, **axes: Sequence[Any]
+) -> dict[str, np.ndarray]:
     """Attention batches as servers see them: decode, multi-token prediction, whole prompts and later chunks."""
     columns = draw(rng, count, batch=BATCHES, kv_len=LENGTHS, **axes)
     lengths = columns["kv_len"]
-    queries = (np.ones(count, int), rng.choice((2, 3, 4), count), lengths, rng.choice(TOKENS[2:-2], count))
-    columns["q_len"] = np.minimum(np.choose(rng.choice(4, count, p=(0.4, 0.1, 0.3, 0.2)), queries), lengths)
+    queries = (
+        np.ones(count, int),
+        rng.choice((2, 3, 4), count),
+        lengths,
+        rng.choice(TOKENS[2:-2], count),
+    )
+    columns["q_len"] = np.minimum(
+        np.choose(rng.choice(4, count, p=(0.4, 0.1, 0.3, 0.2)), queries), lengths
+    )
     return columns

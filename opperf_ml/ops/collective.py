@@ -78,7 +78,8 @@ def describe(s: Collective, chip: Chip) -> tuple[Terms, Features]:
         link_us=link_us,
         memory_us=2 * s.bytes / chip.memory_rate,
         network_us=passes * crossing / chip.network_rate,
-        hops_us=passes * (local_hops * chip.link_latency_us + (s.nodes - 1) * chip.network_latency_us),
+        hops_us=passes
+        * (local_hops * chip.link_latency_us + (s.nodes - 1) * chip.network_latency_us),
         # Empirical: short messages move less per cycle, as under a low-latency protocol.
         short_protocol_us=link_us / (1 + s.bytes / (_SHORT_MESSAGE_BYTES * s.ranks)),
         bulk_setup_us=10 * chip.link_latency_us,
@@ -102,7 +103,12 @@ def _grid(rng: np.random.Generator, count: int) -> dict[str, np.ndarray]:
 FAMILY = Family(
     name="collective",
     fields=(
-        Choice("kind", required=True, options=KINDS, spellings={kind.replace("_", ""): kind for kind in KINDS}),
+        Choice(
+            "kind",
+            required=True,
+            options=KINDS,
+            spellings={kind.replace("_", ""): kind for kind in KINDS},
+        ),
         Size("bytes", required=True, most=2**40),
         Size("ranks", required=True),
         Size("nodes", 1),
@@ -130,5 +136,7 @@ FAMILY = Family(
     variants=KINDS,
     variant=variant,
     alike=(("all_reduce", "all_gather", "reduce_scatter"), MODEL_KINDS),
-    priors={"ascend": dict.fromkeys(MODEL_KINDS, Prior(launch_us=76))},  # The least that a GLM-5 profile shows.
+    priors={
+        "ascend": dict.fromkeys(MODEL_KINDS, Prior(launch_us=76))
+    },  # The least that a GLM-5 profile shows.
 )

@@ -28,7 +28,9 @@ def prolog(s: Any, kv_rank: float = KV_RANK, rope_dim: float = ROPE_DIM) -> Stag
 
 def indexer_projections(s: Any) -> Stage:
     return _projection(
-        "indexer projections", s, QUERY_RANK * INDEX_HEADS * INDEX_DIM + HIDDEN * (INDEX_DIM + INDEX_HEADS)
+        "indexer projections",
+        s,
+        QUERY_RANK * INDEX_HEADS * INDEX_DIM + HIDDEN * (INDEX_DIM + INDEX_HEADS),
     )
 
 

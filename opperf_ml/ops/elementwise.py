@@ -22,7 +22,10 @@ _OPERATIONS = (1.0, 1.0, 5.0, 6.0, 7.0, 4.0, 8.0, 5.0, 1.0, 2.0, 9.0, 5.0, 16.0,
 # Two real profiles (experiments/vector_efficiency.py). A kind that they lack takes the figures of a like one.
 _ASCEND_EFFICIENCY = {
     **dict.fromkeys(("add", "mul", "pad", "static_quant", "routing"), 0.05),
-    **dict.fromkeys(("rms_norm", "add_rms_norm", "softmax", "quant", "qk_norm_rope", "kv_norm_rope", "gating"), 0.13),
+    **dict.fromkeys(
+        ("rms_norm", "add_rms_norm", "softmax", "quant", "qk_norm_rope", "kv_norm_rope", "gating"),
+        0.13,
+    ),
     "rope": 0.09,
     "swiglu": 0.22,
 }
@@ -87,7 +90,8 @@ def describe(s: Elementwise, chip: Chip) -> tuple[Terms, Features]:
         waves_us=waves * 100 / chip.clock_mhz,
         paired_waves_us=paired_waves * 1000 / chip.clock_mhz,
         paired_rows_us=paired_waves * row_us,
-        core_start_us=0.1 * min(s.tokens, chip.vector_cores),  # Empirical: each core in use adds to a short call.
+        core_start_us=0.1
+        * min(s.tokens, chip.vector_cores),  # Empirical: each core in use adds to a short call.
     )
     features = Features(
         tokens=s.tokens,
@@ -104,14 +108,21 @@ def describe(s: Elementwise, chip: Chip) -> tuple[Terms, Features]:
 
 def _grid(rng: np.random.Generator, count: int) -> dict[str, np.ndarray]:
     columns = axes.draw(rng, count, kind=GRID_KINDS, tokens=axes.TOKENS, hidden=axes.WIDTHS)
-    columns["tokens"] = np.where(columns["kind"] == "pad", rng.choice(axes.PAD_TOKENS, count), columns["tokens"])
+    columns["tokens"] = np.where(
+        columns["kind"] == "pad", rng.choice(axes.PAD_TOKENS, count), columns["tokens"]
+    )
     return columns
 
 
 FAMILY = Family(
     name="elementwise",
     fields=(
-        Choice("kind", required=True, options=KINDS, spellings={"rmsnorm": "rms_norm", "addrmsnorm": "add_rms_norm"}),
+        Choice(
+            "kind",
+            required=True,
+            options=KINDS,
+            spellings={"rmsnorm": "rms_norm", "addrmsnorm": "add_rms_norm"},
+        ),
         *sizes("tokens", "hidden"),
         DTYPE,
     ),

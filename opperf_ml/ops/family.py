@@ -28,7 +28,9 @@ class Weight(NamedTuple):
     serial: float = 0.0  # Added on top of it.
     limit: str = ""  # "compute", "memory" or "vector": divided by the efficiency of that name.
     past_cliff: bool = False  # Counts only once the first feature passes a fitted threshold.
-    empirical: bool = False  # Found by fitting measurements, and not a documented fact of the hardware.
+    empirical: bool = (
+        False  # Found by fitting measurements, and not a documented fact of the hardware.
+    )
 
 
 class Prior(NamedTuple):
@@ -94,27 +96,47 @@ class Family:
     name: str
     fields: tuple[Field, ...]  # Required ones first, in the order of a shape tuple.
     record: Any  # A NamedTuple class with the same fields.
-    work: Callable[[Any], tuple[float, float]]  # -> least FLOPs on the matrix units, least bytes moved
-    describe: Callable[[Any, Any], tuple[Any, Any]]  # (record, Chip) -> work terms in us, positive features
+    work: Callable[
+        [Any], tuple[float, float]
+    ]  # -> least FLOPs on the matrix units, least bytes moved
+    describe: Callable[
+        [Any, Any], tuple[Any, Any]
+    ]  # (record, Chip) -> work terms in us, positive features
     all_terms: tuple[str, ...]  # What `describe` returns, in order.
     all_features: tuple[str, ...]
     weights: Mapping[str, Weight]  # The terms that new models are fitted on.
-    grid: Callable[[np.random.Generator, int], dict[str, np.ndarray]]  # Draws from the theory grid, by column.
+    grid: Callable[
+        [np.random.Generator, int], dict[str, np.ndarray]
+    ]  # Draws from the theory grid, by column.
     sweep: str  # The field that varies most at run time; held-out grids and plots run along it.
     sweep_values: tuple[int, ...]
     retired_features: tuple[str, ...] = ()  # Only older models read these.
-    tokens: tuple[str, ...] = ()  # Fields that a scheduler sets to any value, so unaligned ones are offered too.
+    tokens: tuple[
+        str, ...
+    ] = ()  # Fields that a scheduler sets to any value, so unaligned ones are offered too.
     noisy: tuple[str, ...] = ()  # Features that say how much a measurement scatters.
-    ranged: tuple[str, ...] = ()  # Features that must, like the fields, be in their measured range to be `model`.
-    streams_cold: bool = False  # In a real step its weights or cache come from memory, past the cliff.
+    ranged: tuple[
+        str, ...
+    ] = ()  # Features that must, like the fields, be in their measured range to be `model`.
+    streams_cold: bool = (
+        False  # In a real step its weights or cache come from memory, past the cliff.
+    )
     streamed: tuple[str, ...] = ()  # The terms that add up to reading those at full bandwidth.
-    chunked: bool = False  # Whether q_len between 1 and kv_len can be bridged from a decode and a whole prompt.
+    chunked: bool = (
+        False  # Whether q_len between 1 and kv_len can be bridged from a decode and a whole prompt.
+    )
     rules: tuple[Rule, ...] = ()
     broken_rule: Callable[[Any], int] = no_broken_rule  # -> index into `rules`, or -1
-    variants: tuple[str, ...] = ("",)  # Cases that run different kernels. With the dtype, they make a regime.
+    variants: tuple[str, ...] = (
+        "",
+    )  # Cases that run different kernels. With the dtype, they make a regime.
     variant: Callable[[Any], int] = single_variant
-    alike: tuple[tuple[str, ...], ...] = ()  # Variants that do the same sort of work, and may lend a roofline.
-    derived_defaults: Callable[[Shape, Hardware], Shape] | None = None  # May read choices only, never sizes.
+    alike: tuple[
+        tuple[str, ...], ...
+    ] = ()  # Variants that do the same sort of work, and may lend a roofline.
+    derived_defaults: Callable[[Shape, Hardware], Shape] | None = (
+        None  # May read choices only, never sizes.
+    )
     on_vector_units: bool = False
     kernels_per_call: int = 1  # Each is launched by the host, in a step that runs eagerly.
     weight_count: Callable[[Shape], int] = no_weights  # The model's parameters that a call reads.
@@ -186,7 +208,9 @@ class Family:
                         f" its fields are {', '.join(self.names)}"
                     )
             return given
-        is_row = isinstance(given, tuple | list) or (isinstance(given, np.ndarray) and given.ndim == 1)
+        is_row = isinstance(given, tuple | list) or (
+            isinstance(given, np.ndarray) and given.ndim == 1
+        )
         if not is_row or len(given) != len(self.required):
             presets = f", or one of {', '.join(self.presets)}" if self.presets else ""
             raise ShapeError(
@@ -199,7 +223,9 @@ class Family:
         fixed = {each.name: each.default for each in self.fields if not each.required}
         if "dtype" in fixed:
             fixed["dtype"] = hardware.default_dtype
-        derived = self.derived_defaults({**fixed, **chosen}, hardware) if self.derived_defaults else {}
+        derived = (
+            self.derived_defaults({**fixed, **chosen}, hardware) if self.derived_defaults else {}
+        )
         return {**fixed, **derived}
 
     def brief(self, shape: Shape, hardware: Hardware) -> Shape:
@@ -216,13 +242,19 @@ class Family:
 
     def encode(self, shapes: Iterable[Shape]) -> np.ndarray:
         """Complete shapes as float64 codes, [shapes, fields]."""
-        return np.array([self.as_record(shape) for shape in shapes], dtype=np.float64).reshape(-1, len(self.fields))
+        return np.array([self.as_record(shape) for shape in shapes], dtype=np.float64).reshape(
+            -1, len(self.fields)
+        )
 
     def decode(self, codes: Iterable[float]) -> Shape:
-        return {each.name: each.decode(int(code)) for each, code in zip(self.fields, codes, strict=True)}
+        return {
+            each.name: each.decode(int(code)) for each, code in zip(self.fields, codes, strict=True)
+        }
 
     def regime(self, shape: Shape) -> str:
-        return Regime(self.variants[self.variant(self.as_record(shape))], shape.get("dtype", "")).name
+        return Regime(
+            self.variants[self.variant(self.as_record(shape))], shape.get("dtype", "")
+        ).name
 
     def prior(self, hardware: Hardware, variant: str) -> Prior:
         known = self.priors.get(hardware.architecture, self.priors.get(hardware.vendor, {}))
@@ -230,4 +262,6 @@ class Family:
 
     def fastest_possible_us(self, shape: Shape, hardware: Hardware) -> float:
         """No true measurement is quicker. 0 where no peak is listed."""
-        return self.work(self.as_record(shape))[0] / hardware.credible_flops_per_us(shape.get("dtype", "bf16"))
+        return self.work(self.as_record(shape))[0] / hardware.credible_flops_per_us(
+            shape.get("dtype", "bf16")
+        )

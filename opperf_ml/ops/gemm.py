@@ -92,7 +92,9 @@ def work(s: Gemm) -> tuple[float, float]:
 @jitable
 def _product(s: Gemm) -> Product:
     flags = s.trans_a > 0, s.trans_b > 0, s.weight_format > 0, s.bias > 0
-    return Product(s.batch, s.m, s.n, s.k, activation_bytes(s.dtype), flags[0], flags[1], flags[2], flags[3])
+    return Product(
+        s.batch, s.m, s.n, s.k, activation_bytes(s.dtype), flags[0], flags[1], flags[2], flags[3]
+    )
 
 
 @jitable
@@ -120,7 +122,15 @@ def describe(s: Gemm, chip: Chip) -> tuple[Terms, Features]:
         m0, n0, k0 = float(pp[0]), float(pp[1]), float(pp[2])
         step_depth = plan.tile_k * min(buffers.step_ka, buffers.step_kb)
         resident = buffers.a_full_load or buffers.b_full_load
-        template = 8.0 if plan.split_k > 1 else 4.0 if buffers.split_k_in_core else 2.0 if resident else 1.0
+        template = (
+            8.0
+            if plan.split_k > 1
+            else 4.0
+            if buffers.split_k_in_core
+            else 2.0
+            if resident
+            else 1.0
+        )
         converted = converted_bytes(p)
     else:
         plan = gpu_plan(p, chip, rate)
@@ -151,9 +161,13 @@ def describe(s: Gemm, chip: Chip) -> tuple[Terms, Features]:
         weight_reload_us=weights / chip.memory_rate * min(max(s.m / 128 - 1, 0.0), 1.0),
         overflow_us=moved / chip.memory_rate * min(max(2 * moved / chip.l2_bytes - 1, 0.0), 1.0),
         # With ND weights, fewer rows than one block run a kernel with wide tiles, and so on fewer cores.
-        partial_block_us=(s.m < 16) * (s.n > 32 * chip.cores) * (1 - s.weight_format) * wide_tile_us,
+        partial_block_us=(s.m < 16)
+        * (s.n > 32 * chip.cores)
+        * (1 - s.weight_format)
+        * wide_tile_us,
         # Rows a large power of two apart fall on the same memory channels.
-        stride_conflict_us=(alignment(s.k * p.element_bytes, _CONFLICT_STRIDE) == _CONFLICT_STRIDE) * wide_tile_us,
+        stride_conflict_us=(alignment(s.k * p.element_bytes, _CONFLICT_STRIDE) == _CONFLICT_STRIDE)
+        * wide_tile_us,
         # Starting a core takes time, and row-wise stages start one more for each row until all are busy.
         core_start_us=10 * s.m / (s.m + chip.vector_cores),
         rows_us=s.batch * s.m / chip.vector_cores * _STEP_CYCLES / chip.clock_mhz,
@@ -178,7 +192,10 @@ def describe(s: Gemm, chip: Chip) -> tuple[Terms, Features]:
         block_dim=min(s.batch * m_loop * n_loop, chip.cores),
         waves=plan.waves,
         core_use=plan.tasks / (plan.waves * chip.cores),
-        square_core_use=s.batch * cdiv(s.n, 128.0) * max(s.m / 128, 1.0) / (square_waves * chip.cores),
+        square_core_use=s.batch
+        * cdiv(s.n, 128.0)
+        * max(s.m / 128, 1.0)
+        / (square_waves * chip.cores),
         tail_fill=s.m * s.n / (round_up(s.m, plan.tile_m) * round_up(s.n, plan.tile_n)),
         template=template,
         full_block=1.0 + (s.m >= 16),
@@ -195,7 +212,11 @@ def _tiling(s: Gemm, chip: Chip) -> dict[str, Any]:
     if chip.vendor != ASCEND:
         return {"wave model": gpu_plan(p, chip, matrix_rate(chip, s.dtype))._asdict()}
     plan = cann_plan(p, chip)
-    cann = plan._asdict() | cann_buffering(p, chip, plan)._asdict() | {"converted_bytes": converted_bytes(p)}
+    cann = (
+        plan._asdict()
+        | cann_buffering(p, chip, plan)._asdict()
+        | {"converted_bytes": converted_bytes(p)}
+    )
     return {"PpMatmul": pp_loops(_pp_problem(p, chip)), "CANN rules": cann}
 
 
@@ -256,7 +277,9 @@ FAMILY = Family(
     ranged=("n_alignment", "k_alignment"),
     streams_cold=True,
     streamed=("weight_stream_us",),
-    priors={ASCEND_950: {"": Prior(weights={"conversion_us": Weight(0)})}},  # It shows no alignment cliff.
+    priors={
+        ASCEND_950: {"": Prior(weights={"conversion_us": Weight(0)})}
+    },  # It shows no alignment cliff.
     derived_defaults=_layout,
     tiling=_tiling,
 )

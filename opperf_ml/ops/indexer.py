@@ -60,7 +60,9 @@ def _key_bytes(s: Indexer) -> float:
 @jitable
 def work(s: Indexer) -> tuple[float, float]:
     tokens = s.batch * s.q_len
-    moved = _key_bytes(s) + tokens * (s.heads * (s.head_dim + 1) * weight_bytes(s.dtype) + 4 * min(s.topk, s.kv_len))
+    moved = _key_bytes(s) + tokens * (
+        s.heads * (s.head_dim + 1) * weight_bytes(s.dtype) + 4 * min(s.topk, s.kv_len)
+    )
     return 2 * s.batch * visible_pairs(s.q_len, s.kv_len, s.kv_len) * s.heads * s.head_dim, moved
 
 
@@ -82,7 +84,8 @@ def describe(s: Indexer, chip: Chip) -> tuple[Terms, Features]:
         memory_us=work(s)[1] / chip.memory_rate,
         vector_us=3 * tokens * keys * s.heads / chip.vector_rate,
         key_steps_us=waves * block_steps * step_us,
-        shared_steps_us=cdiv(tasks * block_steps, chip.cores) * step_us,  # Where the kernel splits the keys too.
+        shared_steps_us=cdiv(tasks * block_steps, chip.cores)
+        * step_us,  # Where the kernel splits the keys too.
         tasks_us=waves * step_us,
         scores_us=4 * tokens * s.kv_len / chip.memory_rate,
         # Empirical: as if ragged kernels filled one score matrix over every request's keys.
@@ -141,7 +144,9 @@ FAMILY = Family(
     variants=PHASES,
     variant=phase,
     alike=(PHASES,),
-    priors={"ascend": {"": Prior(launch_us=38)}},  # From two shapes in a profile of a GLM-5 server on an A3.
+    priors={
+        "ascend": {"": Prior(launch_us=38)}
+    },  # From two shapes in a profile of a GLM-5 server on an A3.
     presets=deepseek.presets(heads=deepseek.INDEX_HEADS),
     stages=lambda s: [deepseek.indexer_projections(s), scoring_stage(s)],
 )

@@ -74,10 +74,14 @@ def _state_bytes(s: LinearAttention) -> float:
 @jitable
 def work(s: LinearAttention) -> tuple[float, float]:
     tokens = s.batch * s.q_len
-    moved = 2 * tokens * (s.key_heads * s.key_dim + s.value_heads * s.value_dim) * result_bytes(s.dtype)
+    moved = (
+        2 * tokens * (s.key_heads * s.key_dim + s.value_heads * s.value_dim) * result_bytes(s.dtype)
+    )
     # Each token reads the state with its key and with its query, and adds an outer product to it.
     flops = 6 * tokens * s.value_heads * s.key_dim * s.value_dim
-    return flops, moved + _state_bytes(s) / 2  # At the least: torch_npu's own kernels keep it in 16 bits.
+    return flops, moved + _state_bytes(
+        s
+    ) / 2  # At the least: torch_npu's own kernels keep it in 16 bits.
 
 
 @jitable
@@ -93,7 +97,9 @@ def describe(s: LinearAttention, chip: Chip) -> tuple[Terms, Features]:
         cores, rows, elements = chip.cores, CHUNK, CHUNK * (CHUNK + s.key_dim + s.value_dim)
         # Scores, the triangular solve's two products and the output, all within a chunk.
         flops = tasks * CHUNK * (6 * state + CHUNK * (6 * s.key_dim + 4 * s.value_dim))
-        chunk_states = 2 * tasks * (state + elements) * result_bytes(s.dtype)  # Between kernels, through memory.
+        chunk_states = (
+            2 * tasks * (state + elements) * result_bytes(s.dtype)
+        )  # Between kernels, through memory.
     waves = cdiv(tasks, cores)
     terms = Terms(
         cube_us=flops / matrix_rate(chip, s.dtype),
@@ -123,7 +129,9 @@ def describe(s: LinearAttention, chip: Chip) -> tuple[Terms, Features]:
 
 
 def _grid(rng: np.random.Generator, count: int) -> dict[str, np.ndarray]:
-    columns = axes.draw(rng, count, batch=_BATCHES, q_len=axes.TOKENS[1:], key_heads=(1, 2, 4, 8, 16))
+    columns = axes.draw(
+        rng, count, batch=_BATCHES, q_len=axes.TOKENS[1:], key_heads=(1, 2, 4, 8, 16)
+    )
     columns["q_len"] = np.where(rng.random(count) < 0.4, 1, columns["q_len"])
     columns["value_heads"] = columns["key_heads"] * rng.choice((1, 2, 3, 4), count)
     return columns
@@ -134,7 +142,12 @@ _KERNELS_PER_CALL = assumed(6, "As many as the chunked Triton kernels that megag
 FAMILY = Family(
     kernels_per_call=_KERNELS_PER_CALL,
     name="linear_attention",
-    fields=(*sizes("batch", "q_len", "key_heads", "value_heads"), Size("key_dim", 128), Size("value_dim", 128), DTYPE),
+    fields=(
+        *sizes("batch", "q_len", "key_heads", "value_heads"),
+        Size("key_dim", 128),
+        Size("value_dim", 128),
+        DTYPE,
+    ),
     record=LinearAttention,
     work=work,
     describe=describe,

@@ -63,7 +63,9 @@ class Features(NamedTuple):
 def _bytes(s: Mla) -> tuple[float, float]:
     """The cache, read once because values are a slice of the keys; and queries plus output."""
     cache = s.batch * s.kv_len * (s.kv_lora_rank + s.rope_dim) * weight_bytes(s.dtype)
-    return cache, s.batch * s.q_len * s.heads * (2 * s.kv_lora_rank + s.rope_dim) * result_bytes(s.dtype)
+    return cache, s.batch * s.q_len * s.heads * (2 * s.kv_lora_rank + s.rope_dim) * result_bytes(
+        s.dtype
+    )
 
 
 @jitable
@@ -81,7 +83,13 @@ def describe(s: Mla, chip: Chip) -> tuple[Terms, Features]:
     split = divide_latent(chip, s.batch, s.q_len, keys, s.heads)
     task_keys = round_up(keys / split.kv_splits, 64)
     terms = Terms(
-        cube_us=2 * split.waves * chip.cores * split.rows * task_keys * (2 * s.kv_lora_rank + s.rope_dim) / rate,
+        cube_us=2
+        * split.waves
+        * chip.cores
+        * split.rows
+        * task_keys
+        * (2 * s.kv_lora_rank + s.rope_dim)
+        / rate,
         memory_us=(cache + queries) / chip.memory_rate,
         ideal_cube_us=work(s)[0] / rate,
         cache_reload_us=cache * split.tasks / s.batch / chip.memory_rate,
@@ -109,7 +117,11 @@ def describe(s: Mla, chip: Chip) -> tuple[Terms, Features]:
 
 def _stages(s: Mla) -> list[Stage]:
     attention = Stage("latent attention", work(s)[0], _bytes(s)[0])
-    return [deepseek.prolog(s, s.kv_lora_rank, s.rope_dim), attention, deepseek.output_projection(s, s.kv_lora_rank)]
+    return [
+        deepseek.prolog(s, s.kv_lora_rank, s.rope_dim),
+        attention,
+        deepseek.output_projection(s, s.kv_lora_rank),
+    ]
 
 
 def _tiling(s: Mla, chip: Chip) -> dict[str, Any]:
@@ -123,7 +135,12 @@ def _grid(rng: np.random.Generator, count: int) -> dict[str, np.ndarray]:
 
 FAMILY = Family(
     name="mla",
-    fields=(*REQUEST_FIELDS, DTYPE, Size("kv_lora_rank", deepseek.KV_RANK), Size("rope_dim", deepseek.ROPE_DIM)),
+    fields=(
+        *REQUEST_FIELDS,
+        DTYPE,
+        Size("kv_lora_rank", deepseek.KV_RANK),
+        Size("rope_dim", deepseek.ROPE_DIM),
+    ),
     record=Mla,
     work=work,
     describe=describe,

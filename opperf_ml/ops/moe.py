@@ -81,7 +81,9 @@ def _tiles_per_expert(mean_rows: float) -> float:
 def work(s: Moe) -> tuple[float, float]:
     expert = 3 * s.hidden * s.intermediate
     rows = s.tokens * s.topk / s.ep
-    moved = _active_experts(s) * expert * weight_bytes(s.dtype) + (rows + s.tokens) * s.hidden * result_bytes(s.dtype)
+    moved = _active_experts(s) * expert * weight_bytes(s.dtype) + (
+        rows + s.tokens
+    ) * s.hidden * result_bytes(s.dtype)
     return 2 * rows * expert, moved
 
 
@@ -103,7 +105,11 @@ def describe(s: Moe, chip: Chip) -> tuple[Terms, Features]:
     relative_variance = idle_share * (1 - 1 / (s.ep * s.tokens)) / active
     median_share = 1 / math.sqrt(1 + relative_variance)
     terms = Terms(
-        cube_us=median_share * 2 * min(row_tiles * _TILE_ROWS, active * (2 * rows_each + 16)) * padded_expert / rate,
+        cube_us=median_share
+        * 2
+        * min(row_tiles * _TILE_ROWS, active * (2 * rows_each + 16))
+        * padded_expert
+        / rate,
         weights_us=median_share * active * expert_bytes / chip.memory_rate,
         ideal_cube_us=work(s)[0] / rate,
         weight_reload_us=median_share * (row_tiles - active) * expert_bytes / chip.memory_rate,

@@ -105,7 +105,11 @@ def _branches(s: SparseAttention) -> Branches:
     compressed = s.q_len * _compressed_length(s, s.kv_len - (s.q_len - 1) / 2)
     window = visible_pairs(s.q_len, s.kv_len, s.window)
     return Branches(
-        selected, compressed, window, _compressed_length(s, s.kv_len), min(s.kv_len, s.window + s.q_len - 1)
+        selected,
+        compressed,
+        window,
+        _compressed_length(s, s.kv_len),
+        min(s.kv_len, s.window + s.q_len - 1),
     )
 
 
@@ -113,8 +117,12 @@ def _branches(s: SparseAttention) -> Branches:
 def work(s: SparseAttention) -> tuple[float, float]:
     b = _branches(s)
     keys = min(b.selected, s.kv_len) + b.compressed_keys + b.window_keys
-    moved = keys * _KEY_WIDTH * weight_bytes(s.dtype) + s.q_len * s.heads * _PAIR_WIDTH * result_bytes(s.dtype)
-    return 2 * s.batch * s.heads * (b.selected + b.compressed + b.window) * _PAIR_WIDTH, s.batch * moved
+    moved = keys * _KEY_WIDTH * weight_bytes(
+        s.dtype
+    ) + s.q_len * s.heads * _PAIR_WIDTH * result_bytes(s.dtype)
+    return 2 * s.batch * s.heads * (
+        b.selected + b.compressed + b.window
+    ) * _PAIR_WIDTH, s.batch * moved
 
 
 @jitable
@@ -122,9 +130,13 @@ def describe(s: SparseAttention, chip: Chip) -> tuple[Terms, Features]:
     b = _branches(s)
     rate = matrix_rate(chip, s.dtype)
     tokens = s.batch * s.q_len
-    tasks = tokens * cdiv(s.heads, _TASK_HEADS)  # Each token has keys of its own, so tokens cannot share a task.
+    tasks = tokens * cdiv(
+        s.heads, _TASK_HEADS
+    )  # Each token has keys of its own, so tokens cannot share a task.
     waves = cdiv(tasks, chip.cores)
-    us_per_key = 2 * waves * chip.cores * min(round_up(s.heads, 16), _TASK_HEADS) * _PAIR_WIDTH / rate
+    us_per_key = (
+        2 * waves * chip.cores * min(round_up(s.heads, 16), _TASK_HEADS) * _PAIR_WIDTH / rate
+    )
     keys_seen = (b.selected + b.compressed + b.window) / s.q_len
     key_bytes = _KEY_WIDTH * weight_bytes(s.dtype)
     cache = s.batch * s.kv_len * key_bytes
@@ -159,14 +171,21 @@ def _stages(s: SparseAttention) -> list[Stage]:
     tokens, element = s.batch * s.q_len, weight_bytes(s.dtype)
 
     def attend(name: str, pairs: float, keys: float) -> Stage:
-        return Stage(name, 2 * s.batch * s.heads * pairs * _PAIR_WIDTH, s.batch * keys * _KEY_WIDTH * element)
+        return Stage(
+            name, 2 * s.batch * s.heads * pairs * _PAIR_WIDTH, s.batch * keys * _KEY_WIDTH * element
+        )
 
     if s.kind == _NSA:
-        compressed, scores = tokens * _KEY_WIDTH / s.compress_stride, s.batch * s.heads * b.compressed
+        compressed, scores = (
+            tokens * _KEY_WIDTH / s.compress_stride,
+            s.batch * s.heads * b.compressed,
+        )
         outputs = tokens * s.heads * deepseek.KV_RANK
         middle = [
             Stage(
-                "cache compression", 2 * s.compress_block * compressed, element * (s.compress_block + 1) * compressed
+                "cache compression",
+                2 * s.compress_block * compressed,
+                element * (s.compress_block + 1) * compressed,
             ),
             attend("compressed attention", b.compressed, b.compressed_keys),
             Stage("block selection", scores, 4 * scores),
@@ -175,7 +194,9 @@ def _stages(s: SparseAttention) -> list[Stage]:
             Stage("gated sum", 5 * outputs, 4 * element * outputs),
         ]
     else:
-        index = indexer.Indexer(s.batch, s.q_len, s.kv_len, deepseek.INDEX_HEADS, s.dtype, deepseek.INDEX_DIM, s.topk)
+        index = indexer.Indexer(
+            s.batch, s.q_len, s.kv_len, deepseek.INDEX_HEADS, s.dtype, deepseek.INDEX_DIM, s.topk
+        )
         attention = attend("DSA attention", b.selected, b.selected)
         middle = [deepseek.indexer_projections(s), indexer.scoring_stage(index), attention]
     return [deepseek.prolog(s), *middle, deepseek.output_projection(s)]
@@ -224,7 +245,9 @@ FAMILY = Family(
     tokens=("kv_len", "q_len"),
     rules=(
         LENGTH_RULE,
-        Rule("topk", "at least front + near ({front} + {near}), which are among the selected blocks"),
+        Rule(
+            "topk", "at least front + near ({front} + {near}), which are among the selected blocks"
+        ),
         Rule("compress_stride", "at most compress_block ({compress_block})"),
     ),
     broken_rule=broken_rule,

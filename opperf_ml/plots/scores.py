@@ -36,8 +36,14 @@ def _agreement(axes: Any, scores: Scores) -> None:
     for regime, figures in scores.by_regime().items():
         own = shown[scores.regimes[shown] == regime]
         label = f"{regime}: MAPE {figures['mape_pct']:.1f}%"
-        axes.scatter(measured[own], scores.predicted_us[own], s=10, alpha=0.6, linewidths=0, label=label)
-    axes.set(xlabel="measured (us)", ylabel="predicted (us)", title=f"{scores.family.name}, {scores.basis}")
+        axes.scatter(
+            measured[own], scores.predicted_us[own], s=10, alpha=0.6, linewidths=0, label=label
+        )
+    axes.set(
+        xlabel="measured (us)",
+        ylabel="predicted (us)",
+        title=f"{scores.family.name}, {scores.basis}",
+    )
     axes.legend(loc="upper left")
 
 
@@ -47,9 +53,13 @@ def _sweeps(axes: Any, scores: Scores) -> None:
     along = family.names.index(family.sweep)
     others = codes.copy()
     for index in map(family.names.index, {family.sweep, *family.tokens}):
-        others[(codes[:, index] == codes[:, along]) & ((codes[:, index] > 1) | (index == along)), index] = -1
+        others[
+            (codes[:, index] == codes[:, along]) & ((codes[:, index] > 1) | (index == along)), index
+        ] = -1
     _, groups, counts = np.unique(others, axis=0, return_inverse=True, return_counts=True)
-    longest = np.argsort(-counts, kind="stable")[: max(_MOST_SWEEPS, int((counts == counts.max()).sum()))]
+    longest = np.argsort(-counts, kind="stable")[
+        : max(_MOST_SWEEPS, int((counts == counts.max()).sum()))
+    ]
     for group in longest[np.unique(np.linspace(0, len(longest) - 1, _MOST_SWEEPS).astype(int))]:
         rows = np.flatnonzero(groups.ravel() == group)
         rows = rows[np.argsort(codes[rows, along])]
@@ -58,10 +68,19 @@ def _sweeps(axes: Any, scores: Scores) -> None:
         label = " ".join([*(f"{name}={shape[name]}" for name in fixed), shape.get("dtype", "")])
         (line,) = axes.plot(sizes, scores.predicted_us[rows], "_-", label=label)
         axes.fill_between(
-            sizes, scores.low_us[rows], scores.high_us[rows], color=line.get_color(), alpha=0.2, linewidth=0
+            sizes,
+            scores.low_us[rows],
+            scores.high_us[rows],
+            color=line.get_color(),
+            alpha=0.2,
+            linewidth=0,
         )
         axes.scatter(sizes, scores.rows.latency_us[rows], s=12, color=line.get_color())
-    axes.set(xlabel=family.sweep, ylabel="us", title="dots measured, lines predicted, bands 90% intervals")
+    axes.set(
+        xlabel=family.sweep,
+        ylabel="us",
+        title="dots measured, lines predicted, bands 90% intervals",
+    )
     axes.legend(loc="upper left", fontsize="small")
 
 
@@ -69,7 +88,9 @@ def _error_map(axes: Any, scores: Scores) -> None:
     family, shown = scores.family, _shown(scores)
     codes = scores.rows.codes[shown]
     rest = [
-        each.name for each in family.fields if each.required and isinstance(each, Size) and each.name != family.sweep
+        each.name
+        for each in family.fields
+        if each.required and isinstance(each, Size) and each.name != family.sweep
     ]
     size = np.prod(codes[:, [family.names.index(name) for name in rest]], axis=1)
     errors = 100 * (scores.predicted_us / scores.rows.latency_us - 1)[shown]

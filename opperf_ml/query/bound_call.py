@@ -30,11 +30,18 @@ class Binding:
         predict: Callable[..., float],
     ) -> None:
         family = served.family
-        self.op, self._quantile, self._strict, self._predict = family.name, quantile, strict, predict
+        self.op, self._quantile, self._strict, self._predict = (
+            family.name,
+            quantile,
+            strict,
+            predict,
+        )
         self._chosen = family.canonical(fixed)
         self._free = tuple(name for name in family.required if name not in self._chosen)
         self._predict_one = calls.predict_one()
-        self.table: list[float] = []  # Indexed by the free size. 0 marks a value to ask the predictor about.
+        self.table: list[
+            float
+        ] = []  # Indexed by the free size. 0 marks a value to ask the predictor about.
         self._direct: tuple[LoadedFamily, tuple[float, ...], tuple[float, ...]] | None = None
         self.tabulate(served)
 
@@ -44,7 +51,9 @@ class Binding:
         def bound(size: Any = None, /, *sizes: Any, **named: Any) -> float:
             table = self.table
             if size.__class__ in WHOLE_NUMBERS and not (sizes or named):
-                return (table[size] if 0 < size < len(table) else self._compute(size)) or self._ask((size,), named)
+                return (table[size] if 0 < size < len(table) else self._compute(size)) or self._ask(
+                    (size,), named
+                )
             return self._ask((size, *sizes) if size is not None else sizes, named)
 
         return bound
@@ -52,9 +61,13 @@ class Binding:
     def tabulate(self, served: LoadedFamily) -> None:
         deadline, family = time.perf_counter() + _TABULATING_S, served.family
         table = [0.0]
-        if len(self._free) == 1 and isinstance(family.fields[column := family.names.index(self._free[0])], Size):
+        if len(self._free) == 1 and isinstance(
+            family.fields[column := family.names.index(self._free[0])], Size
+        ):
             chosen = self._chosen
-            template = family.as_record({**family.defaults(chosen, served.hardware), **chosen, self._free[0]: 1})
+            template = family.as_record(
+                {**family.defaults(chosen, served.hardware), **chosen, self._free[0]: 1}
+            )
             padding = (0.0,) * (layout.MOST_FIELDS - len(template))
             self._direct = served, template[:column], template[column + 1 :] + padding
             codes = np.tile(template, (_CHUNK, 1))
@@ -83,6 +96,10 @@ class Binding:
     def _ask(self, sizes: tuple[Any, ...], named: Mapping[str, Any]) -> float:
         shape = {**self._chosen, **named}
         shape.update(zip(self._free, sizes, strict=False))
-        if len(sizes) > len(self._free) or len(shape) != len(self._chosen) + len(named) + len(sizes):
-            raise ShapeError(f"this bound {self.op} takes ({', '.join(self._free)}), each once; it got {sizes} {named}")
+        if len(sizes) > len(self._free) or len(shape) != len(self._chosen) + len(named) + len(
+            sizes
+        ):
+            raise ShapeError(
+                f"this bound {self.op} takes ({', '.join(self._free)}), each once; it got {sizes} {named}"
+            )
         return self._predict(self.op, shape, quantile=self._quantile)

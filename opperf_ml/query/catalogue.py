@@ -27,7 +27,10 @@ class Catalogue:
 
     def __init__(self, home: Home, shipped: BundleDirectory | None = None) -> None:
         self.home = home
-        self._directories = (shipped or BundleDirectory.shipped(), BundleDirectory(home.models))  # The later one wins.
+        self._directories = (
+            shipped or BundleDirectory.shipped(),
+            BundleDirectory(home.models),
+        )  # The later one wins.
         self._contents = [directory.contents() for directory in self._directories]
         self._bundles: dict[Path, Bundle | None] = {}
 
@@ -50,11 +53,17 @@ class Catalogue:
         if line := product_line(canonical):
             raise HardwareError(f"hardware {str(name)!r} names no one chip. {line}")
         nearest = nearest_name(canonical, [*known_profiles(self.home), *self._contents[-1]])
-        raise HardwareError(f"hardware {str(name)!r} has neither a profile nor a model; did you mean {nearest!r}?")
+        raise HardwareError(
+            f"hardware {str(name)!r} has neither a profile nor a model; did you mean {nearest!r}?"
+        )
 
     def bundle(self, hardware: str, op: str) -> Bundle | None:
         """The chip's own regimes: the home's, and the shipped ones that the home lacks."""
-        found = [bundle for directory in self._directories if (bundle := self._load(directory, hardware, op))]
+        found = [
+            bundle
+            for directory in self._directories
+            if (bundle := self._load(directory, hardware, op))
+        ]
         regimes = {name: model for bundle in found for name, model in bundle.regimes.items()}
         return dataclasses.replace(found[-1], regimes=regimes) if found else None
 
@@ -77,14 +86,23 @@ class Catalogue:
     def _relatives(self, family: Family, hardware: Hardware) -> Iterator[Bundle]:
         """Models of the other chips that may lend theirs, nearest first."""
         profiles = known_profiles(self.home)
-        names = {name for contents in self._contents for name, ops in contents.items() if family.name in ops}
+        names = {
+            name
+            for contents in self._contents
+            for name, ops in contents.items()
+            if family.name in ops
+        }
         others = [profiles[name] for name in sorted(names & profiles.keys() - {hardware.name})]
         for other in sorted(others, key=lambda each: kinship(each, hardware)):
             try:
-                if may_lend(family, other, hardware) and (bundle := self.bundle(other.name, family.name)):
+                if may_lend(family, other, hardware) and (
+                    bundle := self.bundle(other.name, family.name)
+                ):
                     yield bundle
             except BundleError as error:
-                log.warning("warning: %s borrows nothing from %s: %s", hardware.name, other.name, error)
+                log.warning(
+                    "warning: %s borrows nothing from %s: %s", hardware.name, other.name, error
+                )
 
     def default_name(self) -> str:
         if named := os.environ.get("OPPERF_ML_HARDWARE"):

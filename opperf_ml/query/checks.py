@@ -15,7 +15,9 @@ def notice_unmeasured(op: str, hardware: str, source: int, strict: bool) -> None
     """Warn, once for each op and chip, of an answer that no measurement on the chip stands behind."""
     if source < TRANSFERRED or (not strict and (op, hardware) in warned):
         return
-    message = f"{op} on {hardware} is {SOURCES[source]}, not measured; training it on the chip fixes that"
+    message = (
+        f"{op} on {hardware} is {SOURCES[source]}, not measured; training it on the chip fixes that"
+    )
     if strict:
         raise UnmeasuredError(message)
     warned.add((op, hardware))
@@ -26,6 +28,8 @@ def notice_unmeasured(op: str, hardware: str, source: int, strict: bool) -> None
 
 
 def checked_quantile(quantile: Any) -> float:
-    if not ((quantile.__class__ is float or isinstance(quantile, Real)) and 0 < float(quantile) < 1):
+    if not (
+        (quantile.__class__ is float or isinstance(quantile, Real)) and 0 < float(quantile) < 1
+    ):
         raise UsageError(f"quantile is {quantile!r}; it must be above 0 and below 1, such as 0.9")
     return float(quantile)

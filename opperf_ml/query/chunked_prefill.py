@@ -22,7 +22,11 @@ def is_chunk(codes: Any) -> bool:
 
 @jitable
 def bridge(packed: Any, codes: Any, exchange: Any) -> None:
-    family, end, at_end = load(PackedFamily, packed, 0), stack_doubles(MOST_FIELDS), stack_doubles(EXCHANGE_SIZE)
+    family, end, at_end = (
+        load(PackedFamily, packed, 0),
+        stack_doubles(MOST_FIELDS),
+        stack_doubles(EXCHANGE_SIZE),
+    )
     for index in range(int(family.fields)):
         end[index] = codes[index]
     towards_prompt = min(math.log(codes[Q_LEN]) / math.log(min(codes[KV_LEN], QUERY_BLOCK)), 1.0)
@@ -35,11 +39,20 @@ def bridge(packed: Any, codes: Any, exchange: Any) -> None:
             if exchange[layout.WANTED] == layout.WANT_SCALE:
                 at_end[layout.WANTED] = layout.WANT_SCALE
             call(family.answer_at, packed, end, at_end)
-            time_us *= (max(at_end[layout.TIME_US], at_end[layout.FLOOR_US]) / analytical_us) ** weight
+            time_us *= (
+                max(at_end[layout.TIME_US], at_end[layout.FLOOR_US]) / analytical_us
+            ) ** weight
             scale += weight * at_end[layout.SCALE]
-            low, high = low + weight * at_end[layout.LOW_WIDENING], high + weight * at_end[layout.HIGH_WIDENING]
+            low, high = (
+                low + weight * at_end[layout.LOW_WIDENING],
+                high + weight * at_end[layout.HIGH_WIDENING],
+            )
     unlike_either = min(math.log2(min(codes[Q_LEN], codes[KV_LEN] / codes[Q_LEN])), 1.0)
-    exchange[layout.TIME_US], exchange[layout.TREE_SHARE], exchange[layout.SCALE] = time_us, 0.0, scale
+    exchange[layout.TIME_US], exchange[layout.TREE_SHARE], exchange[layout.SCALE] = (
+        time_us,
+        0.0,
+        scale,
+    )
     exchange[layout.LOW_WIDENING] = math.sqrt(low * low + family.bridge * unlike_either)
     exchange[layout.HIGH_WIDENING] = math.sqrt(high * high + family.bridge * unlike_either)
     exchange[layout.SOURCE] = max(exchange[layout.SOURCE], layout.EXTRAPOLATED)

@@ -22,18 +22,27 @@ class Columns:
         if hasattr(given, "columns"):
             given = _field_columns(family, with_index_columns(given))
         if not isinstance(given, Mapping):
-            raise ShapeError(f"shapes is a {type(given).__name__}; it must be a dict of columns or a DataFrame")
+            raise ShapeError(
+                f"shapes is a {type(given).__name__}; it must be a dict of columns or a DataFrame"
+            )
         self._columns = {name: _as_array(values) for name, values in family.named(given).items()}
         for name in family.required:
             if name not in self._columns:
-                raise ShapeError(f"{name} is missing; {family.name} needs {', '.join(family.required)}")
+                raise ShapeError(
+                    f"{name} is missing; {family.name} needs {', '.join(family.required)}"
+                )
         lengths = {name: values.shape for name, values in self._columns.items() if values.ndim}
         if len(set(lengths.values())) > 1 or any(len(shape) > 1 for shape in lengths.values()):
-            raise ShapeError(f"the columns have shapes {lengths}; they must be flat and equally long, or single values")
+            raise ShapeError(
+                f"the columns have shapes {lengths}; they must be flat and equally long, or single values"
+            )
         self.rows = next(iter(lengths.values()), (1,))[0]
 
     def chunks(self) -> Iterator[slice]:
-        return (slice(start, min(start + CHUNK_ROWS, self.rows)) for start in range(0, self.rows, CHUNK_ROWS))
+        return (
+            slice(start, min(start + CHUNK_ROWS, self.rows))
+            for start in range(0, self.rows, CHUNK_ROWS)
+        )
 
     def codes(self, rows: slice) -> np.ndarray:
         """[rows, fields]. A value that cannot be read becomes NaN, which the engine refuses."""
@@ -43,7 +52,9 @@ class Columns:
         if not all(name in sizes and values.dtype.kind in "iuf" for name, values in arrays.items()):
             return self._any_codes(rows)
         # Usually only required sizes vary, and the first row gives all the rest.
-        codes = np.repeat(self._any_codes(slice(rows.start, rows.start + 1)), rows.stop - rows.start, axis=0)
+        codes = np.repeat(
+            self._any_codes(slice(rows.start, rows.start + 1)), rows.stop - rows.start, axis=0
+        )
         for name, values in arrays.items():
             codes[:, family.names.index(name)] = values
         return codes
@@ -53,14 +64,23 @@ class Columns:
         codes = np.empty((len(family.fields), rows.stop - rows.start))
         for index, each in enumerate(family.fields):
             values = self._columns.get(each.name)
-            codes[index] = _ABSENT if values is None else _encode(each, values[rows] if values.ndim else values)
+            codes[index] = (
+                _ABSENT
+                if values is None
+                else _encode(each, values[rows] if values.ndim else values)
+            )
         choices = [index for index, each in enumerate(family.fields) if isinstance(each, Choice)]
         varying = [index for index in choices if np.ndim(self._columns.get(family.names[index], 0))]
         groups = np.unique(codes[varying], axis=1, return_index=True)[1] if varying else [0]
-        for first in groups:  # Defaults depend on the choices: a quantised weight has another layout.
+        for (
+            first
+        ) in groups:  # Defaults depend on the choices: a quantised weight has another layout.
             alike = (codes[varying] == codes[varying, first, None]).all(axis=0) if varying else True
             known = (index for index in choices if codes[index, first] >= 0)
-            chosen = {family.names[index]: family.fields[index].decode(codes[index, first]) for index in known}
+            chosen = {
+                family.names[index]: family.fields[index].decode(codes[index, first])
+                for index in known
+            }
             for name, default in family.defaults(chosen, self._hardware).items():
                 column = codes[index := family.names.index(name)]
                 column[alike & (column == _ABSENT)] = family.fields[index].encode(default)
@@ -68,7 +88,10 @@ class Columns:
 
     def refusal(self, row: int) -> ShapeError:
         try:
-            self._family.shape({name: v[row] if v.ndim else v[()] for name, v in self._columns.items()}, self._hardware)
+            self._family.shape(
+                {name: v[row] if v.ndim else v[()] for name, v in self._columns.items()},
+                self._hardware,
+            )
         except ShapeError as error:
             return ShapeError(f"row {row}: {error}")
         return ShapeError(f"row {row} is not a valid {self._family.name} shape")
@@ -95,7 +118,9 @@ def _as_array(values: Any) -> np.ndarray:
 def _encode(field: Field, values: np.ndarray) -> Any:
     if isinstance(field, Size) and values.dtype.kind in "iuf":
         may_be_blank = values.dtype.kind == "f" and not field.required
-        return np.where(np.isnan(values), _ABSENT, np.maximum(values, -1)) if may_be_blank else values
+        return (
+            np.where(np.isnan(values), _ABSENT, np.maximum(values, -1)) if may_be_blank else values
+        )
     cells = values.reshape(-1).tolist()
     try:
         known = {cell: _encode_cell(field, cell) for cell in set(cells)}

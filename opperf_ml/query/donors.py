@@ -40,7 +40,11 @@ class _Donor(NamedTuple):
 
 
 def resolve(
-    family: Family, hardware: Hardware, own: Bundle | None, relatives: Sequence[Bundle], shipped: Collection[str] = ()
+    family: Family,
+    hardware: Hardware,
+    own: Bundle | None,
+    relatives: Sequence[Bundle],
+    shipped: Collection[str] = (),
 ) -> list[ResolvedModel]:
     """One for each regime. `relatives` come nearest first. `shipped` are the regimes of `own` that others measured."""
     bundles = [own, *relatives] if own else relatives
@@ -51,7 +55,8 @@ def resolve(
             _Donor(bundle, regime, difference, bundle is own)
             for bundle in bundles
             for regime in bundle.regimes
-            if (difference := _difference(family, hardware, wanted, family.regime_parts[regime])) is not None
+            if (difference := _difference(family, hardware, wanted, family.regime_parts[regime]))
+            is not None
         ]
         if not donors:
             found.append(analytical(family, hardware, name))
@@ -63,15 +68,23 @@ def resolve(
                 lent[key] = _lent(family, model, None if donor.is_own else hardware, corrected)
             model = lent[key]
         origin = f"{donor.bundle.hardware.name} {donor.regime}".strip()
-        found.append(ResolvedModel(model, source, _doubts(hardware, wanted, donor, shipped), origin))
+        found.append(
+            ResolvedModel(model, source, _doubts(hardware, wanted, donor, shipped), origin)
+        )
     return found
 
 
 def analytical(family: Family, hardware: Hardware, regime: str) -> ResolvedModel:
     layer = Layer(hardware, family.formulas, Roofline.analytical(family, hardware, regime))
-    no_range, no_grid = np.zeros((2, len(family.fields))), np.zeros((len(family.fields), MOST_GRID_VALUES))
+    no_range, no_grid = (
+        np.zeros((2, len(family.fields))),
+        np.zeros((len(family.fields), MOST_GRID_VALUES)),
+    )
     model = RegimeModel((layer,), _assumed(layer), no_range, no_grid, timing=Timing(""))
-    doubts = {widening.ANALYTICAL if hardware.has_rates else widening.NO_PROFILE: 1.0, **_UNKNOWN_FLOOR}
+    doubts = {
+        widening.ANALYTICAL if hardware.has_rates else widening.NO_PROFILE: 1.0,
+        **_UNKNOWN_FLOOR,
+    }
     return ResolvedModel(model, ANALYTICAL, doubts, "the profile alone")
 
 
@@ -96,7 +109,13 @@ def profile_distance(one: Hardware, other: Hardware) -> float:
 def _difference(family: Family, hardware: Hardware, wanted: Regime, other: Regime) -> int | None:
     """None for a kernel that does another sort of work: the profile says more, if it has rates to go by."""
     if other.variant == wanted.variant:
-        return _SAME if other == wanted else _TWIN if other.dtype in twins(wanted.dtype) else _OTHER_DTYPE
+        return (
+            _SAME
+            if other == wanted
+            else _TWIN
+            if other.dtype in twins(wanted.dtype)
+            else _OTHER_DTYPE
+        )
     return _OTHER_KERNEL if _alike(family, wanted, other) or not hardware.has_rates else None
 
 
@@ -104,16 +123,23 @@ def _alike(family: Family, one: Regime, other: Regime) -> bool:
     return any(one.variant in group and other.variant in group for group in family.alike)
 
 
-def _rank(family: Family, wanted: Regime, donor: _Donor, shipped: Collection[str]) -> tuple[object, ...]:
+def _rank(
+    family: Family, wanted: Regime, donor: _Donor, shipped: Collection[str]
+) -> tuple[object, ...]:
     """Of equals, `min` keeps the first, which is the nearest chip's."""
     other = family.regime_parts[donor.regime]
     # A quantised twin has a kernel more or fewer, so a relative's exact one is better, unless the twin is the user's.
-    stands_in = donor.difference == _TWIN and (donor.regime not in shipped or not DTYPES[wanted.dtype].quantised)
+    stands_in = donor.difference == _TWIN and (
+        donor.regime not in shipped or not DTYPES[wanted.dtype].quantised
+    )
     is_first_choice = donor.is_own and (donor.difference == _SAME or stands_in)
     widths_apart = (0, 0)
     if wanted.dtype:
         one, two = DTYPES[wanted.dtype], DTYPES[other.dtype]
-        widths_apart = abs(one.activation_bits - two.activation_bits), abs(one.weight_bits - two.weight_bits)
+        widths_apart = (
+            abs(one.activation_bits - two.activation_bits),
+            abs(one.weight_bits - two.weight_bits),
+        )
     is_unlike = donor.difference == _OTHER_KERNEL and not _alike(family, wanted, other)
     return not is_first_choice, donor.difference, is_unlike, widths_apart
 
@@ -126,7 +152,9 @@ def _source(family: Family, wanted: Regime, donor: _Donor) -> int:
     return MODEL if donor.difference == _SAME else EXTRAPOLATED
 
 
-def _doubts(hardware: Hardware, wanted: Regime, donor: _Donor, shipped: Collection[str]) -> dict[str, float]:
+def _doubts(
+    hardware: Hardware, wanted: Regime, donor: _Donor, shipped: Collection[str]
+) -> dict[str, float]:
     doubts: dict[str, float] = {}
     if not donor.is_own or donor.regime in shipped:
         doubts |= {widening.TEAM: 1.0, **_UNKNOWN_FLOOR}
@@ -136,16 +164,24 @@ def _doubts(hardware: Hardware, wanted: Regime, donor: _Donor, shipped: Collecti
     if donor.difference == _TWIN and not DTYPES[wanted.dtype].quantised:
         doubts[widening.TWIN] = 1.0
     elif donor.difference != _SAME:
-        doubts[widening.OTHER_KERNEL if donor.difference == _OTHER_KERNEL else widening.OTHER_DTYPE] = 1.0
+        doubts[
+            widening.OTHER_KERNEL if donor.difference == _OTHER_KERNEL else widening.OTHER_DTYPE
+        ] = 1.0
     return doubts
 
 
-def _lent(family: Family, model: RegimeModel, other_chip: Hardware | None, corrected: bool) -> RegimeModel:
+def _lent(
+    family: Family, model: RegimeModel, other_chip: Hardware | None, corrected: bool
+) -> RegimeModel:
     """Terms are times at peak rates, so giving a roofline another chip's profile rescales it."""
     *inherited, last = model.layers
     last = dataclasses.replace(last, hardware=other_chip or last.hardware)
-    layers = (*inherited, last) if corrected else (Layer(last.hardware, last.formulas, last.roofline),)
-    opened = model.measured_range.copy()  # The fields that choose the regime have doubts of their own.
+    layers = (
+        (*inherited, last) if corrected else (Layer(last.hardware, last.formulas, last.roofline),)
+    )
+    opened = (
+        model.measured_range.copy()
+    )  # The fields that choose the regime have doubts of their own.
     for name in {"dtype", "kind"} & set(family.names):
         opened[:, family.names.index(name)] = family.fields[family.names.index(name)].codes
     return dataclasses.replace(
@@ -154,9 +190,13 @@ def _lent(family: Family, model: RegimeModel, other_chip: Hardware | None, corre
         calibration=model.calibration if corrected else _assumed(last),
         measured_range=opened,
         bandwidth_share=1.0 if other_chip else model.bandwidth_share,
-        alternatives=tuple(_lent(family, each, other_chip, corrected) for each in model.alternatives),
+        alternatives=tuple(
+            _lent(family, each, other_chip, corrected) for each in model.alternatives
+        ),
     )
 
 
 def _assumed(layer: Layer) -> Calibration:
-    return Calibration.assumed(len(layer.formulas.features) + len(DERIVED_FEATURES), _ROOFLINE_SCALE)
+    return Calibration.assumed(
+        len(layer.formulas.features) + len(DERIVED_FEATURES), _ROOFLINE_SCALE
+    )

@@ -70,8 +70,15 @@ def _estimate_rows(packed: int, quantile: float, codes: np.ndarray, out: np.ndar
 def _predict_rows(packed: int, codes: np.ndarray, out: np.ndarray) -> tuple[int, float]:
     """Return the first invalid row or -1, and the least trusted regime's source."""
     family, exchange = load(PackedFamily, packed, 0), stack_doubles(EXCHANGE_SIZE)
-    inputs, block = floats(doubles(exchange, layout.INPUTS), 0), floats(stack_doubles(_BLOCK_SIZE), 0)
-    numbers, floors, sums = stack_doubles(LANES), stack_doubles(LANES), floats(stack_doubles(LANES), 0)
+    inputs, block = (
+        floats(doubles(exchange, layout.INPUTS), 0),
+        floats(stack_doubles(_BLOCK_SIZE), 0),
+    )
+    numbers, floors, sums = (
+        stack_doubles(LANES),
+        stack_doubles(LANES),
+        floats(stack_doubles(LANES), 0),
+    )
     shares = stack_doubles(LANES)
     for index in range(MOST_INPUTS):
         inputs[index] = 0
@@ -81,7 +88,9 @@ def _predict_rows(packed: int, codes: np.ndarray, out: np.ndarray) -> tuple[int,
     for first in range(0, len(codes), LANES):
         lanes = min(LANES, len(codes) - first)
         for lane in range(lanes):
-            numbers[lane] = call(family.answer_at, packed, doubles(codes, (first + lane) * codes.shape[1]), exchange)
+            numbers[lane] = call(
+                family.answer_at, packed, doubles(codes, (first + lane) * codes.shape[1]), exchange
+            )
             if numbers[lane] < 0:
                 return first + lane, source
             out[first + lane], floors[lane] = exchange[layout.TIME_US], exchange[layout.FLOOR_US]
@@ -95,10 +104,14 @@ def _predict_rows(packed: int, codes: np.ndarray, out: np.ndarray) -> tuple[int,
             model = load(PackedModel, family.models_at, int(number))
             layer = load(PackedLayer, model.layers_at, int(model.layers) - 1)
             columns, thresholds = integers(layer.tree_columns_at, 0), floats(layer.thresholds_at, 0)
-            tree_sums(block, int(layer.trees), columns, thresholds, floats(layer.leaves_at, 0), sums)
+            tree_sums(
+                block, int(layer.trees), columns, thresholds, floats(layer.leaves_at, 0), sums
+            )
             for lane in range(leader, lanes):
                 if numbers[lane] == number:
-                    out[first + lane] = max(out[first + lane] * math.exp(shares[lane] * sums[lane]), floors[lane])
+                    out[first + lane] = max(
+                        out[first + lane] * math.exp(shares[lane] * sums[lane]), floors[lane]
+                    )
                     numbers[lane] = -1
     return -1, source
 
@@ -116,12 +129,16 @@ def predict_one() -> Callable[[int, float, tuple[Any, ...]], float]:
 
 @cache
 def predict_rows() -> Callable[[int, np.ndarray, np.ndarray], tuple[int, float]]:
-    return compile_now(_predict_rows, "Tuple((int64, float64))(int64, float64[:, ::1], float64[::1])", nogil=True)
+    return compile_now(
+        _predict_rows, "Tuple((int64, float64))(int64, float64[:, ::1], float64[::1])", nogil=True
+    )
 
 
 @cache
 def estimate_rows() -> Callable[[int, float, np.ndarray, np.ndarray], int]:
-    return compile_now(_estimate_rows, "int64(int64, float64, float64[:, ::1], float64[:, ::1])", nogil=True)
+    return compile_now(
+        _estimate_rows, "int64(int64, float64, float64[:, ::1], float64[:, ::1])", nogil=True
+    )
 
 
 def prepare(ops: Sequence[str], batches: bool = True, as_helper: bool = False) -> None:
@@ -131,4 +148,6 @@ def prepare(ops: Sequence[str], batches: bool = True, as_helper: bool = False) -
     if as_helper:
         compile_together(jobs[::-1])
     else:
-        compile_together(jobs, f"from {__name__} import prepare; prepare({list(ops)!r}, {batches}, True)")
+        compile_together(
+            jobs, f"from {__name__} import prepare; prepare({list(ops)!r}, {batches}, True)"
+        )

@@ -56,7 +56,10 @@ def answer(packed: Any, codes: Any, exchange: Any) -> int:
     family = load(PackedFamily, packed, 0)
     fields, allowed = int(family.fields), doubles(family.allowed_at, 0)
     for index in range(fields):
-        if not (allowed[index] <= codes[index] <= allowed[fields + index] and codes[index] == np.floor(codes[index])):
+        if not (
+            allowed[index] <= codes[index] <= allowed[fields + index]
+            and codes[index] == np.floor(codes[index])
+        ):
             return -1
     description = stack_doubles(DESCRIPTION_SIZE)
     regime = call(family.kernel_at, codes, family.chip_at, description)
@@ -90,7 +93,10 @@ def _nearest_model(family: PackedFamily, regime: int, codes: Any) -> tuple[int, 
 @jitable
 def _least_us(family: PackedFamily, model: PackedModel, description: Any, outside: float) -> float:
     """The time at peak arithmetic, or at full bandwidth where the cache cannot hold the working set."""
-    least_us, overflow = description[FLOPS] / model.peak_flops_per_us, description[BYTES] / family.cache_bytes - 1
+    least_us, overflow = (
+        description[FLOPS] / model.peak_flops_per_us,
+        description[BYTES] / family.cache_bytes - 1,
+    )
     if overflow <= 0 or not model.bandwidth_share:
         return least_us
     rate = family.memory_rate * (1.0 if outside else model.bandwidth_share)
@@ -98,8 +104,14 @@ def _least_us(family: PackedFamily, model: PackedModel, description: Any, outsid
 
 
 @jitable
-def _evaluate(family: PackedFamily, model: PackedModel, codes: Any, description: Any, exchange: Any) -> None:
-    inputs, chip_at, last = floats(doubles(exchange, layout.INPUTS), 0), family.chip_at, int(model.layers) - 1
+def _evaluate(
+    family: PackedFamily, model: PackedModel, codes: Any, description: Any, exchange: Any
+) -> None:
+    inputs, chip_at, last = (
+        floats(doubles(exchange, layout.INPUTS), 0),
+        family.chip_at,
+        int(model.layers) - 1,
+    )
     correction = trees = measured_us = nearest = gate = 0.0
     for index in range(last + 1):
         layer = load(PackedLayer, model.layers_at, index)
@@ -118,7 +130,9 @@ def _evaluate(family: PackedFamily, model: PackedModel, codes: Any, description:
     exchange[layout.TIME_US] = time_us * math.exp(share * correction) * math.exp(share * trees)
     exchange[layout.TREE_SHARE] = share
     if exchange[layout.WANTED] == layout.WANT_SCALE:
-        fill_interval(family, model, codes, inputs, nearest, math.log(time_us / measured_us), exchange)
+        fill_interval(
+            family, model, codes, inputs, nearest, math.log(time_us / measured_us), exchange
+        )
 
 
 @jitable
@@ -126,8 +140,15 @@ def _as_serving(
     model: PackedModel, description: Any, gate: float, measured_us: float, exchange: Any
 ) -> tuple[float, float]:
     """The roofline inside a running model, and the share of the corrections that is the device's and not the host's."""
-    layer, fixed = load(PackedLayer, model.layers_at, int(model.layers) - 1), load(FixedCosts, model.fixed_at, 0)
-    places, streamed, streamed_us = integers(layer.term_places_at, 0), doubles(model.streamed_at, 0), 0.0
+    layer, fixed = (
+        load(PackedLayer, model.layers_at, int(model.layers) - 1),
+        load(FixedCosts, model.fixed_at, 0),
+    )
+    places, streamed, streamed_us = (
+        integers(layer.term_places_at, 0),
+        doubles(model.streamed_at, 0),
+        0.0,
+    )
     for index in range(int(layer.terms)):
         streamed_us += streamed[index] * description[places[index]]
     exchange[layout.FLOOR_US] = max(exchange[layout.FLOOR_US], streamed_us)
@@ -136,7 +157,9 @@ def _as_serving(
         time_us = device_us = _roofline_us(layer, fixed, description, gate)
     if model.cold:
         time_us = _roofline_us(layer, fixed, description, 1.0)
-        if streamed_us:  # Only the first read is sure to miss the cache, whereas past the cliff every one does.
+        if (
+            streamed_us
+        ):  # Only the first read is sure to miss the cache, whereas past the cliff every one does.
             time_us = min(time_us, device_us + streamed_us / _LEAST_BANDWIDTH_SHARE)
         time_us = max(time_us, fixed.launch_us + streamed_us)
     return time_us, device_us / measured_us
@@ -144,7 +167,11 @@ def _as_serving(
 
 @jitable
 def _roofline_us(layer: PackedLayer, fixed: FixedCosts, description: Any, gate: float) -> float:
-    count, places, scaled = int(layer.terms), integers(layer.term_places_at, 0), stack_doubles(_ROOFLINE_PARTS)
+    count, places, scaled = (
+        int(layer.terms),
+        integers(layer.term_places_at, 0),
+        stack_doubles(_ROOFLINE_PARTS),
+    )
     overlapped, serial = doubles(layer.weights_at, 0), doubles(layer.weights_at, count)
     gated = doubles(layer.weights_at, 2 * count)
     largest, serial_us = fixed.floor_us, fixed.launch_us
@@ -176,7 +203,10 @@ def _fill_inputs(layer: PackedLayer, description: Any, inputs: Any) -> tuple[flo
     logarithms(inputs)
     fixed = load(FixedCosts, layer.fixed_at, 0)
     gate = cliff_gate(np.float64(inputs[CLIFF_FEATURE]), layer.cliff, layer.steepness)
-    time_us, derived = _roofline_us(layer, fixed, description, gate), floats(inputs, int(layer.features))
+    time_us, derived = (
+        _roofline_us(layer, fixed, description, gate),
+        floats(inputs, int(layer.features)),
+    )
     derived[LOG_ROOFLINE] = math.log(time_us)
     derived[COMPUTE_SHARE] = description[terms[COMPUTE_TERM]] / time_us
     derived[MEMORY_SHARE] = description[terms[MEMORY_TERM]] / time_us
@@ -194,7 +224,9 @@ def _trend(layer: PackedLayer, inputs: Any) -> tuple[float, float]:
     point = floats(stack_doubles(DIMENSIONS), 0)
     project(inputs, int(layer.features) + _DERIVED, origin, projection, point)
     value, nearest = kernel_sum(point, floats(layer.centres_at, 0), int(layer.centre_blocks))
-    return value * math.exp(layer.envelope_slope * inputs[int(layer.features) + FIXED_SHARE]), nearest
+    return value * math.exp(
+        layer.envelope_slope * inputs[int(layer.features) + FIXED_SHARE]
+    ), nearest
 
 
 @jitable

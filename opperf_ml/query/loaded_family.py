@@ -37,8 +37,14 @@ class LoadedFamily:
         self._required = family.required
         self._padding = (0.0,) * (MOST_FIELDS - len(family.fields))
         lead = family.fields[0]
-        self._kinds = {name: code for code, name in enumerate(lead.options)} if isinstance(lead, Choice) else None
-        self._tails: dict[tuple[Any, ...], tuple[float, ...]] = {}  # Optional fields as given -> their codes.
+        self._kinds = (
+            {name: code for code, name in enumerate(lead.options)}
+            if isinstance(lead, Choice)
+            else None
+        )
+        self._tails: dict[
+            tuple[Any, ...], tuple[float, ...]
+        ] = {}  # Optional fields as given -> their codes.
 
     def codes(self, shape: Any) -> tuple[Any, ...]:
         """The engine's argument. Sizes are passed unchecked, because the engine checks them faster."""

@@ -52,7 +52,9 @@ class Packing:
         candidates = [self._candidates(each.model, timing) for each in resolved]
         # By the number that the engine returns.
         self.models = [
-            each._replace(model=model) for each, own in zip(resolved, candidates, strict=True) for model in own
+            each._replace(model=model)
+            for each, own in zip(resolved, candidates, strict=True)
+            for model in own
         ]
         regimes = [name for name, own in zip(family.regimes, candidates, strict=True) for _ in own]
         packed = [self._model(name, each) for name, each in zip(regimes, self.models, strict=True)]
@@ -62,7 +64,9 @@ class Packing:
             self._analytical = Packing(family, hardware, unmeasured, timing)
         settings, chip = [not isinstance(each, Size) for each in family.fields], hardware.chip()
         outside = [
-            amounts.get(widening.SETTING, 0.0) if is_setting else widening.outside(amounts, family.name, name)
+            amounts.get(widening.SETTING, 0.0)
+            if is_setting
+            else widening.outside(amounts, family.name, name)
             for name, is_setting in zip(family.names, settings, strict=True)
         ]
         self.address: int = self._keep(
@@ -70,7 +74,9 @@ class Packing:
                 answer_at=calls.engine().address,
                 kernel_at=kernel(family).address,
                 fields=len(family.fields),
-                chip_at=self._chip(min(resolved, key=lambda each: each.source).model.layers[0].hardware),
+                chip_at=self._chip(
+                    min(resolved, key=lambda each: each.source).model.layers[0].hardware
+                ),
                 allowed_at=self._keep(np.transpose([each.codes for each in family.fields])),
                 settings_at=self._keep(settings),
                 first_models_at=self._keep([0, *accumulate(map(len, candidates))], np.int32),
@@ -91,7 +97,10 @@ class Packing:
             return own
         if not self._serving:
             return model.by_timing
-        return sorted(model.by_timing, key=lambda each: each.timing.distance_from_serving if each.timing else ())
+        return sorted(
+            model.by_timing,
+            key=lambda each: each.timing.distance_from_serving if each.timing else (),
+        )
 
     def _keep(self, values: Any, dtype: Any = np.float64) -> int:
         array = np.array(values, dtype=dtype, order="C")
@@ -104,21 +113,31 @@ class Packing:
         return self._chips[hardware]
 
     def _model(self, regime: str, resolved: ResolvedModel) -> PackedModel:
-        family, hardware, model, amounts = self._family, self._hardware, resolved.model, self._amounts
+        family, hardware, model, amounts = (
+            self._family,
+            self._hardware,
+            resolved.model,
+            self._amounts,
+        )
         for layer in model.layers:
             if id(layer) not in self._layers:
                 self._layers[id(layer)] = self._layer(layer)
         last, timing, calibration = model.layers[-1], model.timing, model.calibration
         features, dtype = last.formulas.features, family.regime_parts[regime].dtype or "bf16"
         ranged = [
-            RangedFeature(features.index(name), least, most, widening.outside(amounts, family.name, name))
+            RangedFeature(
+                features.index(name), least, most, widening.outside(amounts, family.name, name)
+            )
             for name, (least, most) in model.feature_range.items()
             if name in features
         ]
         doubts = {
-            cause: share * widening.amount(amounts, hardware.vendor, cause) for cause, share in resolved.doubts.items()
+            cause: share * widening.amount(amounts, hardware.vendor, cause)
+            for cause, share in resolved.doubts.items()
         }
-        lower_floor, higher_floor, kernel_floor = (doubts.pop(cause, 0.0) for cause in widening.FLOORS)
+        lower_floor, higher_floor, kernel_floor = (
+            doubts.pop(cause, 0.0) for cause in widening.FLOORS
+        )
         has_floors, fixed_at = bool(timing) and hardware.has_rates, self._layers[id(last)].fixed_at
         if timing and timing.host:
             fixed_at = self._fixed(last.roofline.without_host(model.most_fixed_us))
@@ -127,16 +146,25 @@ class Packing:
             layers=len(model.layers),
             source=resolved.source,
             # The profile that a model was trained with may know of a higher peak.
-            peak_flops_per_us=max(each.ceiling_flops_per_us(dtype) for each in (hardware, last.hardware)),
+            peak_flops_per_us=max(
+                each.ceiling_flops_per_us(dtype) for each in (hardware, last.hardware)
+            ),
             bandwidth_share=model.bandwidth_share if has_floors else 0,
-            bridged=bool(family.chunked and timing and not model.has_chunks and resolved.source != layout.ANALYTICAL),
+            bridged=bool(
+                family.chunked
+                and timing
+                and not model.has_chunks
+                and resolved.source != layout.ANALYTICAL
+            ),
             range_at=self._keep(model.measured_range),
             ranged=len(ranged),
             ranged_at=self._keep(ranged),
             grid_at=self._keep(model.grid),
             converted=self._serving,
             cold=family.streams_cold and not (timing and timing.cold),
-            streamed_at=self._keep([has_floors and name in family.streamed for name in last.formulas.terms]),
+            streamed_at=self._keep(
+                [has_floors and name in family.streamed for name in last.formulas.terms]
+            ),
             fixed_at=fixed_at,
             lower_floor_doubt=kernel_floor if self._serving else lower_floor,
             higher_floor_doubt=kernel_floor if self._serving else higher_floor,
@@ -161,7 +189,9 @@ class Packing:
             terms=len(terms),
             features=len(features),
             term_places_at=self._keep(terms, np.int32),
-            feature_places_at=self._keep(np.pad(features, (0, MOST_INPUTS - len(features)), "edge"), np.int32),
+            feature_places_at=self._keep(
+                np.pad(features, (0, MOST_INPUTS - len(features)), "edge"), np.int32
+            ),
             weights_at=self._keep([roofline.overlapped, roofline.serial, roofline.gated]),
             fixed_at=self._fixed(roofline),
             power=roofline.power,
@@ -182,7 +212,9 @@ class Packing:
     def _centres(self, trend: Trend) -> int:
         padding = -len(trend.weights) % LANES  # Copies of the last centre, with no weight.
         centres = np.pad(trend.centres.astype(np.float64), ((0, padding), (0, 0)), "edge")
-        rows = np.column_stack([-2 * centres, np.square(centres).sum(axis=1), np.pad(trend.weights, (0, padding))])
+        rows = np.column_stack(
+            [-2 * centres, np.square(centres).sum(axis=1), np.pad(trend.weights, (0, padding))]
+        )
         blocks = rows.reshape(-1, LANES, rows.shape[1]).transpose(0, 2, 1).ravel()
         spare = _ALIGNMENT_BYTES // 4
         start = self._keep(np.zeros(len(blocks) + spare), np.float32)

@@ -23,7 +23,9 @@ class PackedFamily(NamedTuple):
     chip_at: float
     allowed_at: float  # [2, fields]
     settings_at: float  # [fields], 1 where a field is an option rather than a size
-    first_models_at: float  # [regimes + 1], int32: each regime's models are consecutive, the preferred one first
+    first_models_at: (
+        float  # [regimes + 1], int32: each regime's models are consecutive, the preferred one first
+    )
     models_at: float  # PackedModel records
     analytical_at: float  # A PackedFamily with no measurements, to bridge by; 0 for none.
     cache_bytes: float

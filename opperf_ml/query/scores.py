@@ -31,7 +31,8 @@ class Scores:
 
     def __getitem__(self, chosen: np.ndarray) -> "Scores":
         by_row = {
-            name: getattr(self, name)[chosen] for name in ("rows", "regimes", "predicted_us", "low_us", "high_us")
+            name: getattr(self, name)[chosen]
+            for name in ("rows", "regimes", "predicted_us", "low_us", "high_us")
         }
         baselines = {name: us[chosen] for name, us in self.baselines_us.items()}
         return replace(self, **by_row, baselines_us=baselines)
@@ -44,10 +45,15 @@ class Scores:
 
     def figures(self, regime: str | None = None) -> dict[str, float]:
         chosen = self.regimes == regime if regime is not None else slice(None)
-        measured, low, high = self.rows.latency_us[chosen], self.low_us[chosen], self.high_us[chosen]
+        measured, low, high = (
+            self.rows.latency_us[chosen],
+            self.low_us[chosen],
+            self.high_us[chosen],
+        )
         errors = self.errors_pct()[chosen]
         baselines = {
-            f"{name}_mape_pct": errors_pct(us[chosen], measured).mean() for name, us in self.baselines_us.items()
+            f"{name}_mape_pct": errors_pct(us[chosen], measured).mean()
+            for name, us in self.baselines_us.items()
         }
         figures = {
             "mape_pct": errors.mean(),
@@ -55,17 +61,24 @@ class Scores:
             "p90_pct": np.quantile(errors, 0.9),
             "worst_pct": errors.max(),
             "coverage_pct": 100 * ((low <= measured) & (measured <= high)).mean(),
-            "width_pct": 100 * np.median(self._factors()[chosen] * (high - low) / self.predicted_us[chosen]),
+            "width_pct": 100
+            * np.median(self._factors()[chosen] * (high - low) / self.predicted_us[chosen]),
             **baselines,
         }
-        return {**{name: round(float(value), 3) for name, value in figures.items()}, "rows": len(errors)}
+        return {
+            **{name: round(float(value), 3) for name, value in figures.items()},
+            "rows": len(errors),
+        }
 
     def by_regime(self) -> dict[str, dict[str, float]]:
         return {name: self.figures(name) for name in np.unique(self.regimes).tolist()}
 
     def by_timing(self) -> dict[str, dict[str, float]]:
         timed_by = self.rows.timed_by
-        return {self.rows.timing[index]: self[timed_by == index].figures() for index in np.unique(timed_by).tolist()}
+        return {
+            self.rows.timing[index]: self[timed_by == index].figures()
+            for index in np.unique(timed_by).tolist()
+        }
 
     def summary(self) -> dict[str, object]:
         parts = {"by_regime": self.by_regime(), "by_timing": self.by_timing()}
@@ -78,12 +91,16 @@ def errors_pct(predicted_us: np.ndarray, measured_us: np.ndarray) -> np.ndarray:
 
 def load_alone(bundle: Bundle) -> LoadedFamily:
     """The bundle with no shipped or other model behind it."""
-    return LoadedFamily(bundle.family, bundle.hardware, resolve(bundle.family, bundle.hardware, bundle, []))
+    return LoadedFamily(
+        bundle.family, bundle.hardware, resolve(bundle.family, bundle.hardware, bundle, [])
+    )
 
 
 def score(served: LoadedFamily, rows: Rows, basis: str) -> Scores:
     answers = answer_as_timed(served, rows)[:, [calls.TIME, calls.LOW, calls.HIGH]]
-    return Scores(basis, served.family, rows, regime_names(served.family, served.hardware, rows), *answers.T)
+    return Scores(
+        basis, served.family, rows, regime_names(served.family, served.hardware, rows), *answers.T
+    )
 
 
 def answer_as_timed(served: LoadedFamily, rows: Rows) -> np.ndarray:
@@ -93,7 +110,9 @@ def answer_as_timed(served: LoadedFamily, rows: Rows) -> np.ndarray:
     """
     answers = np.empty((len(rows), calls.ESTIMATE_COLUMNS))
     for index, name in enumerate(rows.timing):
-        timed = LoadedFamily(served.family, served.hardware, served.resolved, Timing.named(name, served.hardware))
+        timed = LoadedFamily(
+            served.family, served.hardware, served.resolved, Timing.named(name, served.hardware)
+        )
         answers[rows.timed_by == index] = timed.estimate_codes(rows.codes[rows.timed_by == index])
     return answers
 

@@ -13,7 +13,9 @@ from opperf_ml.query.widening import FLOOR_US
 
 MOST_SCALE = 0.7
 _SETTING_DISTANCE = 1.5  # In choosing a timing, what a flag that it never measured counts as.
-_MOSTLY_HOST = math.log(1 / 4)  # What is left of a measured time below this is assumed rather than measured.
+_MOSTLY_HOST = math.log(
+    1 / 4
+)  # What is left of a measured time below this is assumed rather than measured.
 _DERIVED = len(DERIVED_FEATURES)
 _STEPS = len(LEVELS) - 1
 
@@ -26,7 +28,9 @@ def time_at(family: PackedFamily, number: int, exchange: Any, quantile: float) -
         quantiles = doubles(load(PackedModel, family.models_at, number).quantiles_at, 0)
         step = min(int(quantile * _STEPS), _STEPS - 1)
         between = quantile * _STEPS - step
-        own = exchange[layout.SCALE] * (quantiles[step] * (1 - between) + quantiles[step + 1] * between)
+        own = exchange[layout.SCALE] * (
+            quantiles[step] * (1 - between) + quantiles[step + 1] * between
+        )
         widening = exchange[layout.HIGH_WIDENING if quantile > 0.5 else layout.LOW_WIDENING]
         widened = widening * math.log(2 * max(min(quantile, 1 - quantile), LEAST_TAIL))
         time_us *= math.exp(math.copysign(math.sqrt(own * own + widened * widened), quantile - 0.5))
@@ -45,7 +49,13 @@ def distance_outside(family: PackedFamily, model: PackedModel, codes: Any) -> fl
 
 @jitable
 def fill_interval(
-    family: PackedFamily, model: PackedModel, codes: Any, inputs: Any, nearest: float, converted: float, exchange: Any
+    family: PackedFamily,
+    model: PackedModel,
+    codes: Any,
+    inputs: Any,
+    nearest: float,
+    converted: float,
+    exchange: Any,
 ) -> None:
     """`nearest` is the distance to the trend's nearest centre, and `converted` the log change to serving timing."""
     floor = math.log1p(FLOOR_US / exchange[layout.TIME_US])
@@ -57,14 +67,22 @@ def fill_interval(
             distance, doubt = distance + apart, doubt + apart * doubles(family.outside_at, 0)[index]
         for index in range(int(model.ranged)):
             ranged = load(RangedFeature, model.ranged_at, index)
-            apart = max(ranged.least - inputs[int(ranged.input)], inputs[int(ranged.input)] - ranged.most, 0.0)
+            apart = max(
+                ranged.least - inputs[int(ranged.input)],
+                inputs[int(ranged.input)] - ranged.most,
+                0.0,
+            )
             distance, doubt = distance + apart, doubt + apart * ranged.outside
         doubt += family.gap * _distance_off_grid(family, model, codes)
         if distance > 0 or converted < _MOSTLY_HOST:
             exchange[layout.SOURCE] = max(model.source, layout.EXTRAPOLATED)
     exchange[layout.SCALE] = min(_own_scale(model, inputs, nearest), MOST_SCALE)
-    exchange[layout.LOW_WIDENING] = min(math.sqrt(doubt + model.lower_floor_doubt * floor * floor), MOST_SCALE)
-    exchange[layout.HIGH_WIDENING] = min(math.sqrt(doubt + model.higher_floor_doubt * floor * floor), MOST_SCALE)
+    exchange[layout.LOW_WIDENING] = min(
+        math.sqrt(doubt + model.lower_floor_doubt * floor * floor), MOST_SCALE
+    )
+    exchange[layout.HIGH_WIDENING] = min(
+        math.sqrt(doubt + model.higher_floor_doubt * floor * floor), MOST_SCALE
+    )
 
 
 @jitable
@@ -74,13 +92,19 @@ def _apart(family: PackedFamily, model: PackedModel, codes: Any, index: int) -> 
     edge = min(max(code, ends[0]), ends[int(family.fields)])
     if edge == code:
         return 0.0
-    return 1.0 if doubles(family.settings_at, 0)[index] or not edge * code else abs(math.log(code / edge))
+    return (
+        1.0
+        if doubles(family.settings_at, 0)[index] or not edge * code
+        else abs(math.log(code / edge))
+    )
 
 
 @jitable
 def _own_scale(model: PackedModel, inputs: Any, nearest: float) -> float:
     slopes, level = doubles(model.slopes_at, 0), model.level
-    for index in range(int(load(PackedLayer, model.layers_at, int(model.layers) - 1).features) + _DERIVED):
+    for index in range(
+        int(load(PackedLayer, model.layers_at, int(model.layers) - 1).features) + _DERIVED
+    ):
         level += slopes[index] * inputs[index]
     thin = math.log(NEAR + max(nearest, model.least_distance))
     return math.exp(min(max(level, model.least), model.most) + model.thinness * thin)

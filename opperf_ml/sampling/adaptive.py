@@ -18,19 +18,31 @@ class _Regime:
     """The trend's posterior covariance between candidates and targets, updated as shapes are picked."""
 
     def __init__(
-        self, smooth: Smooth, pool: Description, rows: np.ndarray, pending: Description, weights: np.ndarray
+        self,
+        smooth: Smooth,
+        pool: Description,
+        rows: np.ndarray,
+        pending: Description,
+        weights: np.ndarray,
     ) -> None:
         fitted = smooth.fitted
         self.rows, self._amplitude = rows, fitted.amplitude
         self._points = fitted.trend.points(smooth.roofline.inputs(pool[rows]))
-        known = fitted.trend.points(np.vstack([smooth.inputs, smooth.roofline.inputs(pending)]))[-_MOST_KNOWN:]
+        known = fitted.trend.points(np.vstack([smooth.inputs, smooth.roofline.inputs(pending)]))[
+            -_MOST_KNOWN:
+        ]
         self._noise = float(np.mean(fitted.noise))
         inverse, _ = invert(self._covariance(known, known) + self._noise * np.eye(len(known)))
         self._to_known = self._covariance(self._points, known)
         self._solved = self._to_known @ inverse
-        self._variance = np.maximum(self._amplitude - np.einsum("ij,ij->i", self._solved, self._to_known), 0)
+        self._variance = np.maximum(
+            self._amplitude - np.einsum("ij,ij->i", self._solved, self._to_known), 0
+        )
         targets = slice(_MOST_TARGETS)
-        covariance = self._covariance(self._points, self._points[targets]) - self._solved @ self._to_known[targets].T
+        covariance = (
+            self._covariance(self._points, self._points[targets])
+            - self._solved @ self._to_known[targets].T
+        )
         self._to_targets = covariance.astype(np.float32)
         self._target_weights = weights[rows][targets] / weights[rows][targets].sum()
         self._updates = np.empty((0, len(rows)))
@@ -41,10 +53,15 @@ class _Regime:
     def gains(self) -> np.ndarray:
         """For each candidate, the fall in the targets' mean standard deviation, which is what MAPE follows."""
         slopes = self._target_weights / np.sqrt(self._variance[:_MOST_TARGETS] + self._noise)
-        return np.square(self._to_targets) @ slopes.astype(np.float32) / (self._variance + self._noise)
+        return (
+            np.square(self._to_targets) @ slopes.astype(np.float32) / (self._variance + self._noise)
+        )
 
     def pick(self, index: int) -> None:
-        column = self._covariance(self._points, self._points[[index]])[:, 0] - self._solved @ self._to_known[index]
+        column = (
+            self._covariance(self._points, self._points[[index]])[:, 0]
+            - self._solved @ self._to_known[index]
+        )
         column -= self._updates.T @ self._updates[:, index]
         column /= np.sqrt(self._variance[index] + self._noise)
         self._updates = np.vstack([self._updates, column])
@@ -69,8 +86,12 @@ def most_informative(
         rows = np.flatnonzero((pool.regimes == number) & allowed)
         if len(rows) and smooth.fitted.amplitude:
             # Important shapes are the likelier to be among the candidates and the targets.
-            rows = rows[np.argsort(rng.exponential(size=len(rows)) / weights[rows])][:_MOST_CANDIDATES]
-            regimes.append(_Regime(smooth, pool, rows, pending[pending.regimes == number], np.sqrt(weights)))
+            rows = rows[np.argsort(rng.exponential(size=len(rows)) / weights[rows])][
+                :_MOST_CANDIDATES
+            ]
+            regimes.append(
+                _Regime(smooth, pool, rows, pending[pending.regimes == number], np.sqrt(weights))
+            )
             shares.append(weights[pool.regimes == number].sum())
     chosen: list[int] = []
     unpicked = allowed.copy()

@@ -14,13 +14,19 @@ DRAWS = 6000
 
 
 def candidates(
-    family: Family, hardware: Hardware, seed: int, fixed: Mapping[str, Any] | None = None, draws: int = DRAWS
+    family: Family,
+    hardware: Hardware,
+    seed: int,
+    fixed: Mapping[str, Any] | None = None,
+    draws: int = DRAWS,
 ) -> list[Shape]:
     """Distinct valid shapes of the grid, with `fixed` fields (a dtype, say) set. A quarter are unaligned neighbours."""
     rng = np.random.default_rng(seed)
     columns = family.grid(rng, draws)
     moved = rng.random(draws) < UNALIGNED_SHARE
-    factors = _neighbour_factors(rng, draws)  # One factor a shape, so that lengths that were equal stay equal.
+    factors = _neighbour_factors(
+        rng, draws
+    )  # One factor a shape, so that lengths that were equal stay equal.
     for name in family.tokens:
         columns[name] = np.where(moved, _neighbours(columns[name], factors), columns[name])
     return _distinct(family, _valid_shapes(family, hardware, columns, fixed or {}))
@@ -45,17 +51,25 @@ def holdout_sweeps(
     if family.sweep in family.tokens:
         values = np.union1d(values, _neighbours(values, _neighbour_factors(rng, len(values))))
     else:
-        values = values * 3 // 2  # Between the grid's own values, of which training could spare no whole line.
+        values = (
+            values * 3 // 2
+        )  # Between the grid's own values, of which training could spare no whole line.
 
     def runnable(anchors: Sequence[Shape], points: np.ndarray) -> list[list[Shape]]:
         lines = [_line(family, hardware, anchor, points) for anchor in anchors]
         verdicts = iter(allowed([shape for line in lines for shape in line]))
         return [[shape for shape in line if next(verdicts)] for line in lines]
 
-    by_line = {family.key({**shape, **dict.fromkeys(_tied(family, shape), 0)}): shape for shape in anchors}
-    anchors = list(by_line.values())[:400] or list(_valid_shapes(family, hardware, family.grid(rng, 400), fixed or {}))
+    by_line = {
+        family.key({**shape, **dict.fromkeys(_tied(family, shape), 0)}): shape for shape in anchors
+    }
+    anchors = list(by_line.values())[:400] or list(
+        _valid_shapes(family, hardware, family.grid(rng, 400), fixed or {})
+    )
     lengths: dict[str, list[tuple[Shape, int]]] = {}
-    for anchor, outline in zip(anchors, runnable(anchors, values[:: max(len(values) // 8, 1)]), strict=True):
+    for anchor, outline in zip(
+        anchors, runnable(anchors, values[:: max(len(values) // 8, 1)]), strict=True
+    ):
         if outline:
             lengths.setdefault(family.regime(outline[-1]), []).append((anchor, len(outline)))
     turns = -(-sweeps // max(len(lengths), 1))
@@ -65,7 +79,10 @@ def holdout_sweeps(
 
 def _tied(family: Family, anchor: Shape) -> list[str]:
     """The fields that a sweep moves. A prompt's query grows with its context."""
-    return [family.sweep, *(name for name in family.tokens if anchor[name] == anchor[family.sweep] > 1)]
+    return [
+        family.sweep,
+        *(name for name in family.tokens if anchor[name] == anchor[family.sweep] > 1),
+    ]
 
 
 def _line(family: Family, hardware: Hardware, anchor: Shape, values: np.ndarray) -> list[Shape]:
@@ -92,8 +109,12 @@ def _valid_shapes(
     family: Family, hardware: Hardware, columns: Mapping[str, np.ndarray], fixed: Mapping[str, Any]
 ) -> Iterator[Shape]:
     for name, value in family.named(fixed).items():
-        family.fields[family.names.index(name)].encode(value)  # A bad fixed value is an error, not an empty grid.
-    for values in dict.fromkeys(zip(*(column.tolist() for column in columns.values()), strict=True)):
+        family.fields[family.names.index(name)].encode(
+            value
+        )  # A bad fixed value is an error, not an empty grid.
+    for values in dict.fromkeys(
+        zip(*(column.tolist() for column in columns.values()), strict=True)
+    ):
         try:
             yield family.shape({**dict(zip(columns, values, strict=True)), **fixed}, hardware)
         except ShapeError:

@@ -13,7 +13,9 @@ _REGIME_SEPARATION = 3.0  # In standard deviations of a feature.
 def standardise(shapes: Description) -> np.ndarray:
     features = shapes.features.astype(np.float64)
     scaled = (features - features.mean(axis=0)) / np.maximum(features.std(axis=0), 0.1)
-    return np.column_stack([scaled, _REGIME_SEPARATION * (shapes.regimes[:, None] == np.unique(shapes.regimes))])
+    return np.column_stack(
+        [scaled, _REGIME_SEPARATION * (shapes.regimes[:, None] == np.unique(shapes.regimes))]
+    )
 
 
 def edges(shapes: Description, cost: np.ndarray) -> list[int]:
@@ -31,7 +33,12 @@ def edges(shapes: Description, cost: np.ndarray) -> list[int]:
 
 
 def spread(
-    points: np.ndarray, weights: np.ndarray, taken: np.ndarray, allowed: np.ndarray, count: int, seed: int
+    points: np.ndarray,
+    weights: np.ndarray,
+    taken: np.ndarray,
+    allowed: np.ndarray,
+    count: int,
+    seed: int,
 ) -> list[int]:
     """`count` rows of `points`, each the middle of a cluster that none of the `taken` points stands for."""
     from sklearn.cluster import KMeans
@@ -39,8 +46,12 @@ def spread(
 
     clusters = min(count + len(taken), len(points))
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore", ConvergenceWarning)  # Distinct shapes may share their features.
-        fit = KMeans(clusters, n_init=1, max_iter=12, random_state=seed).fit(points, sample_weight=weights)
+        warnings.simplefilter(
+            "ignore", ConvergenceWarning
+        )  # Distinct shapes may share their features.
+        fit = KMeans(clusters, n_init=1, max_iter=12, random_state=seed).fit(
+            points, sample_weight=weights
+        )
     centres = fit.cluster_centers_
     need = np.bincount(fit.labels_, weights, clusters)
     need *= distances(centres, taken).min(axis=1) ** 2 if len(taken) else 1

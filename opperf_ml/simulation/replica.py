@@ -14,7 +14,9 @@ from opperf_ml.simulation.traffic import Traffic
 from opperf_ml.step.prefill_budget import prompt_budget
 from opperf_ml.step.step_model import StepModel
 
-_GROWTH = 0.25  # Decodes are skipped over in runs, in which the contexts grow by at most this share...
+_GROWTH = (
+    0.25  # Decodes are skipped over in runs, in which the contexts grow by at most this share...
+)
 _LEAST_RUN = 256  # ...or by this many tokens.
 
 
@@ -54,7 +56,9 @@ class Usage:
 class Batching:
     """After `run`, each request has its times of arrival, first token and last token."""
 
-    def __init__(self, step: StepModel, traffic: Traffic, rules: Rules, slowdown: float = 1.0) -> None:
+    def __init__(
+        self, step: StepModel, traffic: Traffic, rules: Rules, slowdown: float = 1.0
+    ) -> None:
         self._step, self._traffic, self._rules, self._slowdown = step, traffic, rules, slowdown
         self.arrival_us = traffic.arrival_us.copy()
         self.first_us, self.last_us = np.full((2, len(self.arrival_us)), np.nan)
@@ -64,7 +68,10 @@ class Batching:
         self._arrived = self._finished = 0
         self._decode_tokens = 1 + step.speculative_tokens
         self._other_ranks = 0 if traffic.is_in_step or rules.decode_only else step.replicas - 1
-        self._mean_input, self._mean_output = traffic.input_tokens.mean(), traffic.output_tokens.mean()
+        self._mean_input, self._mean_output = (
+            traffic.input_tokens.mean(),
+            traffic.output_tokens.mean(),
+        )
         self._room = rules.max_batch_tokens  # For prompts, in the last step that had any.
 
     def run(self) -> "Batching":
@@ -82,7 +89,9 @@ class Batching:
     def _arrive(self) -> None:
         number, traffic = self._arrived, self._traffic
         prompt = int(traffic.input_tokens[number])
-        self._waiting.append(_Request(number, prompt, prompt + int(traffic.output_tokens[number]) - 1))
+        self._waiting.append(
+            _Request(number, prompt, prompt + int(traffic.output_tokens[number]) - 1)
+        )
         self._arrived += 1
 
     def _one_step_or_run(self) -> None:
@@ -113,7 +122,10 @@ class Batching:
     def _held_bytes(self, steps: int) -> float:
         """After that many more decodes. A prompt holds room for its whole length."""
         gained = steps * self._rules.accept_length
-        lengths = [each.cached + gained if each.cached >= each.prompt else each.prompt for each in self._running]
+        lengths = [
+            each.cached + gained if each.cached >= each.prompt else each.prompt
+            for each in self._running
+        ]
         return self._rules.memory.request_bytes(*lengths)
 
     def _admissible(self) -> Iterator[_Request]:
@@ -140,7 +152,9 @@ class Batching:
         if rules.target_us:
             lengths = ((each.prompt - int(each.cached), int(each.cached)) for each in prompts)
             target_us = rules.target_us / self._slowdown
-            room = prompt_budget(self._step, target_us, rules.quantile, batch, lengths, room) or room
+            room = (
+                prompt_budget(self._step, target_us, rules.quantile, batch, lengths, room) or room
+            )
         served, self._room = [], room
         for each in prompts:
             if not room:
@@ -151,7 +165,9 @@ class Batching:
             batch.append((chunk, int(each.cached)))
             each.cached, room = each.cached + chunk, room - chunk
             served.append(each)
-        self._advance(decodes, 1, self._step.predict(batch) * self._slowdown, self.prefilling, batch)
+        self._advance(
+            decodes, 1, self._step.predict(batch) * self._slowdown, self.prefilling, batch
+        )
         for each in served:
             if each.cached == each.prompt:
                 self._note_first_token(each)
@@ -160,11 +176,22 @@ class Batching:
         """All the steps until a request ends or arrives, or memory runs out. Their time is taken as a straight line."""
         gain, batch = self._rules.accept_length, self._batch(decodes)
         mean_context = sum(cached for _, cached in batch) / len(batch)
-        left = min(min(each.last - each.cached for each in decodes), max(_GROWTH * mean_context, _LEAST_RUN))
-        steps = _last_true(math.ceil(left / gain - 1e-9), lambda n: self._held_bytes(n) <= self._rules.memory.kv_bytes)
+        left = min(
+            min(each.last - each.cached for each in decodes),
+            max(_GROWTH * mean_context, _LEAST_RUN),
+        )
+        steps = _last_true(
+            math.ceil(left / gain - 1e-9),
+            lambda n: self._held_bytes(n) <= self._rules.memory.kv_bytes,
+        )
         first_us = self._decode_us(batch)
-        last_us = self._decode_us(self._batch(decodes, (steps - 1) * gain)) if steps > 1 else first_us
-        rise_us, until_us = (last_us - first_us) / max(steps - 1, 1), self._next_arrival_us() - self.clock_us
+        last_us = (
+            self._decode_us(self._batch(decodes, (steps - 1) * gain)) if steps > 1 else first_us
+        )
+        rise_us, until_us = (
+            (last_us - first_us) / max(steps - 1, 1),
+            self._next_arrival_us() - self.clock_us,
+        )
 
         def time_us(count: int) -> float:
             return count * (first_us + rise_us * (count - 1) / 2)
@@ -177,13 +204,26 @@ class Batching:
         time_us = self._step.predict(batch)
         if self._other_ranks:
             chunk = min(round(self._mean_input), self._room)
-            chunks_a_step = len(batch) * self._rules.accept_length / self._mean_output * self._mean_input / chunk
+            chunks_a_step = (
+                len(batch)
+                * self._rules.accept_length
+                / self._mean_output
+                * self._mean_input
+                / chunk
+            )
             waiting_us = self._step.predict(batch, others=[[*batch, (chunk, 0)]])
-            time_us += (1 - math.exp(-self._other_ranks * chunks_a_step)) * max(waiting_us - time_us, 0.0)
+            time_us += (1 - math.exp(-self._other_ranks * chunks_a_step)) * max(
+                waiting_us - time_us, 0.0
+            )
         return time_us * self._slowdown
 
     def _advance(
-        self, decodes: list[_Request], steps: int, time_us: float, usage: Usage, batch: list[tuple[int, int]]
+        self,
+        decodes: list[_Request],
+        steps: int,
+        time_us: float,
+        usage: Usage,
+        batch: list[tuple[int, int]],
     ) -> None:
         self.clock_us += time_us
         self.steps += steps

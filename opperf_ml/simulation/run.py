@@ -83,8 +83,12 @@ def simulate(
             f" it must be from 1 to {1 + step.speculative_tokens}"
         )
     if decode_only and traffic.output_tokens.max() < 2:
-        raise UsageError("`decode_only=` needs answers of two tokens or more, since the first comes with the prompt")
-    most_requests = max(DEFAULT_MAX_REQUESTS, traffic.concurrency) if max_requests is None else max_requests
+        raise UsageError(
+            "`decode_only=` needs answers of two tokens or more, since the first comes with the prompt"
+        )
+    most_requests = (
+        max(DEFAULT_MAX_REQUESTS, traffic.concurrency) if max_requests is None else max_requests
+    )
     rules = Rules(
         max_batch_tokens=arguments.whole("max_batch_tokens", max_batch_tokens),
         max_requests=arguments.whole("max_requests", most_requests),
@@ -116,10 +120,14 @@ def simulate(
 
 def _check_memory(memory: Memory, traffic: Traffic, hardware: str) -> None:
     if not memory.fits:
-        raise UsageError(f"{shortfall(memory, hardware)}; raise `tp=` or `ep=`, or take a narrower `dtype=`")
+        raise UsageError(
+            f"{shortfall(memory, hardware)}; raise `tp=` or `ep=`, or take a narrower `dtype=`"
+        )
     longest = int((traffic.input_tokens + traffic.output_tokens).max())
     if memory.request_bytes(longest) > memory.kv_bytes:
-        raise UsageError(f"a request of {longest:,} tokens is over the KV capacity of {memory.kv_capacity_tokens:,}")
+        raise UsageError(
+            f"a request of {longest:,} tokens is over the KV capacity of {memory.kv_capacity_tokens:,}"
+        )
 
 
 def _check_rate(step: StepModel, traffic: Traffic, rules: Rules, rate: float) -> None:
@@ -132,10 +140,14 @@ def _check_rate(step: StepModel, traffic: Traffic, rules: Rules, rate: float) ->
         times_us.append(Batching(step, Traffic(np.zeros(count), *lengths), rules).run().clock_us)
     if rate * (times_us[1] - times_us[0]) > 1e6 * queued:
         most = 1e6 * queued / (times_us[1] - times_us[0])
-        raise UsageError(f"`rate=` is {rate:g} a second, and the queue never drains above {most:.3g}")
+        raise UsageError(
+            f"`rate=` is {rate:g} a second, and the queue never drains above {most:.3g}"
+        )
 
 
-def _at_quantile(step: StepModel, traffic: Traffic, rules: Rules, run: Batching, level: float) -> Figures:
+def _at_quantile(
+    step: StepModel, traffic: Traffic, rules: Rules, run: Batching, level: float
+) -> Figures:
     """An error in the step model moves all steps together."""
     busy = [each for each in (run.decoding, run.prefilling) if each.batch]
     factors = [step.predict(each.batch, quantile=level) / step.predict(each.batch) for each in busy]
@@ -149,17 +161,27 @@ def _best_and_worst(*runs: Figures) -> tuple[Figures, Figures]:
     """Under a target, faster steps can make a figure worse."""
     best, worst = {}, {}
     for name in vars(runs[0]):
-        best[name], *_, worst[name] = sorted((vars(each)[name] for each in runs), reverse=name.endswith("_per_s"))
+        best[name], *_, worst[name] = sorted(
+            (vars(each)[name] for each in runs), reverse=name.endswith("_per_s")
+        )
     return Figures(**best), Figures(**worst)
 
 
 def _figures(run: Batching, traffic: Traffic, slowdown: float = 1.0) -> Figures:
     decoding = traffic.output_tokens > 1
     ttft_us = slowdown * (run.first_us - run.arrival_us)
-    tpot_us = slowdown * (run.last_us - run.first_us)[decoding] / (traffic.output_tokens[decoding] - 1)
-    spread = [f(times) if len(times) else 0.0 for times in (ttft_us, tpot_us) for f in (np.mean, np.median, _p99)]
+    tpot_us = (
+        slowdown * (run.last_us - run.first_us)[decoding] / (traffic.output_tokens[decoding] - 1)
+    )
+    spread = [
+        f(times) if len(times) else 0.0
+        for times in (ttft_us, tpot_us)
+        for f in (np.mean, np.median, _p99)
+    ]
     seconds = max(slowdown * (run.clock_us - traffic.arrival_us[0]), 1.0) / 1e6
-    return Figures(*map(float, (*spread, traffic.output_tokens.sum() / seconds, len(ttft_us) / seconds)))
+    return Figures(
+        *map(float, (*spread, traffic.output_tokens.sum() / seconds, len(ttft_us) / seconds))
+    )
 
 
 def _p99(times: np.ndarray) -> float:
@@ -170,7 +192,13 @@ def _unmeasured_share(step: StepModel, run: Batching) -> float:
     """From one typical batch of each kind of step."""
     usages, unmeasured = (run.decoding, run.prefilling), SOURCES[TRANSFERRED:]
     parts = [
-        (each.time_us, part) for each in usages for part in step.breakdown(each.batch) if part.source != "observed"
+        (each.time_us, part)
+        for each in usages
+        for part in step.breakdown(each.batch)
+        if part.source != "observed"
     ]
     total = sum(time_us * part.share for time_us, part in parts)
-    return float(sum(time_us * part.share for time_us, part in parts if part.source in unmeasured) / (total or 1))
+    return float(
+        sum(time_us * part.share for time_us, part in parts if part.source in unmeasured)
+        / (total or 1)
+    )

@@ -46,7 +46,9 @@ def most_requests(memory: Memory, tokens: int) -> int:
     return min(int(max(memory.kv_bytes, 0) // memory.request_bytes(tokens)), MOST_REQUESTS)
 
 
-def over_concurrency(serve: Callable[..., Simulation], most: int, limits: Limits) -> dict[int, Simulation]:
+def over_concurrency(
+    serve: Callable[..., Simulation], most: int, limits: Limits
+) -> dict[int, Simulation]:
     """Doubling until a limit is missed, then closing in on the last concurrency that meets them."""
     runs, met, missed, concurrency = {}, 0, 0, 1
     while concurrency > met and not 0 < missed <= _CLOSE_ENOUGH * met:

@@ -10,7 +10,28 @@ from typing import Any
 from opperf_ml.compiled.jit import jitable
 from opperf_ml.compiled.pointers import doubles
 
-COUNTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 1024, 4096)  # A curve's points.
+COUNTS = (
+    1,
+    2,
+    3,
+    4,
+    6,
+    8,
+    12,
+    16,
+    24,
+    32,
+    48,
+    64,
+    96,
+    128,
+    192,
+    256,
+    384,
+    512,
+    1024,
+    4096,
+)  # A curve's points.
 POINTS = len(COUNTS)
 _TOLERANCE = 1e-11
 _MOST_ROUNDS = 80
@@ -36,7 +57,11 @@ def shared_us(counts: Any, curves: Any, requests: int) -> float:
     for request in range(requests):
         curve = doubles(curves, request * POINTS)
         uniform_us = curve[point] + between * (curve[point + 1] - curve[point])
-        slowest_alone, least, most = max(slowest_alone, curve[0]), min(least, uniform_us), max(most, uniform_us)
+        slowest_alone, least, most = (
+            max(slowest_alone, curve[0]),
+            min(least, uniform_us),
+            max(most, uniform_us),
+        )
         time_us += uniform_us / requests
     least = max(least, slowest_alone)
     time_us = max(time_us, least)

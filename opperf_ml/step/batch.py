@@ -37,7 +37,9 @@ def checked_batch(batch: Iterable[Any]) -> list[tuple[int, int]]:
     pairs = []
     for index, request in enumerate(_listed(batch)):
         try:
-            new, cached = [request] if isinstance(request, str) else request  # "12" is not the pair (1, 2).
+            new, cached = (
+                [request] if isinstance(request, str) else request
+            )  # "12" is not the pair (1, 2).
         except (TypeError, ValueError):
             raise ShapeError(
                 f"request {index} is {request!r:.60}; it must be a pair (new tokens, cached tokens)"
@@ -47,16 +49,22 @@ def checked_batch(batch: Iterable[Any]) -> list[tuple[int, int]]:
         except ShapeError as error:
             raise ShapeError(f"request {index}: {error}") from None
         if sum(pairs[-1]) > LARGEST_SIZE:
-            raise ShapeError(f"request {index} has {sum(pairs[-1]):,} tokens; it may have at most {LARGEST_SIZE:,}")
+            raise ShapeError(
+                f"request {index} has {sum(pairs[-1]):,} tokens; it may have at most {LARGEST_SIZE:,}"
+            )
     return pairs
 
 
 def checked_others(others: Any, replicas: int) -> list[Batch]:
     if others is not None and not isinstance(others, Iterable):
-        raise UsageError(f"others is {others!r:.60}; it must be a list of batches, one for each other rank")
+        raise UsageError(
+            f"others is {others!r:.60}; it must be a list of batches, one for each other rank"
+        )
     batches = [] if others is None else list(others)
     if len(batches) >= replicas:
-        raise UsageError(f"others has {len(batches)} batches, but ep / tp leaves {replicas - 1} other ranks")
+        raise UsageError(
+            f"others has {len(batches)} batches, but ep / tp leaves {replicas - 1} other ranks"
+        )
     return batches
 
 
@@ -64,5 +72,7 @@ def _listed(batch: Any) -> list[Any]:
     if batch.__class__ is list:
         return batch
     if not isinstance(batch, Iterable):
-        raise ShapeError(f"the batch is {batch!r:.60}; it must be a list of (new tokens, cached tokens) pairs")
+        raise ShapeError(
+            f"the batch is {batch!r:.60}; it must be a list of (new tokens, cached tokens) pairs"
+        )
     return batch.tolist() if hasattr(batch, "tolist") else list(batch)

@@ -27,12 +27,17 @@ class StepPart:
     shapes: tuple[Shape, ...]
 
 
-def device_parts(pricing: Pricing, batch: Requests, others: Sequence[Requests] = ()) -> list[tuple[StepPart, float]]:
+def device_parts(
+    pricing: Pricing, batch: Requests, others: Sequence[Requests] = ()
+) -> list[tuple[StepPart, float]]:
     """Each with the high end of its interval over its prediction. The shares are left at 0.
 
     Tables even the operators' times out, so those of each driver are scaled to add up to what the step is charged.
     """
-    on, slowest = pricing.deployment, max([batch, *others], key=lambda each: pricing.work(each).attention_us)
+    on, slowest = (
+        pricing.deployment,
+        max([batch, *others], key=lambda each: pricing.work(each).attention_us),
+    )
     sized_by = {**loads(on, batch, others), EACH_REQUEST: loads(on, slowest)[EACH_REQUEST]}
     charged_us = {EACH_REQUEST: pricing.work(slowest).attention_us}
     for driver, count in counts(on, batch, others).items():
@@ -50,8 +55,16 @@ def device_parts(pricing: Pricing, batch: Requests, others: Sequence[Requests] =
         estimates = pricing.estimates(operator, codes[worth > 0])
         source = SOURCES[int(estimates[:, calls.SOURCE].max())]
         shapes = tuple(map(operator.family.decode, codes[worth > 0]))
-        part = StepPart(operator.name, operator.family.name, operator.calls, time_us, 0.0, source, shapes)
-        found.append((part, operator.driver, float((estimates[:, calls.HIGH] / estimates[:, calls.TIME]).mean())))
+        part = StepPart(
+            operator.name, operator.family.name, operator.calls, time_us, 0.0, source, shapes
+        )
+        found.append(
+            (
+                part,
+                operator.driver,
+                float((estimates[:, calls.HIGH] / estimates[:, calls.TIME]).mean()),
+            )
+        )
         summed_us[operator.driver] += time_us
     return [
         (replace(part, time_us=float(part.time_us * charged_us[driver] / summed_us[driver])), high)

@@ -20,7 +20,9 @@ from opperf_ml.step.correction.apply import Step, corrected_us, least_gain
 COLUMNS = 4
 LONGEST = 10_000_000.0  # New and cached tokens of one request.
 
-EXACT_ROWS = 4096  # Past this the table has ROWS_PER_DOUBLING anchors, and the next one up is scaled down.
+EXACT_ROWS = (
+    4096  # Past this the table has ROWS_PER_DOUBLING anchors, and the next one up is scaled down.
+)
 ROWS_PER_DOUBLING = 128
 MOST_TABULATED = 2**20
 _DEEPEST_SEARCH = 64
@@ -79,7 +81,9 @@ def table_row(count: float) -> tuple[int, float]:
 @jitable
 def _tabulated_us(step: PackedStep, column: int, count: float) -> float:
     row, anchor = table_row(count)
-    return doubles(step.table_at, row * COLUMNS)[column] * (count / anchor if count > EXACT_ROWS else 1.0)
+    return doubles(step.table_at, row * COLUMNS)[column] * (
+        count / anchor if count > EXACT_ROWS else 1.0
+    )
 
 
 @jitable
@@ -92,7 +96,9 @@ def _fill_curve(step: PackedStep, new: float, cached: float, curve: Any) -> None
     if down:
         far = doubles(near, int(step.cacheds) * POINTS)
         for point in range(POINTS):
-            curve[point] += down * (far[point] + across * (far[POINTS + point] - far[point]) - curve[point])
+            curve[point] += down * (
+                far[point] + across * (far[POINTS + point] - far[point]) - curve[point]
+            )
 
 
 @jitable
@@ -100,7 +106,11 @@ def _with_request(step: PackedStep, work: Work, new: float, attention_us: float)
     """A decode's tokens all get logits, and of a prompt only the last."""
     logits, prompt_tokens = (new, 0.0) if new <= step.decode_tokens else (1.0, new)
     return Work(
-        work.tokens + new, work.requests + 1, work.logits + logits, work.prompt_tokens + prompt_tokens, attention_us
+        work.tokens + new,
+        work.requests + 1,
+        work.logits + logits,
+        work.prompt_tokens + prompt_tokens,
+        attention_us,
     )
 
 
@@ -125,15 +135,25 @@ def _step_of(step: PackedStep, own: Work, others: Others) -> Step:
     prompt_tokens = max(own.prompt_tokens, theirs.prompt_tokens)
     other_us = (
         _tabulated_us(step, TOKENS, tokens)
-        + _tabulated_us(step, MEAN_TOKENS, np.ceil(own.tokens * others.own_share + others.mean_tokens - 1e-9))
+        + _tabulated_us(
+            step, MEAN_TOKENS, np.ceil(own.tokens * others.own_share + others.mean_tokens - 1e-9)
+        )
         + _tabulated_us(step, REQUESTS, requests)
         + _tabulated_us(step, LOGITS, max(own.logits, theirs.logits))
     )
     floor_us = step.prompt_floor_us if prompt_tokens else step.decode_floor_us
-    floor_us = step.hidden_request_us * requests + (step.eager_floor_us if tokens > step.most_captured else floor_us)
+    floor_us = step.hidden_request_us * requests + (
+        step.eager_floor_us if tokens > step.most_captured else floor_us
+    )
     host_us = step.step_us + step.request_us * requests
     return Step(
-        tokens, requests, prompt_tokens, other_us, max(own.attention_us, theirs.attention_us), host_us, floor_us
+        tokens,
+        requests,
+        prompt_tokens,
+        other_us,
+        max(own.attention_us, theirs.attention_us),
+        host_us,
+        floor_us,
     )
 
 
@@ -148,7 +168,9 @@ def _price(
     step = load(PackedStep, packed, 0)
     work = _work_of(step, integers(batch, 0), requests, curves)
     found = _step_of(step, work, load(Others, others, 0))
-    time_us = math.nan if math.isnan(work.attention_us) else corrected_us(doubles(correction, 0), found)
+    time_us = (
+        math.nan if math.isnan(work.attention_us) else corrected_us(doubles(correction, 0), found)
+    )
     return (time_us,) + found[:]  # noqa: RUF005 (Numba cannot unpack into a tuple)
 
 
@@ -161,19 +183,31 @@ def _largest_chunk(
     Attention never falls as the chunk grows, but the rest may. So a candidate's attention bounds that of all above it,
     and with that bound the table alone rules them out, from the top down. Where it cannot, the range is halved.
     """
-    step, correction, others = load(PackedStep, packed, 0), doubles(correction_at, 0), load(Others, others_at, 0)
+    step, correction, others = (
+        load(PackedStep, packed, 0),
+        doubles(correction_at, 0),
+        load(Others, others_at, 0),
+    )
     running = _work_of(step, integers(batch, 0), requests, curves)
     if math.isnan(running.attention_us):
         return -1
-    beyond_us = budget_us * (1 + 1e-7)  # Rounding must not lift a bound over a budget that is just met.
-    most = beyond_us / (step.least_token_us * least_gain(correction) * min(decode_margin, prompt_margin))
+    beyond_us = budget_us * (
+        1 + 1e-7
+    )  # Rounding must not lift a bound over a budget that is just met.
+    most = beyond_us / (
+        step.least_token_us * least_gain(correction) * min(decode_margin, prompt_margin)
+    )
     high = (limit + align - 1) // align if most >= limit else int(max(most, 0.0)) // align
     lows, attentions, depth = stack_doubles(_DEEPEST_SEARCH), stack_doubles(_DEEPEST_SEARCH), 0
     lows[0], attentions[0], is_first = 0, running.attention_us - 1e-3, True
     while high > 0:
         low, chunk = int(lows[depth]), min(high * align, limit)
-        found = _step_of(step, _with_request(step, running, float(chunk), attentions[depth]), others)
-        time_us = corrected_us(correction, found) * (prompt_margin if found.prompt_tokens else decode_margin)
+        found = _step_of(
+            step, _with_request(step, running, float(chunk), attentions[depth]), others
+        )
+        time_us = corrected_us(correction, found) * (
+            prompt_margin if found.prompt_tokens else decode_margin
+        )
         if high == low:  # The attention time is its own.
             if time_us <= budget_us:
                 return chunk
@@ -182,9 +216,14 @@ def _largest_chunk(
             high -= 1
         else:
             middle = high if is_first else (low + high + 1) // 2  # Often the whole prompt fits.
-            _fill_curve(step, float(min(middle * align, limit)), cached, doubles(curves, requests * POINTS))
+            _fill_curve(
+                step, float(min(middle * align, limit)), cached, doubles(curves, requests * POINTS)
+            )
             depth, is_first = depth + 1, False
-            lows[depth], attentions[depth] = middle, shared_us(doubles(step.counts_at, 0), curves, requests + 1)
+            lows[depth], attentions[depth] = (
+                middle,
+                shared_us(doubles(step.counts_at, 0), curves, requests + 1),
+            )
     return 0
 
 

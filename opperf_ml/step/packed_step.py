@@ -24,7 +24,9 @@ from opperf_ml.step.correction.kalman import Correction
 from opperf_ml.step.kernel import Others, PackedStep, Work
 
 _KERNELS = {"moe": 4, "linear_attention": 6}  # In one call.
-_LAUNCHES_BETWEEN_GRAPHS = 3  # For each layer: a piece of the graph, the cache write and the attention.
+_LAUNCHES_BETWEEN_GRAPHS = (
+    3  # For each layer: a piece of the graph, the cache write and the attention.
+)
 
 
 class Ranks:
@@ -34,7 +36,9 @@ class Ranks:
         self.most = Work(*np.max([Work(), *works], axis=0))
         self._most = np.array(self.most)
         mean_tokens = sum(each.tokens for each in works) / replicas
-        self._record = np.array(Others(self._most.ctypes.data, 1 - len(works) / replicas, mean_tokens), np.float64)
+        self._record = np.array(
+            Others(self._most.ctypes.data, 1 - len(works) / replicas, mean_tokens), np.float64
+        )
         self.address = self._record.ctypes.data
 
 
@@ -61,20 +65,27 @@ class Pricing:
         codes, times = codes[worth > 0], np.zeros(len(worth))
         is_new = np.diff(codes, axis=0, prepend=-1).any(axis=1)  # Padding repeats a shape.
         found = np.empty(is_new.sum())
-        invalid, _ = calls.predict_rows()(self._served[operator.family].address, codes[is_new], found)
+        invalid, _ = calls.predict_rows()(
+            self._served[operator.family].address, codes[is_new], found
+        )
         assert invalid < 0, (operator.name, codes[is_new][invalid])
         if operator.fixed_us:
             hardware = self.deployment.hardware
             moved = describe(operator.family, hardware, codes[is_new]).bytes
             found = np.maximum(found, operator.fixed_us + moved / hardware.chip().memory_rate)
         times[worth > 0] = found[is_new.cumsum() - 1]
-        bounds = (self.time_us(replace(each, calls=operator.calls), load) for each in operator.no_slower_than)
+        bounds = (
+            self.time_us(replace(each, calls=operator.calls), load)
+            for each in operator.no_slower_than
+        )
         return np.min([operator.calls * worth * times, *bounds], axis=0)
 
     def estimates(self, operator: Operator, codes: np.ndarray) -> np.ndarray:
         return self._served[operator.family].estimate_codes(codes)
 
-    def price(self, correction: Correction, batch: Batch, others: Iterable[Batch] | None = None) -> tuple[float, ...]:
+    def price(
+        self, correction: Correction, batch: Batch, others: Iterable[Batch] | None = None
+    ) -> tuple[float, ...]:
         """The corrected time, then the fields of its `Step`. Nothing where no rank has work."""
         packed, ranks = packed_batch(batch), self.ranks(others)
         address, length = packed.buffer_info()
@@ -115,7 +126,11 @@ class Pricing:
         return piecewise if on.engine.captures_prompts else self.kernel_count
 
     def _packed(self) -> PackedStep:
-        on, news, costs = self.deployment, tables.news(self.deployment), self.deployment.engine.costs
+        on, news, costs = (
+            self.deployment,
+            tables.news(self.deployment),
+            self.deployment.engine.costs,
+        )
         return PackedStep(
             table_at=self._keep(self.table),
             least_token_us=(self.table[1:, TOKENS] / tables.anchors()[1:]).min(),
@@ -144,7 +159,9 @@ def measured_kernels(on: Deployment, catalogue: Catalogue) -> frozenset[str]:
     """Until one of vLLM-Ascend's own kernels is measured, a like op that was says more about it."""
     ops = ("elementwise", *(("collective",) if on.ep > 1 else ())) if on.on_ascend else ()
     bundles = filter(None, (catalogue.bundle(on.hardware.name, op) for op in ops))
-    return MODEL_KERNELS & {each.family.regime_parts[name].variant for each in bundles for name in each.regimes}
+    return MODEL_KERNELS & {
+        each.family.regime_parts[name].variant for each in bundles for name in each.regimes
+    }
 
 
 def room_for(numbers: int) -> np.ndarray:

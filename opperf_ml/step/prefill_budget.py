@@ -5,7 +5,9 @@ from collections.abc import Iterable
 from opperf_ml.step.step_model import StepModel
 
 DEFAULT_QUANTILE = 0.95
-LEAST_CHUNK = 16  # Below this, a prompt would hardly move while every step still paid to read the weights.
+LEAST_CHUNK = (
+    16  # Below this, a prompt would hardly move while every step still paid to read the weights.
+)
 
 
 def prompt_budget(
@@ -25,7 +27,9 @@ def prompt_budget(
     batch, given = list(running), 0
     for remaining, cached in prompts:
         limit = min(remaining, most_tokens - given)
-        chunk = step.max_tokens_within(target_us, batch, limit=limit, cached=cached, align=align, quantile=quantile)
+        chunk = step.max_tokens_within(
+            target_us, batch, limit=limit, cached=cached, align=align, quantile=quantile
+        )
         if not given and chunk < min(limit, LEAST_CHUNK):
             return None
         given += chunk

@@ -64,14 +64,27 @@ class StepModel:
         profile = catalogue.hardware(hardware)
         self._given = hardware or profile.name
         self._options: dict[str, Any] = {
-            **{"tp": tp, "ep": ep, "dtype": dtype, "kv_dtype": kv_dtype, "engine": engine, "draft": draft},
+            **{
+                "tp": tp,
+                "ep": ep,
+                "dtype": dtype,
+                "kv_dtype": kv_dtype,
+                "engine": engine,
+                "draft": draft,
+            },
             **{"speculative_tokens": speculative_tokens, "approximate": approximate},
         }
         on = Deployment.of(
-            self._settings, profile, DeploymentOptions.from_keywords({**self._options, "capture_sizes": capture_sizes})
+            self._settings,
+            profile,
+            DeploymentOptions.from_keywords({**self._options, "capture_sizes": capture_sizes}),
         )
         if on.model.assumptions:
-            warnings.warn(f"steps are approximate: {'; '.join(on.model.assumptions)}", UnmeasuredWarning, stacklevel=2)
+            warnings.warn(
+                f"steps are approximate: {'; '.join(on.model.assumptions)}",
+                UnmeasuredWarning,
+                stacklevel=2,
+            )
         self._load(on, catalogue)
         self._correction = Correction()
 
@@ -101,13 +114,19 @@ class StepModel:
     def observations(self) -> int:
         return self._correction.observations
 
-    def predict(self, batch: Batch, *, quantile: float | None = None, others: Iterable[Batch] | None = None) -> float:
+    def predict(
+        self, batch: Batch, *, quantile: float | None = None, others: Iterable[Batch] | None = None
+    ) -> float:
         """Microseconds. An empty batch takes none, unless it waits for `others`."""
         # Each is read once: that keeps its memory alive while another thread reloads or observes.
         pricing, correction = self._pricing, self._correction
         decode_margin, prompt_margin = self._margins(correction, quantile)
         priced = pricing.price(correction, batch, others)
-        return priced[0] * (prompt_margin if priced[_PROMPT_TOKENS] else decode_margin) if priced else 0.0
+        return (
+            priced[0] * (prompt_margin if priced[_PROMPT_TOKENS] else decode_margin)
+            if priced
+            else 0.0
+        )
 
     def max_tokens_within(
         self,
@@ -131,17 +150,34 @@ class StepModel:
         packed = packed_batch(running)
         address, length = packed.buffer_info()
         chunk = pricing.kernels.largest_chunk(
-            *(pricing.address, correction.address, ranks.address, address, length // 2, room_for(length), *margins),
-            *(float(budget_us), limit if limit <= room else room // align * align, float(cached), align),
+            *(
+                pricing.address,
+                correction.address,
+                ranks.address,
+                address,
+                length // 2,
+                room_for(length),
+                *margins,
+            ),
+            *(
+                float(budget_us),
+                limit if limit <= room else room // align * align,
+                float(cached),
+                align,
+            ),
         )
         if chunk < 0:
             raise refusal(packed)
         return chunk
 
-    def observe(self, batch: Batch, measured_us: float, *, others: Iterable[Batch] | None = None) -> None:
+    def observe(
+        self, batch: Batch, measured_us: float, *, others: Iterable[Batch] | None = None
+    ) -> None:
         """Learn from one measured step. Of two calls at the same moment, one may go unlearned."""
         if not (isinstance(measured_us, Real) and 0 < float(measured_us) < math.inf):
-            raise UsageError(f"measured_us is {measured_us!r:.60}; it must be a positive number of microseconds")
+            raise UsageError(
+                f"measured_us is {measured_us!r:.60}; it must be a positive number of microseconds"
+            )
         pricing, correction = self._pricing, self._correction
         if not (priced := pricing.price(correction, batch, others)):
             return
@@ -157,7 +193,9 @@ class StepModel:
     def breakdown(self, batch: Batch, *, others: Iterable[Batch] | None = None) -> list[StepPart]:
         """The parts that `predict` sums, in the order they run. The engine's and what `observe` learned come last."""
         pricing, requests = self._pricing, checked_batch(batch)
-        theirs = [checked_batch(each) for each in checked_others(others, pricing.deployment.replicas)]
+        theirs = [
+            checked_batch(each) for each in checked_others(others, pricing.deployment.replicas)
+        ]
         if not (priced := pricing.price(self._correction, requests, theirs)):
             return []
         step_us, step = priced[0], Step(*priced[1:])
@@ -170,10 +208,16 @@ class StepModel:
             parts.append(StepPart("correction", "", 1, learned_us, 0.0, "observed", ()))
         return [replace(part, share=part.time_us / step_us) for part in parts]
 
-    def memory(self, *, memory_share: float = MEMORY_SHARE, reserve_bytes: int = RESERVE_BYTES) -> Memory:
+    def memory(
+        self, *, memory_share: float = MEMORY_SHARE, reserve_bytes: int = RESERVE_BYTES
+    ) -> Memory:
         """One device's weights and KV cache, when the engine takes `memory_share` of it and keeps a reserve."""
         share = arguments.positive("memory_share", memory_share, most=1)
-        return memory_of(self._pricing.deployment, share, arguments.whole("reserve_bytes", reserve_bytes, least=0))
+        return memory_of(
+            self._pricing.deployment,
+            share,
+            arguments.whole("reserve_bytes", reserve_bytes, least=0),
+        )
 
     def save_correction(self, path: PathOrName) -> None:
         write_correction(arguments.path("path", path), self._correction, self._pricing.deployment)
@@ -185,7 +229,9 @@ class StepModel:
     def reload(self) -> None:
         """Take up retrained models, and keep the correction. If this fails, the loaded ones stay."""
         catalogue = Catalogue(self._home)
-        self._load(replace(self._pricing.deployment, hardware=catalogue.hardware(self._given)), catalogue)
+        self._load(
+            replace(self._pricing.deployment, hardware=catalogue.hardware(self._given)), catalogue
+        )
 
     def __copy__(self) -> "StepModel":
         """Shares the tables, and learns apart."""
@@ -196,7 +242,13 @@ class StepModel:
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy loads the models afresh: addresses mean nothing in another process."""
         sizes = self._pricing.deployment.engine.capture_sizes
-        make = partial(StepModel, **self._options, capture_sizes=sizes, home=self._home.root, strict=self._strict)
+        make = partial(
+            StepModel,
+            **self._options,
+            capture_sizes=sizes,
+            home=self._home.root,
+            strict=self._strict,
+        )
         return make, (self._settings, self._given), {"_correction": self._correction}
 
     def __repr__(self) -> str:
@@ -204,13 +256,23 @@ class StepModel:
         return f"<StepModel of {on.model.layers} layers on {self.hardware}, tp={on.tp}, ep={on.ep}, {self.dtype}>"
 
     def _margins(self, correction: Correction, quantile: float | None) -> tuple[float, float]:
-        return (1.0, 1.0) if quantile is None else correction.margins(checked_quantile(quantile), self._prior_scale)
+        return (
+            (1.0, 1.0)
+            if quantile is None
+            else correction.margins(checked_quantile(quantile), self._prior_scale)
+        )
 
     def _load(self, on: Deployment, catalogue: Catalogue) -> None:
         on = replace(on, kernels=measured_kernels(on, catalogue))
         pricing, decodes = Pricing(on, catalogue), [(on.decode_tokens, 1000)] * 8
-        parts = [each for batch in (decodes, [*decodes, (1024, 128)]) for each in device_parts(pricing, batch)]
+        parts = [
+            each
+            for batch in (decodes, [*decodes, (1024, 128)])
+            for each in device_parts(pricing, batch)
+        ]
         for part, _ in parts:
             notice_unmeasured(part.op, on.hardware.name, SOURCES.index(part.source), self._strict)
-        high = sum(part.time_us * high for part, high in parts) / sum(part.time_us for part, _ in parts)
+        high = sum(part.time_us * high for part, high in parts) / sum(
+            part.time_us for part, _ in parts
+        )
         self._pricing, self._prior_scale = pricing, intervals.prior_scale(on, high)

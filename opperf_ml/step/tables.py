@@ -13,7 +13,9 @@ from opperf_ml.step import kernel as kernels
 from opperf_ml.step.attention_shares import COUNTS
 from opperf_ml.step.kernel import COLUMNS
 
-Timer = Callable[[Operator, Load], np.ndarray]  # The time of all an operator's calls, for each batch.
+Timer = Callable[
+    [Operator, Load], np.ndarray
+]  # The time of all an operator's calls, for each batch.
 
 _SLACK = 1.015  # A count's time may stray this far from a rising curve: kernels do have steps that go down.
 _LEAST_RISE = 1.002  # From one point of a curve to the next, so that it can be inverted.
@@ -25,7 +27,16 @@ _NEWS = (
     *(2**power for power in range(19, 25)),
 )
 # One short of a round number, which is where a decode meets a window or a measured context.
-CACHEDS = np.array([0, 63, *(step * 2**power - 1 for power in range(7, 18) for step in (1, 1.5)), 2**18, 2**20, 2**24])
+CACHEDS = np.array(
+    [
+        0,
+        63,
+        *(step * 2**power - 1 for power in range(7, 18) for step in (1, 1.5)),
+        2**18,
+        2**20,
+        2**24,
+    ]
+)
 
 
 def anchors() -> np.ndarray:
@@ -56,7 +67,9 @@ def by_request(on: Deployment, operators: Iterable[Operator], time_us: Timer) ->
     """[news, cacheds, COUNTS], rising along each."""
     new, cached, count = np.meshgrid(news(on), CACHEDS, np.array(COUNTS, np.float64), indexing="ij")
     load = Load(count.ravel(), new.ravel(), cached.ravel())
-    curves = np.reshape(sum(time_us(each, load) for each in operators if each.driver == EACH_REQUEST), count.shape)
+    curves = np.reshape(
+        sum(time_us(each, load) for each in operators if each.driver == EACH_REQUEST), count.shape
+    )
     rise = _LEAST_RISE ** np.arange(len(COUNTS))
     curves = _rising(curves / rise, axis=2) * rise
     # Decodes and whole prompts are the best measured, so what lies between them gives way.

@@ -26,7 +26,10 @@ class TraceWriter:
             self._path.replace(self._path.with_name(f"{self._path.name}.1"))
             self._file = self._path.open("a", encoding="utf-8", buffering=1)
         self._file.write(
-            json.dumps({"batch": batch, "measured_us": round(measured_us, 1)}, separators=(",", ":")) + "\n"
+            json.dumps(
+                {"batch": batch, "measured_us": round(measured_us, 1)}, separators=(",", ":")
+            )
+            + "\n"
         )
 
     def close(self) -> None:
@@ -50,7 +53,11 @@ def _step(line: str) -> Iterator[tuple[list[tuple[int, int]], float]]:
     if not line.strip():
         return
     step = json.loads(line)
-    fields = {name.strip().lower(): value for name, value in step.items()} if isinstance(step, dict) else {}
+    fields = (
+        {name.strip().lower(): value for name, value in step.items()}
+        if isinstance(step, dict)
+        else {}
+    )
     if not {"batch", "measured_us"} <= fields.keys():
         raise DataError('a step is {"batch": [[new, cached], ...], "measured_us": ...}')
     if type(time_us := fields["measured_us"]) not in (int, float) or not 0 < time_us < 1e15:

@@ -35,7 +35,11 @@ def _needs_conversion(contiguous: float, element_bytes: float) -> bool:
 def converted_bytes(p: Product) -> float:
     """The alignment cliff: an ND operand whose rows are not multiples of 256 bytes is first rewritten as NZ."""
     a = p.m if _needs_conversion(p.m if p.trans_a else p.k, p.element_bytes) else 0.0
-    b = p.n if not p.weight_nz and _needs_conversion(p.k if p.trans_b else p.n, p.element_bytes) else 0.0
+    b = (
+        p.n
+        if not p.weight_nz and _needs_conversion(p.k if p.trans_b else p.n, p.element_bytes)
+        else 0.0
+    )
     return p.batch * (a + b) * p.k * p.element_bytes
 
 
@@ -47,7 +51,9 @@ def _large_tile(p: Product, chip: Chip) -> tuple[float, float]:
     if p.trans_a != p.trans_b and not p.weight_nz:
         full = 128 * chip.cores
         if p.m >= full and p.n >= full:
-            tall = p.m * cdiv(p.n, 128) + p.n * cdiv(p.m, 256) < p.m * cdiv(p.n, 256) + p.n * cdiv(p.m, 128)
+            tall = p.m * cdiv(p.n, 128) + p.n * cdiv(p.m, 256) < p.m * cdiv(p.n, 256) + p.n * cdiv(
+                p.m, 128
+            )
         else:
             tall = p.m > p.n
     return (256.0, 128.0) if tall else (128.0, 256.0)
@@ -100,8 +106,19 @@ def cann_buffering(p: Product, chip: Chip, plan: Plan) -> Buffering:
     slice_bytes = plan.tile_k * p.element_bytes
     step_ka = max(round_down(chip.l1_bytes / 4 / (plan.tile_m * slice_bytes), 1), 1.0)
     step_kb = max(round_down(chip.l1_bytes / 4 / (plan.tile_n * slice_bytes), 1), 1.0)
-    wide = min(p.k, p.n) >= 6144 and max(p.k, p.n) < 65536 and int(p.k) % 128 == 0 and int(p.n) % 128 == 0
-    resident_a = wide and not p.trans_a and not p.weight_nz and p.m <= 256 and (9216 <= p.k <= 20480 or p.n < 16384)
+    wide = (
+        min(p.k, p.n) >= 6144
+        and max(p.k, p.n) < 65536
+        and int(p.k) % 128 == 0
+        and int(p.n) % 128 == 0
+    )
+    resident_a = (
+        wide
+        and not p.trans_a
+        and not p.weight_nz
+        and p.m <= 256
+        and (9216 <= p.k <= 20480 or p.n < 16384)
+    )
     return Buffering(
         step_ka,
         step_kb,

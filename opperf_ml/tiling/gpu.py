@@ -27,7 +27,9 @@ def gpu_plan(p: Product, chip: Chip, flops_per_us: float) -> Plan:
         if tile_m >= 2 * p.m and tile_m > 16:
             break
         for tile_n in (32.0, 64.0, 128.0, 256.0):
-            too_big = tile_m * tile_n * p.element_bytes > 65536  # The accumulators must fit the registers.
+            too_big = (
+                tile_m * tile_n * p.element_bytes > 65536
+            )  # The accumulators must fit the registers.
             if too_big or 2 * lds_bytes(tile_m, tile_n, tile_k, p.element_bytes) > chip.l1_bytes:
                 break
             tiles = p.batch * cdiv(p.m, tile_m) * cdiv(p.n, tile_n)

@@ -30,6 +30,8 @@ class Plan(NamedTuple):
 
 
 @jitable
-def make_plan(p: Product, cores: float, tile_m: float, tile_n: float, tile_k: float, split_k: float) -> Plan:
+def make_plan(
+    p: Product, cores: float, tile_m: float, tile_n: float, tile_k: float, split_k: float
+) -> Plan:
     tasks = p.batch * cdiv(p.m, tile_m) * cdiv(p.n, tile_n) * split_k
     return Plan(tile_m, tile_n, tile_k, split_k, tasks, cdiv(tasks, cores))

@@ -34,7 +34,17 @@ def _cdiv(size: int, step: int) -> int:
 @jitable
 def _inner_limit(size: int) -> int:
     """The reference rounds to 16 * 2^ceil(ln(blocks)), with the natural logarithm: these are its steps."""
-    return 16 if size <= 16 else 32 if size <= 32 else 64 if size <= 112 else 128 if size <= 320 else 256
+    return (
+        16
+        if size <= 16
+        else 32
+        if size <= 32
+        else 64
+        if size <= 112
+        else 128
+        if size <= 320
+        else 256
+    )
 
 
 @jitable

@@ -70,11 +70,23 @@ def pp_matmul(
         l0c_bytes=Size("l0c_bytes", least=1024, most=2**30).encode(l0c_bytes),
     )
     loops = pp_loops(problem)
-    parts = [(loops["swizzle_direction"], 1), (problem.trans_a, 1), (problem.trans_b, 1)]  # (value, width in bits)
+    parts = [
+        (loops["swizzle_direction"], 1),
+        (problem.trans_a, 1),
+        (problem.trans_b, 1),
+    ]  # (value, width in bits)
     if mm_type != "default" or (problem.int8 and (out_dtype == "bf16" or per_token)):
-        parts += [*((_TYPE_CODES[each], 3) for each in (dtype, dtype, out_dtype)), *nz, (has_bias, 1)]
+        parts += [
+            *((_TYPE_CODES[each], 3) for each in (dtype, dtype, out_dtype)),
+            *nz,
+            (has_bias, 1),
+        ]
     else:
-        parts += [(problem.int8, 1), (has_bias, 1), (0, 1)]  # The last bit is split-K, which is never set.
+        parts += [
+            (problem.int8, 1),
+            (has_bias, 1),
+            (0, 1),
+        ]  # The last bit is split-K, which is never set.
     key = 0
     for value, width in parts:
         key = key << width | value

@@ -21,9 +21,15 @@ class BundleModel:
         import pandas
 
         rows = self._served.estimate_columns(model_input, 0.0, threads=1)
-        times = {"predicted_us": rows[:, calls.TIME], "low_us": rows[:, calls.LOW], "high_us": rows[:, calls.HIGH]}
+        times = {
+            "predicted_us": rows[:, calls.TIME],
+            "low_us": rows[:, calls.LOW],
+            "high_us": rows[:, calls.HIGH],
+        }
         sources = [SOURCES[int(each)] for each in rows[:, calls.SOURCE]]
-        return pandas.DataFrame({**times, "source": sources}, index=getattr(model_input, "index", None))
+        return pandas.DataFrame(
+            {**times, "source": sources}, index=getattr(model_input, "index", None)
+        )
 
 
 def _load_pyfunc(path: str) -> BundleModel:
@@ -38,7 +44,9 @@ def log_bundle(client: Any, experiment_id: str, run_id: str, bundle: Bundle) -> 
         data, folder = Path(scratch) / f"{bundle.family.name}.npz", str(Path(scratch) / "model")
         write_bundle(bundle, data)
         needs = [f"opperf-ml>={__version__}"]
-        mlflow.pyfunc.save_model(folder, loader_module=__name__, data_path=str(data), pip_requirements=needs)
+        mlflow.pyfunc.save_model(
+            folder, loader_module=__name__, data_path=str(data), pip_requirements=needs
+        )
         model_id = client.create_logged_model(experiment_id, "model", run_id).model_id
         client.log_model_artifacts(model_id, folder)
     client.finalize_logged_model(model_id, "READY")

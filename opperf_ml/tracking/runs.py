@@ -36,7 +36,9 @@ class Run:
     name: str
     parameters: Mapping[str, Any]
     metrics: Mapping[str, float]
-    write_artifacts: Callable[[Path], None] | None = None  # Into a scratch folder. Each PNG is also logged as an image.
+    write_artifacts: Callable[[Path], None] | None = (
+        None  # Into a scratch folder. Each PNG is also logged as an image.
+    )
     children: Sequence["Run"] = field(default_factory=tuple)
     began_at: float | None = None  # Seconds since the epoch.
     ended_at: float | None = None
@@ -60,7 +62,11 @@ def scores_as_table(scores: Scores) -> dict[str, list[Any]]:
     errors = 100 * (scores.predicted_us / scores.rows.latency_us - 1)
     shown = np.argsort(-np.abs(errors), kind="stable")[:_MOST_TABULATED]
     shapes = [scores.family.decode(codes) for codes in scores.rows.codes[shown]]
-    times = {"latency_us": scores.rows.latency_us, "predicted_us": scores.predicted_us, "error_pct": errors}
+    times = {
+        "latency_us": scores.rows.latency_us,
+        "predicted_us": scores.predicted_us,
+        "error_pct": errors,
+    }
     times |= {"low_us": scores.low_us, "high_us": scores.high_us}
     fields = {name: [shape[name] for shape in shapes] for name in scores.family.names}
     return fields | {name: column[shown].round(3).tolist() for name, column in times.items()}
@@ -78,10 +84,14 @@ def record(home: Home, experiment: str, run: Run) -> str | None:
     """The run's id; None, with a warning, if MLflow cannot take it. No result depends on this."""
     try:
         with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # MLflow's use of its own dependencies is nothing that a user can act on.
+            warnings.simplefilter(
+                "ignore"
+            )  # MLflow's use of its own dependencies is nothing that a user can act on.
             client = server.client(home)
             return _log(client, _experiment_id(client, home, experiment), run, {})
-    except Exception as error:  # MLflow passes on the errors of whichever store and transport it uses.
+    except (
+        Exception
+    ) as error:  # MLflow passes on the errors of whichever store and transport it uses.
         log.warning("warning: the run is not in MLflow (%.200s)", " ".join(str(error).split()))
         return None
 
@@ -92,7 +102,9 @@ def _experiment_id(client: Any, home: Home, name: str) -> str:
     if not client.get_experiment_by_name(name):
         artifacts = None if server.remote_uri() else (home.mlflow / "artifacts").as_uri()
         try:  # The tag makes the UI open on runs and metrics, not on LLM traces.
-            client.create_experiment(name, artifacts, {"mlflow.experimentKind": "custom_model_development"})
+            client.create_experiment(
+                name, artifacts, {"mlflow.experimentKind": "custom_model_development"}
+            )
         except MlflowException:
             if not client.get_experiment_by_name(name):  # Or another training has just made it.
                 raise
@@ -110,8 +122,14 @@ def _log(client: Any, experiment_id: str, run: Run, tags: dict[str, str]) -> str
     now, status = int(1000 * time.time()), "FAILED"
     try:
         metrics = [Metric(name, float(value), now, 0) for name, value in run.metrics.items()]
-        metrics += [Metric(name, y, now, step) for name, curve in run.curves().items() for step, y in curve.items()]
-        parameters = [Param(name, str(value)[:_LONGEST_PARAMETER]) for name, value in run.parameters.items()]
+        metrics += [
+            Metric(name, y, now, step)
+            for name, curve in run.curves().items()
+            for step, y in curve.items()
+        ]
+        parameters = [
+            Param(name, str(value)[:_LONGEST_PARAMETER]) for name, value in run.parameters.items()
+        ]
         client.log_batch(run_id, metrics, parameters)
         if run.datasets:
             client.log_inputs(run_id, list(map(_as_input, run.datasets)))
@@ -138,7 +156,9 @@ def _as_input(dataset: Dataset) -> Any:
     )
     name = f"{dataset.context}, {len(dataset.rows)} shapes"
     logged = entities.Dataset(name, dataset.rows.digest(), "local", source, profile=profile)
-    return entities.DatasetInput(logged, [entities.InputTag("mlflow.data.context", dataset.context)])
+    return entities.DatasetInput(
+        logged, [entities.InputTag("mlflow.data.context", dataset.context)]
+    )
 
 
 def _log_artifacts(client: Any, run_id: str, write: Callable[[Path], None]) -> None:

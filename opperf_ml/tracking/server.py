@@ -71,7 +71,9 @@ def _is_complete(database: Path) -> bool:
     if not database.exists():
         return False
     with closing(sqlite3.connect(database, timeout=60)) as connection:
-        has_table = connection.execute("SELECT 1 FROM sqlite_master WHERE name = 'experiments'").fetchone()
+        has_table = connection.execute(
+            "SELECT 1 FROM sqlite_master WHERE name = 'experiments'"
+        ).fetchone()
         return bool(has_table and connection.execute("SELECT 1 FROM experiments").fetchone())
 
 
@@ -84,14 +86,24 @@ def ui_command(home: Home, port: int) -> list[str]:
     try:
         socket.create_server((LOOPBACK, port)).close()
     except (OSError, OverflowError) as error:
-        raise UsageError(f"cannot serve on port {port} ({error}); choose another with `port=`") from error
+        raise UsageError(
+            f"cannot serve on port {port} ({error}); choose another with `port=`"
+        ) from error
     try:
         uri = users_uri() or home_uri(home)
     except sqlite3.Error as error:
         raise StoreError(f"cannot open MLflow's database in {home.mlflow}: {error}") from error
     prepare_environment()
-    os.environ.setdefault("MLFLOW_SERVER_ENABLE_JOB_EXECUTION", "false")  # Background workers that we have no use for.
+    os.environ.setdefault(
+        "MLFLOW_SERVER_ENABLE_JOB_EXECUTION", "false"
+    )  # Background workers that we have no use for.
     artifacts = (home.mlflow / "artifacts").as_uri()
-    options = ["--backend-store-uri", uri, "--default-artifact-root", artifacts, "--no-serve-artifacts"]
+    options = [
+        "--backend-store-uri",
+        uri,
+        "--default-artifact-root",
+        artifacts,
+        "--no-serve-artifacts",
+    ]
     address = ["--host", LOOPBACK, "--port", str(port), "--workers", "1"]
     return [sys.executable, "-m", "mlflow", "server", *options, *address]

@@ -62,20 +62,26 @@ def base_bundle(base: PathOrName | None, home: Home, family: Family, needed: boo
     catalogue = Catalogue(home)
     name = catalogue.hardware(base).name
     if not (bundle := catalogue.bundle(name, family.name)) and needed:
-        raise DataError(f"`base=` is {name}, but there is no {family.name} model for it, shipped or in the home")
+        raise DataError(
+            f"`base=` is {name}, but there is no {family.name} model for it, shipped or in the home"
+        )
     return bundle
 
 
 def checked_step_options(model: GivenConfig | None, options: Mapping[str, Any]) -> dict[str, Any]:
     """Those that are given."""
     for name in sorted(options.keys() - STEP_OPTIONS):
-        raise UsageError(f"there is no option `{name}=`; did you mean {nearest_name(name, STEP_OPTIONS)}?")
+        raise UsageError(
+            f"there is no option `{name}=`; did you mean {nearest_name(name, STEP_OPTIONS)}?"
+        )
     if not model:
         raise UsageError("`model=` is missing; give the model's Hugging Face config.json")
     return {name: value for name, value in options.items() if value is not None}
 
 
-def step_model(model: Any, hardware: PathOrName | None, home: Any, options: Mapping[str, Any]) -> StepModel:
+def step_model(
+    model: Any, hardware: PathOrName | None, home: Any, options: Mapping[str, Any]
+) -> StepModel:
     given = checked_step_options(model, options)
     correction = given.pop("correction", None)
     step = StepModel(model, hardware, **given, home=home)

@@ -50,7 +50,11 @@ def compare(
 ) -> Compared:
     """Each of `a` and `b` is a chip, a label, a bundle's path or an MLflow run's id. `max_slowdown` is in percent."""
     family, folder, picture = get_family(op), Home.find(home), checked_picture(plot)
-    limit = np.inf if max_slowdown is None else 1 + arguments.positive("max_slowdown", max_slowdown) / 100
+    limit = (
+        np.inf
+        if max_slowdown is None
+        else 1 + arguments.positive("max_slowdown", max_slowdown) / 100
+    )
     sides = [find_side(each, family, hardware, folder) for each in (a, b)]
     shapes = _common_shapes(family, sides, dtype and DTYPE.canonical(dtype))
     (a_us, a_doubt), (b_us, b_doubt) = (side.times(shapes) for side in sides)
@@ -59,11 +63,16 @@ def compare(
         np.array([family.regime(family.shape(each, sides[0].hardware)) for each in shapes]),
     )
     noise = np.maximum(
-        np.hypot(a_doubt, b_doubt), _scatter(changes) if all(side.rows for side in sides) else _LEAST_NOISE
+        np.hypot(a_doubt, b_doubt),
+        _scatter(changes) if all(side.rows for side in sides) else _LEAST_NOISE,
     )
     is_changed = np.abs(changes) > noise
     changed = [
-        {"shape": family.brief(shapes[at], sides[0].hardware), "a_us": a_us[at].item(), "b_us": b_us[at].item()}
+        {
+            "shape": family.brief(shapes[at], sides[0].hardware),
+            "a_us": a_us[at].item(),
+            "b_us": b_us[at].item(),
+        }
         | {"ratio": float(np.exp(changes[at]))}
         for at in np.argsort(-np.abs(changes), kind="stable")
         if is_changed[at]
@@ -79,7 +88,9 @@ def compare(
     if picture:
         from opperf_ml.plots.curves import draw_comparison
 
-        draw_comparison((os.path.basename(a), os.path.basename(b)), a_us, b_us, regimes, is_changed, picture)
+        draw_comparison(
+            (os.path.basename(a), os.path.basename(b)), a_us, b_us, regimes, is_changed, picture
+        )
     classes = np.searchsorted(_SIZES_US, a_us, side="right")
     names = [*(f"under {edge:,} us" for edge in _SIZES_US), f"from {_SIZES_US[-1]:,} us"]
     ratio = float(np.exp(changes.mean()))
@@ -107,10 +118,20 @@ def _common_shapes(family: Family, sides: list[Side], dtype: str | None) -> list
             " train a model on each, and compare those runs"
         )
     first, second = (side.dtypes() for side in sides)
-    dtypes = [dtype] if dtype else sorted((first & second) or (first | second) or {sides[0].hardware.default_dtype})
+    dtypes = (
+        [dtype]
+        if dtype
+        else sorted((first & second) or (first | second) or {sides[0].hardware.default_dtype})
+    )
     settings = [{"dtype": each} for each in dtypes] if "dtype" in family.names else [{}]
-    shapes = [shape for each in settings for shape in grid.candidates(family, sides[0].hardware, 0, each, _DRAWS)]
-    shapes = [family.brief(shape, sides[0].hardware) for shape in shapes]  # So that each chip gets its own layout.
+    shapes = [
+        shape
+        for each in settings
+        for shape in grid.candidates(family, sides[0].hardware, 0, each, _DRAWS)
+    ]
+    shapes = [
+        family.brief(shape, sides[0].hardware) for shape in shapes
+    ]  # So that each chip gets its own layout.
     doubts = sides[0].sources(shapes) + sides[1].sources(shapes)
     least = np.sort(doubts)[min(_ENOUGH_FOR_SCATTER, len(doubts) - 1)]
     return [shape for shape, doubt in zip(shapes, doubts, strict=True) if doubt <= least]
@@ -120,5 +141,8 @@ def _scatter(changes: np.ndarray) -> float:
     """Three deviations of the shapes that moved together. From their nearest quarter, as many may have changed."""
     if len(changes) < _ENOUGH_FOR_SCATTER:
         return _LEAST_NOISE
-    deviation = min(np.quantile(np.abs(changes - centre), 0.25) for centre in (0, np.median(changes))) / 0.319
+    deviation = (
+        min(np.quantile(np.abs(changes - centre), 0.25) for centre in (0, np.median(changes)))
+        / 0.319
+    )
     return float(np.clip(3 * deviation, _LEAST_NOISE, _MOST_SCATTER))

@@ -60,7 +60,12 @@ def doctor(
 
 
 def _examine(
-    fleet: Fleet, home: Home, timer: str | None, facts: dict[str, Any], found: list[Finding], checks: list[Check]
+    fleet: Fleet,
+    home: Home,
+    timer: str | None,
+    facts: dict[str, Any],
+    found: list[Finding],
+    checks: list[Check],
 ) -> None:
     """Adds to its arguments as it goes, so that the report keeps what was learnt before a device is lost."""
     info, hardware = fleet.info, identify(fleet.info, None, home)
@@ -74,15 +79,29 @@ def _examine(
     found += [Finding(False, notice) for worker in fleet.workers for notice in worker.info.notices]
     if info.kind != "cpu" and info.cores != hardware.cores:
         found.append(
-            Finding(False, f"the profile of {hardware.name} has {hardware.cores} cores, the chip {info.cores}")
+            Finding(
+                False,
+                f"the profile of {hardware.name} has {hardware.cores} cores, the chip {info.cores}",
+            )
         )
     for family in FAMILIES.values():
         if family.name != "collective":
             log.info("checking %s", family.name)
             checks.extend(
-                check_family(fleet.workers[0], family, hardware, choose_method(info.kind, timer, None, family))
+                check_family(
+                    fleet.workers[0],
+                    family,
+                    hardware,
+                    choose_method(info.kind, timer, None, family),
+                )
             )
         elif len(fleet.workers) > 1:
-            checks.extend(check_family(fleet.team(), family, hardware, choose_method(info.kind, None, None, family)))
+            checks.extend(
+                check_family(
+                    fleet.team(), family, hardware, choose_method(info.kind, None, None, family)
+                )
+            )
         else:
-            found.append(Finding(False, "collectives were not checked: they need `devices=` or `ray=`"))
+            found.append(
+                Finding(False, "collectives were not checked: they need `devices=` or `ray=`")
+            )

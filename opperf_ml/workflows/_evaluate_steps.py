@@ -36,7 +36,11 @@ def evaluate_steps(
 ) -> EvaluatedSteps:
     learner, unusable, rows = copy.copy(step), list[str](), []
     for batch, measured_us in read_trace(trace, unusable):
-        answers = [each.predict(batch, quantile=q) for each in (step, learner) for q in (None, LOW_LEVEL, HIGH_LEVEL)]
+        answers = [
+            each.predict(batch, quantile=q)
+            for each in (step, learner)
+            for q in (None, LOW_LEVEL, HIGH_LEVEL)
+        ]
         rows.append((max(batch)[0] > 1 + step.speculative_tokens, measured_us, *answers))
         learner.observe(batch, measured_us)
     if not rows:
@@ -44,29 +48,54 @@ def evaluate_steps(
     for reason in unusable[:_MOST_NAMED]:
         log.warning("left out: %s", reason)
     is_mixed, measured, *columns = np.transpose(rows)
-    kinds = {name: own for name, own in (("decode", is_mixed == 0), ("mixed", is_mixed == 1)) if own.any()}
-    given, observing = (_summary(measured, np.array(each), kinds) for each in (columns[:3], columns[3:]))
+    kinds = {
+        name: own
+        for name, own in (("decode", is_mixed == 0), ("mixed", is_mixed == 1))
+        if own.any()
+    }
+    given, observing = (
+        _summary(measured, np.array(each), kinds) for each in (columns[:3], columns[3:])
+    )
     passed, metrics = given["mape_pct"] <= max_error, dict[str, float]()
     for prefix, summary in (("", given), ("observing/", observing)):
-        for kind, figures in (("", summary), *((f"{name}/", each) for name, each in summary["by_kind"].items())):
-            metrics |= {f"{prefix}{kind}{name}": figures[name] for name in ("mape_pct", "coverage_pct", "steps")}
+        for kind, figures in (
+            ("", summary),
+            *((f"{name}/", each) for name, each in summary["by_kind"].items()),
+        ):
+            metrics |= {
+                f"{prefix}{kind}{name}": figures[name]
+                for name in ("mape_pct", "coverage_pct", "steps")
+            }
 
     def draw(folder: Path) -> None:
         from opperf_ml.plots.steps import draw_trace
 
-        draw_trace(measured, {"as given": columns[0], "observing": columns[3]}, kinds, folder / "steps.png")
+        draw_trace(
+            measured, {"as given": columns[0], "observing": columns[3]}, kinds, folder / "steps.png"
+        )
 
     parameters = {**parameters, "hardware": step.hardware, "steps": trace, "passed": passed}
-    run = runs.Run(f"{given['mape_pct']:.1f}% {trace.name} on {step.hardware}", parameters, metrics, draw)
+    run = runs.Run(
+        f"{given['mape_pct']:.1f}% {trace.name} on {step.hardware}", parameters, metrics, draw
+    )
     run_id = runs.record_if_possible(home, "opperf-ml steps", run)
     return EvaluatedSteps(step.hardware, given, observing, len(unusable), passed, run_id)
 
 
-def _summary(measured: np.ndarray, answers: np.ndarray, kinds: dict[str, np.ndarray]) -> dict[str, Any]:
+def _summary(
+    measured: np.ndarray, answers: np.ndarray, kinds: dict[str, np.ndarray]
+) -> dict[str, Any]:
     def figures(own: Any) -> dict[str, Any]:
         (predicted, low, high), truth = answers[:, own], measured[own]
         errors, covered = errors_pct(predicted, truth), (low <= truth) & (truth <= high)
-        found = {"mape_pct": errors.mean(), "median_pct": np.median(errors), "coverage_pct": 100 * covered.mean()}
-        return {**{name: round(float(value), 3) for name, value in found.items()}, "steps": len(truth)}
+        found = {
+            "mape_pct": errors.mean(),
+            "median_pct": np.median(errors),
+            "coverage_pct": 100 * covered.mean(),
+        }
+        return {
+            **{name: round(float(value), 3) for name, value in found.items()},
+            "steps": len(truth),
+        }
 
     return {**figures(slice(None)), "by_kind": {name: figures(own) for name, own in kinds.items()}}

@@ -29,7 +29,9 @@ def explain(
     family, catalogue = get_family(op), Catalogue(Home.find(home))
     profile = catalogue.hardware(hardware)
     complete = family.shape(shape, profile)
-    return explain_served(catalogue.load(family, profile, arguments.one_of("timing", timing, TIMINGS)), complete)
+    return explain_served(
+        catalogue.load(family, profile, arguments.one_of("timing", timing, TIMINGS)), complete
+    )
 
 
 def explain_served(served: LoadedFamily, shape: Shape) -> dict[str, Any]:
@@ -49,12 +51,21 @@ def explain_served(served: LoadedFamily, shape: Shape) -> dict[str, Any]:
         )
     }  # fmt: skip
     fixed = {"launch": roofline.launch_us + roofline.floor_us, "host": roofline.host_us}
-    costs = {**{name: each["overlapped_us"] + each["serial_us"] for name, each in terms.items()}, **fixed}
+    costs = {
+        **{name: each["overlapped_us"] + each["serial_us"] for name, each in terms.items()},
+        **fixed,
+    }
     corrections = {"trend": layer.trend.predict(inputs)[0], "trees": layer.trees.predict(inputs)[0]}
     if inherited:
         corrections["inherited"] = sum(each.correction(family, codes)[0] for each in inherited)
     # Whatever else moved the answer: serving timing, a floor at the chip's peaks, or bridging to a whole prompt.
-    if abs(rest := math.log(answer[calls.TIME] / roofline.time_us(described)[0]) - sum(corrections.values())) > 1e-3:
+    if (
+        abs(
+            rest := math.log(answer[calls.TIME] / roofline.time_us(described)[0])
+            - sum(corrections.values())
+        )
+        > 1e-3
+    ):
         corrections["serving, floors or bridging"] = rest
     empirical = {name for name, weight in family.weights.items() if weight.empirical}
     stages = family.stages(record) if family.stages else []
@@ -71,7 +82,9 @@ def explain_served(served: LoadedFamily, shape: Shape) -> dict[str, Any]:
         "tiling": _plain(family.tiling(record, layer.hardware.chip())) if family.tiling else {},
         "features": _plain(family.describe(record, layer.hardware.chip())[1]._asdict()),
         "terms": terms,
-        "empirical_terms": [name.removesuffix("_us") for name in layer.formulas.terms if name in empirical],
+        "empirical_terms": [
+            name.removesuffix("_us") for name in layer.formulas.terms if name in empirical
+        ],
         "launch_us": fixed["launch"],
         "host_floor_us": fixed["host"],
         "limited_by": max(costs, key=costs.__getitem__),

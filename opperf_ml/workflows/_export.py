@@ -84,9 +84,16 @@ def export(
     format, folder = arguments.one_of("format", format, FORMATS), Home.find(home)
     if format == "vllm-ascend":
         if op:
-            raise UsageError('`format="vllm-ascend"` holds whole steps, so it takes `model=` and no `op=`')
+            raise UsageError(
+                '`format="vllm-ascend"` holds whole steps, so it takes `model=` and no `op=`'
+            )
         out = _table_file(out, folder, FILE_NAME)
-        step = step_model(model, hardware, home, dict(step_options, tp=tp, ep=ep, dtype=dtype, correction=correction))
+        step = step_model(
+            model,
+            hardware,
+            home,
+            dict(step_options, tp=tp, ep=ep, dtype=dtype, correction=correction),
+        )
         table = profile_table(step, quantile)
         return ExportedSteps(step.hardware, len(table["cost"]), _write(out, table), table)
     if correction or quantile:
@@ -94,7 +101,9 @@ def export(
     if (step_options or tp != 1 or ep != 1) and not model:
         raise UsageError("`tp=`, `ep=` and the other options of a deployment go with `model=`")
     if model and format == "table":
-        raise UsageError("`model=` goes with a `format=` of predictions: msmodeling, aiconfigurator or vllm-ascend")
+        raise UsageError(
+            "`model=` goes with a `format=` of predictions: msmodeling, aiconfigurator or vllm-ascend"
+        )
     op, dtype = op and get_family(op).name, dtype if model else dtype and DTYPE.canonical(dtype)
     if format == "table":
         return _export_rows(folder, named_hardware(hardware), op, dtype, _table_file(out, folder))
@@ -104,7 +113,9 @@ def export(
     estimate = OnDemand(hardware, home=home, timing=SERVING).estimate_many
     if model:
         on = Deployment.of(
-            read_config(model), profile, DeploymentOptions(tp, ep, dtype, **checked_step_options(model, step_options))
+            read_config(model),
+            profile,
+            DeploymentOptions(tp, ep, dtype, **checked_step_options(model, step_options)),
         )
         own = model_grids(on, wanted(database.EXPRESSIBLE, op, None))
         if not (grids := [predict_grid(estimate, *key, columns) for key, columns in own.items()]):
@@ -113,7 +124,9 @@ def export(
         grids = predict_grids(estimate, database.EXPRESSIBLE, op, dtype)
     files = database.write(arguments.path("out", out), grids, profile)
     sources = Counter(source for grid in grids for source in grid.source.tolist())
-    return ExportedDatabase(profile.name, {str(path): rows for path, rows in files.items()}, dict(sources))
+    return ExportedDatabase(
+        profile.name, {str(path): rows for path, rows in files.items()}, dict(sources)
+    )
 
 
 def _table_file(out: Out | None, home: Home, name_in_folder: str = "") -> Out | None:
@@ -134,18 +147,28 @@ def _write(out: Out | None, table: dict[str, Any]) -> str | None:
     return str(out) if isinstance(out, str | os.PathLike) else None
 
 
-def _export_rows(home: Home, hardware: str | None, op: str | None, dtype: str | None, out: Out | None) -> ExportedRows:
+def _export_rows(
+    home: Home, hardware: str | None, op: str | None, dtype: str | None, out: Out | None
+) -> ExportedRows:
     store = Store(home.store)
     hardware, op = _stored_choice(store, home.root, hardware and stored_name(hardware, home), op)
-    stored = [row for row in store.measurements(hardware, op) if dtype in (None, row.shape.get("dtype"))]
+    stored = [
+        row for row in store.measurements(hardware, op) if dtype in (None, row.shape.get("dtype"))
+    ]
     rows = merge_repeats(row for row in stored if not row.flag)
     if not rows:
-        raise DataError(f"the store has no usable {dtype + ' ' if dtype else ''}{op} measurements for {hardware}")
+        raise DataError(
+            f"the store has no usable {dtype + ' ' if dtype else ''}{op} measurements for {hardware}"
+        )
     table = dict(measurement_columns(get_family(op), rows))
-    return ExportedRows(hardware, op, len(rows), sum(bool(row.flag) for row in stored), _write(out, table), table)
+    return ExportedRows(
+        hardware, op, len(rows), sum(bool(row.flag) for row in stored), _write(out, table), table
+    )
 
 
-def _stored_choice(store: Store, home: Path, hardware: str | None, op: str | None) -> tuple[str, str]:
+def _stored_choice(
+    store: Store, home: Path, hardware: str | None, op: str | None
+) -> tuple[str, str]:
     contents = store.contents()
     matches = [pair for pair in contents if hardware in (None, pair[0]) and op in (None, pair[1])]
     if len(matches) == 1:
@@ -154,4 +177,6 @@ def _stored_choice(store: Store, home: Path, hardware: str | None, op: str | Non
     if matches:
         raise UsageError(f"the store has {listing}; choose one with `op=` and `hardware=`")
     wanted = f"{op + ' ' if op else ''}measurements{' for ' + hardware if hardware else ''}"
-    raise DataError(f"{home} has no {wanted}; " + (f"it has {listing}" if listing else "sample or import some"))
+    raise DataError(
+        f"{home} has no {wanted}; " + (f"it has {listing}" if listing else "sample or import some")
+    )

@@ -61,16 +61,29 @@ def import_files(
     if label is not None and not 0 < len(label := str(label).strip()) <= _LONGEST_LABEL:
         raise UsageError(f"`label=` must have from 1 to {_LONGEST_LABEL} characters")
     sizes = [
-        None if size is None else arguments.whole(name, size) for name, size in (("ranks", ranks), ("nodes", nodes))
+        None if size is None else arguments.whole(name, size)
+        for name, size in (("ranks", ranks), ("nodes", nodes))
     ]
     group = Group(
-        kind and FAMILIES["collective"].canonical({"kind": kind})["kind"], sizes[0], sizes[1], profile.node_devices
+        kind and FAMILIES["collective"].canonical({"kind": kind})["kind"],
+        sizes[0],
+        sizes[1],
+        profile.node_devices,
     )
     reading = read_measurements(paths, profile, op, Hints(_codec(encoding), group))
-    if label and (others := {row.software.get(LABEL, label) for row in reading.file_rows} - {label}):
-        raise UsageError(f"the rows have labels of their own, such as {min(others)!r}; leave out `label=`")
-    rows = [replace(row, software={**row.software, LABEL: label}) if label else row for row in reading.file_rows]
-    stored = [row for name in {row.op for row in rows} for row in store.measurements(profile.name, name)]
+    if label and (
+        others := {row.software.get(LABEL, label) for row in reading.file_rows} - {label}
+    ):
+        raise UsageError(
+            f"the rows have labels of their own, such as {min(others)!r}; leave out `label=`"
+        )
+    rows = [
+        replace(row, software={**row.software, LABEL: label}) if label else row
+        for row in reading.file_rows
+    ]
+    stored = [
+        row for name in {row.op for row in rows} for row in store.measurements(profile.name, name)
+    ]
     rows = _apart_from_other_kernels(rows, stored)
     clashes = _clashes(rows, stored)
     return Imported(
@@ -78,8 +91,14 @@ def import_files(
         # File by file, so that a file adds the same rows whichever others come with it.
         added=store.add(profile.name, rows),
         shapes=dict(Counter(row.op for row in reading.rows)),
-        taken=[{"kernel": kernel, "op": name, "rows": rows} for (kernel, name), rows in reading.taken.most_common()],
-        skipped=[{"kernel": k, "reason": why, "rows": rows} for (k, why), rows in reading.skipped.most_common()],
+        taken=[
+            {"kernel": kernel, "op": name, "rows": rows}
+            for (kernel, name), rows in reading.taken.most_common()
+        ],
+        skipped=[
+            {"kernel": k, "reason": why, "rows": rows}
+            for (k, why), rows in reading.skipped.most_common()
+        ],
         assumed=[{"assumption": what, "rows": rows} for what, rows in reading.assumed.items()],
         skipped_files=reading.skipped_files,
         unusable=reading.unusable,
@@ -103,7 +122,9 @@ def _repeat_key(row: Measurement) -> tuple[Any, ...]:
     return row.op, FAMILIES[row.op].key(row.shape), timing(row)
 
 
-def _apart_from_other_kernels(rows: list[Measurement], stored: list[Measurement]) -> list[Measurement]:
+def _apart_from_other_kernels(
+    rows: list[Measurement], stored: list[Measurement]
+) -> list[Measurement]:
     kernels = {_repeat_key(row): row.details[KERNEL] for row in stored if KERNEL in row.details}
     named = ((row, row.details[KERNEL]) for row in rows if KERNEL in row.details)
     rivals = {kernel for row, kernel in named if kernels.get(_repeat_key(row), kernel) != kernel}

@@ -77,23 +77,54 @@ def plan(
     options = {"engine": "vllm", **checked_step_options(model, step_options)}
     if chosen := options.keys() & {"tp", "ep", "correction"}:
         raise UsageError(f"a plan tries every split, so it takes no `{min(chosen)}=`")
-    devices, picture = arguments.whole("devices", devices, most=_MOST_DEVICES), checked_picture(plot)
-    sample = Traffic.of(1, None, None, input_tokens, output_tokens, 1, 0).with_outputs_spread(output_spread, 0)
-    tokens = int(sample.input_tokens[0]) + math.ceil(output_tokens * (1 + output_spread))  # Of the longest request.
-    share, given = arguments.positive("memory_share", memory_share, most=1), {"ttft_ms": ttft_ms, "tpot_ms": tpot_ms}
-    limits = Limits(*(math.inf if ms is None else 1000 * arguments.positive(name, ms) for name, ms in given.items()))
+    devices, picture = (
+        arguments.whole("devices", devices, most=_MOST_DEVICES),
+        checked_picture(plot),
+    )
+    sample = Traffic.of(1, None, None, input_tokens, output_tokens, 1, 0).with_outputs_spread(
+        output_spread, 0
+    )
+    tokens = int(sample.input_tokens[0]) + math.ceil(
+        output_tokens * (1 + output_spread)
+    )  # Of the longest request.
+    share, given = (
+        arguments.positive("memory_share", memory_share, most=1),
+        {"ttft_ms": ttft_ms, "tpot_ms": tpot_ms},
+    )
+    limits = Limits(
+        *(
+            math.inf if ms is None else 1000 * arguments.positive(name, ms)
+            for name, ms in given.items()
+        )
+    )
     settings, chip = read_config(model or {}), Catalogue(Home.find(home)).hardware(hardware)
     if tokens > (positions := size(settings, "max_position_embeddings", 0)) > 0:
-        log.warning("warning: requests have up to %d tokens, and the model's config allows %d", tokens, positions)
-    load: dict[str, Any] = {"input_tokens": input_tokens, "output_tokens": output_tokens, "decode_only": decode_only}
-    load |= {"max_batch_tokens": max_batch_tokens, "accept_length": accept_length, "output_spread": output_spread}
+        log.warning(
+            "warning: requests have up to %d tokens, and the model's config allows %d",
+            tokens,
+            positions,
+        )
+    load: dict[str, Any] = {
+        "input_tokens": input_tokens,
+        "output_tokens": output_tokens,
+        "decode_only": decode_only,
+    }
+    load |= {
+        "max_batch_tokens": max_batch_tokens,
+        "accept_length": accept_length,
+        "output_spread": output_spread,
+    }
     candidates, too_small, runs = list[Candidate](), dict[tuple[int, int], Memory](), []
-    for tp, ep in splits(Deployment.of(settings, chip, DeploymentOptions(**options)).model, devices):
+    for tp, ep in splits(
+        Deployment.of(settings, chip, DeploymentOptions(**options)).model, devices
+    ):
         on = Deployment.of(settings, chip, DeploymentOptions(tp, ep, **options))
         if not (most := most_requests(memory := memory_of(on, share), tokens)):
             too_small[tp, ep] = memory
             continue
-        most = min(most, max(arguments.whole("max_batch_tokens", max_batch_tokens) // on.decode_tokens, 1))
+        most = min(
+            most, max(arguments.whole("max_batch_tokens", max_batch_tokens) // on.decode_tokens, 1)
+        )
         log.info("trying tp %d, ep %d", tp, ep)
         step = step_model(settings, hardware, home, dict(options, tp=tp, ep=ep))
         serve = partial(simulate, step, memory=memory, **load)
@@ -101,13 +132,31 @@ def plan(
             flags = serve_flags(settings, on, concurrency, max_batch_tokens, tokens, share)
             runs.append(run)
             candidates.append(_candidate(on, devices, concurrency, run, limits.are_met(run), flags))
-    ranked = sorted((each for each in candidates if each.qualifies), key=lambda each: -each.tokens_per_s_per_device)
-    best = [each for each in ranked if each is next(one for one in ranked if (one.tp, one.ep) == (each.tp, each.ep))]
-    tied = sum(each.high_tokens_per_s_per_device >= best[0].low_tokens_per_s_per_device for each in best)
-    failure = None if best else _missed(candidates, runs, limits) if runs else _too_small(too_small, chip.name, tokens)
+    ranked = sorted(
+        (each for each in candidates if each.qualifies),
+        key=lambda each: -each.tokens_per_s_per_device,
+    )
+    best = [
+        each
+        for each in ranked
+        if each is next(one for one in ranked if (one.tp, one.ep) == (each.tp, each.ep))
+    ]
+    tied = sum(
+        each.high_tokens_per_s_per_device >= best[0].low_tokens_per_s_per_device for each in best
+    )
+    failure = (
+        None
+        if best
+        else _missed(candidates, runs, limits)
+        if runs
+        else _too_small(too_small, chip.name, tokens)
+    )
     if picture and candidates:
         _draw(candidates, f"{devices} x {chip.name}", picture)
-    do_not_fit = [{"tp": tp, "ep": ep, "weights_bytes": each.weights_bytes} for (tp, ep), each in too_small.items()]
+    do_not_fit = [
+        {"tp": tp, "ep": ep, "weights_bytes": each.weights_bytes}
+        for (tp, ep), each in too_small.items()
+    ]
     return Plan(chip.name, devices, best, tied, failure, do_not_fit, candidates)
 
 
@@ -118,21 +167,31 @@ def _candidate(
     figures = run.median_ttft_us, run.mean_tpot_us, run.unmeasured_share
     servers = devices // (on.tp * on.replicas)
     return Candidate(
-        on.tp, on.ep, devices // on.tp, concurrency, rates[0], rates[1], rates[2], *figures, qualifies, servers, flags
+        on.tp,
+        on.ep,
+        devices // on.tp,
+        concurrency,
+        rates[0],
+        rates[1],
+        rates[2],
+        *figures,
+        qualifies,
+        servers,
+        flags,
     )
 
 
 def _missed(candidates: list[Candidate], runs: list[Simulation], limits: Limits) -> str:
-    nearest, run = min(zip(candidates, runs, strict=True), key=lambda pair: max(limits.loads(pair[1]).values()))
+    nearest, run = min(
+        zip(candidates, runs, strict=True), key=lambda pair: max(limits.loads(pair[1]).values())
+    )
     times_us = {"TTFT": nearest.ttft_us, "TPOT": nearest.tpot_us}
     misses = [
         f"its {name} of {times_us[name] / 1000:,.1f} ms is {load - 1:.0%} over the limit"
         for name, load in limits.loads(run).items()
         if load > 1
     ]
-    return (
-        f"The nearest is tp {nearest.tp}, ep {nearest.ep} at concurrency {nearest.concurrency}: {' and '.join(misses)}"
-    )
+    return f"The nearest is tp {nearest.tp}, ep {nearest.ep} at concurrency {nearest.concurrency}: {' and '.join(misses)}"
 
 
 def _too_small(memories: dict[tuple[int, int], Memory], hardware: str, tokens: int) -> str:

@@ -20,7 +20,9 @@ from opperf_ml.query.catalogue import Catalogue
 class Answered:
     rows: int
     sources: dict[str, int]
-    records: Callable[[], Iterator[dict[str, Any]]] = field(repr=False)  # Each complete shape with its answers.
+    records: Callable[[], Iterator[dict[str, Any]]] = field(
+        repr=False
+    )  # Each complete shape with its answers.
 
 
 def predict_table(
@@ -44,7 +46,9 @@ def predict_table(
         predictor = predictor or OnDemand(hardware, home=home, strict=strict, timing=timing)
         answers = {**vars(predictor.estimate_many(family.name, batch.shapes))}
         if quantile is not None:
-            answers["quantile_us"] = predictor.predict_many(family.name, batch.shapes, quantile=quantile)
+            answers["quantile_us"] = predictor.predict_many(
+                family.name, batch.shapes, quantile=quantile
+            )
         table.add(batch, answers)
         sources.update(answers["source"])
     if out is not None:

@@ -76,9 +76,13 @@ def sample(
     """
     family, folder, name = family_or_all(op), Home.find(home), str(hardware) if hardware else None
     if not family and (replay is not None or out):
-        raise UsageError('`replay=` and `out=` hold one op\'s table, so they need that op, not `op="all"`')
+        raise UsageError(
+            '`replay=` and `out=` hold one op\'s table, so they need that op, not `op="all"`'
+        )
     if replay is not None:
-        _check_no_device({**those_given(measuring), "holdout_sweeps": holdout_sweeps, "dry_run": dry_run})
+        _check_no_device(
+            {**those_given(measuring), "holdout_sweeps": holdout_sweeps, "dry_run": dry_run}
+        )
     options = Options.of(measuring, seed, holdout_sweeps)
     if out:
         _check_out(out, dry_run, [replay, options.shapes, options.model, folder.store])
@@ -108,26 +112,43 @@ def sample(
 
 
 def _check_no_device(given: dict[str, Any]) -> None:
-    if names := [f"`{name}=`" for name, value in given.items() if name not in _NEED_NO_DEVICE and value is not False]:
-        raise UsageError(f"`replay=` stands in for the device, so it does not go with {', '.join(names)}")
+    if names := [
+        f"`{name}=`"
+        for name, value in given.items()
+        if name not in _NEED_NO_DEVICE and value is not False
+    ]:
+        raise UsageError(
+            f"`replay=` stands in for the device, so it does not go with {', '.join(names)}"
+        )
 
 
 def _check_out(out: PathOrName, dry_run: bool, inputs: list[Any]) -> None:
     if dry_run:
-        raise UsageError("`dry_run=True` measures nothing for `out=` to hold; its result lists the shapes")
+        raise UsageError(
+            "`dry_run=True` measures nothing for `out=` to hold; its result lists the shapes"
+        )
     check_out(out)
-    if Path(out).resolve() in [Path(each).resolve() for each in inputs if isinstance(each, str | os.PathLike)]:
+    if Path(out).resolve() in [
+        Path(each).resolve() for each in inputs if isinstance(each, str | os.PathLike)
+    ]:
         raise UsageError(f"`out=` is {out}, which this run reads; name another file")
 
 
 def _replay(
-    table: Table, family: Family, name: str | None, home: Home, options: Options, base: Bundle | None
+    table: Table,
+    family: Family,
+    name: str | None,
+    home: Home,
+    options: Options,
+    base: Bundle | None,
 ) -> Collected:
     if not name:
         raise UsageError("`replay=` needs `hardware=`, the chip that the table was measured on")
     extras.require("measure", "sampling", "sklearn")
     hardware = profile_or_placeholder(name, home)
-    rows, new = replay_rows(read_rows(table, hardware, family.name), family, hardware, Store(home.store), options, base)
+    rows, new = replay_rows(
+        read_rows(table, hardware, family.name), family, hardware, Store(home.store), options, base
+    )
     return Collected(hardware, rows, [], new)
 
 
@@ -142,7 +163,9 @@ def _result(family: Family, got: Collected, out: PathOrName | None) -> Sampled:
         train_shapes=len(got.train),
         holdout_shapes=len(got.holdout),
         flagged=got.flagged,
-        failures=[{"shape": row.shape, "kind": row.kind, "reason": row.reason} for row in got.failures],
+        failures=[
+            {"shape": row.shape, "kind": row.kind, "reason": row.reason} for row in got.failures
+        ],
         device_s=round(got.device_s, 3),
         table=dict(columns),
     )
@@ -151,7 +174,12 @@ def _result(family: Family, got: Collected, out: PathOrName | None) -> Sampled:
 def _preview(session: Session) -> DryRun:
     planned = session.preview()
     shapes = [
-        {**job.shape, "role": job.role, "expected_us": round(us, 1), "memory_mib": round(job.memory_bytes / MIB, 1)}
+        {
+            **job.shape,
+            "role": job.role,
+            "expected_us": round(us, 1),
+            "memory_mib": round(job.memory_bytes / MIB, 1),
+        }
         for job, us, _ in planned
     ]
     minutes = sum(seconds for _, _, seconds in planned) / len(session.stations) / 60

@@ -38,31 +38,48 @@ def status(*, profiles: bool = False, home: PathOrName | None = None) -> Any:
     if profiles:
         return [{**vars(each)} for each in known_profiles(folder).values()]
     measurements = _measurements(Store(folder.store))
-    models = [*_models(BundleDirectory(folder.models), "home"), *_models(BundleDirectory.shipped(), "shipped")]
+    models = [
+        *_models(BundleDirectory(folder.models), "home"),
+        *_models(BundleDirectory.shipped(), "shipped"),
+    ]
     problems = [model.pop("problem") for model in models if "problem" in model]
     return Status(str(folder.root), measurements, models, problems)
 
 
 def restore(
-    op: str | None = None, *, hardware: PathOrName | None = None, run: str | None = None, home: PathOrName | None = None
+    op: str | None = None,
+    *,
+    hardware: PathOrName | None = None,
+    run: str | None = None,
+    home: PathOrName | None = None,
 ) -> Any:
     """Swap the model with the one that it replaced, which the same call undoes. Or install an MLflow run's model.
 
     Returns a `Restored`; for the run of a whole deployment, and no `op`, a list of them.
     """
     op, folder = op and get_family(op).name, Home.find(home)
-    directory, name = BundleDirectory(folder.models), stored_name(hardware, folder) if hardware else None
+    directory, name = (
+        BundleDirectory(folder.models),
+        stored_name(hardware, folder) if hardware else None,
+    )
     if run is None:
         if not op:
             raise UsageError("give `op=`, or `run=` for the model of an MLflow run")
         name = name or stored_name(Catalogue(folder).default_name(), folder)
         return Restored(op, name, str(directory.restore(name, op)))
     logged = run_bundles(folder, run)
-    wanted = [each for each in logged if op in (None, each.family.name) and name in (None, each.hardware.name)]
+    wanted = [
+        each
+        for each in logged
+        if op in (None, each.family.name) and name in (None, each.hardware.name)
+    ]
     if not wanted:
         held = ", ".join(f"{each.family.name} for {each.hardware.name}" for each in logged)
         raise UsageError(f"the run holds {held}; leave out `op=` and `hardware=`")
-    done = [Restored(each.family.name, each.hardware.name, str(directory.install(each))) for each in wanted]
+    done = [
+        Restored(each.family.name, each.hardware.name, str(directory.install(each)))
+        for each in wanted
+    ]
     return done if len(logged) > 1 and not op else done[0]
 
 
@@ -72,7 +89,10 @@ def _measurements(store: Store) -> list[dict[str, Any]]:
         none = dict.fromkeys(("train", "holdout", "flagged", "failed"), 0)
         own = counts.setdefault((tally.hardware, tally.op, timing(tally)), none)
         own[tally.kind if tally.kind in own else "holdout"] += tally.rows
-    return [{"hardware": chip, "op": op, **own, "timing": method} for (chip, op, method), own in counts.items()]
+    return [
+        {"hardware": chip, "op": op, **own, "timing": method}
+        for (chip, op, method), own in counts.items()
+    ]
 
 
 def _models(directory: BundleDirectory, place: str) -> Iterator[dict[str, Any]]:
@@ -81,7 +101,13 @@ def _models(directory: BundleDirectory, place: str) -> Iterator[dict[str, Any]]:
             try:
                 bundle = directory.load(hardware, op)
             except BundleError as error:
-                yield {"hardware": hardware, "op": op, "regime": "unreadable", "place": place, "problem": str(error)}
+                yield {
+                    "hardware": hardware,
+                    "op": op,
+                    "regime": "unreadable",
+                    "place": place,
+                    "problem": str(error),
+                }
                 continue
             for regime, model in bundle.regimes.items() if bundle else ():
                 card, scored = model.card, model.card.get("error", {})

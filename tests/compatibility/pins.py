@@ -28,7 +28,10 @@ def recorded():
     cases = []
     for path in sorted(FIXTURES.glob("formulas-*.json.gz")):
         contents = json.loads(gzip.decompress(path.read_bytes()))
-        chips = {name: Hardware.from_mapping(figures, name) for name, figures in contents["chips"].items()}
+        chips = {
+            name: Hardware.from_mapping(figures, name)
+            for name, figures in contents["chips"].items()
+        }
         cases += [{**case, "chip": chips[case["chip"]]} for case in contents["cases"]]
     return cases
 
@@ -38,7 +41,10 @@ def values(family, chip, shape):
     terms, features = family.describe(record, chip.chip())
     flops, moved = family.work(record)
     named = {"flops": flops, "bytes": moved, **terms._asdict(), **features._asdict()}
-    return {"regime": family.regime(family.decode(record)), **{name: float(v) for name, v in named.items()}}
+    return {
+        "regime": family.regime(family.decode(record)),
+        **{name: float(v) for name, v in named.items()},
+    }
 
 
 def differences(family, case):
@@ -46,14 +52,19 @@ def differences(family, case):
     return {
         name: (then, now.get(name))
         for name, then in case["values"].items()
-        if not (now.get(name) == then or (name in now and name != "regime" and math.isclose(now[name], then)))
+        if not (
+            now.get(name) == then
+            or (name in now and name != "regime" and math.isclose(now[name], then))
+        )
     }
 
 
 def constants(module):
     """The numbers in a module's compiled functions, and in the globals that they read: (owner, place in the walk)."""
     tree = ast.parse(SOURCES[module])
-    compiled = [node for node in tree.body if isinstance(node, ast.FunctionDef) and node.decorator_list]
+    compiled = [
+        node for node in tree.body if isinstance(node, ast.FunctionDef) and node.decorator_list
+    ]
     read = {each.id for node in compiled for each in ast.walk(node) if isinstance(each, ast.Name)}
     owners = {node: node.name for node in compiled if "broken" not in node.name}
     for node in tree.body:
@@ -88,10 +99,16 @@ def mutated_families(module, place):
         if name in SOURCES and module in _imported(name):
             return load(name)
         if name == "opperf_ml.ops":
-            return types.SimpleNamespace(**{each: import_mutant(f"{name}.{each}", names=["*"]) for each in names})
+            return types.SimpleNamespace(
+                **{each: import_mutant(f"{name}.{each}", names=["*"]) for each in names}
+            )
         return __import__(name, fromlist=names)
 
-    users = [load(name) for name in SOURCES if module in _imported(name) and "\nFAMILY = " in SOURCES[name]]
+    users = [
+        load(name)
+        for name in SOURCES
+        if module in _imported(name) and "\nFAMILY = " in SOURCES[name]
+    ]
     return {each.FAMILY.name: each.FAMILY for each in users}
 
 

@@ -9,7 +9,13 @@ from tests.compatibility import pins
 
 # How many constants of a module no recorded case depends on: starting values of a search, bounds that only prune it,
 # limits that another limit hides, and what `explain` alone shows.
-INERT = {"ops.gemm": 2, "tiling.attention": 3, "tiling.cann": 11, "tiling.gpu": 6, "tiling.ppmatmul": 14}
+INERT = {
+    "ops.gemm": 2,
+    "tiling.attention": 3,
+    "tiling.cann": 11,
+    "tiling.gpu": 6,
+    "tiling.ppmatmul": 14,
+}
 RELEASED_OPTIONS = {
     "dtype": "bf16 fp16 fp32 int8 w8a8 fp8 fp8_block",
     "gemm weight_format": "nd nz",
@@ -33,7 +39,11 @@ def test_terms_and_features_keep_their_recorded_values(op):
 @every_family
 def test_every_name_is_recorded_for_every_regime_and_vendor(op):
     family = FAMILIES[op]
-    whole = [case for case in cases_of(op) if case["values"].keys() >= {*family.all_terms, *family.all_features}]
+    whole = [
+        case
+        for case in cases_of(op)
+        if case["values"].keys() >= {*family.all_terms, *family.all_features}
+    ]
     recorded = {(case["values"]["regime"], case["chip"].vendor) for case in whole}
     assert recorded == {(regime, vendor) for regime in family.regimes for vendor in VENDORS}
 
@@ -42,10 +52,14 @@ def test_every_name_is_recorded_for_every_regime_and_vendor(op):
 def test_fields_and_options_keep_the_places_that_bundles_hold_them_by(op):
     family = FAMILIES[op]
     for field in family.fields:
-        released = RELEASED_OPTIONS.get(field.name, RELEASED_OPTIONS.get(f"{op} {field.name}", "")).split()
+        released = RELEASED_OPTIONS.get(
+            field.name, RELEASED_OPTIONS.get(f"{op} {field.name}", "")
+        ).split()
         assert [field.decode(code) for code in range(len(released))] == released
     if (path := pins.FIXTURES / "home-v1" / "models" / "l40s" / f"{op}.npz").exists():
-        assert read_bundle(path).regimes  # It would not fit a family that gained a field without `added`.
+        assert read_bundle(
+            path
+        ).regimes  # It would not fit a family that gained a field without `added`.
 
 
 @pytest.mark.parametrize("module", [module for module in pins.SOURCES if pins.constants(module)])
@@ -55,4 +69,8 @@ def test_changing_any_one_constant_is_noticed(module):
         for name, place in pins.constants(module)
         if not pins.first_difference(pins.mutated_families(module, place), pins.recorded())
     ]
-    assert len(unnoticed) == INERT.get(module.removeprefix("opperf_ml."), 0) < len(pins.constants(module)), unnoticed
+    assert (
+        len(unnoticed)
+        == INERT.get(module.removeprefix("opperf_ml."), 0)
+        < len(pins.constants(module))
+    ), unnoticed

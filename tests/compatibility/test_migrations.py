@@ -25,7 +25,11 @@ def old_store(tmp_path):
 
 def test_a_store_is_migrated_once_and_whole(old_store, monkeypatch):
     rows = old_store.measurements("ascend-910b3", "gemm")
-    monkeypatch.setattr(store, "MIGRATIONS", (*store.MIGRATIONS, ("ALTER TABLE measurements ADD COLUMN later TEXT",)))
+    monkeypatch.setattr(
+        store,
+        "MIGRATIONS",
+        (*store.MIGRATIONS, ("ALTER TABLE measurements ADD COLUMN later TEXT",)),
+    )
     for _ in range(2):
         assert old_store.measurements("ascend-910b3", "gemm") == rows
     with closing(sqlite3.connect(old_store.path)) as database:
@@ -35,7 +39,9 @@ def test_a_store_is_migrated_once_and_whole(old_store, monkeypatch):
 
 def test_a_failed_migration_leaves_the_store_as_it_was(old_store, monkeypatch):
     before = old_store.path.read_bytes()
-    monkeypatch.setattr(store, "MIGRATIONS", (*store.MIGRATIONS, ("DELETE FROM measurements", "NOT SQL")))
+    monkeypatch.setattr(
+        store, "MIGRATIONS", (*store.MIGRATIONS, ("DELETE FROM measurements", "NOT SQL"))
+    )
     with pytest.raises(StoreError):
         old_store.contents()
     assert old_store.path.read_bytes() == before
@@ -43,17 +49,28 @@ def test_a_failed_migration_leaves_the_store_as_it_was(old_store, monkeypatch):
 
 def test_a_bundle_goes_through_each_migration_that_it_lacks(tmp_path, monkeypatch):
     def rename(manifest):
-        return {**manifest, "hardware": {**manifest["hardware"], "name": manifest["hardware"]["name"] + "-later"}}
+        return {
+            **manifest,
+            "hardware": {**manifest["hardware"], "name": manifest["hardware"]["name"] + "-later"},
+        }
 
     monkeypatch.setattr(bundle_file, "MIGRATIONS", (*bundle_file.MIGRATIONS, rename))
-    bundle_file.write_bundle(bundle_file.read_bundle(HOME / "models" / "rack-7" / "gemm.npz"), tmp_path / "gemm.npz")
+    bundle_file.write_bundle(
+        bundle_file.read_bundle(HOME / "models" / "rack-7" / "gemm.npz"), tmp_path / "gemm.npz"
+    )
     assert bundle_file.read_bundle(tmp_path / "gemm.npz").hardware.name == "rack-7-later"
 
 
 def test_a_correction_goes_through_each_migration_that_it_lacks(tmp_path, monkeypatch):
-    step, path = StepModel(CONFIG, "ascend-910b3", 2, 1, "w8a8", home=HOME), tmp_path / "correction.json"
+    step, path = (
+        StepModel(CONFIG, "ascend-910b3", 2, 1, "w8a8", home=HOME),
+        tmp_path / "correction.json",
+    )
     with monkeypatch.context() as later:
-        migrations = (*correction_file.MIGRATIONS, lambda old: {**old, "observations": old["observations"] + 1})
+        migrations = (
+            *correction_file.MIGRATIONS,
+            lambda old: {**old, "observations": old["observations"] + 1},
+        )
         later.setattr(correction_file, "MIGRATIONS", migrations)
         step.load_correction(HOME / "correction.json")
         expected = step.predict(BATCHES[0])
@@ -68,7 +85,16 @@ def test_a_correction_goes_through_each_migration_that_it_lacks(tmp_path, monkey
 def test_a_correction_that_cannot_be_saved_says_where(tmp_path):
     step = StepModel(CONFIG, "ascend-910b3", 2, 1, "w8a8", home=HOME)
     (tmp_path / "file").touch()
-    for path in (tmp_path, tmp_path / "file" / "below.json", tmp_path / ("x" * 300), "", "/", "a\0b", None, 7):
+    for path in (
+        tmp_path,
+        tmp_path / "file" / "below.json",
+        tmp_path / ("x" * 300),
+        "",
+        "/",
+        "a\0b",
+        None,
+        7,
+    ):
         with pytest.raises(OpperfError, match=r"cannot save|must be a path"):
             step.save_correction(path)
     assert [each.name for each in tmp_path.iterdir()] == ["file"]
@@ -83,7 +109,11 @@ def test_a_damaged_store_never_gives_a_traceback(run, home, monkeypatch):
         for _ in range(rng.choice((1, 5, 50))):
             damaged[rng.randrange(len(sound))] = rng.randrange(256)
         (home / "measurements.sqlite").write_bytes(damaged)
-        for words in (("status",), ("export", "--op", "gemm", "--hardware", "910b3"), ("export", "--op", "attention")):
+        for words in (
+            ("status",),
+            ("export", "--op", "gemm", "--hardware", "910b3"),
+            ("export", "--op", "attention"),
+        ):
             done = run(*words)
             assert (done.status, len(done.err.splitlines())) in ((0, 0), (2, 1))
             refused += done.status == 2

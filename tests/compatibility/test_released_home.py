@@ -23,13 +23,25 @@ MORE = range(12)
 GROWTH = {
     "core/dtypes.py": [("}\n\nSPELLINGS", '    "w2a8": Dtype(2, 8, "int8"),\n}\n\nSPELLINGS')],
     "ops/gemm.py": [
-        ("    weight_format: float\n", "    weight_format: float\n" + "".join(f"    extra_{i}: float\n" for i in MORE)),
-        ('"nz"}),\n', '"nz"}),\n' + "".join(f'        Size("extra_{i}", 1, added=True),\n' for i in MORE)),
+        (
+            "    weight_format: float\n",
+            "    weight_format: float\n" + "".join(f"    extra_{i}: float\n" for i in MORE),
+        ),
+        (
+            '"nz"}),\n',
+            '"nz"}),\n' + "".join(f'        Size("extra_{i}", 1, added=True),\n' for i in MORE),
+        ),
         ("class Terms(NamedTuple):\n", "class Terms(NamedTuple):\n    unpacking_us: float\n"),
         ("Terms(\n", "Terms(\n        unpacking_us=s.extra_0 * s.n * s.k / chip.vector_rate,\n"),
         ('        "ideal_cube_us": Weight(0),\n', '        "unpacking_us": Weight(0, 0.1),\n'),
-        ("    m_loop: float\n", "    m_loop: float\n" + "".join(f"    feature_{i}: float\n" for i in range(3))),
-        ("Features(\n", "Features(\n" + "".join(f"        feature_{i}=s.extra_{i} * s.n,\n" for i in range(3))),
+        (
+            "    m_loop: float\n",
+            "    m_loop: float\n" + "".join(f"    feature_{i}: float\n" for i in range(3)),
+        ),
+        (
+            "Features(\n",
+            "Features(\n" + "".join(f"        feature_{i}=s.extra_{i} * s.n,\n" for i in range(3)),
+        ),
         (
             "    all_features=Features._fields,\n",
             '    all_features=Features._fields,\n    retired_features=("m0", "n0", "k0"),\n',
@@ -78,9 +90,9 @@ def assert_holds(found, recorded, place="answers"):
         for index, (one, other) in enumerate(zip(found, recorded, strict=True)):
             assert_holds(one, other, f"{place}/{index}")
     else:  # Single-precision sums differ a little from one processor to another.
-        assert found == (pytest.approx(recorded, rel=1e-4, abs=1e-4) if isinstance(recorded, float) else recorded), (
-            place
-        )
+        assert found == (
+            pytest.approx(recorded, rel=1e-4, abs=1e-4) if isinstance(recorded, float) else recorded
+        ), place
 
 
 @pytest.fixture
@@ -91,11 +103,17 @@ def old_home(tmp_path):
 def test_the_released_program_gets_the_same_answers_and_changes_no_file(old_home):
     assert_holds(released_program.answers(old_home), RECORDED)
     files = [path.relative_to(old_home) for path in old_home.rglob("*") if path.is_file()]
-    assert [name for name in files if (old_home / name).read_bytes() != (HOME / name).read_bytes()] == []
+    assert [
+        name for name in files if (old_home / name).read_bytes() != (HOME / name).read_bytes()
+    ] == []
 
 
 def test_the_old_home_answers_as_before_once_a_family_has_grown(old_home, tmp_path):
-    package = Path(shutil.copytree(PACKAGE, tmp_path / "later" / "opperf_ml", ignore=shutil.ignore_patterns("*.nb?")))
+    package = Path(
+        shutil.copytree(
+            PACKAGE, tmp_path / "later" / "opperf_ml", ignore=shutil.ignore_patterns("*.nb?")
+        )
+    )
     for name, changes in GROWTH.items():
         source = (package / name).read_text()
         for old, new in changes:
@@ -104,11 +122,15 @@ def test_the_old_home_answers_as_before_once_a_family_has_grown(old_home, tmp_pa
         (package / name).write_text(source)
     paths = {"PYTHONPATH": os.pathsep.join([str(package.parent), str(FIXTURES.parents[1])])}
     command = [sys.executable, "-c", GROWN_PROGRAM, old_home]
-    done = subprocess.run(command, cwd=tmp_path, env=os.environ | paths, capture_output=True, text=True)
+    done = subprocess.run(
+        command, cwd=tmp_path, env=os.environ | paths, capture_output=True, text=True
+    )
     assert done.returncode == 0, done.stderr
     found = json.loads(done.stdout)
     assert_holds(found["before"], RECORDED)
-    assert_holds(found["after"], {name: value for name, value in RECORDED.items() if name != "models"})
+    assert_holds(
+        found["after"], {name: value for name, value in RECORDED.items() if name != "models"}
+    )
     assert (found["added again"], found["trained on"]) == (0, 92)
     assert found["sources"] == ["model", "model", "extrapolated"]
     assert ["unpacking_us" in terms for terms, _ in found["adapted"]] == [False, True]

@@ -49,7 +49,9 @@ def traffic(count=60, shared_prefix=0):
 def run(settings, step_us=None, requests=None, **options):
     scheduler, requests = make_scheduler(DENSE, settings, **options), requests or traffic()
     steps = serve(scheduler, requests, step_us or engine(), concurrency=12)
-    assert [len(each.token_times_us) for each in requests] == [each.output_tokens for each in requests]
+    assert [len(each.token_times_us) for each in requests] == [
+        each.output_tokens for each in requests
+    ]
     return steps, scheduler
 
 
@@ -58,19 +60,30 @@ def mixed_ms(steps):
 
 
 def complaints(caplog):
-    return [each.getMessage() for each in caplog.records if each.name.startswith("opperf_ml") and each.levelno >= 30]
+    return [
+        each.getMessage()
+        for each in caplog.records
+        if each.name.startswith("opperf_ml") and each.levelno >= 30
+    ]
 
 
 @both_ways
 @pytest.mark.parametrize("shared_prefix", [0, 20_000])
 def test_the_target_is_held_and_not_wasted(is_async, shared_prefix, caplog):
     stock, _ = run(None, requests=traffic(shared_prefix=shared_prefix), is_async=is_async)
-    ours, scheduler = run(TARGETED, requests=traffic(shared_prefix=shared_prefix), is_async=is_async)
+    ours, scheduler = run(
+        TARGETED, requests=traffic(shared_prefix=shared_prefix), is_async=is_async
+    )
     assert (mixed_ms(stock) > TARGET_MS).mean() > 0.3 and (mixed_ms(ours) > TARGET_MS).mean() < 0.1
     assert np.median(mixed_ms(ours)) > 0.85 * TARGET_MS and complaints(caplog) == []
-    assert max(sum(new > 1 for new, _ in batch) for batch, _ in ours) > 1  # Several prompts share a step.
     assert (
-        any("Async" in each.__name__ and each.__module__.startswith("vllm") for each in type(scheduler).__mro__)
+        max(sum(new > 1 for new, _ in batch) for batch, _ in ours) > 1
+    )  # Several prompts share a step.
+    assert (
+        any(
+            "Async" in each.__name__ and each.__module__.startswith("vllm")
+            for each in type(scheduler).__mro__
+        )
         == is_async
     )
 
@@ -83,8 +96,12 @@ def test_without_a_target_it_only_learns_and_records(is_async, tmp_path, caplog)
     ours, _ = run({"hardware": CHIP, **files}, is_async=is_async)
     assert ours == stock and "mean error" in caplog.text
     trace = [json.loads(line) for line in (tmp_path / "steps.jsonl").read_text().splitlines()]
-    assert [sorted(map(tuple, each["batch"])) for each in trace] == [sorted(batch) for batch, _ in ours]
-    assert [each["measured_us"] for each in trace] == pytest.approx([time_us for _, time_us in ours], abs=0.1)
+    assert [sorted(map(tuple, each["batch"])) for each in trace] == [
+        sorted(batch) for batch, _ in ours
+    ]
+    assert [each["measured_us"] for each in trace] == pytest.approx(
+        [time_us for _, time_us in ours], abs=0.1
+    )
     resumed, scheduler = run({**TARGETED, **files}, is_async=is_async)
     assert scheduler._governor.step.observations == len(ours) + len(resumed)
     assert mixed_ms(resumed)[0] < 1.1 * TARGET_MS
@@ -102,7 +119,10 @@ def test_a_target_below_the_eager_floor_is_given_up_once_for_throughput(is_async
 def test_a_launch_floor_that_is_assumed_and_not_there_is_unlearned(is_async):
     device = StepModel(DENSE, "ascend-910b2")
     settings = {"hardware": "ascend-910b2", "target_ms": 15}
-    assert StepModel(DENSE, "ascend-910b2", engine="vllm", capture_sizes=()).predict([(16, 0)]) > 20_000
+    assert (
+        StepModel(DENSE, "ascend-910b2", engine="vllm", capture_sizes=()).predict([(16, 0)])
+        > 20_000
+    )
     ours, _ = run(settings, lambda batch: device.predict(batch) + 1000, is_async=is_async)
     # After a probe, chunks only double. With async scheduling that trades the median (10.6 ms
     # without it, 9.5 with) for fewer late steps (13% to 9%). Without async the median is 10.5 ms.
@@ -146,7 +166,10 @@ def test_the_stock_scheduler_carries_on_when_we_raise(broken, monkeypatch, caplo
     ],
 )
 def test_what_we_cannot_do_is_left_to_the_stock_scheduler(settings, options, reason, caplog):
-    assert run(settings, requests=traffic(10), **options)[0] == run(None, requests=traffic(10), **options)[0]
+    assert (
+        run(settings, requests=traffic(10), **options)[0]
+        == run(None, requests=traffic(10), **options)[0]
+    )
     assert [reason in each for each in complaints(caplog)] == [True]
 
 
@@ -165,26 +188,51 @@ def test_the_step_model_follows_vllms_config_and_the_environment(monkeypatch):
     ("load", "limits"),
     [
         ({"concurrency": 16, "input_tokens": 3000, "output_tokens": 100}, {}),
-        ({"concurrency": 40, "input_tokens": 300, "output_tokens": 150}, {"max_requests": 24, "max_batch_tokens": 512}),
+        (
+            {"concurrency": 40, "input_tokens": 300, "output_tokens": 150},
+            {"max_requests": 24, "max_batch_tokens": 512},
+        ),
         ({"concurrency": 16, "input_tokens": 2000, "output_tokens": 300}, {"kv_tokens": 20_000}),
         ({"rate": 30, "input_tokens": 1500, "output_tokens": 60}, {}),
     ],
 )
 def test_simulate_agrees_with_the_real_scheduler(load, limits):
-    step, limits = operators(), {"max_requests": 256, "max_batch_tokens": 8192, "kv_tokens": 2**20, **limits}
+    step, limits = (
+        operators(),
+        {"max_requests": 256, "max_batch_tokens": 8192, "kv_tokens": 2**20, **limits},
+    )
     kv_tokens, memory = limits.pop("kv_tokens"), step.memory()
     ours = simulate(
-        step, **load, **limits, requests=64, memory=replace(memory, kv_bytes=kv_tokens * memory.kv_bytes_per_token)
+        step,
+        **load,
+        **limits,
+        requests=64,
+        memory=replace(memory, kv_bytes=kv_tokens * memory.kv_bytes_per_token),
     )
     arrivals_us = np.random.default_rng(0).exponential(1e6 / load.get("rate", 1), 64).cumsum()
-    requests = [Served(at, [n + 1] * load["input_tokens"], load["output_tokens"]) for n, at in enumerate(arrivals_us)]
-    theirs = {"max_num_seqs": limits["max_requests"], "max_num_batched_tokens": limits["max_batch_tokens"]}
-    serve(make_scheduler(DENSE, kv_tokens=kv_tokens, **theirs), requests, step.predict, load.get("concurrency"))
-    arrived, first, last = np.transpose([(r.arrival_us, r.token_times_us[0], r.token_times_us[-1]) for r in requests])
+    requests = [
+        Served(at, [n + 1] * load["input_tokens"], load["output_tokens"])
+        for n, at in enumerate(arrivals_us)
+    ]
+    theirs = {
+        "max_num_seqs": limits["max_requests"],
+        "max_num_batched_tokens": limits["max_batch_tokens"],
+    }
+    serve(
+        make_scheduler(DENSE, kv_tokens=kv_tokens, **theirs),
+        requests,
+        step.predict,
+        load.get("concurrency"),
+    )
+    arrived, first, last = np.transpose(
+        [(r.arrival_us, r.token_times_us[0], r.token_times_us[-1]) for r in requests]
+    )
     seconds = (last.max() - arrived.min()) / 1e6
     real = (
         (first - arrived).mean(),
         (last - first).mean() / (load["output_tokens"] - 1),
         64 * load["output_tokens"] / seconds,
     )
-    assert (ours.mean_ttft_us, ours.mean_tpot_us, ours.output_tokens_per_s) == pytest.approx(real, rel=0.03)
+    assert (ours.mean_ttft_us, ours.mean_tpot_us, ours.output_tokens_per_s) == pytest.approx(
+        real, rel=0.03
+    )

@@ -13,7 +13,9 @@ import vllm.platforms
 from vllm.platforms import CpuArchEnum
 from vllm.platforms.cpu import CpuPlatform
 
-CpuPlatform.get_cpu_architecture = classmethod(lambda _: CpuArchEnum.OTHER)  # x86 would need Triton, for kernels.
+CpuPlatform.get_cpu_architecture = classmethod(
+    lambda _: CpuArchEnum.OTHER
+)  # x86 would need Triton, for kernels.
 vllm.platforms.current_platform = CpuPlatform()  # This wheel is built for GPUs, and finds none.
 
 from vllm import ModelRegistry, SamplingParams  # noqa: E402
@@ -54,22 +56,37 @@ def full_attention_group():
     sizes = {"block_size": BLOCK, "num_kv_heads": 1, "head_size": 1, "dtype": torch.bfloat16}
     if hasattr(caches, "FullAttentionSpec"):  # The older releases.
         return caches.KVCacheGroupSpec(["layer"], caches.FullAttentionSpec(**sizes))
-    return caches.KVCacheGroup({"layer": caches.AttentionSpec(**sizes)}, FullAttentionManager.config(), BLOCK)
+    return caches.KVCacheGroup(
+        {"layer": caches.AttentionSpec(**sizes)}, FullAttentionManager.config(), BLOCK
+    )
 
 
-def make_scheduler(model, settings=None, *, is_async=False, kv_tokens=2**20, parallel=None, more=None, **limits):
+def make_scheduler(
+    model, settings=None, *, is_async=False, kv_tokens=2**20, parallel=None, more=None, **limits
+):
     """The stock one, unless there are `settings`."""
     folder = Path(tempfile.mkdtemp())
     (folder / "config.json").write_text(json.dumps({**model, "max_position_embeddings": 65_536}))
     for name, contents in (more or {}).items():
         (folder / name).write_text(json.dumps(contents))
     ModelRegistry.register_model(model["architectures"][0], Unbuilt)
-    limits = {"max_num_batched_tokens": 8192, "max_num_seqs": 256, "enable_chunked_prefill": True, **limits}
+    limits = {
+        "max_num_batched_tokens": 8192,
+        "max_num_seqs": 256,
+        "enable_chunked_prefill": True,
+        **limits,
+    }
     config = configs.VllmConfig(
-        model_config=configs.ModelConfig(str(folder), skip_tokenizer_init=True, dtype="bfloat16", enforce_eager=True),
+        model_config=configs.ModelConfig(
+            str(folder), skip_tokenizer_init=True, dtype="bfloat16", enforce_eager=True
+        ),
         cache_config=configs.CacheConfig(block_size=BLOCK, enable_prefix_caching=True),
-        scheduler_config=configs.SchedulerConfig(max_model_len=65_536, is_encoder_decoder=False, **limits),
-        parallel_config=configs.ParallelConfig(distributed_executor_backend="mp", **(parallel or {})),
+        scheduler_config=configs.SchedulerConfig(
+            max_model_len=65_536, is_encoder_decoder=False, **limits
+        ),
+        parallel_config=configs.ParallelConfig(
+            distributed_executor_backend="mp", **(parallel or {})
+        ),
         device_config=configs.DeviceConfig("cpu"),
         additional_config={} if settings is None else {"opperf_ml": settings},
     )
@@ -90,7 +107,14 @@ def add(scheduler, name, prompt, output_tokens):
     sampling = SamplingParams(max_tokens=output_tokens, ignore_eos=True)
     older = {"eos_token_id": None} if "eos_token_id" in signature(Request).parameters else {}
     scheduler.add_request(
-        Request(name, prompt, sampling, None, block_hasher=get_request_block_hasher(BLOCK, sha256), **older)
+        Request(
+            name,
+            prompt,
+            sampling,
+            None,
+            block_hasher=get_request_block_hasher(BLOCK, sha256),
+            **older,
+        )
     )
 
 
@@ -103,9 +127,19 @@ def batch_of(output):
 
 def sampled(scheduler, batch):
     """One token for each request whose prompt is done."""
-    tokens = [[7] if sum(batch[name]) >= scheduler.requests[name].num_tokens else [] for name in batch]
-    given = {"req_ids": list(batch), "req_id_to_index": {name: place for place, name in enumerate(batch)}}
-    given |= {"sampled_token_ids": tokens, "logprobs": None, "prompt_logprobs_dict": {}, "pooler_output": None}
+    tokens = [
+        [7] if sum(batch[name]) >= scheduler.requests[name].num_tokens else [] for name in batch
+    ]
+    given = {
+        "req_ids": list(batch),
+        "req_id_to_index": {name: place for place, name in enumerate(batch)},
+    }
+    given |= {
+        "sampled_token_ids": tokens,
+        "logprobs": None,
+        "prompt_logprobs_dict": {},
+        "pooler_output": None,
+    }
     return ModelRunnerOutput(
         **{each.name: given[each.name] for each in fields(ModelRunnerOutput) if each.name in given}
     )
@@ -140,7 +174,9 @@ def serve(scheduler, requests, step_us, concurrency=None):
                 now_us = max(now_us, done_us)
                 for outputs in scheduler.update_from_output(output, result).values():
                     for each in outputs.outputs:
-                        requests[int(each.request_id)].token_times_us += [now_us] * len(each.new_token_ids)
+                        requests[int(each.request_id)].token_times_us += [now_us] * len(
+                            each.new_token_ids
+                        )
         scheduler.shutdown()
     finally:
         time.perf_counter = real_clock

@@ -5,7 +5,9 @@ import pytest
 from opperf_ml.hardware import find_profile
 from opperf_ml.importers import read_measurements
 
-TENSOR_TITLES = [f"{side} {what}" for side in ("Input", "Output") for what in ("Shapes", "Data Types", "Formats")]
+TENSOR_TITLES = [
+    f"{side} {what}" for side in ("Input", "Output") for what in ("Shapes", "Data Types", "Formats")
+]
 
 
 @pytest.fixture
@@ -29,7 +31,9 @@ def write(tmp_path):
 
 @pytest.fixture
 def read(write, chip):
-    return lambda content, name="table.csv", op=None: read_measurements([write(content, name)], chip, op)
+    return lambda content, name="table.csv", op=None: read_measurements(
+        [write(content, name)], chip, op
+    )
 
 
 @pytest.fixture
@@ -47,7 +51,11 @@ def tensor_cells():
 
         return [
             *(f'"{inputs}"', filled(types, inputs, "DT_BF16"), filled(formats, inputs, "ND")),
-            *(f'"{outputs}"', filled(output_types, outputs, "DT_BF16"), filled(output_formats, outputs, "ND")),
+            *(
+                f'"{outputs}"',
+                filled(output_types, outputs, "DT_BF16"),
+                filled(output_formats, outputs, "ND"),
+            ),
         ]
 
     return cells

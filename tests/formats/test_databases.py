@@ -42,9 +42,24 @@ def attention(read, tensor_titles, tensor_cells):
 @pytest.mark.parametrize(
     ("kernel", "inputs", "runtime", "expected"),
     [
-        ("FusedInferAttentionScore", PAGED, ["1,2,3,4", ALIKE, "TND", 3, 2], ("attention", 4, 1, 300, 8, 2, 128)),
-        ("FusedInferAttentionScore", PROMPTS, ["30,60", "30,60", "TND", 3, 2], ("attention", 2, 30, 30, 8, 2, 128)),
-        ("FusedInferAttentionScore", LATENT, ["", ALIKE, "BNSD_NBSD", 0, 1], ("mla", 4, 1, 300, 8, "bf16", 512)),
+        (
+            "FusedInferAttentionScore",
+            PAGED,
+            ["1,2,3,4", ALIKE, "TND", 3, 2],
+            ("attention", 4, 1, 300, 8, 2, 128),
+        ),
+        (
+            "FusedInferAttentionScore",
+            PROMPTS,
+            ["30,60", "30,60", "TND", 3, 2],
+            ("attention", 2, 30, 30, 8, 2, 128),
+        ),
+        (
+            "FusedInferAttentionScore",
+            LATENT,
+            ["", ALIKE, "BNSD_NBSD", 0, 1],
+            ("mla", 4, 1, 300, 8, "bf16", 512),
+        ),
         (
             "LightningIndexer",
             "4,8,128;90,128,1,128;4,8",
@@ -59,7 +74,9 @@ def attention(read, tensor_titles, tensor_cells):
         ),
     ],
 )
-def test_msmodeling_attention_is_read_from_its_runtime_columns(attention, kernel, inputs, runtime, expected):
+def test_msmodeling_attention_is_read_from_its_runtime_columns(
+    attention, kernel, inputs, runtime, expected
+):
     (row,) = attention(kernel, inputs, runtime).rows
     assert (row.op, *row.shape.values())[: len(expected)] == expected
 
@@ -72,7 +89,9 @@ def test_msmodeling_attention_is_read_from_its_runtime_columns(attention, kernel
         (PROMPTS, ["30,60", "30,60", "TND", 4, 2], "window"),
     ],
 )
-def test_msmodeling_attention_without_one_plain_shape_is_skipped(attention, inputs, runtime, reason):
+def test_msmodeling_attention_without_one_plain_shape_is_skipped(
+    attention, inputs, runtime, reason
+):
     with pytest.raises(DataError, match=reason):
         attention("FusedInferAttentionScore", inputs, runtime)
 
@@ -80,10 +99,14 @@ def test_msmodeling_attention_without_one_plain_shape_is_skipped(attention, inpu
 @pytest.mark.parametrize(("name", "size"), [("hcom_allGather_", 4000), ("hcom_allReduce_", 1000)])
 def test_msmodeling_collectives_count_the_full_buffer(read, name, size):
     text = "message_bytes,num_devices,dtype,topology_tier,Duration(us)\n1000,4,DT_BF16,1,30\n1000,32,DT_BF16,0,90\n"
-    assert [(row.shape["bytes"], row.shape["ranks"]) for row in read(text, f"{name}.csv").rows] == [(size, 4)]
+    assert [(row.shape["bytes"], row.shape["ranks"]) for row in read(text, f"{name}.csv").rows] == [
+        (size, 4)
+    ]
 
 
-def test_the_npu_collectors_quantised_product_includes_quantising(read, tensor_titles, tensor_cells):
+def test_the_npu_collectors_quantised_product_includes_quantising(
+    read, tensor_titles, tensor_cells
+):
     call = tensor_cells("7,64;96,64", "7,96", types="INT8;INT8")
     header = [*tensor_titles, "Average Duration(us)", "Quant Type"]
     (row,) = read([header, [*call, 15, "w8a8_dynamic"]], "QuantBatchMatmulV3.csv").rows
@@ -92,9 +115,22 @@ def test_the_npu_collectors_quantised_product_includes_quantising(read, tensor_t
 
 def test_aiconfigurator_milliseconds_and_splits_are_converted(read):
     header = "framework,version,op_name,moe_dtype,num_tokens,hidden_size,inter_size,topk,num_experts,moe_tp_size"
-    rows = [f"VLLM,0.1,moe,bfloat16,3,64,96,2,8,4,2,{routing},0.0123" for routing in ("uniform", "power_law_1.2")]
+    rows = [
+        f"VLLM,0.1,moe,bfloat16,3,64,96,2,8,4,2,{routing},0.0123"
+        for routing in ("uniform", "power_law_1.2")
+    ]
     (row,) = read("\n".join([header + ",moe_ep_size,distribution,latency", *rows])).rows
-    assert (*row.shape.values(), row.latency_us, row.software) == (3, 64, 24, 8, 2, 2, "bf16", 12.3, {"vllm": "0.1"})
+    assert (*row.shape.values(), row.latency_us, row.software) == (
+        3,
+        64,
+        24,
+        8,
+        2,
+        2,
+        "bf16",
+        12.3,
+        {"vllm": "0.1"},
+    )
 
 
 @pytest.mark.parametrize(

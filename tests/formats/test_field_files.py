@@ -40,7 +40,8 @@ SAVINGS = {
     "in capitals": str.upper,
     "under mpirun": lambda text: "".join(f"[1,0]<stdout>:{line}\n" for line in text.splitlines()),
     "by a spreadsheet": lambda text: "\n".join(
-        ";".join(line.replace("|", " ").split()) if line[0] != "#" else line for line in text.splitlines()
+        ";".join(line.replace("|", " ").split()) if line[0] != "#" else line
+        for line in text.splitlines()
     ).replace(".", ","),
 }
 
@@ -52,7 +53,10 @@ def stored(op, hardware="ascend-910b2"):
 @pytest.mark.parametrize("saved", SAVINGS)
 @pytest.mark.parametrize(
     ("text", "hints", "group"),
-    [(HCCL, {"kind": "AllReduce", "ranks": 8}, ("all_reduce", 8, 1)), (NCCL, {}, ("all_gather", 4, 2))],
+    [
+        (HCCL, {"kind": "AllReduce", "ranks": 8}, ("all_reduce", 8, 1)),
+        (NCCL, {}, ("all_gather", 4, 2)),
+    ],
     ids=["hccl", "nccl"],
 )
 def test_a_benchmarks_log(write, saved, text, hints, group):
@@ -63,7 +67,11 @@ def test_a_benchmarks_log(write, saved, text, hints, group):
 
 @pytest.mark.parametrize(
     ("text", "words", "cause"),
-    [(HCCL, ("--ranks", 8), "--kind"), (HCCL, ("--kind", "all_reduce"), "--ranks"), (NCCL, ("--ranks", 8), "lists 4")],
+    [
+        (HCCL, ("--ranks", 8), "--kind"),
+        (HCCL, ("--kind", "all_reduce"), "--ranks"),
+        (NCCL, ("--ranks", 8), "lists 4"),
+    ],
 )
 def test_what_a_log_leaves_open_is_asked_for(run, write, home, text, words, cause):
     outcome = run("import", write(text, "run.log"), "--hardware", "ascend-910b2", *words)
@@ -71,7 +79,10 @@ def test_what_a_log_leaves_open_is_asked_for(run, write, home, text, words, caus
 
 
 def test_aiconfigurators_text_tables_in_a_folder(write, chip):
-    write(AIC + "gemm_dtype,m,n,k,latency\nVLLM,1,x,gemm,default,bfloat16,64,4096,4096,0.02\n", "db/gemm_perf.txt")
+    write(
+        AIC + "gemm_dtype,m,n,k,latency\nVLLM,1,x,gemm,default,bfloat16,64,4096,4096,0.02\n",
+        "db/gemm_perf.txt",
+    )
     write(
         AIC + "allreduce_dtype,num_gpus,message_size,latency,backend\n"
         "vLLM,1,x,all_reduce,vLLM_custom_graph,bfloat16,4,512,0.005,vllm_graph\n"
@@ -96,16 +107,24 @@ def test_aiconfigurators_text_tables_in_a_folder(write, chip):
 
 
 def test_the_refusal_of_another_encoding_names_the_flag_that_reads_it(run, tmp_path):
-    (tmp_path / "table.csv").write_bytes("m,n,k,latency_us,备注\n64,4096,4096,40.0,稳定\n".encode("gbk"))
+    (tmp_path / "table.csv").write_bytes(
+        "m,n,k,latency_us,备注\n64,4096,4096,40.0,稳定\n".encode("gbk")
+    )
     words = "import", tmp_path / "table.csv", "--hardware", "ascend-910b2"
-    assert "--encoding gbk" in run(*words).err and "text encoding" in run(*words, "--encoding", "base64").err
-    assert run(*words, "--encoding", "GBK").status == 0 and stored("gemm").latency_us.tolist() == [40]
+    assert (
+        "--encoding gbk" in run(*words).err
+        and "text encoding" in run(*words, "--encoding", "base64").err
+    )
+    assert run(*words, "--encoding", "GBK").status == 0 and stored("gemm").latency_us.tolist() == [
+        40
+    ]
 
 
 @pytest.mark.parametrize(
     "text",
     [
-        AIC + "batch_size,isl,num_heads,num_key_value_heads,head_dim,attn_dtype,kv_cache_dtype,step,latency\n"
+        AIC
+        + "batch_size,isl,num_heads,num_key_value_heads,head_dim,attn_dtype,kv_cache_dtype,step,latency\n"
         "TRTLLM,1,x,context_attention,flow,4,4096,32,8,128,bfloat16,fp8,0,3.0\n"
         "TRTLLM,1,x,context_attention,flow,4,4096,32,8,128,fp8,fp8,0,1.0\n",
         "m,n,k,kernel,latency_us\n64,64,64,first,3000\n64,64,64,second,1000\n",
@@ -134,19 +153,28 @@ def test_labels_keep_two_versions_apart(write):
 
 def test_the_profilers_database_is_read_and_left_as_it_is(shared, chip):
     (path,) = (shared / "data/raw/profiler-db").iterdir()
-    before, reading = hashlib.sha256(path.read_bytes()).digest(), read_measurements(path.parent, chip)
-    assert hashlib.sha256(path.read_bytes()).digest() == before and list(path.parent.iterdir()) == [path]
+    before, reading = (
+        hashlib.sha256(path.read_bytes()).digest(),
+        read_measurements(path.parent, chip),
+    )
+    assert hashlib.sha256(path.read_bytes()).digest() == before and list(path.parent.iterdir()) == [
+        path
+    ]
     with closing(sqlite3.connect(f"{path.as_uri()}?immutable=1", uri=True)) as database:
         products_ns = database.execute(
             "SELECT sum(endNs - startNs) FROM TASK JOIN COMPUTE_TASK_INFO USING (globalTaskId)"
             " JOIN STRING_IDS ON id = opType WHERE value LIKE 'MatMul%'"
         ).fetchone()[0]
-        reductions = database.execute("SELECT 4 * count, 8, (endNs - startNs) / 1e3 FROM COMMUNICATION_OP").fetchall()
-    assert sum(sum(each.times_us) for each in reading.calls if each.row.op == "gemm") == pytest.approx(
-        products_ns / 1e3
-    )
+        reductions = database.execute(
+            "SELECT 4 * count, 8, (endNs - startNs) / 1e3 FROM COMMUNICATION_OP"
+        ).fetchall()
+    assert sum(
+        sum(each.times_us) for each in reading.calls if each.row.op == "gemm"
+    ) == pytest.approx(products_ns / 1e3)
     assert [
-        (r.shape["bytes"], r.shape["ranks"], r.latency_us) for r in reading.rows if r.op == "collective"
+        (r.shape["bytes"], r.shape["ranks"], r.latency_us)
+        for r in reading.rows
+        if r.op == "collective"
     ] == reductions
 
 
@@ -172,7 +200,9 @@ def test_a_broken_line_of_a_log_is_skipped(write, text):
 
 def test_a_kind_may_not_contradict_a_logs_name(write):
     with pytest.raises(DataError, match="says all_gather"):
-        import_files(write(HCCL, "hccl_all_gather.txt"), hardware="ascend-910b2", kind="all_reduce", ranks=8)
+        import_files(
+            write(HCCL, "hccl_all_gather.txt"), hardware="ascend-910b2", kind="all_reduce", ranks=8
+        )
 
 
 def one_shape(*rows):
@@ -180,8 +210,14 @@ def one_shape(*rows):
 
 
 def test_kernels_stay_apart_across_imports_and_are_compared_with_their_like():
-    for label, rows in (("a", [("slow", 900), ("fast", 300)]), ("b", [("fast", 300), ("slow", 900)])):
-        added = [import_files(one_shape(row), hardware="ascend-910b2", label=label).added for row in rows * 2]
+    for label, rows in (
+        ("a", [("slow", 900), ("fast", 300)]),
+        ("b", [("fast", 300), ("slow", 900)]),
+    ):
+        added = [
+            import_files(one_shape(row), hardware="ascend-910b2", label=label).added
+            for row in rows * 2
+        ]
         assert added == [1, 1, 0, 0]
     assert sorted(stored("gemm").latency_us) == [300, 300, 900, 900]
     assert compare("gemm", "a", "b").ratio == pytest.approx(1)

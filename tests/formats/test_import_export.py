@@ -31,7 +31,10 @@ def test_a_failed_import_leaves_the_store_as_it_was(run, write, store):
 
 def test_import_reports_what_it_left_and_what_to_type_next(run, write):
     outcome = run("import", write(FIRST + "0,1,1,1\n"), "--hardware", "ascend-910b9")
-    assert "line 4: m is '0'" in outcome.out and "train --op gemm --hardware ascend-910b9" in outcome.out
+    assert (
+        "line 4: m is '0'" in outcome.out
+        and "train --op gemm --hardware ascend-910b9" in outcome.out
+    )
     assert "has no profile" in outcome.err
 
 
@@ -46,9 +49,14 @@ def test_the_hardware_is_asked_for_unless_the_store_has_one(run, write):
 
 def test_export_merges_repeats_drops_flagged_rows_and_keeps_roles(run, store, chip, tmp_path):
     def row(m, latency_us, **more):
-        return Measurement("gemm", FAMILIES["gemm"].shape((m, 2, 3), chip), latency_us, "graph", **more)
+        return Measurement(
+            "gemm", FAMILIES["gemm"].shape((m, 2, 3), chip), latency_us, "graph", **more
+        )
 
-    store.add(chip.name, [row(1, 5), row(1, 7, origin="a"), row(2, 1, flag="noisy"), row(3, 9, role="holdout")])
+    store.add(
+        chip.name,
+        [row(1, 5), row(1, 7, origin="a"), row(2, 1, flag="noisy"), row(3, 9, role="holdout")],
+    )
     result = run("export", "--out", tmp_path / "out.csv", "--json").json
     written = pd.read_csv(tmp_path / "out.csv")[["m", "latency_us", "method", "role"]]
     assert written.to_numpy().tolist() == [[1, 6, "graph", "train"], [3, 9, "graph", "holdout"]]
@@ -62,12 +70,16 @@ def test_export_refuses_to_overwrite_the_store(run, write, store):
 
 
 def test_the_npu_collectors_files_export_as_the_published_tables(run, shared, tmp_path):
-    assert run("import", shared / "data/raw/aiconfigurator-npu", *CHIP, "--json").json["unusable"] == 0
+    assert (
+        run("import", shared / "data/raw/aiconfigurator-npu", *CHIP, "--json").json["unusable"] == 0
+    )
     for op in ("gemm", "attention", "moe"):
         run("export", "--op", op, *CHIP, "--out", tmp_path / "out.csv")
         published = pd.read_csv(shared / f"data/tables/ascend-910b2/{op}.csv")
         exported = pd.read_csv(tmp_path / "out.csv")[published.columns]
-        tables = (table.sort_values(list(published), ignore_index=True) for table in (exported, published))
+        tables = (
+            table.sort_values(list(published), ignore_index=True) for table in (exported, published)
+        )
         pd.testing.assert_frame_equal(*tables, rtol=1e-9)
 
 

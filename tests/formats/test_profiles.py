@@ -10,14 +10,19 @@ from opperf_ml.importers.cann.tensors import Call, Tensor
 from opperf_ml.importers.tally import Skipped
 from opperf_ml.ops import FAMILIES
 
-NZ_WEIGHT, ALL_NZ = {"formats": "ND;FRACTAL_NZ"}, {"formats": "FRACTAL_NZ;FRACTAL_NZ", "output_formats": "FRACTAL_NZ"}
+NZ_WEIGHT, ALL_NZ = (
+    {"formats": "ND;FRACTAL_NZ"},
+    {"formats": "FRACTAL_NZ;FRACTAL_NZ", "output_formats": "FRACTAL_NZ"},
+)
 
 
 @pytest.fixture
 def profile(read, tensor_titles, tensor_cells):
     def profile(kernel, inputs, outputs, more):
         header = ["Name", "Type", "Duration(us)", *tensor_titles]
-        return read([header, ["aclnnAny", kernel, "50.5\t", *tensor_cells(inputs, outputs, **more)]])
+        return read(
+            [header, ["aclnnAny", kernel, "50.5\t", *tensor_cells(inputs, outputs, **more)]]
+        )
 
     return profile
 
@@ -28,9 +33,27 @@ def profile(read, tensor_titles, tensor_cells):
         ("MatMulV2", "7,64;96,64", "7,96", {}, {}),
         ("MatMulV3", "7,64;64,96", "7,96", {}, {"trans_b": False}),
         ("MatMulV3", "64,7;64,96", "7,96", {}, {"trans_a": True, "trans_b": False}),
-        ("MatMul", "7,64;96,64;96", "7,96", {"types": "FLOAT;FLOAT;FLOAT"}, {"bias": True, "dtype": "fp32"}),
-        ("MatMulCommon", "7,64;96,64;;", "7,96", {"types": "FLOAT16;FLOAT16;DT_UNDEFINED;"}, {"dtype": "fp16"}),
-        ("MatMulV2", "7,60;4,6,16,16", "7,90", NZ_WEIGHT, {"n": 90, "k": 60, "weight_format": "nz"}),
+        (
+            "MatMul",
+            "7,64;96,64;96",
+            "7,96",
+            {"types": "FLOAT;FLOAT;FLOAT"},
+            {"bias": True, "dtype": "fp32"},
+        ),
+        (
+            "MatMulCommon",
+            "7,64;96,64;;",
+            "7,96",
+            {"types": "FLOAT16;FLOAT16;DT_UNDEFINED;"},
+            {"dtype": "fp16"},
+        ),
+        (
+            "MatMulV2",
+            "7,60;4,6,16,16",
+            "7,90",
+            NZ_WEIGHT,
+            {"n": 90, "k": 60, "weight_format": "nz"},
+        ),
         ("MatMulV2", "7,64;96,64", "7,96", NZ_WEIGHT, {"weight_format": "nz"}),
         ("MatMul", "4,1,16,16;4,6,16,16", "6,1,16,16", ALL_NZ, {"m": 16, "weight_format": "nz"}),
         (
@@ -48,7 +71,16 @@ def profile(read, tensor_titles, tensor_cells):
 )
 def test_products_become_gemm(profile, kernel, inputs, outputs, more, expected):
     (row,) = profile(kernel, inputs, outputs, more).rows
-    linear = {"m": 7, "n": 96, "k": 64, "dtype": "bf16", "batch": 1, "trans_a": False, "trans_b": True, "bias": False}
+    linear = {
+        "m": 7,
+        "n": 96,
+        "k": 64,
+        "dtype": "bf16",
+        "batch": 1,
+        "trans_a": False,
+        "trans_b": True,
+        "bias": False,
+    }
     assert (row.shape, row.latency_us) == ({**linear, "weight_format": "nd", **expected}, 50.5)
 
 
@@ -70,14 +102,21 @@ def test_what_the_file_cannot_show_is_reported_as_assumed(profile):
         ("RotaryPositionEmbedding", "2,9,4,64;1,9,1,64;1,9,1,64", "2,9,4,64", ("rope", 18, 256)),
         ("RotaryMul", "2,4,9,64;1,1,9,64;1,1,9,64", "2,4,9,64", ("rope", 18, 256)),
         ("InterleaveRope", "9,4,1,64;9,1,1,64;9,1,1,64", "9,4,1,64", ("rope", 9, 256)),
-        ("ApplyRotaryPosEmb", "1,9,4,64;1,9,1,64;1,9,1,64;1,9,1,64", "1,9,4,64;1,9,1,64", ("rope", 9, 320)),
+        (
+            "ApplyRotaryPosEmb",
+            "1,9,4,64;1,9,1,64;1,9,1,64;1,9,1,64",
+            "1,9,4,64;1,9,1,64",
+            ("rope", 9, 320),
+        ),
         ("SoftmaxV2", "2,9,80", "2,9,80", ("softmax", 18, 80)),
         ("DynamicQuant", "9,80", "9,80;9", ("quant", 9, 80)),
         ("PadV3", "9,80;4;", "16,80", ("pad", 9, 80)),
     ],
 )
 def test_vector_kernels_become_elementwise(profile, kernel, inputs, outputs, expected):
-    (row,) = profile(kernel, inputs, outputs, {"output_types": "INT8;FLOAT"} if "Quant" in kernel else {}).rows
+    (row,) = profile(
+        kernel, inputs, outputs, {"output_types": "INT8;FLOAT"} if "Quant" in kernel else {}
+    ).rows
     assert tuple(row.shape.values()) == (*expected, "bf16")
 
 
@@ -113,13 +152,19 @@ def test_repeated_calls_of_op_summary_merge_and_hf32_is_left_out(read, tensor_ti
     times = [(300, "NO"), (11, "NO"), (5, "YES"), (12, "NO"), (10, "NO"), ("N/A", "NO")]
     header = ["Op Name", "OP Type", "Task Duration(us)", "HF32 Eligible", *tensor_titles]
     reading = read([header, *(["x", "MatMulV2", *cells, *call] for cells in times)])
-    assert [(row.latency_us, row.repeats, row.method) for row in reading.rows] == [(11.5, 4, "profiler")]
+    assert [(row.latency_us, row.repeats, row.method) for row in reading.rows] == [
+        (11.5, 4, "profiler")
+    ]
     assert (reading.skipped.total(), reading.unusable) == (1, 1)
 
 
 def test_a_semicolon_profile_takes_its_decimal_mark_from_any_column(read):
-    titles = "Input Shapes;Input Data Types;Input Formats;Output Shapes;Output Data Types;Output Formats"
-    text = f"Type;Duration(us);{titles};aiv_time(us)\nSwiGlu;3.120;9,160;FLOAT;ND;9,80;FLOAT;ND;0.5\n"
+    titles = (
+        "Input Shapes;Input Data Types;Input Formats;Output Shapes;Output Data Types;Output Formats"
+    )
+    text = (
+        f"Type;Duration(us);{titles};aiv_time(us)\nSwiGlu;3.120;9,160;FLOAT;ND;9,80;FLOAT;ND;0.5\n"
+    )
     assert read(text).rows[0].latency_us == read(text.replace(".", ",")).rows[0].latency_us == 3.12
 
 
@@ -132,9 +177,16 @@ def test_the_two_files_of_one_run_give_the_same_rows(shared, chip):
 @pytest.mark.parametrize("run_name", ["llm-train", "cnn-910a"])
 def test_every_row_of_a_real_profile_is_accounted_for(shared, run_name):
     path = shared / "data/raw/profiler" / run_name / "kernel_details.csv"
-    reading, lines = read_measurements([path], find_profile("ascend-910b3")), path.read_text().splitlines()[1:]
+    reading, lines = (
+        read_measurements([path], find_profile("ascend-910b3")),
+        path.read_text().splitlines()[1:],
+    )
     assert reading.taken.total() + reading.skipped.total() == len(lines)
-    products = sum(",MatMul" in line or ",BatchMatMul" in line for line in lines if "AI_CORE" in line or "MIX" in line)
+    products = sum(
+        ",MatMul" in line or ",BatchMatMul" in line
+        for line in lines
+        if "AI_CORE" in line or "MIX" in line
+    )
     assert sum(row.repeats for row in reading.rows if row.op == "gemm") == products > 0
 
 
@@ -145,7 +197,9 @@ def test_a_level0_profile_gets_the_setting_that_records_shapes(shared, chip):
 
 @given(
     st.sampled_from(sorted(kernels._CONVERTERS)),
-    st.lists(st.lists(st.sampled_from([-1, 0, 1, 2, 16, 16, 32]), max_size=5), min_size=2, max_size=5),
+    st.lists(
+        st.lists(st.sampled_from([-1, 0, 1, 2, 16, 16, 32]), max_size=5), min_size=2, max_size=5
+    ),
     st.sampled_from(["ND", "FRACTAL_NZ"]),
 )
 @settings(max_examples=400)

@@ -26,13 +26,31 @@ def small_batches(monkeypatch):
 
 def test_shapes_are_complete_in_order_and_keep_duplicates(write, chip):
     shapes = read_shapes(write(SHAPES), GEMM, chip)
-    assert [(shape["m"], shape["weight_format"]) for shape in shapes] == [(2, "nz"), (1, "nd"), (2, "nz")]
+    assert [(shape["m"], shape["weight_format"]) for shape in shapes] == [
+        (2, "nz"),
+        (1, "nd"),
+        (2, "nz"),
+    ]
 
 
 def test_answers_follow_the_untouched_input_and_formulas_stay_text(write, run):
     header, *rows = (line.split(",") for line in run(*PREDICT, write(SHAPES)).out.splitlines())
-    assert header == ["Layer", "M", "N", "K", "dtype", "predicted_us", "low_us", "high_us", "source"]
-    assert [",".join(row[:5]) for row in rows] == ["007,2,3,4,w8a8", "-3,1,3,4,", "'=SUM(A1),2,3,4,w8a8"]
+    assert header == [
+        "Layer",
+        "M",
+        "N",
+        "K",
+        "dtype",
+        "predicted_us",
+        "low_us",
+        "high_us",
+        "source",
+    ]
+    assert [",".join(row[:5]) for row in rows] == [
+        "007,2,3,4,w8a8",
+        "-3,1,3,4,",
+        "'=SUM(A1),2,3,4,w8a8",
+    ]
     as_json = run(*PREDICT, write(SHAPES), "--json")
     assert [each["predicted_us"] for each in as_json.json] == [float(row[5]) for row in rows]
     assert as_json.out == json.dumps(as_json.json, indent=2) + "\n"
@@ -41,16 +59,29 @@ def test_answers_follow_the_untouched_input_and_formulas_stay_text(write, run):
 def test_answering_a_parquet_table_again_replaces_its_answers(write, tmp_path):
     path = tmp_path / "answers.parquet"
     predict_table("gemm", write(SHAPES), out=path)
-    expected = [each["predicted_us"] for each in predict_table("gemm", path, hardware="h100-sxm", out=path).records()]
+    expected = [
+        each["predicted_us"]
+        for each in predict_table("gemm", path, hardware="h100-sxm", out=path).records()
+    ]
     columns = pyarrow.parquet.read_table(path).to_pydict()
-    assert (columns["Layer"][0], columns["M"], columns["predicted_us"]) == ("007", [2, 1, 2], expected)
+    assert (columns["Layer"][0], columns["M"], columns["predicted_us"]) == (
+        "007",
+        [2, 1, 2],
+        expected,
+    )
 
 
 def test_a_parquet_columns_type_comes_from_every_batch(write, tmp_path):
     path = tmp_path / "answers.parquet"
-    predict_table("gemm", write("m,n,k,late,share,label\n1,1,1,,1,1\n1,1,1,,2,2\n1,1,1,7,0.5,x\n"), out=path)
+    predict_table(
+        "gemm", write("m,n,k,late,share,label\n1,1,1,,1,1\n1,1,1,,2,2\n1,1,1,7,0.5,x\n"), out=path
+    )
     columns = pyarrow.parquet.read_table(path).to_pydict()
-    assert [columns[name] for name in ("late", "share", "label")] == [[None, None, 7], [1, 2, 0.5], ["1", "2", "x"]]
+    assert [columns[name] for name in ("late", "share", "label")] == [
+        [None, None, 7],
+        [1, 2, 0.5],
+        ["1", "2", "x"],
+    ]
 
 
 @pytest.mark.parametrize(
@@ -93,11 +124,22 @@ def test_no_command_writes_csv_under_another_formats_name(write, run, tmp_path, 
 
 
 def test_text_that_an_ascii_locale_lacks(write, tmp_path):
-    table = write(pd.DataFrame([["层", 1, 2, 3, 5, "计时"]], columns=["层", *"mnk", "latency_us", "method"]).to_csv())
+    table = write(
+        pd.DataFrame(
+            [["层", 1, 2, 3, 5, "计时"]], columns=["层", *"mnk", "latency_us", "method"]
+        ).to_csv()
+    )
     locale = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
-    commands = [["import", str(table), "--hardware", "910b2"], ["status"], [*PREDICT, str(table)], ["export"]]
+    commands = [
+        ["import", str(table), "--hardware", "910b2"],
+        ["status"],
+        [*PREDICT, str(table)],
+        ["export"],
+    ]
     program = f"from opperf_ml.cli import main\nfor words in {commands}: assert main(words) == 0"
-    done = subprocess.run([sys.executable, "-c", program], env=os.environ | locale, capture_output=True)
+    done = subprocess.run(
+        [sys.executable, "-c", program], env=os.environ | locale, capture_output=True
+    )
     assert done.returncode == 0, done.stderr
     assert all(text in done.stdout.decode() for text in ("层,1,2,3", "gemm,计时", r"\u8ba1\u65f6"))
 

@@ -87,7 +87,12 @@ def test_unusable_rows_are_counted_and_named_by_line(read):
     reading = read("title\n" + CLEAN + "\n0,1,1,5\n1,1.5,1,5\n" + "1,1,1,nan\n" * 20)
     notes = "\n".join(reading.notes())
     assert (len(reading.rows), reading.unusable, len(reading.unusable_examples)) == (2, 22, 10)
-    for part in ("22 unusable rows", "line 6: m is '0'", "line 7: n is '1.5'", "line 8: latency_us is 'nan'"):
+    for part in (
+        "22 unusable rows",
+        "line 6: m is '0'",
+        "line 7: n is '1.5'",
+        "line 8: latency_us is 'nan'",
+    ):
         assert part in notes
 
 
@@ -145,7 +150,9 @@ def test_written_measurements_read_back(tmp_path, chip, family, suffix):
     write_columns(tmp_path / f"out{suffix}", measurement_columns(family, rows))
 
     def essentials(rows):
-        return [(row.op, row.shape, row.latency_us, row.method, row.software, row.role) for row in rows]
+        return [
+            (row.op, row.shape, row.latency_us, row.method, row.software, row.role) for row in rows
+        ]
 
     assert essentials(read_measurements([tmp_path / f"out{suffix}"], chip).rows) == essentials(rows)
 
@@ -156,7 +163,12 @@ def test_the_table_as_first_released_still_reads(read):
         '5,32,48,int8,2,False,False,True,nz,8.5,gemm,graph,"{""cann"": ""8.5""}",holdout\n'
     ).rows
     assert list(row.shape.values()) == [5, 32, 48, "int8", 2, False, False, True, "nz"]
-    assert (row.latency_us, row.method, row.software, row.role) == (8.5, "graph", {"cann": "8.5"}, "holdout")
+    assert (row.latency_us, row.method, row.software, row.role) == (
+        8.5,
+        "graph",
+        {"cann": "8.5"},
+        "holdout",
+    )
 
 
 @given(st.sampled_from(list(FAMILIES.values())), st.data())
@@ -170,10 +182,16 @@ def test_the_quick_completion_agrees_with_the_family(family, data):
     chip = find_profile("ascend-910b2")
     cells = {}
     for field in family.fields:
-        sound = [field.decode(code) for code in (field.codes[0], field.codes[0] + 1, field.codes[1])]
-        cells[field.name] = data.draw(st.sampled_from([*sound * 8, *map(str, sound), "", None, [1]]))
+        sound = [
+            field.decode(code) for code in (field.codes[0], field.codes[0] + 1, field.codes[1])
+        ]
+        cells[field.name] = data.draw(
+            st.sampled_from([*sound * 8, *map(str, sound), "", None, [1]])
+        )
     expected = outcome(lambda: family.shape(cells, chip))
-    assert outcome(lambda: Completer(family, chip)(cells)) == (expected and (expected, family.as_record(expected)))
+    assert outcome(lambda: Completer(family, chip)(cells)) == (
+        expected and (expected, family.as_record(expected))
+    )
 
 
 def test_csv_needs_no_optional_package(write):
@@ -181,5 +199,7 @@ def test_csv_needs_no_optional_package(write):
         "import sys; sys.modules.update(pandas=None, pyarrow=None); from opperf_ml.cli import main;"
         f"sys.exit(main(['import', {str(write(CLEAN))!r}, '--hardware', 'cpu']) or main(['export']))"
     )
-    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True)
+    done = subprocess.run(
+        [sys.executable, "-c", program], capture_output=True, text=True, check=True
+    )
     assert "1000,96,80,fp32" in done.stdout

@@ -53,13 +53,29 @@ HYBRID = {
     "linear_key_head_dim": 128,
     "linear_value_head_dim": 128,
 }
-_LOCAL_EXPERTS = {**DENSE, "num_local_experts": 32, "num_experts_per_tok": 2, "intermediate_size": 1024}
-CONFIGS = {"dense": DENSE, "windowed": WINDOWED, "moe": MOE, "latent": LATENT, "sparse": SPARSE, "hybrid": HYBRID}
+_LOCAL_EXPERTS = {
+    **DENSE,
+    "num_local_experts": 32,
+    "num_experts_per_tok": 2,
+    "intermediate_size": 1024,
+}
+CONFIGS = {
+    "dense": DENSE,
+    "windowed": WINDOWED,
+    "moe": MOE,
+    "latent": LATENT,
+    "sparse": SPARSE,
+    "hybrid": HYBRID,
+}
 # With these, every reader in llm/architectures has one.
 ARCHITECTURES = {
     **CONFIGS,
     "llama": {**DENSE, "architectures": ["LlamaForCausalLM"]},
-    "qwen3 moe": {**MOE, "architectures": ["Qwen3MoeForCausalLM"], "shared_expert_intermediate_size": None},
+    "qwen3 moe": {
+        **MOE,
+        "architectures": ["Qwen3MoeForCausalLM"],
+        "shared_expert_intermediate_size": None,
+    },
     "glm4": {**LATENT, "architectures": ["Glm4MoeForCausalLM"], "partial_rotary_factor": 0.5},
     "minimax": {**_LOCAL_EXPERTS, "architectures": ["MiniMaxM2ForCausalLM"], "use_qk_norm": True},
     "gpt-oss": {

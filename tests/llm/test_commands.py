@@ -12,7 +12,9 @@ BATCH = [(1, 1535)] * 32 + [(512, 0)]
 
 
 def test_step_gives_the_librarys_answer(run, make, config_file):
-    result = run("step", "--model", config_file, "--tp", 2, "32X1+1535", "512", "--quantile", 0.9, "--json").json
+    result = run(
+        "step", "--model", config_file, "--tp", 2, "32X1+1535", "512", "--quantile", 0.9, "--json"
+    ).json
     assert (result["predicted_us"], result["quantile_us"]) == (
         make().predict(BATCH),
         make().predict(BATCH, quantile=0.9),
@@ -33,7 +35,12 @@ def test_step_prints_shares_and_sources(run, config_file):
 
 @pytest.mark.parametrize(
     ("words", "message"),
-    [(["32x"], "COUNTx"), (["0x5"], "at least 1"), (["999999x1"], "100,000"), (["0"], "new tokens is 0")],
+    [
+        (["32x"], "COUNTx"),
+        (["0x5"], "at least 1"),
+        (["999999x1"], "100,000"),
+        (["0"], "new tokens is 0"),
+    ],
 )
 def test_a_bad_batch_gets_one_line(run, config_file, words, message):
     outcome = run("step", "--model", config_file, *words)
@@ -48,7 +55,17 @@ def test_the_model_is_required(run, words):
 
 
 def test_the_profile_table_is_what_the_scheduler_reads(run, make, config_file, tmp_path):
-    words = ("--format", "vllm-ascend", "--model", config_file, "--tp", 2, "--out", tmp_path / "core", "--json")
+    words = (
+        "--format",
+        "vllm-ascend",
+        "--model",
+        config_file,
+        "--tp",
+        2,
+        "--out",
+        tmp_path / "core",
+        "--json",
+    )
     result = run("export", *words).json
     with (tmp_path / "core" / "profile_table.csv").open() as file:
         header, *rows = csv.reader(file)
@@ -57,7 +74,9 @@ def test_the_profile_table_is_what_the_scheduler_reads(run, make, config_file, t
     assert len(costs) == len(rows) == result["rows"]
     assert all(chunk == prompt + decodes for chunk, prompt, decodes, _ in costs)
     decodes = [(1, 2047)] * 32
-    assert costs[512, 480, 32, 2048] == pytest.approx(make().predict([*decodes, (480, 0)]) / 1000, abs=0.001)
+    assert costs[512, 480, 32, 2048] == pytest.approx(
+        make().predict([*decodes, (480, 0)]) / 1000, abs=0.001
+    )
     assert costs[32, 0, 32, 2048] == pytest.approx(make().predict(decodes) / 1000, abs=0.001)
 
 
@@ -69,12 +88,18 @@ def test_step_warns_when_the_model_does_not_fit_and_still_answers(run, tmp_path)
 
 def test_evaluate_scores_a_trace_and_logs_a_plot(run, make, config_file, tmp_path, home):
     batches = [[(1, 50 * n)] * 8 + [(256, 0)] * (n % 2) for n in range(1, 81)]
-    lines = [json.dumps({"batch": each, "measured_us": 2 * make().predict(each)}) for each in batches]
+    lines = [
+        json.dumps({"batch": each, "measured_us": 2 * make().predict(each)}) for each in batches
+    ]
     (tmp_path / "steps.jsonl").write_text("\ufeff" + "\r\n".join([*lines, "", lines[0][:30]]))
     words = "evaluate", "--steps", tmp_path / "steps.jsonl", "--model", config_file, "--tp", 2
     outcome = run(*words, "--json")
     done = outcome.json
-    assert (done["error"]["mape_pct"], done["error"]["by_kind"]["mixed"]["steps"], done["unusable"]) == (50, 40, 1)
+    assert (
+        done["error"]["mape_pct"],
+        done["error"]["by_kind"]["mixed"]["steps"],
+        done["unusable"],
+    ) == (50, 40, 1)
     assert done["observing"]["mape_pct"] < 2 and "line 82" in outcome.err
     assert [path for path in home.rglob("steps.png") if done["mlflow_run"] in str(path)]
     assert run(*words, "--max-error", 40).status == 1
@@ -82,7 +107,11 @@ def test_evaluate_scores_a_trace_and_logs_a_plot(run, make, config_file, tmp_pat
 
 @pytest.mark.parametrize(
     ("text", "message"),
-    [("", "holds no steps"), ("batch,measured_us\n", "line 1"), ('{"batch": [[1, 2]], "measured_us": -1}', "positive")],
+    [
+        ("", "holds no steps"),
+        ("batch,measured_us\n", "line 1"),
+        ('{"batch": [[1, 2]], "measured_us": -1}', "positive"),
+    ],
 )
 def test_a_trace_without_steps_is_refused(run, config_file, tmp_path, text, message):
     (tmp_path / "steps.jsonl").write_text(text)

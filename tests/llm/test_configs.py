@@ -17,7 +17,9 @@ FP8 = {**LATENT, "quantization_config": {"quant_method": "fp8", "weight_block_si
 def listed(config, hardware="ascend-910b2", **options):
     return {
         each.name: each
-        for each in operators(Deployment.of(config, find_profile(hardware), DeploymentOptions(**options)))
+        for each in operators(
+            Deployment.of(config, find_profile(hardware), DeploymentOptions(**options))
+        )
     }
 
 
@@ -25,31 +27,56 @@ def test_every_published_config_loads_and_a_prompt_costs_more_than_a_decode(shar
     paths = sorted((shared / "data/steps/configs").glob("*.json"))
     assert len(paths) >= 30
     for path in paths:
-        step = StepModel(path, "h100-sxm", tp=1 if "Smol" in path.name else 4, approximate="V4" in path.name)
+        step = StepModel(
+            path, "h100-sxm", tp=1 if "Smol" in path.name else 4, approximate="V4" in path.name
+        )
         assert bool(step.assumptions) == ("V4" in path.name)
-        assert 500 < step.predict([(1, 1000)]) < step.predict([(1, 1000), (4096, 0)]) < 3e6, path.name
+        assert 500 < step.predict([(1, 1000)]) < step.predict([(1, 1000), (4096, 0)]) < 3e6, (
+            path.name
+        )
 
 
 def test_the_made_up_models_cover_every_reader():
     by_class = {name: read for (name, _), read in architectures._READERS.items()}
-    used = {by_class[each["architectures"][0].removesuffix("ForCausalLM")] for each in ARCHITECTURES.values()}
+    used = {
+        by_class[each["architectures"][0].removesuffix("ForCausalLM")]
+        for each in ARCHITECTURES.values()
+    }
     assert used == set(by_class.values())
 
 
 def test_the_language_model_is_read_from_text_config():
-    wrapped = {"architectures": ["Qwen3VLForConditionalGeneration"], "hidden_size": 1, "text_config": DENSE}
+    wrapped = {
+        "architectures": ["Qwen3VLForConditionalGeneration"],
+        "hidden_size": 1,
+        "text_config": DENSE,
+    }
     assert architectures.architecture(read_config(wrapped)) == architectures.architecture(DENSE)
 
 
 def test_linear_attention_runs_in_three_layers_of_four():
     found = listed(HYBRID, tp=2)
-    assert [found[name].calls for name in ("linear attention", "convolution", "attention")] == [9, 9, 3]
-    assert [found["linear attention"].shape[name] for name in ("key_heads", "value_heads")] == [8, 16]
+    assert [found[name].calls for name in ("linear attention", "convolution", "attention")] == [
+        9,
+        9,
+        3,
+    ]
+    assert [found["linear attention"].shape[name] for name in ("key_heads", "value_heads")] == [
+        8,
+        16,
+    ]
 
 
 def test_an_approximation_says_what_it_assumed_and_is_less_sure(make):
-    unknown = {**DENSE, "architectures": ["NovelForCausalLM"], "num_hidden_layers": None, "n_layer": 12}
-    with pytest.warns(UnmeasuredWarning, match="NovelForCausalLM.*12 layers are taken to have attention"):
+    unknown = {
+        **DENSE,
+        "architectures": ["NovelForCausalLM"],
+        "num_hidden_layers": None,
+        "n_layer": 12,
+    }
+    with pytest.warns(
+        UnmeasuredWarning, match="NovelForCausalLM.*12 layers are taken to have attention"
+    ):
         step = StepModel(unknown, tp=2, approximate=True)
     batch = [(1, 1000)] * 8
     assert step.predict(batch) == pytest.approx(make().predict(batch), rel=0.1)
@@ -57,7 +84,10 @@ def test_an_approximation_says_what_it_assumed_and_is_less_sure(make):
 
 
 def test_kv_heads_are_split_and_then_replicated():
-    heads = [(s["heads"], s["kv_heads"]) for s in (listed(DENSE, tp=tp)["attention"].shape for tp in (1, 2, 4, 16))]
+    heads = [
+        (s["heads"], s["kv_heads"])
+        for s in (listed(DENSE, tp=tp)["attention"].shape for tp in (1, 2, 4, 16))
+    ]
     assert heads == [(16, 4), (8, 2), (4, 1), (1, 1)]
 
 
@@ -67,12 +97,21 @@ def test_collectives_follow_the_split():
     assert (reduce.calls, reduce.shape["ranks"], reduce.shape["nodes"]) == (25, 16, 2)
 
 
-@pytest.mark.parametrize(("tp", "ep", "intermediate"), [(4, 1, 256), (4, 2, 512), (4, 4, 1024), (2, 8, 1024)])
+@pytest.mark.parametrize(
+    ("tp", "ep", "intermediate"), [(4, 1, 256), (4, 2, 512), (4, 4, 1024), (2, 8, 1024)]
+)
 def test_experts_are_split_by_width_or_by_expert(tp, ep, intermediate):
     found = listed(MOE, tp=tp, ep=ep)
     experts = found["experts"]
-    assert (experts.shape["intermediate"], experts.shape["experts"] // experts.shape["ep"]) == (intermediate, 32 // ep)
-    assert (experts.calls, found["mlp down"].calls, found["shared expert down"].shape["k"]) == (11, 1, 4096 // tp)
+    assert (experts.shape["intermediate"], experts.shape["experts"] // experts.shape["ep"]) == (
+        intermediate,
+        32 // ep,
+    )
+    assert (experts.calls, found["mlp down"].calls, found["shared expert down"].shape["k"]) == (
+        11,
+        1,
+        4096 // tp,
+    )
 
 
 def test_only_some_layers_have_the_window():
@@ -95,14 +134,31 @@ def test_a_quantised_model_keeps_its_cache_router_and_head_in_16_bits():
 
 def test_an_ascend_checkpoint_is_read_layer_kind_by_layer_kind(tmp_path):
     labels = {"self_attn.q_proj": "W8A8", "self_attn.o_proj": "W8A8", "mlp.up_proj": "W8A8_DYNAMIC"}
-    described = {f"model.layers.{n}.{name}.weight": label for n in range(12) for name, label in labels.items()}
-    described |= {f"model.layers.{n}.mlp.down_proj.weight": "FLOAT" if n < 3 else "W8A8_DYNAMIC" for n in range(12)}
+    described = {
+        f"model.layers.{n}.{name}.weight": label
+        for n in range(12)
+        for name, label in labels.items()
+    }
+    described |= {
+        f"model.layers.{n}.mlp.down_proj.weight": "FLOAT" if n < 3 else "W8A8_DYNAMIC"
+        for n in range(12)
+    }
     (tmp_path / "config.json").write_text(json.dumps(DENSE))
     (tmp_path / DESCRIPTION).write_text(json.dumps({**described, "kv_cache_type": "C8"}))
-    found = operators(Deployment.of(read_config(tmp_path), find_profile("ascend-910b2"), DeploymentOptions()))
+    found = operators(
+        Deployment.of(read_config(tmp_path), find_profile("ascend-910b2"), DeploymentOptions())
+    )
     calls = {(each.name, each.shape.get("dtype")): each.calls for each in found}
-    expected = {("qkv projection", "int8"): 12, ("mlp gate and up", "w8a8"): 12, ("attention", "int8"): 12}
-    expected |= {("mlp down", "bf16"): 3, ("mlp down", "w8a8"): 9, ("output projection quantisation", "bf16"): 12}
+    expected = {
+        ("qkv projection", "int8"): 12,
+        ("mlp gate and up", "w8a8"): 12,
+        ("attention", "int8"): 12,
+    }
+    expected |= {
+        ("mlp down", "bf16"): 3,
+        ("mlp down", "w8a8"): 9,
+        ("output projection quantisation", "bf16"): 12,
+    }
     assert expected.items() <= calls.items() and ("LM head", "bf16") in calls
     assert listed(read_config(tmp_path), dtype="bf16")["qkv projection"].shape["dtype"] == "bf16"
 
@@ -116,7 +172,10 @@ def test_the_shared_ascend_checkpoint_is_faster_than_bf16(shared):
 @pytest.mark.parametrize(("dtype", "elsewhere"), [("w4a8", "w8a8"), ("w4a16", "bf16")])
 def test_4_bit_weights_are_the_experts_alone(dtype, elsewhere):
     found = listed(MOE, dtype=dtype)
-    assert [found[name].shape["dtype"] for name in ("experts", "qkv projection")] == [dtype, elsewhere]
+    assert [found[name].shape["dtype"] for name in ("experts", "qkv projection")] == [
+        dtype,
+        elsewhere,
+    ]
 
 
 def test_a_type_that_the_chip_lacks_asks_for_another():
@@ -180,24 +239,39 @@ def test_an_unreadable_config_is_named(tmp_path, text):
 
 
 def compressed(weights, **more):
-    group = {"weights": {"num_bits": 8, "type": "float", **weights}, "input_activations": {"num_bits": 8}}
+    group = {
+        "weights": {"num_bits": 8, "type": "float", **weights},
+        "input_activations": {"num_bits": 8},
+    }
     return {
         **DENSE,
-        "quantization_config": {"quant_method": "compressed-tensors", "config_groups": {"0": group}, **more},
+        "quantization_config": {
+            "quant_method": "compressed-tensors",
+            "config_groups": {"0": group},
+            **more,
+        },
     }
 
 
 def test_compressed_tensors_gives_blocks_a_cache_type_and_layers_to_ignore():
-    config = compressed({"strategy": "block"}, kv_cache_scheme={"type": "float"}, ignore=["lm_head", "re:.*mlp.*"])
+    config = compressed(
+        {"strategy": "block"}, kv_cache_scheme={"type": "float"}, ignore=["lm_head", "re:.*mlp.*"]
+    )
     types = {
         each.name: each.shape.get("dtype")
         for each in operators(Deployment.of(config, find_profile("h100-sxm"), DeploymentOptions()))
     }
-    assert [types[name] for name in ("qkv projection", "mlp down", "attention")] == ["fp8_block", "bf16", "fp8"]
+    assert [types[name] for name in ("qkv projection", "mlp down", "attention")] == [
+        "fp8_block",
+        "bf16",
+        "fp8",
+    ]
 
 
 def test_an_approximation_takes_the_chips_own_8_bit_type():
-    on = Deployment.of(compressed({}), find_profile("ascend-910b2"), DeploymentOptions(approximate=True))
+    on = Deployment.of(
+        compressed({}), find_profile("ascend-910b2"), DeploymentOptions(approximate=True)
+    )
     assert on.precision.name == "w8a8" and "no fp8 arithmetic" in on.model.assumptions[-1]
 
 

@@ -18,7 +18,9 @@ BATCH = [(1, 1000)] * 20 + [(4, 300), (700, 50)]
 
 def exercise(step):
     step.observe(BATCH, 20_000)
-    return step.predict(BATCH, quantile=0.9), step.max_tokens_within(30_000, BATCH, limit=9000, quantile=0.9)
+    return step.predict(BATCH, quantile=0.9), step.max_tokens_within(
+        30_000, BATCH, limit=9000, quantile=0.9
+    )
 
 
 def test_nothing_is_compiled_and_no_thread_starts_after_loading():

@@ -40,7 +40,9 @@ ROUGH_COUNTS = {
 
 
 def memory(config, **options):
-    return memory_of(Deployment.of(config, find_profile("ascend-910b2"), DeploymentOptions(**options)))
+    return memory_of(
+        Deployment.of(config, find_profile("ascend-910b2"), DeploymentOptions(**options))
+    )
 
 
 @pytest.mark.parametrize("name", PARAMETERS)
@@ -64,7 +66,9 @@ def test_weights_agree_with_the_published_count(shared, name):
 def test_kv_bytes_follow_the_kind_of_layer(config, options, token_bytes):
     found = memory(config, **options)
     assert found.kv_bytes_per_token == token_bytes
-    assert found.request_bytes(found.kv_capacity_tokens) == pytest.approx(found.kv_bytes, abs=token_bytes)
+    assert found.request_bytes(found.kv_capacity_tokens) == pytest.approx(
+        found.kv_bytes, abs=token_bytes
+    )
 
 
 def test_windows_and_states_do_not_grow_with_the_context():
@@ -84,6 +88,9 @@ def test_the_share_and_the_reserve_set_the_capacity(make):
 
 
 def test_the_scales_of_small_groups_take_room():
-    configs = ({**DENSE, "quantization_config": {"quant_method": "awq", "bits": 4, "group_size": n}} for n in (32, -1))
+    configs = (
+        {**DENSE, "quantization_config": {"quant_method": "awq", "bits": 4, "group_size": n}}
+        for n in (32, -1)
+    )
     grouped, whole = (memory(config).weights_bytes - 2 * 2 * 50_000 * 2048 for config in configs)
     assert grouped / whole == pytest.approx(4.5 / 4, rel=0.01)

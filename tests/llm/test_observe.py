@@ -13,7 +13,9 @@ SAVED = Path(__file__).parent / "fixtures" / "correction-v1.json"
 
 def traffic(count, seed=0):
     rng = random.Random(seed)
-    prompts = ([(rng.randint(1, 2 ** rng.randint(5, 12)), 0)] * rng.randint(0, 1) for _ in range(count))
+    prompts = (
+        [(rng.randint(1, 2 ** rng.randint(5, 12)), 0)] * rng.randint(0, 1) for _ in range(count)
+    )
     return [[(1, rng.randint(100, 4000))] * rng.randint(1, 100) + prompt for prompt in prompts]
 
 
@@ -24,7 +26,9 @@ def teach(step, truth, count, noise=0.02, seed=0):
 
 
 def ratios(step, truth, quantile=None):
-    return np.array([step.predict(batch, quantile=quantile) / truth(batch) for batch in traffic(200, seed=99)])
+    return np.array(
+        [step.predict(batch, quantile=quantile) / truth(batch) for batch in traffic(200, seed=99)]
+    )
 
 
 def error(step, truth):
@@ -88,7 +92,9 @@ def test_any_steady_level_is_learned(make, level_us):
     step, batch = make(), [(1, 500)] * 4
     for _ in range(30):
         step.observe(batch, level_us)
-    assert [step.predict(batch), step.predict(batch, quantile=0.99)] == pytest.approx([level_us] * 2, rel=0.1)
+    assert [step.predict(batch), step.predict(batch, quantile=0.99)] == pytest.approx(
+        [level_us] * 2, rel=0.1
+    )
 
 
 def test_an_eager_floor_is_learned(make, engine):
@@ -104,7 +110,11 @@ def test_slow_warm_up_steps_are_soon_forgotten(make, engine):
     step, running = make(), [(1, 1000)] * 10
     teach(step, lambda batch: 100 * engine(batch), 3)
     teach(step, engine, 17, seed=1)
-    assert 500 < step.max_tokens_within(engine([*running, (1000, 0)]), running, limit=8192, quantile=0.9) < 1200
+    assert (
+        500
+        < step.max_tokens_within(engine([*running, (1000, 0)]), running, limit=8192, quantile=0.9)
+        < 1200
+    )
 
 
 def test_milliseconds_are_noticed_and_ignored(make, engine):
@@ -119,7 +129,9 @@ def test_milliseconds_are_noticed_and_ignored(make, engine):
 def test_rare_noisy_mixed_steps_have_quantiles_of_their_own(make, engine):
     step, rng, covered = make(), random.Random(0), []
     for number in range(4000):
-        batch = [(1, rng.randint(100, 4000))] * 20 + [(rng.randint(100, 900), 0)] * (number % 10 == 0)
+        batch = [(1, rng.randint(100, 4000))] * 20 + [(rng.randint(100, 900), 0)] * (
+            number % 10 == 0
+        )
         measured_us = engine(batch) * rng.lognormvariate(0, 0.01 if number % 10 else 0.15)
         covered += [] if number % 10 else [measured_us <= step.predict(batch, quantile=0.95)]
         step.observe(batch, measured_us)

@@ -38,8 +38,13 @@ def test_a_uniform_batch_is_near_the_sum_of_its_operators(make, request_):
     shape = part(step, batch, "attention").shapes[0]
     assert (shape["batch"], shape["q_len"], shape["kv_len"]) == (6, request_[0], sum(request_))
     assert part(step, batch, "window attention").shapes == ({**shape, "window": 1024},)
-    assert [part(step, batch, name).shapes[0]["m"] for name in ("LM head", "mlp down")] == [6, 6 * request_[0]]
-    expected = sum(each.calls * predictor.predict(each.op, *each.shapes) for each in step.breakdown(batch))
+    assert [part(step, batch, name).shapes[0]["m"] for name in ("LM head", "mlp down")] == [
+        6,
+        6 * request_[0],
+    ]
+    expected = sum(
+        each.calls * predictor.predict(each.op, *each.shapes) for each in step.breakdown(batch)
+    )
     assert step.predict(batch) == pytest.approx(expected, rel=0.05)
 
 
@@ -71,7 +76,10 @@ def test_mla_has_no_jump_but_the_engines_own(make, hardware):
 
 
 def test_mla_absorbs_for_decodes_and_expands_for_prefills(make):
-    sizes = {each.name: each.shapes for each in make("latent", engine="vllm").breakdown([(1, 500)] * 3 + [(256, 1000)])}
+    sizes = {
+        each.name: each.shapes
+        for each in make("latent", engine="vllm").breakdown([(1, 500)] * 3 + [(256, 1000)])
+    }
     assert [sizes["q absorption"][0]["m"], sizes["kv expansion"][0]["m"]] == [3, 1256]
     assert [s["batch"] for s in sizes["latent attention"] + sizes["prefill attention"]] == [3, 1]
 
@@ -84,19 +92,37 @@ def test_every_token_count_has_an_anchor_just_above_it():
 @pytest.mark.parametrize("name", CONFIGS)
 def test_the_largest_batches_get_an_answer(make, name):
     step = make(name, "h100-sxm")
-    for batch in ([(10_000_000, 0)] * 300, [(1, 9_999_999)] * 20_000, [(129, 9_999_871), (5_000_001, 4_999_999)]):
-        assert step.predict([(1, 0)]) < step.predict(batch) < step.predict(batch, quantile=0.99) < math.inf
+    for batch in (
+        [(10_000_000, 0)] * 300,
+        [(1, 9_999_999)] * 20_000,
+        [(129, 9_999_871), (5_000_001, 4_999_999)],
+    ):
+        assert (
+            step.predict([(1, 0)])
+            < step.predict(batch)
+            < step.predict(batch, quantile=0.99)
+            < math.inf
+        )
 
 
 def test_quantiles_rise(make):
-    times = [make().predict([(1, 900), (300, 0)], quantile=level) for level in np.linspace(0.0001, 0.9999, 97)]
+    times = [
+        make().predict([(1, 900), (300, 0)], quantile=level)
+        for level in np.linspace(0.0001, 0.9999, 97)
+    ]
     assert times == sorted(times)
     assert times[0] < make().predict([(1, 900), (300, 0)]) < times[-1]
 
 
 def test_a_batch_may_come_in_any_form(make):
     step, batch = make(), [(1, 1535), (512, 0)]
-    forms = (tuple(batch), iter(batch), np.array(batch), np.array(batch, float), [list(np.array(r)) for r in batch])
+    forms = (
+        tuple(batch),
+        iter(batch),
+        np.array(batch),
+        np.array(batch, float),
+        [list(np.array(r)) for r in batch],
+    )
     assert {step.predict(each) for each in forms} == {step.predict(batch)}
     assert (step.predict([]), step.breakdown([])) == (0, [])
 

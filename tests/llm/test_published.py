@@ -30,11 +30,15 @@ def test_the_example_misses_its_target_if_it_learns_nothing(monkeypatch):
 
 def test_200_observed_steps_predict_the_rest(shared):
     step = StepModel(shared / "data/steps/configs/Qwen3-8B.json", "ascend-910b3", tp=2)
-    assert observing.table_errors(step, observing.vllm_ascend_steps(shared / "data"), seed=0)[0] < 3.5
+    assert (
+        observing.table_errors(step, observing.vllm_ascend_steps(shared / "data"), seed=0)[0] < 3.5
+    )
 
 
 def test_observing_a_real_engine_is_as_good_as_a_regression(shared):
     step = observing.fresh(shared / "data", "SmolLM2-135M", "cpu", dtype="bf16")
-    found = observing.trace_errors(step, observing.read_trace(shared / "data/steps/vllm-cpu-trace.jsonl"))
+    found = observing.trace_errors(
+        step, observing.read_trace(shared / "data/steps/vllm-cpu-trace.jsonl")
+    )
     for _, ours, regression, covered in found.values():
         assert ours < 1.03 * regression and covered >= 90

@@ -12,14 +12,19 @@ RUNNING = ([], [(1, 1500)] * 40, [(1, 300), (3, 9000), (60, 20_000), (700, 100)]
 
 def times_by_chunk(step, running, limit, cached, align, quantile):
     chunks = sorted({*range(align, limit + 1, align), limit})
-    return np.array(chunks), np.array([step.predict([*running, (n, cached)], quantile=quantile) for n in chunks])
+    return np.array(chunks), np.array(
+        [step.predict([*running, (n, cached)], quantile=quantile) for n in chunks]
+    )
 
 
 def teach_a_jagged_correction(step, rng):
     for _ in range(80):
         batch = [(1, 1000)] * rng.randint(1, 30) + [(2 ** rng.randint(0, 12), 0)]
         slow = 2.5 if 128 <= batch[-1][0] <= 256 else 0.6
-        step.observe(batch, slow * sum(p.time_us for p in step.breakdown(batch) if p.op) * rng.uniform(0.97, 1.03))
+        step.observe(
+            batch,
+            slow * sum(p.time_us for p in step.breakdown(batch) if p.op) * rng.uniform(0.97, 1.03),
+        )
 
 
 @pytest.mark.parametrize("observed", [False, True])
@@ -40,7 +45,9 @@ def test_the_search_agrees_with_trying_every_chunk(make, name, hardware, engine,
                     budget, running, limit=limit, cached=cached, align=align, quantile=quantile
                 )
                 assert found == chunks[times <= budget].max(initial=0)
-    assert falls or not observed, "time never fell with more tokens, so a bisection would have passed too"
+    assert falls or not observed, (
+        "time never fell with more tokens, so a bisection would have passed too"
+    )
 
 
 def test_the_search_allows_for_other_ranks_and_draft_tokens(make):
@@ -66,11 +73,23 @@ def test_nothing_fits_a_spent_budget(make, budget):
 def test_the_limit_may_be_nothing_or_boundless(make):
     step = make()
     assert step.max_tokens_within(1e9, limit=0) == 0
-    assert step.max_tokens_within(30_000, limit=2**63 - 1) == step.max_tokens_within(30_000, limit=100_000) > 0
+    assert (
+        step.max_tokens_within(30_000, limit=2**63 - 1)
+        == step.max_tokens_within(30_000, limit=100_000)
+        > 0
+    )
 
 
 @pytest.mark.parametrize(
-    "bad", [{"budget_us": math.nan}, {"budget_us": "5"}, {"limit": -1}, {"align": 0}, {"cached": 0.5}, {"quantile": 1}]
+    "bad",
+    [
+        {"budget_us": math.nan},
+        {"budget_us": "5"},
+        {"limit": -1},
+        {"align": 0},
+        {"cached": 0.5},
+        {"quantile": 1},
+    ],
 )
 def test_a_bad_argument_is_named(make, bad):
     with pytest.raises(OpperfError, match=f"{next(iter(bad))} is"):

@@ -17,9 +17,13 @@ ARRIVALS = "arrival_s,input_tokens,output_tokens\n0,1000,50\n0.25,3000,10\n9.5,2
 
 def test_one_request_is_the_sum_of_its_steps(make):
     step = make()
-    run = simulate(step, concurrency=1, requests=1, input_tokens=1000, output_tokens=600, max_batch_tokens=768)
+    run = simulate(
+        step, concurrency=1, requests=1, input_tokens=1000, output_tokens=600, max_batch_tokens=768
+    )
     assert run.mean_ttft_us == pytest.approx(step.predict([(768, 0)]) + step.predict([(232, 768)]))
-    assert run.mean_tpot_us == pytest.approx(sum(step.predict([(1, n)]) for n in range(1000, 1599)) / 599, rel=0.005)
+    assert run.mean_tpot_us == pytest.approx(
+        sum(step.predict([(1, n)]) for n in range(1000, 1599)) / 599, rel=0.005
+    )
     assert run.steps == 601 and 0 < run.unmeasured_share < 1
     assert run.fast.mean_tpot_us < run.mean_tpot_us < run.slow.mean_tpot_us
 
@@ -32,7 +36,10 @@ def test_the_same_seed_gives_the_same_run(make):
 
 def test_accepted_drafts_save_steps_and_a_decode_side_has_no_prefill(make):
     step, load = make(speculative_tokens=3), {"concurrency": 8, "requests": 8, "decode_only": True}
-    runs = [simulate(step, **load, input_tokens=900, output_tokens=101, accept_length=each) for each in (1, 2.5)]
+    runs = [
+        simulate(step, **load, input_tokens=900, output_tokens=101, accept_length=each)
+        for each in (1, 2.5)
+    ]
     assert [(each.steps, each.mean_ttft_us) for each in runs] == [(100, 0), (40, 0)]
 
 
@@ -77,7 +84,9 @@ def test_arrivals_read_the_same_however_they_are_saved(make, tmp_path, text):
     (tmp_path / "saved.csv").write_text(text)
     clean = simulate(make(), arrivals=pd.read_csv(tmp_path / "clean.csv"))
     assert simulate(make(), arrivals=tmp_path / "saved.csv") == clean
-    assert clean.requests == 3 and clean.duration_us == pytest.approx(9.5e6 + make().predict([(20, 0)]))
+    assert clean.requests == 3 and clean.duration_us == pytest.approx(
+        9.5e6 + make().predict([(20, 0)])
+    )
 
 
 def test_a_bad_arrival_is_named_by_its_line(make, tmp_path):
@@ -98,28 +107,52 @@ def test_answers_of_unlike_lengths_break_up_a_closed_loops_bursts(make):
 def test_the_command_gives_the_librarys_run(run, make, config_file):
     words = shlex.split("--tp 2 --concurrency 4 --input-tokens 1000 --output-tokens 50 --json")
     expected = simulate(make(engine="vllm"), concurrency=4, **LENGTHS)
-    assert run("simulate", "--model", config_file, *words).json["mean_tpot_us"] == expected.mean_tpot_us
+    assert (
+        run("simulate", "--model", config_file, *words).json["mean_tpot_us"]
+        == expected.mean_tpot_us
+    )
 
 
 def test_a_plan_ranks_what_fits_and_meets_the_limits(tmp_path):
     large = {**MOE, "num_experts": 640}
-    done = plan(large, hardware="h100-sxm", devices=2, tpot_ms=20, plot=tmp_path / "plan.png", **LENGTHS)
+    done = plan(
+        large, hardware="h100-sxm", devices=2, tpot_ms=20, plot=tmp_path / "plan.png", **LENGTHS
+    )
     assert [(each["tp"], each["ep"]) for each in done.do_not_fit] == [(1, 1)]
     assert {(each.tp, each.ep) for each in done.best} == {(1, 2), (2, 1), (2, 2)}
     rates = [each.tokens_per_s_per_device for each in done.best]
-    assert rates == sorted(rates, reverse=True) and all(each.tpot_us <= 20_000 for each in done.best)
-    assert rates[0] == max(each.tokens_per_s_per_device for each in done.candidates if each.tpot_us <= 20_000)
+    assert rates == sorted(rates, reverse=True) and all(
+        each.tpot_us <= 20_000 for each in done.best
+    )
+    assert rates[0] == max(
+        each.tokens_per_s_per_device for each in done.candidates if each.tpot_us <= 20_000
+    )
     spread = next(each for each in done.best if each.tp == 1)
-    assert f"--data-parallel-size 2 --enable-expert-parallel --max-num-seqs {spread.concurrency} " in spread.flags
+    assert (
+        f"--data-parallel-size 2 --enable-expert-parallel --max-num-seqs {spread.concurrency} "
+        in spread.flags
+    )
     assert (tmp_path / "plan.png").read_bytes().startswith(b"\x89PNG") and done.tied > 1
 
 
 @pytest.mark.parametrize(
-    ("layers", "limit", "message"), [(12, ("--tpot-ms", 0.1), "% over the limit"), (2000, (), "does not fit")]
+    ("layers", "limit", "message"),
+    [(12, ("--tpot-ms", 0.1), "% over the limit"), (2000, (), "does not fit")],
 )
 def test_a_plan_says_why_nothing_qualifies(run, tmp_path, layers, limit, message):
     (tmp_path / "config.json").write_text(json.dumps({**DENSE, "num_hidden_layers": layers}))
-    outcome = run("plan", "--model", tmp_path, "--devices", 1, "--input-tokens", 99, "--output-tokens", 9, *limit)
+    outcome = run(
+        "plan",
+        "--model",
+        tmp_path,
+        "--devices",
+        1,
+        "--input-tokens",
+        99,
+        "--output-tokens",
+        9,
+        *limit,
+    )
     assert outcome.status == 1 and message in outcome.out
 
 
@@ -140,4 +173,8 @@ def test_under_a_target_the_interval_holds_the_prediction_and_late_steps_are_cou
 def test_a_plans_flags_are_ones_that_vllm_takes():
     load = {"input_tokens": 16, "output_tokens": 50, "max_batch_tokens": 64}
     (best,) = plan(DENSE, hardware="h100-sxm", devices=1, dtype="fp8", **load).best
-    assert best.concurrency <= 64 and "--max-model-len 76 " in best.flags and "--quantization fp8" in best.flags
+    assert (
+        best.concurrency <= 64
+        and "--max-model-len 76 " in best.flags
+        and "--quantization fp8" in best.flags
+    )

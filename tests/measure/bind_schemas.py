@@ -23,26 +23,40 @@ from opperf_ml.sampling import grid
 from tests.measure.examples import NPU_ABILITIES, ONE_DEVICE, npu_examples
 from tests.measure.meta_ops import MetaOps
 
-_TYPE_CODES = {"int4": 285, "hifloat8": 290, "float8_e5m2": 291, "float8_e4m3fn": 292, "float8_e8m0fnu": 293}
+_TYPE_CODES = {
+    "int4": 285,
+    "hifloat8": 290,
+    "float8_e5m2": 291,
+    "float8_e4m3fn": 292,
+    "float8_e8m0fnu": 293,
+}
 _TYPE_CODES |= {"float4_e2m1fn_x2": 296, "float4_e1m2fn_x2": 297}
 
 
 def register(package, atb_package):
     """What must be kept alive."""
     library = torch.library.Library("npu", "DEF")
-    listing = yaml.load((package / "csrc/aten/npu_native_functions_by_codegen.yaml").read_bytes(), yaml.CSafeLoader)
+    listing = yaml.load(
+        (package / "csrc/aten/npu_native_functions_by_codegen.yaml").read_bytes(), yaml.CSafeLoader
+    )
     for entry in listing["custom"]:
         if "Dimname" not in entry["func"]:  # Newer torch has dropped the type.
             library.define(entry["func"])
     # ATB's schemas are not listed, but older libraries hold them as whole strings.
-    atb = re.search(rb"_npu_reshape_and_cache\(Tensor[^\0]+", (atb_package / "lib/libop_plugin_atb.so").read_bytes())
+    atb = re.search(
+        rb"_npu_reshape_and_cache\(Tensor[^\0]+",
+        (atb_package / "lib/libop_plugin_atb.so").read_bytes(),
+    )
     library.define(atb[0].decode())
     contents = {
         "": _TYPE_CODES,
         ".utils": {},
         ".utils._error_code": {"ErrCode": mock.Mock(), "ops_error": lambda _: ""},
         ".npu": {},
-        ".npu.utils": {"get_cann_version": lambda *_, **__: "8.5.0", "_is_gte_cann_version": lambda *_, **__: True},
+        ".npu.utils": {
+            "get_cann_version": lambda *_, **__: "8.5.0",
+            "_is_gte_cann_version": lambda *_, **__: True,
+        },
         ".npu._backends": {"get_soc_version": lambda: 221},
     }
     for suffix, names in contents.items():
@@ -57,10 +71,16 @@ def register(package, atb_package):
 def output_size(op, s):
     tokens = s.get("batch", 1) * s.get("q_len", 1)
     if op == "elementwise":
-        rows = {"pad": -(-s["tokens"] // 16) * 16, "add_rms_norm": 2 * s["tokens"]}.get(s["kind"], s["tokens"])
+        rows = {"pad": -(-s["tokens"] // 16) * 16, "add_rms_norm": 2 * s["tokens"]}.get(
+            s["kind"], s["tokens"]
+        )
         heads = s["hidden"] // 128
-        queries = next((heads - kv for kv in range(max(heads // 5, 1), 0, -1) if heads % kv == 0), 0)
-        return rows, {"gating": min(8, s["hidden"]), "qk_norm_rope": 128 * queries}.get(s["kind"], s["hidden"])
+        queries = next(
+            (heads - kv for kv in range(max(heads // 5, 1), 0, -1) if heads % kv == 0), 0
+        )
+        return rows, {"gating": min(8, s["hidden"]), "qk_norm_rope": 128 * queries}.get(
+            s["kind"], s["hidden"]
+        )
     return {
         "gemm": lambda: (*[s["batch"]] * (s["batch"] > 1), s["m"], s["n"]),
         "grouped_gemm": lambda: (s["groups"] * s["m"], s["n"]),
@@ -74,12 +94,19 @@ def output_size(op, s):
 
 
 def cases(bench):
-    yield from ((op, shape) for op, shape in npu_examples() if not workload_for(op).objection(bench, shape))
+    yield from (
+        (op, shape) for op, shape in npu_examples() if not workload_for(op).objection(bench, shape)
+    )
     for op in ONE_DEVICE:
         workload, taken = workload_for(op), {}
         for dtype in ("bf16", "fp16", "int8", "w8a8", "w4a8"):
-            for shape in grid.candidates(FAMILIES[op], find_profile("ascend-910b2"), 0, {"dtype": dtype}, draws=200):
-                if not workload.objection(bench, shape) and workload.memory_bytes(bench, shape) < 2**33:
+            for shape in grid.candidates(
+                FAMILIES[op], find_profile("ascend-910b2"), 0, {"dtype": dtype}, draws=200
+            ):
+                if (
+                    not workload.objection(bench, shape)
+                    and workload.memory_bytes(bench, shape) < 2**33
+                ):
                     taken.setdefault(FAMILIES[op].regime(shape), []).append(shape)
         yield from ((op, shape) for shapes in taken.values() for shape in shapes[:4])
 

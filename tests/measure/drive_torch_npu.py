@@ -27,14 +27,20 @@ def without_a_device(stack, torch_npu):
         (npu, "get_device_properties"): SimpleNamespace(**PROPERTIES),
         (npu, "mem_get_info"): (2**35, 2**36),
         (npu.Event, "elapsed_time"): 0.25,
-        **dict.fromkeys([(npu, "set_device"), (npu, "synchronize"), (npu, "empty_cache"), (npu.Event, "record")]),
+        **dict.fromkeys(
+            [(npu, "set_device"), (npu, "synchronize"), (npu, "empty_cache"), (npu.Event, "record")]
+        ),
     }
     for (owner, name), answer in answers.items():
-        mocks[name] = stack.enter_context(mock.patch.object(owner, name, autospec=True, return_value=answer))
+        mocks[name] = stack.enter_context(
+            mock.patch.object(owner, name, autospec=True, return_value=answer)
+        )
     for name in ("NPUGraph", "graph"):
         mocks[name] = stack.enter_context(mock.patch.object(npu, name, autospec=True))
     mocks["graph"].return_value.__exit__.return_value = False
-    stack.enter_context(mock.patch.object(backends, "Bench", lambda _, ops, held: Bench("meta", MetaOps(ops), held)))
+    stack.enter_context(
+        mock.patch.object(backends, "Bench", lambda _, ops, held: Bench("meta", MetaOps(ops), held))
+    )
     return mocks
 
 
@@ -44,14 +50,18 @@ def recording(cases):
 
     @contextmanager
     def new_profile(profiler, folder):
-        with mock.patch.object(profiler, "profile", autospec=True):  # Making one initialises the device.
+        with mock.patch.object(
+            profiler, "profile", autospec=True
+        ):  # Making one initialises the device.
             real(profiler, folder)
         yield
         output = Path(folder) / "host_1_ascend_pt" / "ASCEND_PROFILER_OUTPUT"
         output.mkdir(parents=True)
         kinds = ["Cosh"] + ["Sinh", "MatMulV2", "Cosh"] * cases * CALLS_PER_CASE
         rows = "".join(f"{kind},{start}\t,7.5,24\n" for start, kind in enumerate(kinds))
-        (output / "kernel_details.csv").write_text("Type,Start Time(us),Duration(us),Block Num\n" + rows)
+        (output / "kernel_details.csv").write_text(
+            "Type,Start Time(us),Duration(us),Block Num\n" + rows
+        )
 
     return mock.patch.object(profiling, "new_profile", new_profile)
 
@@ -71,7 +81,10 @@ def main():
         report["info"] = handler({"do": "open", "device": "auto"})
         report["abilities"] = sorted(handler._backend.bench.abilities)
         report["graph"], report["eager"] = measure("graph", jobs), measure("eager", jobs[:1])
-        report["graphs"] = [mocks["NPUGraph"].call_count, mocks["NPUGraph"].return_value.reset.call_count]
+        report["graphs"] = [
+            mocks["NPUGraph"].call_count,
+            mocks["NPUGraph"].return_value.reset.call_count,
+        ]
         report["no msprof"] = measure("profiler", jobs[:1])
         stack.enter_context(mock.patch("shutil.which"))
         with recording(2):

@@ -15,7 +15,9 @@ def complete(op, given, hardware="ascend-910b2"):
 
 
 def npu_examples():
-    shapes = [(op, complete(op, example)) for op in ONE_DEVICE for example in workload_for(op).examples]
+    shapes = [
+        (op, complete(op, example)) for op in ONE_DEVICE for example in workload_for(op).examples
+    ]
     return [(op, shape) for op, shape in shapes if shape["dtype"] != "fp8"]
 
 

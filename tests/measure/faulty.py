@@ -37,7 +37,9 @@ _FAULTS = {
     HANG: lambda: time.sleep(600),
     NO_MEMORY: lambda: torch.empty(2**55),
     FAULT: lambda: _fail("npuSynchronizeDevice: NPU function error, error code is 507015"),
-    POISON: lambda: _fail("The Inner error is reported as above. The process exits for this inner error"),
+    POISON: lambda: _fail(
+        "The Inner error is reported as above. The process exits for this inner error"
+    ),
     CAPTURE: _fail_to_capture,
     SPIN: lambda: re.match(r"(a+)+$", "a" * 60 + "b"),  # Never lets go of the GIL.
 }

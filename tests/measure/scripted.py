@@ -15,8 +15,16 @@ PACKAGE = [str(Path(protocol.__file__).parents[2])]
 def sizes(shape):
     """Any op's shape, as a product that is no faster than it could be."""
     if "q_len" in shape:
-        return [shape["batch"] * shape["q_len"] * shape["heads"], 2 * shape["kv_len"], shape["head_dim"]]
-    return [shape.get("m", shape.get("tokens", 4096)), shape.get("n", shape.get("hidden", 4096)), shape.get("k", 4096)]
+        return [
+            shape["batch"] * shape["q_len"] * shape["heads"],
+            2 * shape["kv_len"],
+            shape["head_dim"],
+        ]
+    return [
+        shape.get("m", shape.get("tokens", 4096)),
+        shape.get("n", shape.get("hidden", 4096)),
+        shape.get("k", 4096),
+    ]
 
 
 def matches(shape, fields):
@@ -54,22 +62,43 @@ class Script:
         if (self.folder / f"{self.device} is gone").exists():
             return protocol.failure(protocol.ERROR, "no such device")
         chip = settings.get("chips", {}).get(self.device, "Ascend910B2")
-        room = {"memory_bytes": 64 * GIB, "free_bytes": 60 * GIB, "cache_bytes": 192 * 2**20, "cores": 24}
+        room = {
+            "memory_bytes": 64 * GIB,
+            "free_bytes": 60 * GIB,
+            "cache_bytes": 192 * 2**20,
+            "cores": 24,
+        }
         software = {"cann": settings.get("cann", "8.5.1")}
-        own = {"identity": settings.get("identity", self.device), "variants": settings.get("variants", {})}
-        return {"kind": "npu", "device": self.device, "chip": chip, "software": software, **room, **own}
+        own = {
+            "identity": settings.get("identity", self.device),
+            "variants": settings.get("variants", {}),
+        }
+        return {
+            "kind": "npu",
+            "device": self.device,
+            "chip": chip,
+            "software": software,
+            **room,
+            **own,
+        }
 
     def screen(self, request, settings):
         shapes = request["shapes"]
         memory = [2 * (m * k + n * k + m * n) for m, n, k in map(sizes, shapes)]
-        objections = ["no such type" if matches(s, settings.get("refused", {"dtype": "fp8"})) else "" for s in shapes]
+        objections = [
+            "no such type" if matches(s, settings.get("refused", {"dtype": "fp8"})) else ""
+            for s in shapes
+        ]
         undocumented = ["head_dim 64" if s.get("head_dim") == 64 else "" for s in shapes]
         return {"objections": objections, "undocumented": undocumented, "memory_bytes": memory}
 
     def measure(self, request, settings):
         shapes = [job["shape"] for job in request["jobs"]]
         with (self.folder / "journal").open("a") as journal:
-            print(json.dumps({"pid": os.getpid(), "device": self.device, "shapes": shapes}), file=journal)
+            print(
+                json.dumps({"pid": os.getpid(), "device": self.device, "shapes": shapes}),
+                file=journal,
+            )
         self.requests += 1
         time.sleep(settings.get("seconds", 0))
         if settings.get("vanishes", {}).get(self.device) == self.requests:
@@ -86,7 +115,9 @@ class Script:
 
     def timing(self, shape, settings):
         latency_us = self.true_us(shape)
-        latency_us *= 1e-9 if matches(shape, settings.get("impossible", {})) else settings.get("slowdown", 1)
+        latency_us *= (
+            1e-9 if matches(shape, settings.get("impossible", {})) else settings.get("slowdown", 1)
+        )
         first, last = settings.get("slow_requests", (0, 0))
         latency_us *= (1.4 if first <= self.requests < last else 1) * self.random.lognormvariate(
             0, settings.get("noise", 0)
@@ -105,7 +136,9 @@ def run_command(folder, words, file_size_limit=None):
     from opperf_ml.measure.run import worker
     from opperf_ml.sampling import grid
 
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell ignores it for what it runs in the background.
+    signal.signal(
+        signal.SIGINT, signal.default_int_handler
+    )  # A shell ignores it for what it runs in the background.
     worker.ENTRY = Script(folder).entry
     grid.candidates = partial(grid.candidates, draws=1500)
     if file_size_limit:

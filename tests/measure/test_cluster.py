@@ -23,7 +23,9 @@ def running(environment, *words):
     """On the way out, ends the process and whatever it started."""
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     command = [sys.executable, "-m", *map(str, words)]
-    with subprocess.Popen(command, cwd=Path(__file__).parents[2], env=environment, text=True, **pipes) as process:
+    with subprocess.Popen(
+        command, cwd=Path(__file__).parents[2], env=environment, text=True, **pipes
+    ) as process:
         try:
             yield process
         finally:
@@ -42,7 +44,12 @@ def addresses(*processes):
     found = set()
     for each in (each for process in processes for each in family_of(process)):
         with suppress(psutil.NoSuchProcess):
-            found |= {ipaddress.ip_address(end.ip) for link in each.net_connections() for end in link[3:5] if end}
+            found |= {
+                ipaddress.ip_address(end.ip)
+                for link in each.net_connections()
+                for end in link[3:5]
+                if end
+            }
     return {getattr(address, "ipv4_mapped", None) or address for address in found}
 
 
@@ -61,7 +68,9 @@ def test_rays_device_is_found_whatever_it_hides(kind, environment, device):
 @pytest.fixture
 def cluster():
     pytest.importorskip("ray")
-    with tempfile.TemporaryDirectory(prefix="ray") as folder:  # Short, because it holds Unix sockets.
+    with tempfile.TemporaryDirectory(
+        prefix="ray"
+    ) as folder:  # Short, because it holds Unix sockets.
         environment = two_nodes.environment(Path(folder))
         with running(environment, "tests.measure.two_nodes") as process:
             line = process.stdout.readline()
@@ -74,14 +83,30 @@ def test_two_nodes_measure_together_and_survive_the_loss_of_one(cluster, home, t
     assert sorted(shown for _, shown in facts["held"]) == ["npu:0", "npu:0", "npu:1"]
     assert len(set(map(tuple, facts["held"]))) == 3
     store = Store(home / "measurements.sqlite")
-    sample = ("opperf_ml", "sample", "--ray", facts["address"], "--device", "cpu", "--home", home, "--json")
+    sample = (
+        "opperf_ml",
+        "sample",
+        "--ray",
+        facts["address"],
+        "--device",
+        "cpu",
+        "--home",
+        home,
+        "--json",
+    )
 
-    (tmp_path / "across.csv").write_text("kind,bytes,ranks,nodes\nall_reduce,4096,2,2\nall_reduce,4096,2,1\n")
-    with running(environment, *sample, "--op", "collective", "--shapes", tmp_path / "across.csv") as driver:
+    (tmp_path / "across.csv").write_text(
+        "kind,bytes,ranks,nodes\nall_reduce,4096,2,2\nall_reduce,4096,2,1\n"
+    )
+    with running(
+        environment, *sample, "--op", "collective", "--shapes", tmp_path / "across.csv"
+    ) as driver:
         _, err = driver.communicate(timeout=240)
     assert [row.shape["nodes"] for row in store.measurements("cpu", "collective")] == [2], err
 
-    with running(environment, *sample, "--op", "gemm", "--budget", 40, "--strategy", "random") as driver:
+    with running(
+        environment, *sample, "--op", "gemm", "--budget", 40, "--strategy", "random"
+    ) as driver:
         while len(before := store.measurements("cpu", "gemm")) < 8 and driver.poll() is None:
             time.sleep(0.05)
         seen = addresses(process, driver)

@@ -12,7 +12,10 @@ HEALTHY = {"torch": "2.9.0+cpu", "torch-npu": "2.9.0", "cann": "8.5.1"}
 
 @pytest.mark.parametrize(
     "device",
-    ["cpu:0-1", *(pytest.param(kind, marks=getattr(pytest.mark, kind)) for kind in ("npu", "cuda"))],
+    [
+        "cpu:0-1",
+        *(pytest.param(kind, marks=getattr(pytest.mark, kind)) for kind in ("npu", "cuda")),
+    ],
 )
 def test_every_workload_agrees_with_the_cpu(run, device):
     if device != "cpu:0-1":
@@ -20,14 +23,25 @@ def test_every_workload_agrees_with_the_cpu(run, device):
     result = run("doctor", "--devices", device, "--json")
     checks = [check for check in json.loads(result.out)["checks"] if check["status"] != "skipped"]
     assert result.status == 0, result.out
-    assert {check["op"] for check in checks} == set(FAMILIES) - ({"collective"} if device.endswith("0-0") else set())
+    assert {check["op"] for check in checks} == set(FAMILIES) - (
+        {"collective"} if device.endswith("0-0") else set()
+    )
     assert all(check["latency_us"] > 0 for check in checks)
 
 
 @pytest.mark.npu
 def test_the_profiler_on_an_npu(run, shapes_file):
     devices_of("npu")
-    result = run("sample", "--op", "gemm", "--timer", "profiler", "--shapes", shapes_file(1, 64, 999), "--json").json
+    result = run(
+        "sample",
+        "--op",
+        "gemm",
+        "--timer",
+        "profiler",
+        "--shapes",
+        shapes_file(1, 64, 999),
+        "--json",
+    ).json
     assert (result["train_shapes"], result["failures"]) == (3, [])
 
 
@@ -64,7 +78,9 @@ def test_known_bad_settings(cann, environment, versions, is_problem, words):
 def test_workers_override_the_settings_that_spoil_timing(monkeypatch):
     monkeypatch.setenv("TASK_QUEUE_ENABLE", "2")
     monkeypatch.setenv("ASCEND_LAUNCH_BLOCKING", "1")
-    reply = "import json, os; input(); print(json.dumps({'failure': {'kind': '', 'reason': REASON}}))"
+    reply = (
+        "import json, os; input(); print(json.dumps({'failure': {'kind': '', 'reason': REASON}}))"
+    )
     reason = "os.environ['TASK_QUEUE_ENABLE'] + os.environ['ASCEND_LAUNCH_BLOCKING']"
     monkeypatch.setattr(worker, "ENTRY", reply.replace("REASON", reason))
     with pytest.raises(worker.WorkerLost, match=r"npu:0: 10$"):

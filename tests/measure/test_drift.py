@@ -23,13 +23,19 @@ def test_a_slow_third_of_the_run_does_not_become_error(script, untracked, tmp_pa
     for place in range(3):
         drifting = error(f"slow {place}", slow_requests=[place * third, (place + 1) * third])
         assert drifting["mape_pct"] == pytest.approx(steady["mape_pct"], abs=2)
-        rows = Store(tmp_path / f"slow {place}/measurements.sqlite").measurements("ascend-910b2", "gemm")
+        rows = Store(tmp_path / f"slow {place}/measurements.sqlite").measurements(
+            "ascend-910b2", "gemm"
+        )
         assert max(row.latency_us / script.true_us(row.shape) for row in rows) < 1.15
 
 
 def test_held_out_shapes_are_measured_among_the_others(script, home):
     sample("gemm", budget=90, holdout_sweeps=True)
-    roles = [row.role for row in Store(home / "measurements.sqlite").measurements("ascend-910b2", "gemm")]
+    roles = [
+        row.role for row in Store(home / "measurements.sqlite").measurements("ascend-910b2", "gemm")
+    ]
     third, share = len(roles) // 3, roles.count("holdout") / len(roles)
     for start in (0, third, 2 * third):
-        assert roles[start : start + third].count("holdout") / third == pytest.approx(share, abs=0.1)
+        assert roles[start : start + third].count("holdout") / third == pytest.approx(
+            share, abs=0.1
+        )

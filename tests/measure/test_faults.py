@@ -20,7 +20,9 @@ def pids(tmp_path, monkeypatch, small_grid):
     monkeypatch.setattr(worker, "ENTRY", faulty.ENTRY)
     monkeypatch.setenv("FAULTS_FOLDER", str(tmp_path))
     (tmp_path / "pids").touch()
-    return lambda: [tuple(map(int, line.split())) for line in (tmp_path / "pids").read_text().splitlines()]
+    return lambda: [
+        tuple(map(int, line.split())) for line in (tmp_path / "pids").read_text().splitlines()
+    ]
 
 
 def has_ended(pid, within_s):
@@ -35,7 +37,9 @@ def has_ended(pid, within_s):
     return False
 
 
-def test_each_fault_costs_one_shape_and_retry_takes_only_those(run, home, pids, shapes_file, tmp_path):
+def test_each_fault_costs_one_shape_and_retry_takes_only_those(
+    run, home, pids, shapes_file, tmp_path
+):
     kinds = {
         faulty.CRASH: protocol.CRASH,
         faulty.HANG: protocol.HANG,
@@ -50,7 +54,10 @@ def test_each_fault_costs_one_shape_and_retry_takes_only_those(run, home, pids, 
 
     assert result["train_shapes"] == 10
     assert {row["shape"]["m"]: row["kind"] for row in result["failures"]} == kinds
-    reasons = {row.shape["m"]: row.reason for row in Store(home / "measurements.sqlite").failures("cpu", "gemm")}
+    reasons = {
+        row.shape["m"]: row.reason
+        for row in Store(home / "measurements.sqlite").failures("cpu", "gemm")
+    }
     assert "Segmentation fault" in reasons[faulty.CRASH] and "507015" in reasons[faulty.FAULT]
     built = pids()
     for (m, pid), (_, next_pid) in zip(built, built[1:], strict=False):  # noqa: RUF007

@@ -27,7 +27,10 @@ def test_held_out_sweeps_cover_every_regime_and_spare_the_grid(family):
     def allowed(shapes):
         return [family.work(family.as_record(shape))[1] < 2**26 for shape in shapes]
 
-    held, offered = grid.holdout_sweeps(family, CHIP, allowed), grid.candidates(family, CHIP, 0, draws=500)
+    held, offered = (
+        grid.holdout_sweeps(family, CHIP, allowed),
+        grid.candidates(family, CHIP, 0, draws=500),
+    )
     assert len(held) > 30 and all(allowed(held))
     assert set(map(family.regime, held)) == set(map(family.regime, offered))
     assert len(set(map(family.key, held)) & set(map(family.key, offered))) < 0.1 * len(offered)

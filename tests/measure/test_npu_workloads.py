@@ -30,14 +30,18 @@ EDGES = [
 ]
 
 
-@pytest.mark.parametrize(("op", "shape"), npu_examples() + [(op, complete(op, given)) for op, given in EDGES])
+@pytest.mark.parametrize(
+    ("op", "shape"), npu_examples() + [(op, complete(op, given)) for op, given in EDGES]
+)
 def test_poses_the_same_problem_as_the_cpu(op, shape):
     workload = workload_for(op)
     assert workload.objection(NPU, shape) == ""
-    reference = (workload.npu_reference or workload.portable)(Bench("cpu"), {**shape, "dtype": "fp32"})
-    assert distance(result_of(workload.npu(NPU, shape)), result_of(reference)) < workload.tolerance * (
-        10 if shape["dtype"] == "w4a8" else 1
+    reference = (workload.npu_reference or workload.portable)(
+        Bench("cpu"), {**shape, "dtype": "fp32"}
     )
+    assert distance(
+        result_of(workload.npu(NPU, shape)), result_of(reference)
+    ) < workload.tolerance * (10 if shape["dtype"] == "w4a8" else 1)
 
 
 @pytest.mark.parametrize(
@@ -64,7 +68,10 @@ def test_times_what_a_latency_covers(op, given, timed):
     called = []
 
     def noting(name):
-        return lambda *args, **kwargs: (called.append(name), getattr(documented_ops, name)(*args, **kwargs))[1]
+        return lambda *args, **kwargs: (
+            called.append(name),
+            getattr(documented_ops, name)(*args, **kwargs),
+        )[1]
 
     ops = SimpleNamespace(**{name: noting(name) for name in dir(documented_ops) if "npu" in name})
     case = workload_for(op).npu(Bench("cpu", ops), complete(op, given))
@@ -121,8 +128,13 @@ def test_documented_limits(op, given, field, within, beyond):
 
 
 def test_the_indexer_takes_64_heads_only_before_cann_9():
-    bench, objection = Bench("cpu", documented_ops, NPU_ABILITIES - {"cann9"}), workload_for("indexer").objection
-    assert [bool(objection(bench, complete("indexer", {**LATENT, "heads": n}))) for n in (32, 64)] == [True, False]
+    bench, objection = (
+        Bench("cpu", documented_ops, NPU_ABILITIES - {"cann9"}),
+        workload_for("indexer").objection,
+    )
+    assert [
+        bool(objection(bench, complete("indexer", {**LATENT, "heads": n}))) for n in (32, 64)
+    ] == [True, False]
 
 
 @pytest.mark.parametrize(
@@ -137,7 +149,9 @@ def test_the_indexer_takes_64_heads_only_before_cann_9():
 def test_mc2_keeps_to_its_documented_limits(monkeypatch, chip, ranks, megabytes, buffer_mb, cause):
     monkeypatch.setenv("HCCL_BUFFSIZE", buffer_mb)
     shape = complete("collective", ("mc2", megabytes * 2**20, ranks))
-    objection = workload_for("collective").objection(Bench("cpu", documented_ops, frozenset({chip})), shape)
+    objection = workload_for("collective").objection(
+        Bench("cpu", documented_ops, frozenset({chip})), shape
+    )
     assert cause in objection and bool(cause) == bool(objection)
 
 
@@ -156,26 +170,37 @@ def test_nearly_all_of_a_real_models_step_has_a_workload(shared, model, options)
     step = StepModel(shared / f"data/steps/configs/{model}.json", "ascend-910-9392", **options)
     bench = Bench("cpu", documented_ops, NPU_ABILITIES | {"a3"})
     for batch in ([(1, 4000)] * 32, [(2048, 4096)]):
-        taken = [p for p in step.breakdown(batch) if not any(workload_for(p.op).objection(bench, s) for s in p.shapes)]
+        taken = [
+            p
+            for p in step.breakdown(batch)
+            if not any(workload_for(p.op).objection(bench, s) for s in p.shapes)
+        ]
         assert sum(part.share for part in taken) >= 0.9
 
 
 def test_decode_without_nnal_names_the_cure():
-    assert "NNAL" in workload_for("attention").objection(Bench("cpu", documented_ops), complete("attention", ATTENTION))
+    assert "NNAL" in workload_for("attention").objection(
+        Bench("cpu", documented_ops), complete("attention", ATTENTION)
+    )
 
 
 @pytest.mark.parametrize(
-    ("kernel", "refused", "taken"), [("chunk", LINEAR_PREFILL, LINEAR), ("recurrent", LINEAR, LINEAR_PREFILL)]
+    ("kernel", "refused", "taken"),
+    [("chunk", LINEAR_PREFILL, LINEAR), ("recurrent", LINEAR, LINEAR_PREFILL)],
 )
 def test_a_missing_delta_rule_op_stops_its_own_phase_only(kernel, refused, taken):
     bench = Bench("cpu", documented_ops, NPU_ABILITIES - {f"{kernel}_delta"})
     objection = workload_for("linear_attention").objection
-    assert f"npu_{kernel}_gated_delta_rule" in objection(bench, complete("linear_attention", refused))
+    assert f"npu_{kernel}_gated_delta_rule" in objection(
+        bench, complete("linear_attention", refused)
+    )
     assert not objection(bench, complete("linear_attention", taken))
 
 
 @pytest.mark.parametrize("dtype", ["w4a16", "w8a16"])
-@pytest.mark.parametrize("bench", [NPU, Bench("cpu"), Bench("cuda:0", abilities=frozenset({"fp8", "grouped_mm"}))])
+@pytest.mark.parametrize(
+    "bench", [NPU, Bench("cpu"), Bench("cuda:0", abilities=frozenset({"fp8", "grouped_mm"}))]
+)
 def test_dtypes_that_no_workload_builds_are_refused(bench, dtype):
     for op, example in npu_examples():
         workload, shape = workload_for(op), {**example, "dtype": dtype}
@@ -185,6 +210,8 @@ def test_dtypes_that_no_workload_builds_are_refused(bench, dtype):
 
 def test_a_cast_that_gives_nd_is_refused(monkeypatch):
     monkeypatch.setattr(documented_ops, "npu_format_cast", lambda weight, acl_format: weight)
-    case = workload_for("gemm").npu(NPU, complete("gemm", {"m": 4, "n": 32, "k": 32, "dtype": "w8a8"}))
+    case = workload_for("gemm").npu(
+        NPU, complete("gemm", {"m": 4, "n": 32, "k": 32, "dtype": "w8a8"})
+    )
     with pytest.raises(RuntimeError, match="FRACTAL_NZ"):
         case.operands()

@@ -12,7 +12,9 @@ from opperf_ml.sampler import Sampler
 def table(tmp_path):
     sizes = itertools.product((1, 8, 64, 512, 4096), (256, 1024, 4096, 8192), (256, 1024, 4096))
     path = tmp_path / "table.csv"
-    path.write_text("m,n,k,latency_us\n" + "".join(f"{m},{n},{k},{9 + m * n * k / 5e7}\n" for m, n, k in sizes))
+    path.write_text(
+        "m,n,k,latency_us\n" + "".join(f"{m},{n},{k},{9 + m * n * k / 5e7}\n" for m, n, k in sizes)
+    )
     return path
 
 
@@ -22,20 +24,30 @@ def replay(table, *words, hardware="ascend-910b2"):
 
 def read(path):
     with path.open() as file:
-        return {(row["m"], row["n"], row["k"]): float(row["latency_us"]) for row in csv.DictReader(file)}
+        return {
+            (row["m"], row["n"], row["k"]): float(row["latency_us"]) for row in csv.DictReader(file)
+        }
 
 
 def test_the_sampler_learns_only_the_latencies_it_pays_for(run, table, tmp_path, monkeypatch):
     told, tell = [], Sampler.tell
-    monkeypatch.setattr(Sampler, "tell", lambda self, shape, us: (told.append(us), tell(self, shape, us)))
+    monkeypatch.setattr(
+        Sampler, "tell", lambda self, shape, us: (told.append(us), tell(self, shape, us))
+    )
     assert run(*replay(table, "--budget", 15, "--out", tmp_path / "out.csv")).json["measured"] == 15
     chosen = read(tmp_path / "out.csv")
-    assert chosen.items() <= read(table).items() and told == list(chosen.values()) and len(chosen) == 15
+    assert (
+        chosen.items() <= read(table).items()
+        and told == list(chosen.values())
+        and len(chosen) == 15
+    )
 
 
 def test_a_larger_budget_keeps_the_rows_already_chosen(run, table, tmp_path):
     run(*replay(table, "--budget", 10, "--out", tmp_path / "first.csv"))
-    assert run(*replay(table, "--budget", 25, "--out", tmp_path / "second.csv")).json["measured"] == 15
+    assert (
+        run(*replay(table, "--budget", 25, "--out", tmp_path / "second.csv")).json["measured"] == 15
+    )
     assert list(read(tmp_path / "second.csv"))[:10] == list(read(tmp_path / "first.csv"))
     whole = run(*replay(table, "--budget", 500))
     assert whole.json["train_shapes"] == 60 and "only 60 shapes" in whole.err

@@ -21,8 +21,20 @@ def start(script, home):
     started = []
 
     def start(budget, file_size_limit=None):
-        words = ["sample", "--op", "gemm", "--budget", budget, "--strategy", "random", "--home", home]
-        started.append(context.Process(target=run_command, args=(script.folder, words, file_size_limit)))
+        words = [
+            "sample",
+            "--op",
+            "gemm",
+            "--budget",
+            budget,
+            "--strategy",
+            "random",
+            "--home",
+            home,
+        ]
+        started.append(
+            context.Process(target=run_command, args=(script.folder, words, file_size_limit))
+        )
         started[-1].start()
         return started[-1]
 
@@ -49,7 +61,9 @@ def wait_for_requests(script, process, count):
 
 
 def times_requested(requests):
-    return Counter(json.dumps(shape, sort_keys=True) for request in requests for shape in request["shapes"])
+    return Counter(
+        json.dumps(shape, sort_keys=True) for request in requests for shape in request["shapes"]
+    )
 
 
 def test_kill_9_at_twenty_random_moments(script, home, start):
@@ -65,13 +79,18 @@ def test_kill_9_at_twenty_random_moments(script, home, start):
         assert status_of(sampler) == -signal.SIGKILL
         rows = stored(home)
         assert rows[: len(kept)] == kept
-        again = times_requested(script.journal[seen + 1 :])  # The first request is the control shape.
+        again = times_requested(
+            script.journal[seen + 1 :]
+        )  # The first request is the control shape.
         assert not any(json.dumps(row.shape, sort_keys=True) in again for row in kept)
         kept = rows
     assert len(kept) >= 20
     assert status_of(start(200)) == 0
     rows = stored(home)
-    assert rows[: len(kept)] == kept and len({json.dumps(row.shape) for row in rows}) == len(rows) == 200
+    assert (
+        rows[: len(kept)] == kept
+        and len({json.dumps(row.shape) for row in rows}) == len(rows) == 200
+    )
 
 
 def test_ctrl_c_stores_no_failure_and_says_how_to_go_on(script, home, start):
@@ -82,7 +101,9 @@ def test_ctrl_c_stores_no_failure_and_says_how_to_go_on(script, home, start):
     assert status_of(sampler) == 130
     assert "the same command goes on" in (script.folder / f"stderr-{sampler.pid}").read_text()
     kept = stored(home)
-    assert 0 < len(kept) < 40 and not Store(home / "measurements.sqlite").failures("ascend-910b2", "gemm")
+    assert 0 < len(kept) < 40 and not Store(home / "measurements.sqlite").failures(
+        "ascend-910b2", "gemm"
+    )
     assert status_of(start(40)) == 0
     assert stored(home)[: len(kept)] == kept and len(stored(home)) == 40
 
@@ -91,7 +112,9 @@ def test_a_full_disk_loses_no_row(script, home, start):
     assert status_of(start(5)) == 0
     sampler = start(150, file_size_limit=(home / "measurements.sqlite").stat().st_size + 8192)
     assert status_of(sampler) == 2
-    assert "Rows stored earlier are untouched" in (script.folder / f"stderr-{sampler.pid}").read_text()
+    assert (
+        "Rows stored earlier are untouched" in (script.folder / f"stderr-{sampler.pid}").read_text()
+    )
     kept = stored(home)
     assert 5 < len(kept) < 150
     assert status_of(start(150)) == 0
@@ -103,4 +126,6 @@ def test_two_processes_share_a_home_and_measure_nothing_twice(script, home, star
     assert [status_of(process) for process in [start(40), start(40)]] == [0, 0]
     assert len(stored(home)) == 40
     requested = times_requested(script.journal)
-    assert sum(requested.values()) - max(requested.values()) == 40 + 2  # But for the control, which is the third probe.
+    assert (
+        sum(requested.values()) - max(requested.values()) == 40 + 2
+    )  # But for the control, which is the third probe.

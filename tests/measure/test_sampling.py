@@ -24,7 +24,9 @@ def stored(home, hardware="ascend-910b2"):
 
 
 def collect(home, **keywords):
-    with open_session(get_family("gemm"), None, Home(home), Options.of(keywords, holdout=True), None) as session:
+    with open_session(
+        get_family("gemm"), None, Home(home), Options.of(keywords, holdout=True), None
+    ) as session:
         return session.run()
 
 
@@ -40,7 +42,9 @@ def test_the_budget_is_a_total_for_each_dtype(run, script):
 
 def test_held_out_sweeps_are_stable_unaligned_and_never_told(script, home, monkeypatch):
     told, tell = [], Sampler.tell
-    monkeypatch.setattr(Sampler, "tell", lambda self, shape, us: (told.append(shape), tell(self, shape, us)))
+    monkeypatch.setattr(
+        Sampler, "tell", lambda self, shape, us: (told.append(shape), tell(self, shape, us))
+    )
     first = collect(home, budget=30)
     held = [row.shape for row in first.holdout]
     assert len(held) > 40 and any(shape["m"] > 32 and shape["m"] % 16 for shape in held)
@@ -51,11 +55,15 @@ def test_held_out_sweeps_are_stable_unaligned_and_never_told(script, home, monke
 
 def test_a_shape_stored_for_training_is_never_held_out(run, script, home, tmp_path):
     planned = run(*SAMPLE, "--budget", 1, "--dry-run", "--holdout-sweeps").json["shapes"]
-    m, n, k = (next(shape for shape in planned if shape["role"] == "holdout")[name] for name in "mnk")
+    m, n, k = (
+        next(shape for shape in planned if shape["role"] == "holdout")[name] for name in "mnk"
+    )
     (tmp_path / "one.csv").write_text(f"m,n,k\n{m},{n},{k}\n")
     run(*SAMPLE, "--shapes", tmp_path / "one.csv")
     got = collect(home, budget=1)
-    assert len(got.holdout) == len(planned) - 2 and got.train[0].shape not in [row.shape for row in got.holdout]
+    assert len(got.holdout) == len(planned) - 2 and got.train[0].shape not in [
+        row.shape for row in got.holdout
+    ]
 
 
 def test_methods_and_software_are_never_mixed(run, script):
@@ -85,14 +93,28 @@ def test_the_control_shape_shows_drift(run, script, home):
 def test_a_run_where_everything_fails_stops_early(run, script, home, works_for, most_requests):
     script.set(works_for={"npu:0": works_for})
     outcome = run(*SAMPLE)
-    assert outcome.status == 2 and "stopped early" in outcome.err and "as scripted" in outcome.err.splitlines()[-1]
+    assert (
+        outcome.status == 2
+        and "stopped early" in outcome.err
+        and "as scripted" in outcome.err.splitlines()[-1]
+    )
     assert len(script.journal) <= most_requests
     assert Store(home / "measurements.sqlite").failures("ascend-910b2", "gemm")
 
 
 def test_a_kernel_that_never_works_is_left_out_after_its_probes(run, script):
     script.set(failing={"kind": "rope"})
-    outcome = run("sample", "--op", "elementwise", "--budget", 60, "--strategy", "random", "--holdout-sweeps", "--json")
+    outcome = run(
+        "sample",
+        "--op",
+        "elementwise",
+        "--budget",
+        60,
+        "--strategy",
+        "random",
+        "--holdout-sweeps",
+        "--json",
+    )
     assert outcome.json["train_shapes"] == 60 and "leaving out rope-bf16" in outcome.err
     assert sum(request["shapes"][0]["kind"] == "rope" for request in script.journal) == 3
 
@@ -100,7 +122,10 @@ def test_a_kernel_that_never_works_is_left_out_after_its_probes(run, script):
 def test_an_undocumented_head_size_is_probed_apart_from_the_rest(run, script, home):
     script.set(failing={"head_dim": 64})
     outcome = run("sample", "--op", "attention", "--budget", 40, "--strategy", "random", "--json")
-    assert outcome.json["train_shapes"] == 40 and "leaving out decode-bf16 at head_dim 64" in outcome.err
+    assert (
+        outcome.json["train_shapes"] == 40
+        and "leaving out decode-bf16 at head_dim 64" in outcome.err
+    )
     assert len(outcome.json["failures"]) == 6
 
 
@@ -108,7 +133,9 @@ def test_rows_of_another_call_keep_their_meaning(run, script, home):
     for dtype in ("bf16", "int8"):
         run(*SAMPLE, "--budget", 3, "--dtype", dtype)
     script.set(variants={"gemm int8": {"variant": "static"}})
-    assert [run(*SAMPLE, "--budget", 3, "--dtype", dtype).json["measured"] for dtype in ("bf16", "int8")] == [0, 3]
+    assert [
+        run(*SAMPLE, "--budget", 3, "--dtype", dtype).json["measured"] for dtype in ("bf16", "int8")
+    ] == [0, 3]
     assert [row.software.get("variant") for row in stored(home)] == [None] * 6 + ["static"] * 3
 
 
@@ -171,31 +198,43 @@ def test_the_profiler_takes_many_shapes_and_isolates_a_bad_one(run, script, shap
 
 def test_minutes_end_the_run(run, script):
     script.set(seconds=0.05)
-    run(*SAMPLE, "--minutes", 0.1, "--dry-run")  # Compiles, which would otherwise take the whole time.
+    run(
+        *SAMPLE, "--minutes", 0.1, "--dry-run"
+    )  # Compiles, which would otherwise take the whole time.
     outcome = run(*SAMPLE, "--minutes", 0.1)
     assert 0 < outcome.json["measured"] <= 121 and "the time is up" in outcome.err
 
 
 def test_target_error_ends_the_run(run, script, monkeypatch):
     told, tell = [], Sampler.tell
-    monkeypatch.setattr(Sampler, "tell", lambda self, shape, us: (told.append(shape), tell(self, shape, us)))
+    monkeypatch.setattr(
+        Sampler, "tell", lambda self, shape, us: (told.append(shape), tell(self, shape, us))
+    )
     monkeypatch.setattr(Sampler, "fresh_error_pct", lambda self: 100 / len(told) if told else None)
-    assert 10 <= run(*SAMPLE, "--target-error", 10).json["measured"] < 15  # Those already drawn are finished.
+    assert (
+        10 <= run(*SAMPLE, "--target-error", 10).json["measured"] < 15
+    )  # Those already drawn are finished.
 
 
 def test_dry_run_lists_what_the_run_then_measures(run, script, home):
     planned = run(*SAMPLE, "--budget", 20, "--dry-run", "--max-latency-ms", 2).json
     assert not home.exists() and len(script.journal) == 3
-    assert all(0 < shape["expected_us"] <= 2000 and shape["memory_mib"] > 0 for shape in planned["shapes"])
+    assert all(
+        0 < shape["expected_us"] <= 2000 and shape["memory_mib"] > 0 for shape in planned["shapes"]
+    )
     run(*SAMPLE, "--budget", 20, "--max-latency-ms", 2)
     for shape, row in zip(planned["shapes"], stored(home), strict=True):
-        assert row.shape.items() <= shape.items() and 1 / 3 < row.latency_us / shape["expected_us"] < 3
+        assert (
+            row.shape.items() <= shape.items() and 1 / 3 < row.latency_us / shape["expected_us"] < 3
+        )
 
 
 TRAIN = ("train", "--op", "gemm", "--trials", 1, "--json")
 
 
-@pytest.mark.parametrize("limit", [("--budget", 20), ("--budget", 20, "--minutes", 5), ("--from", "910b2")])
+@pytest.mark.parametrize(
+    "limit", [("--budget", 20), ("--budget", 20, "--minutes", 5), ("--from", "910b2")]
+)
 def test_naming_the_chip_after_a_finished_training_measures_nothing(run, script, untracked, limit):
     rows = run(*TRAIN, *limit).json["training_rows"]
     requests = len(script.journal)
@@ -203,7 +242,9 @@ def test_naming_the_chip_after_a_finished_training_measures_nothing(run, script,
     assert len(script.journal) == requests
 
 
-def test_naming_the_chip_finishes_an_interrupted_training_as_it_was_asked(run, script, home, untracked):
+def test_naming_the_chip_finishes_an_interrupted_training_as_it_was_asked(
+    run, script, home, untracked
+):
     script.set(works_for={"npu:0": 95})
     assert run(*TRAIN, "--budget", 60, "--dtype", "w8a8", "--strategy", "random").status == 2
     earlier = sum(row.role == "train" for row in stored(home))
@@ -214,7 +255,9 @@ def test_naming_the_chip_finishes_an_interrupted_training_as_it_was_asked(run, s
     (script.folder / "npu:0 is gone").unlink()
     script.set()
     assert run(*TRAIN, "--hardware", "910b2").json["training_rows"] == 60
-    assert {row.shape["dtype"] for row in stored(home)} == {"w8a8"} and not list(home.glob("unfinished/*/*"))
+    assert {row.shape["dtype"] for row in stored(home)} == {"w8a8"} and not list(
+        home.glob("unfinished/*/*")
+    )
 
 
 def test_a_finished_training_settles_an_interrupted_one_of_its_dtype(run, script, untracked):
@@ -242,7 +285,9 @@ def test_a_models_shapes_are_favoured(run, script, home, tmp_path):
         "num_attention_heads": 40, "num_key_value_heads": 8, "vocab_size": 32000,
     }  # fmt: skip
     (tmp_path / "config.json").write_text(json.dumps(config))
-    run("sample", "--op", "gemm", "--budget", 60, "--model", tmp_path / "config.json", "--tp", "1,2")
+    run(
+        "sample", "--op", "gemm", "--budget", 60, "--model", tmp_path / "config.json", "--tp", "1,2"
+    )
     own = [row.shape for row in stored(home) if 4000 in (row.shape["n"], row.shape["k"])]
     assert len(own) >= 20 and {9000, 4500} <= {shape["k"] for shape in own}
 

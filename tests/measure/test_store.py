@@ -22,7 +22,9 @@ ROW = Measurement(
     SOFTWARE,
     details={"copies": 1},
 )
-FAILURE = Failure("collective", {**ROW.shape, "bytes": 1024}, "eager-warm", "hang", "no answer", SOFTWARE)
+FAILURE = Failure(
+    "collective", {**ROW.shape, "bytes": 1024}, "eager-warm", "hang", "no answer", SOFTWARE
+)
 
 
 def sized(size):
@@ -32,7 +34,9 @@ def sized(size):
 @pytest.fixture
 def store(tmp_path):
     """A copy of a store as format 1 wrote it."""
-    return Store(Path(shutil.copy(Path(__file__).parents[1] / "fixtures" / "store-v1.sqlite", tmp_path)))
+    return Store(
+        Path(shutil.copy(Path(__file__).parents[1] / "fixtures" / "store-v1.sqlite", tmp_path))
+    )
 
 
 def test_format_1_still_reads(store):
@@ -44,9 +48,16 @@ def test_format_1_still_reads(store):
 
 def test_first_values_stand_and_a_row_clears_its_failure(store):
     assert store.add("chip", [dataclasses.replace(ROW, latency_us=99), sized(1024)]) == 1
-    store.add_probes("chip", "collective", "eager-warm", SOFTWARE, {"all_reduce": 9, "all_gather": 2})
-    assert store.measurements("chip", "collective") == [ROW, sized(1024)] and not store.failures("chip", "collective")
-    assert store.probes("chip", "collective", "eager-warm", SOFTWARE) == {"all_reduce": 1.5, "all_gather": 2}
+    store.add_probes(
+        "chip", "collective", "eager-warm", SOFTWARE, {"all_reduce": 9, "all_gather": 2}
+    )
+    assert store.measurements("chip", "collective") == [ROW, sized(1024)] and not store.failures(
+        "chip", "collective"
+    )
+    assert store.probes("chip", "collective", "eager-warm", SOFTWARE) == {
+        "all_reduce": 1.5,
+        "all_gather": 2,
+    }
 
 
 def test_rows_are_added_all_or_none(store):

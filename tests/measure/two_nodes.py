@@ -10,7 +10,11 @@ def environment(folder):
     # Without this file Ray asks cloud metadata servers where it is, even with usage statistics off.
     (folder / "ray_bootstrap_config.yaml").write_text("{}")
     return {
-        **{name: value for name, value in os.environ.items() if not name.startswith(("RAY_", "ASCEND_"))},
+        **{
+            name: value
+            for name, value in os.environ.items()
+            if not name.startswith(("RAY_", "ASCEND_"))
+        },
         "HOME": str(folder),
         "RAY_TMPDIR": str(folder),
         "RAY_USAGE_STATS_ENABLED": "0",
@@ -30,7 +34,9 @@ def devices_held(address):
     from opperf_ml.measure.run.cluster import cluster_workers
 
     with cluster_workers(address, None) as workers:
-        opened = [each._actor.__ray_call__.remote(lambda holder: holder._worker.label) for each in workers]
+        opened = [
+            each._actor.__ray_call__.remote(lambda holder: holder._worker.label) for each in workers
+        ]
         return sorted(zip([worker.node for worker in workers], ray.get(opened), strict=True))
 
 
@@ -42,7 +48,10 @@ def main():
     cluster = Cluster(initialize_head=True, head_node_args=head)
     try:
         second = cluster.add_node(**common, resources={"NPU": 1})
-        print(json.dumps({"address": cluster.address, "held": devices_held(cluster.address)}), flush=True)
+        print(
+            json.dumps({"address": cluster.address, "held": devices_held(cluster.address)}),
+            flush=True,
+        )
         for _ in sys.stdin:
             cluster.remove_node(second, allow_graceful=False)
     finally:

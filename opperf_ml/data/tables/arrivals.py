@@ -19,18 +19,30 @@ def read_arrivals(table: Table, most_rows: int) -> tuple[np.ndarray, np.ndarray,
     with open_sheet(table, (*_MICROSECONDS, *names)) as sheet:
         times, lengths = sheet.positions(_MICROSECONDS), sheet.positions(names)
         if len(times) != 1 or len(lengths) != len(names):
-            raise DataError(f"{sheet.path} needs {', '.join(names)} and one of {', '.join(_MICROSECONDS)} as columns")
+            raise DataError(
+                f"{sheet.path} needs {', '.join(names)} and one of {', '.join(_MICROSECONDS)} as columns"
+            )
         ((unit, column),) = times.items()
         mark = sheet.decimal_mark([column])
         for number, row in sheet.rows:
             try:
                 sheet.check_width(row)
-                sizes = [each.encode(plain_number(row[lengths[each.name]], mark, each.name)) for each in _LENGTHS]
-                rows.append((_moment(plain_number(row[column], mark, unit), unit) * _MICROSECONDS[unit], *sizes))
+                sizes = [
+                    each.encode(plain_number(row[lengths[each.name]], mark, each.name))
+                    for each in _LENGTHS
+                ]
+                rows.append(
+                    (
+                        _moment(plain_number(row[column], mark, unit), unit) * _MICROSECONDS[unit],
+                        *sizes,
+                    )
+                )
             except (DataError, ShapeError) as error:
                 raise DataError(f"{sheet.place(number)}: {error}") from error
             if len(rows) > most_rows:
-                raise DataError(f"{sheet.path} has over {most_rows:,} requests; simulate a part of it")
+                raise DataError(
+                    f"{sheet.path} has over {most_rows:,} requests; simulate a part of it"
+                )
     if not rows:
         raise DataError(f"{table_name(table)} has a header but no rows")
     arrival_us, inputs, outputs = np.transpose(sorted(rows, key=lambda row: row[0]))

@@ -25,7 +25,9 @@ class Completer:
         """The complete shape and its record."""
         family = self._family
         try:
-            given = {name: coded for name, cell in cells.items() if (coded := self._coded(name, cell))}
+            given = {
+                name: coded for name, cell in cells.items() if (coded := self._coded(name, cell))
+            }
             coded_fields = self._defaults(*map(given.get, self._choices)) | given
             values, codes = zip(*[coded_fields[name] for name in family.names], strict=True)
             record = family.record(*codes)
@@ -44,5 +46,10 @@ class Completer:
         return field.decode(code), float(code)
 
     def _code_defaults(self, *choices: _Coded | None) -> dict[str, Any]:
-        chosen = {name: coded[0] for name, coded in zip(self._choices, choices, strict=True) if coded}
-        return {name: self._code(name, value) for name, value in self._family.defaults(chosen, self._hardware).items()}
+        chosen = {
+            name: coded[0] for name, coded in zip(self._choices, choices, strict=True) if coded
+        }
+        return {
+            name: self._code(name, value)
+            for name, value in self._family.defaults(chosen, self._hardware).items()
+        }

@@ -20,7 +20,11 @@ _GROUPED = {
 def decimal_mark(cells: Iterable[Any], delimiter: str) -> str | None:
     """The mark that a column uses; None if the column leaves open whether 1,234 is about one or about a thousand."""
     texts = [cell.strip() for cell in cells if isinstance(cell, str)]
-    marks = [found[1] for text in texts if (found := _DECIMALS.fullmatch(text)) and not _EITHER_WAY.fullmatch(text)]
+    marks = [
+        found[1]
+        for text in texts
+        if (found := _DECIMALS.fullmatch(text)) and not _EITHER_WAY.fullmatch(text)
+    ]
     if marks:
         return max(".,", key=marks.count)
     return None if delimiter == ";" or any("," in text for text in texts) else "."

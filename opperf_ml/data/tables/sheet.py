@@ -38,7 +38,9 @@ def table_name(table: Table) -> str:
 class Sheet:
     path: Path
     header: list[str]
-    rows: Iterator[tuple[int, Row]]  # Numbered. A row is as long as the header, or longer if it overflows.
+    rows: Iterator[
+        tuple[int, Row]
+    ]  # Numbered. A row is as long as the header, or longer if it overflows.
     keys: list[str]  # The header in our own spelling.
     delimiter: str = ""  # Empty unless the table is text.
 
@@ -49,7 +51,9 @@ class Sheet:
         """The position of the first of these columns that the file has."""
         for key in keys:
             if self.keys.count(key) > 1:
-                raise DataError(f"{self.path} has {self.keys.count(key)} columns named {key}; keep one")
+                raise DataError(
+                    f"{self.path} has {self.keys.count(key)} columns named {key}; keep one"
+                )
             if key in self.keys:
                 return self.keys.index(key)
         return None
@@ -66,8 +70,12 @@ class Sheet:
             return mark
         # Other columns can confirm the sign that these use. A comma counts only after a zero: 8,128 may be a shape.
         sign = "0," if any("," in str(cell) for cell in cells) else "."
-        others = (cell for _, row in ahead for cell in row if isinstance(cell, str) and sign in cell)
-        confirmed = decimal_mark((cell for cell in others if sign == "." or cell.startswith(sign)), ";")
+        others = (
+            cell for _, row in ahead for cell in row if isinstance(cell, str) and sign in cell
+        )
+        confirmed = decimal_mark(
+            (cell for cell in others if sign == "." or cell.startswith(sign)), ";"
+        )
         return confirmed if confirmed == sign[-1] else None
 
     def check_width(self, row: Row) -> None:
@@ -96,7 +104,9 @@ def open_sheet(table: Table, known: Collection[str], encoding: str = UTF8) -> It
     with open_text(path, encoding) as text:
         start = text.buffer.peek(64)  # type: ignore[attr-defined]
         if start.startswith(b"version https://git-lfs"):
-            raise DataError(f"{path} is a Git LFS pointer, not the data; run `git lfs pull` in its repository")
+            raise DataError(
+                f"{path} is a Git LFS pointer, not the data; run `git lfs pull` in its repository"
+            )
         if start.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")):
             raise DataError(f"{path} is a workbook or an archive; save or unpack it as CSV")
         if start.startswith(b"PAR1"):
@@ -113,14 +123,23 @@ def open_text(path: Path, encoding: str) -> Iterator[TextIO]:
             yield text
         except UnicodeError as error:
             if encoding != UTF8:
-                raise DataError(f"{path} is not {encoding} text; name another `encoding=`") from error
-            cure = 'save it as CSV UTF-8, or import it with `encoding="gbk"` if Chinese Excel saved it'
+                raise DataError(
+                    f"{path} is not {encoding} text; name another `encoding=`"
+                ) from error
+            cure = (
+                'save it as CSV UTF-8, or import it with `encoding="gbk"` if Chinese Excel saved it'
+            )
             raise DataError(f"{path} is not UTF-8 text; {cure}") from error
 
 
 def _text_sheet(path: Path, lines: Iterator[str], known: Collection[str]) -> Sheet:
     top = list(islice(lines, _HEADER_WITHIN_LINES))
-    choices = [(index, delimiter) for index, line in enumerate(top) if line.strip() for delimiter in _DELIMITERS]
+    choices = [
+        (index, delimiter)
+        for index, line in enumerate(top)
+        if line.strip()
+        for delimiter in _DELIMITERS
+    ]
     if not choices:
         raise DataError(f"{path} is empty")
 
@@ -128,9 +147,13 @@ def _text_sheet(path: Path, lines: Iterator[str], known: Collection[str]) -> She
         line = top[choice[0]][: csv.field_size_limit()].replace("\0", "")
         return next(csv.reader([line], delimiter=choice[1], skipinitialspace=True))
 
-    index, delimiter = max(choices, key=lambda choice: len({*column_keys(titles(choice), known)} & {*known}))
+    index, delimiter = max(
+        choices, key=lambda choice: len({*column_keys(titles(choice), known)} & {*known})
+    )
     header = titles((index, delimiter))
-    reader = csv.reader(chain(top[index + 1 :], lines), delimiter=delimiter, skipinitialspace=True, strict=True)
+    reader = csv.reader(
+        chain(top[index + 1 :], lines), delimiter=delimiter, skipinitialspace=True, strict=True
+    )
     rows = _text_rows(path, header, reader, lambda: index + 1 + reader.line_num)
     return Sheet(path, header, rows, column_keys(header, known), delimiter)
 
@@ -141,14 +164,20 @@ def _text_rows(
     width, line = len(header), lines_read() + 1
     try:
         for row in reader:
-            is_remark = row and (row[0].lower() in _TOTALS or (len(row) < width and row[0].startswith("#")))
-            if any(map(str.strip, row)) and not is_remark and row != header:  # Joined files repeat their header.
+            is_remark = row and (
+                row[0].lower() in _TOTALS or (len(row) < width and row[0].startswith("#"))
+            )
+            if (
+                any(map(str.strip, row)) and not is_remark and row != header
+            ):  # Joined files repeat their header.
                 if len(row) != width and not any(map(str.strip, row[width:])):
                     row = (row + [""] * width)[:width]
                 yield line, row
             line = lines_read() + 1
     except csv.Error as error:
-        raise DataError(f"{path}, line {line}: not valid CSV ({error}); look for a stray or missing quote") from error
+        raise DataError(
+            f"{path}, line {line}: not valid CSV ({error}); look for a stray or missing quote"
+        ) from error
 
 
 def _frame_sheet(frame: Any, known: Collection[str]) -> Sheet:
@@ -172,7 +201,10 @@ def _parquet_sheet(path: Path, known: Collection[str]) -> Iterator[Sheet]:
 
     try:
         with pyarrow.parquet.ParquetFile(path) as file:
-            batches = ([column.to_pylist() for column in batch.columns] for batch in file.iter_batches(_BATCH_ROWS))
+            batches = (
+                [column.to_pylist() for column in batch.columns]
+                for batch in file.iter_batches(_BATCH_ROWS)
+            )
             rows = chain.from_iterable(zip(*columns, strict=True) for columns in batches)
             header = file.schema_arrow.names
             yield Sheet(path, header, enumerate(rows, 1), column_keys(header, known))

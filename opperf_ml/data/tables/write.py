@@ -41,7 +41,9 @@ def check_out(out: Out) -> None:
     if path.is_dir():
         raise DataError(f"{path} is a folder; name a CSV or Parquet file to write")
     if path.suffix.lower() in _OTHER_FORMATS:
-        raise DataError(f"cannot write {path}: tables are written as .csv, .tsv or .parquet, not as {path.suffix}")
+        raise DataError(
+            f"cannot write {path}: tables are written as .csv, .tsv or .parquet, not as {path.suffix}"
+        )
     if is_parquet(path):
         extras.require("train", f"writing {path}", "pyarrow")
 
@@ -71,7 +73,9 @@ def write_batches(out: Out, batches: Batches) -> None:
 
 def as_text(cell: Any) -> Any:
     """A leading apostrophe keeps a spreadsheet from running the cell as a formula."""
-    is_formula = isinstance(cell, str) and _FORMULA.match(cell) and not _SIGNED_NUMBER.fullmatch(cell)
+    is_formula = (
+        isinstance(cell, str) and _FORMULA.match(cell) and not _SIGNED_NUMBER.fullmatch(cell)
+    )
     return f"'{cell}" if is_formula else cell
 
 
@@ -85,7 +89,10 @@ def _write_text(stream: TextIO, batches: Batches, delimiter: str) -> None:
     for number, columns in enumerate(batches()):
         if not number:
             writer.writerow(as_text(title) for title, _ in columns)
-        cells = (map(as_text, values.tolist() if isinstance(values, np.ndarray) else values) for _, values in columns)
+        cells = (
+            map(as_text, values.tolist() if isinstance(values, np.ndarray) else values)
+            for _, values in columns
+        )
         writer.writerows(zip(*cells, strict=True))
 
 
@@ -95,13 +102,19 @@ def _write_parquet(path: Path, batches: Batches) -> None:
 
     def tables() -> Iterator[Any]:
         for columns in batches():
-            yield pyarrow.table([values for _, values in columns], names=[title for title, _ in columns])
+            yield pyarrow.table(
+                [values for _, values in columns], names=[title for title, _ in columns]
+            )
 
     try:
         # A column may be empty in one batch, and so of no type there.
-        schema = pyarrow.unify_schemas([table.schema for table in tables()], promote_options="permissive")
+        schema = pyarrow.unify_schemas(
+            [table.schema for table in tables()], promote_options="permissive"
+        )
         with pyarrow.parquet.ParquetWriter(path, schema) as writer:
             for table in tables():
                 writer.write_table(table.cast(schema))
     except (pyarrow.ArrowInvalid, pyarrow.ArrowTypeError) as error:
-        raise DataError(f"the table cannot be written as Parquet ({error}); write it as CSV") from error
+        raise DataError(
+            f"the table cannot be written as Parquet ({error}); write it as CSV"
+        ) from error

@@ -54,7 +54,11 @@ def kernel_case(kernel: str, row: Row, call_of: Callable[[Row], Call], method: s
     call = call_of(row)
     if any(size < 1 for tensor in (*call.inputs[:2], call.outputs[0]) for size in tensor.dims):
         raise Skipped("an empty tensor, or a size that was not fixed")
-    if not all(tensor.size for tensor in call.inputs):  # An optional input may be given as a tensor of no elements.
-        call = call._replace(inputs=[each if each.size else each._replace(dims=()) for each in call.inputs])
+    if not all(
+        tensor.size for tensor in call.inputs
+    ):  # An optional input may be given as a tensor of no elements.
+        call = call._replace(
+            inputs=[each if each.size else each._replace(dims=()) for each in call.inputs]
+        )
     fields, assumed = convert(call)
     return Case(op, fields, method, assumed=assumed)

@@ -9,7 +9,9 @@ from opperf_ml.importers.cann.tensors import Call, Tensor
 from opperf_ml.importers.tally import Skipped
 
 _SQUARE = "where two sizes are equal a transpose cannot be seen, so the usual layout of the kernel is taken"
-_ROUNDED = "FRACTAL_NZ records sizes in whole blocks, so the padded size that the kernel computes is taken"
+_ROUNDED = (
+    "FRACTAL_NZ records sizes in whole blocks, so the padded size that the kernel computes is taken"
+)
 
 
 class _Axis(NamedTuple):
@@ -71,7 +73,8 @@ def _product(call: Call, bias_slot: int, usually_transposed: bool) -> tuple[dict
         raise DataError(f"{left.dims} times {right.dims} cannot give {call.outputs[0].dims}")
     m, n, k, trans_a, trans_b = fits[0]
     fields = {
-        "m": m.length * (a.batch // b.batch),  # A batch that shares one weight is one taller product.
+        "m": m.length
+        * (a.batch // b.batch),  # A batch that shares one weight is one taller product.
         "n": n.length,
         "k": k.length,
         "dtype": left.dtype,
@@ -81,7 +84,9 @@ def _product(call: Call, bias_slot: int, usually_transposed: bool) -> tuple[dict
         "bias": bool(call.input(bias_slot).dims),
         "weight_format": "nz" if right.format == "FRACTAL_NZ" else "nd",
     }
-    return fields, _ROUNDED if max(m.block, n.block, k.block) > 1 else _SQUARE if len(fits) > 1 else ""
+    return fields, _ROUNDED if max(m.block, n.block, k.block) > 1 else _SQUARE if len(
+        fits
+    ) > 1 else ""
 
 
 def _matrix(tensor: Tensor) -> _Matrix:
@@ -90,7 +95,9 @@ def _matrix(tensor: Tensor) -> _Matrix:
         raise DataError(f"a matrix product has the operand {dims}, which is not a matrix")
     # [..., R, C] is reported as [..., C / c0, R / 16, 16, c0]; but some rows say FRACTAL_NZ of a plain shape.
     if tensor.format == "FRACTAL_NZ" and len(dims) >= 4 and dims[-2] == 16:
-        return _Matrix(math.prod(dims[:-4]), _Axis(16 * dims[-3], 16), _Axis(dims[-4] * dims[-1], dims[-1]))
+        return _Matrix(
+            math.prod(dims[:-4]), _Axis(16 * dims[-3], 16), _Axis(dims[-4] * dims[-1], dims[-1])
+        )
     return _Matrix(math.prod(dims[:-2]), _Axis(dims[-2]), _Axis(dims[-1]))
 
 

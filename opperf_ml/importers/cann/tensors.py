@@ -10,7 +10,14 @@ from opperf_ml.core.fields import column_key
 from opperf_ml.data.tables.sheet import Row, Sheet
 from opperf_ml.importers.tally import Skipped
 
-TITLES = ("Input Shapes", "Input Data Types", "Input Formats", "Output Shapes", "Output Data Types", "Output Formats")
+TITLES = (
+    "Input Shapes",
+    "Input Data Types",
+    "Input Formats",
+    "Output Shapes",
+    "Output Data Types",
+    "Output Formats",
+)
 KEYS = tuple(map(column_key, TITLES))
 
 _SPELLED = {"bf16": "DT_BF16", "fp16": "FLOAT16", "fp32": "FLOAT"}
@@ -45,13 +52,19 @@ class CallCells:
 
     def __init__(self, sheet: Sheet) -> None:
         self.positions = sheet.positions(KEYS)
-        if missing := [title for title, key in zip(TITLES, KEYS, strict=True) if key not in self.positions]:
-            raise DataError(f"{sheet.path} has no column {', '.join(missing)}, which a kernel's sizes are read from")
+        if missing := [
+            title for title, key in zip(TITLES, KEYS, strict=True) if key not in self.positions
+        ]:
+            raise DataError(
+                f"{sheet.path} has no column {', '.join(missing)}, which a kernel's sizes are read from"
+            )
 
     def __call__(self, row: Row) -> Call:
         cells = [clean(row[position]) for position in self.positions.values()]
         if not cells[0] and not cells[1]:
-            raise Skipped("no shapes are recorded; a profile needs profiler_level=ProfilerLevel.Level1")
+            raise Skipped(
+                "no shapes are recorded; a profile needs profiler_level=ProfilerLevel.Level1"
+            )
         return Call(_tensors(*cells[:3]), _tensors(*cells[3:]))
 
 
@@ -70,7 +83,9 @@ def whole_numbers(text: str) -> tuple[int, ...]:
 
 def _tensors(shapes: str, dtypes: str, formats: str) -> list[Tensor]:
     tensors = []
-    for shape, dtype, format_ in zip_longest(shapes.split(";"), dtypes.split(";"), formats.split(";"), fillvalue=""):
+    for shape, dtype, format_ in zip_longest(
+        shapes.split(";"), dtypes.split(";"), formats.split(";"), fillvalue=""
+    ):
         name = dtype.strip().lower().removeprefix("dt_")
         layout = format_.strip().upper().removeprefix("FORMAT_") or "ND"
         tensors.append(Tensor(whole_numbers(shape), _DTYPES.get(name, name), layout))
@@ -80,6 +95,8 @@ def _tensors(shapes: str, dtypes: str, formats: str) -> list[Tensor]:
 def _cells(tensors: Sequence[Tensor]) -> tuple[str, str, str]:
     return (
         ";".join(",".join(map(str, each.dims)) for each in tensors),
-        ";".join(_SPELLED.get(each.dtype, each.dtype.upper() or "DT_UNDEFINED") for each in tensors),
+        ";".join(
+            _SPELLED.get(each.dtype, each.dtype.upper() or "DT_UNDEFINED") for each in tensors
+        ),
         ";".join(each.format if each.dtype else "NULL" for each in tensors),
     )

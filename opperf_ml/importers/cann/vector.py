@@ -49,7 +49,9 @@ def paired_rope(call: Call) -> Converted:
 
 
 def softmax(call: Call) -> Converted:
-    return _last_axis("softmax", call.input(0)), "softmax is over the last axis, which the file does not record"
+    return _last_axis(
+        "softmax", call.input(0)
+    ), "softmax is over the last axis, which the file does not record"
 
 
 def quant(call: Call) -> Converted:
@@ -73,7 +75,9 @@ def _binary(kind: str, call: Call) -> Converted:
         raise Skipped("mixed or unsupported data types")
     if len(x.dims) == 1:
         raise Skipped("a flat tensor, with no token axis")
-    return _rows(kind, x, math.prod(x.dims[-2:] if len(x.dims) >= 4 else x.dims[-1:])), ""  # 4-D is heads by size.
+    return _rows(
+        kind, x, math.prod(x.dims[-2:] if len(x.dims) >= 4 else x.dims[-1:])
+    ), ""  # 4-D is heads by size.
 
 
 def _last_axis(kind: str, x: Tensor) -> dict[str, Any]:
@@ -92,7 +96,9 @@ def _token_width(x: Tensor, cosines: Tensor) -> int:
         return math.prod(x.dims[1:])
     if len(cosines.dims) != len(x.dims):
         return x.dims[-2] * x.dims[-1]
-    broadcast = [size for size, own in zip(x.dims[1:-1], cosines.dims[1:-1], strict=True) if own == 1 < size]
+    broadcast = [
+        size for size, own in zip(x.dims[1:-1], cosines.dims[1:-1], strict=True) if own == 1 < size
+    ]
     return math.prod(broadcast[-1:]) * x.dims[-1]
 
 

@@ -63,17 +63,31 @@ def architecture(settings: ModelConfig, approximate: bool = False) -> Architectu
 def _covered(settings: ModelConfig) -> Architecture:
     named = settings.get("architectures") or settings.get("model_type")
     if not named:
-        raise ConfigError("the config has neither architectures nor model_type; give a Hugging Face config.json")
+        raise ConfigError(
+            "the config has neither architectures nor model_type; give a Hugging Face config.json"
+        )
     name = str(named[0] if isinstance(named, list | tuple) else named)
-    stem = name.removesuffix("ForCausalLM").removesuffix("ForConditionalGeneration").removesuffix("_text")
+    stem = (
+        name.removesuffix("ForCausalLM")
+        .removesuffix("ForConditionalGeneration")
+        .removesuffix("_text")
+    )
     if not (read := next((read for names, read in _READERS.items() if stem in names), None)):
         covered = ", ".join(class_name for class_name, _ in _READERS)
-        raise ConfigError(f"the step model does not cover {name:.80}; {_OR_APPROXIMATE}. It covers {covered}")
+        raise ConfigError(
+            f"the step model does not cover {name:.80}; {_OR_APPROXIMATE}. It covers {covered}"
+        )
     for setting, readers in _SPECIAL.items():
         if settings.get(setting) and read not in readers:
-            raise ConfigError(f"the config sets {setting}, which the step model does not cover; {_OR_APPROXIMATE}")
+            raise ConfigError(
+                f"the config sets {setting}, which the step model does not cover; {_OR_APPROXIMATE}"
+            )
     if (activation := settings.get("hidden_act", "silu")) not in ("silu", "swish"):
-        raise ConfigError(f"hidden_act is {activation!r:.60}, and the step model covers only silu; {_OR_APPROXIMATE}")
+        raise ConfigError(
+            f"hidden_act is {activation!r:.60}, and the step model covers only silu; {_OR_APPROXIMATE}"
+        )
     if "moe" in stem.lower() and all(settings.get(each) is None for each in _EXPERT_COUNTS):
-        raise ConfigError(f"the config is of a {name:.80}, but does not say whether it has any experts")
+        raise ConfigError(
+            f"the config is of a {name:.80}, but does not say whether it has any experts"
+        )
     return read(settings)

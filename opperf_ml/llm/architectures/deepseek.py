@@ -15,14 +15,22 @@ def read(settings: ModelConfig) -> Architecture:
 
 
 def read_sparse(settings: ModelConfig) -> Architecture:
-    sharing = replace(_latent(settings), q_rank=size(settings, "q_lora_rank"), topk=size(settings, "index_topk"))
-    indexing = replace(sharing, indexer=Indexer(size(settings, "index_n_heads"), size(settings, "index_head_dim")))
-    return decoder(settings, [indexing if each else sharing for each in _indexing(settings)], mlps(settings))
+    sharing = replace(
+        _latent(settings), q_rank=size(settings, "q_lora_rank"), topk=size(settings, "index_topk")
+    )
+    indexing = replace(
+        sharing, indexer=Indexer(size(settings, "index_n_heads"), size(settings, "index_head_dim"))
+    )
+    return decoder(
+        settings, [indexing if each else sharing for each in _indexing(settings)], mlps(settings)
+    )
 
 
 def mlps(settings: ModelConfig) -> list[Mlp]:
     every, first = size(settings, "moe_layer_freq", 1), size(settings, "first_k_dense_replace", 0)
-    return experts_where(settings, "n_routed_experts", lambda layer: layer >= first and layer % every == 0)
+    return experts_where(
+        settings, "n_routed_experts", lambda layer: layer >= first and layer % every == 0
+    )
 
 
 def _latent(settings: ModelConfig) -> LatentAttention:
@@ -42,5 +50,8 @@ def _indexing(settings: ModelConfig) -> list[bool]:
         return [each == "full" for each in types]
     if settings.get("index_topk_pattern"):
         raise ConfigError("the config sets index_topk_pattern, which the step model does not cover")
-    every, offset = size(settings, "index_topk_freq", 1), size(settings, "index_skip_topk_offset", 2)
+    every, offset = (
+        size(settings, "index_topk_freq", 1),
+        size(settings, "index_skip_topk_offset", 2),
+    )
     return [max(layer - offset + 1, 0) % every == 0 for layer in layers(settings)]

@@ -7,4 +7,6 @@ from opperf_ml.llm.config import ModelConfig
 
 
 def read(settings: ModelConfig) -> Architecture:
-    return decoder(settings, with_windows(settings, grouped_attention(settings)), deepseek.mlps(settings))
+    return decoder(
+        settings, with_windows(settings, grouped_attention(settings)), deepseek.mlps(settings)
+    )

@@ -12,4 +12,8 @@ from opperf_ml.llm.config import ModelConfig
 
 def read(settings: ModelConfig) -> Architecture:
     mixers = with_windows(settings, grouped_attention(settings))
-    return decoder(settings, mixers, [routed_experts(settings, "num_local_experts", "intermediate_size")] * len(mixers))
+    return decoder(
+        settings,
+        mixers,
+        [routed_experts(settings, "num_local_experts", "intermediate_size")] * len(mixers),
+    )

@@ -25,7 +25,13 @@ _SPELLINGS = {  # Ours, then other configs'.
     "intermediate_size": ("ffn_hidden_size", "ffn_dim", "d_ff", "n_inner"),
     "vocab_size": ("padded_vocab_size",),
     "n_routed_experts": ("num_local_experts", "num_experts", "moe_num_experts"),
-    "num_experts_per_tok": ("num_experts_per_token", "moe_topk", "moe_top_k", "moe_k", "top_k_experts"),
+    "num_experts_per_tok": (
+        "num_experts_per_token",
+        "moe_topk",
+        "moe_top_k",
+        "moe_k",
+        "top_k_experts",
+    ),
     "moe_intermediate_size": ("expert_ffn_hidden_size", "intermediate_size"),
     "n_shared_experts": ("num_shared_experts", "moe_num_shared_experts"),
 }
@@ -38,10 +44,14 @@ def read(given: ModelConfig, reason: str) -> Architecture:
     settings = {"intermediate_size": None, **given}
     for name, others in _SPELLINGS.items():
         values = (settings.get(each) for each in (name, *others))
-        settings[name] = next((value for value in values if isinstance(value, int) and value > 0), None)
+        settings[name] = next(
+            (value for value in values if isinstance(value, int) and value > 0), None
+        )
     assumed, hidden = [reason], size(settings, "hidden_size")
     settings["intermediate_size"] = settings["intermediate_size"] or 8 * hidden // 3
-    settings["moe_intermediate_size"] = settings["moe_intermediate_size"] or settings["intermediate_size"]
+    settings["moe_intermediate_size"] = (
+        settings["moe_intermediate_size"] or settings["intermediate_size"]
+    )
     settings["num_attention_heads"] = settings["num_attention_heads"] or max(hidden // _HEAD_DIM, 1)
     mlps = deepseek.mlps({**settings, "moe_layer_freq": 1})
     model = decoder(settings, _mixers(settings), mlps)
@@ -55,17 +65,25 @@ def read(given: ModelConfig, reason: str) -> Architecture:
 
 def _mixers(settings: ModelConfig) -> list[Mixer]:
     count, heads = len(layers(settings)), size(settings, "num_attention_heads")
-    is_one_wide_head = settings["num_key_value_heads"] == 1 and size(settings, "head_dim", 0) >= _LATENT_WIDTH
+    is_one_wide_head = (
+        settings["num_key_value_heads"] == 1 and size(settings, "head_dim", 0) >= _LATENT_WIDTH
+    )
     attention: Mixer = (
-        _latent(settings) if settings.get("kv_lora_rank") or is_one_wide_head else grouped_attention(settings)
+        _latent(settings)
+        if settings.get("kv_lora_rank") or is_one_wide_head
+        else grouped_attention(settings)
     )
     by_word: dict[str, Mixer] = dict.fromkeys(
-        ("linear", "mamba", "conv"), LinearAttention(heads, heads, _HEAD_DIM, _HEAD_DIM, convolution=4)
+        ("linear", "mamba", "conv"),
+        LinearAttention(heads, heads, _HEAD_DIM, _HEAD_DIM, convolution=4),
     )
     if isinstance(attention, GroupedAttention):
         by_word["sliding"] = replace(attention, window=size(settings, "sliding_window", 0))
     types = [str(each) for each in listed(settings, "layer_types")] + [""] * count
-    return [next((mixer for word, mixer in by_word.items() if word in each), attention) for each in types[:count]]
+    return [
+        next((mixer for word, mixer in by_word.items() if word in each), attention)
+        for each in types[:count]
+    ]
 
 
 def _latent(settings: ModelConfig) -> LatentAttention:
@@ -78,7 +96,9 @@ def _latent(settings: ModelConfig) -> LatentAttention:
         rope_dim=size(settings, "qk_rope_head_dim", 0) or _HEAD_DIM // 2,
         value_dim=size(settings, "v_head_dim", _HEAD_DIM),
         topk=topk,
-        indexer=Indexer(size(settings, "index_n_heads", heads), size(settings, "index_head_dim", _HEAD_DIM))
+        indexer=Indexer(
+            size(settings, "index_n_heads", heads), size(settings, "index_head_dim", _HEAD_DIM)
+        )
         if topk
         else None,
     )
@@ -90,7 +110,9 @@ def _described(part: Mixer | Mlp) -> str:
             keys = f"a window of {part.window}" if part.window else "every key"
             return f"attention over {keys}, with {part.kv_heads} KV heads of {part.head_dim}"
         case LatentAttention():
-            keys = f"the {part.topk} keys that an indexer picks from all" if part.topk else "every key"
+            keys = (
+                f"the {part.topk} keys that an indexer picks from all" if part.topk else "every key"
+            )
             return f"latent attention of rank {part.kv_rank} over {keys}"
         case LinearAttention():
             return f"linear attention with {part.heads} heads of {part.value_dim}"

@@ -26,7 +26,9 @@ def read_qwen3_moe(settings: ModelConfig) -> Architecture:
 def mlps(settings: ModelConfig) -> list[Mlp]:
     count = "num_local_experts" if "num_local_experts" in settings else "num_experts"
     every, dense = size(settings, "decoder_sparse_step", 1), listed(settings, "mlp_only_layers")
-    return experts_where(settings, count, lambda layer: layer not in dense and (layer + 1) % every == 0)
+    return experts_where(
+        settings, count, lambda layer: layer not in dense and (layer + 1) % every == 0
+    )
 
 
 def _read(settings: ModelConfig, attention: GroupedAttention) -> Architecture:

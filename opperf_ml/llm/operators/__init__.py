@@ -29,10 +29,15 @@ def operators(on: Deployment) -> list[Operator]:
 def draft_block(on: Deployment) -> Block | None:
     if on.draft == "none":
         return None
-    model, attending = on.model, [each for each in on.model.blocks if not isinstance(each.mixer, LinearAttention)]
+    model, attending = (
+        on.model,
+        [each for each in on.model.blocks if not isinstance(each.mixer, LinearAttention)],
+    )
     if on.draft == "mtp":  # Like the model's own layers, and choosing its own keys.
         return Block(1, (attending or model.blocks)[0].mixer, model.blocks[-1].mlp)
-    kv_heads = _EAGLE_KV_HEADS if on.share(model.heads) % on.share(_EAGLE_KV_HEADS) == 0 else model.heads
+    kv_heads = (
+        _EAGLE_KV_HEADS if on.share(model.heads) % on.share(_EAGLE_KV_HEADS) == 0 else model.heads
+    )
     attention = GroupedAttention(model.heads, kv_heads, _EAGLE_HEAD_DIM, _EAGLE_HEAD_DIM)
     dense = (block.mlp for block in model.blocks if isinstance(block.mlp, DenseMlp))
     return Block(1, attention, next(dense, DenseMlp(4 * model.hidden)))
@@ -68,9 +73,19 @@ def _draft(on: Deployment) -> Iterator[Operator]:
     for each in layer:
         yield replace(each, name=f"draft {each.name}")
     for each in layer:
-        yield replace(_on_one_token(each), name=f"later draft {each.name}", calls=each.calls * (passes - 1))
-    for each in _logits(once, on.model.vocabulary if is_mtp else min(on.model.vocabulary, _EAGLE_VOCABULARY)):
-        yield replace(each, name=f"draft {each.name}", calls=each.calls * passes, driver=REQUESTS, owns_weights=False)
+        yield replace(
+            _on_one_token(each), name=f"later draft {each.name}", calls=each.calls * (passes - 1)
+        )
+    for each in _logits(
+        once, on.model.vocabulary if is_mtp else min(on.model.vocabulary, _EAGLE_VOCABULARY)
+    ):
+        yield replace(
+            each,
+            name=f"draft {each.name}",
+            calls=each.calls * passes,
+            driver=REQUESTS,
+            owns_weights=False,
+        )
 
 
 def _on_one_token(operator: Operator) -> Operator:

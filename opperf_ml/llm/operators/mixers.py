@@ -33,9 +33,14 @@ def mixer_operators(make: Maker, mixer: Mixer) -> Iterator[Operator]:
 
 def _grouped(make: Maker, attention: GroupedAttention) -> Iterator[Operator]:
     on, hidden, width = make.on, make.on.model.hidden, attention.head_dim
-    heads, kv_heads = on.share(attention.heads), on.share(attention.kv_heads)  # Replicated once tp exceeds them.
+    heads, kv_heads = (
+        on.share(attention.heads),
+        on.share(attention.kv_heads),
+    )  # Replicated once tp exceeds them.
     queries = 2 * heads if attention.output_gate else heads
-    yield from make.linear("qkv projection", MIXER_IN, (queries + 2 * kv_heads) * width, hidden, bias=attention.bias)
+    yield from make.linear(
+        "qkv projection", MIXER_IN, (queries + 2 * kv_heads) * width, hidden, bias=attention.bias
+    )
     if attention.qk_norm == "head" and on.on_ascend and width == _FUSED_HEAD_DIM:
         like = make.vector("qk norm and rope", "rms_norm", width, rows=heads + kv_heads)
         yield make.kernel(like, "qk_norm_rope", (heads + kv_heads) * width)
@@ -46,11 +51,17 @@ def _grouped(make: Maker, attention: GroupedAttention) -> Iterator[Operator]:
             yield make.collective("qk variance all-reduce", "all_reduce", 2, on.tp, bits=32)
         yield make.vector("rope", "rope", (heads + kv_heads) * attention.rope_dim)
     # A decode's latency already includes its cache write.
-    yield make.copy("cache write", 2 * kv_heads * width).where(lambda load: load.new > 1, EACH_REQUEST)
+    yield make.copy("cache write", 2 * kv_heads * width).where(
+        lambda load: load.new > 1, EACH_REQUEST
+    )
     name = "window attention" if attention.window else "attention"
     sizes = {"heads": heads, "kv_heads": kv_heads, "head_dim": width, "window": attention.window}
-    if on.on_ascend and make.precision.cache != make.precision.activations:  # Prompts attend in 16 bits there.
-        yield make.attend(name, "attention", **sizes, dtype=make.precision.cache).where(make.is_decode)
+    if (
+        on.on_ascend and make.precision.cache != make.precision.activations
+    ):  # Prompts attend in 16 bits there.
+        yield make.attend(name, "attention", **sizes, dtype=make.precision.cache).where(
+            make.is_decode
+        )
         yield make.attend(name, "attention", **sizes).where(lambda load: ~make.is_decode(load))
     else:
         yield make.attend(name, "attention", **sizes, dtype=make.precision.cache)
@@ -66,7 +77,10 @@ def _latent(make: Maker, latent: LatentAttention) -> Iterator[Operator]:
     if latent.q_rank:
         yield make.vector("q norm", "rms_norm", latent.q_rank)
     yield from make.linear(
-        "q projection", MIXER_IN, heads * (latent.nope_dim + latent.rope_dim), latent.q_rank or hidden
+        "q projection",
+        MIXER_IN,
+        heads * (latent.nope_dim + latent.rope_dim),
+        latent.q_rank or hidden,
     )
     yield make.vector("rope", "rope", (heads + 1) * latent.rope_dim)
     if on.on_ascend:
@@ -91,7 +105,9 @@ def _latent(make: Maker, latent: LatentAttention) -> Iterator[Operator]:
             yield each.where(lambda load: _is_absorbed(make, latent, load), EACH_REQUEST)
         for each in _expanded(make, latent, heads):
             yield each.where(lambda load: ~_is_absorbed(make, latent, load), EACH_REQUEST)
-    yield from make.linear("output projection", MIXER_OUT, hidden, heads * latent.value_dim, after_norm=False)
+    yield from make.linear(
+        "output projection", MIXER_OUT, hidden, heads * latent.value_dim, after_norm=False
+    )
 
 
 def _is_absorbed(make: Maker, latent: LatentAttention, load: Load) -> np.ndarray:
@@ -99,18 +115,30 @@ def _is_absorbed(make: Maker, latent: LatentAttention, load: Load) -> np.ndarray
     if make.on.on_ascend and make.on.engine.name == "vllm":
         return make.is_decode(load)
     spared = load.cached * latent.kv_rank * (latent.nope_dim + latent.value_dim)
-    added = load.new * (load.cached + load.new / 2) * (2 * latent.kv_rank - latent.nope_dim - latent.value_dim)
+    added = (
+        load.new
+        * (load.cached + load.new / 2)
+        * (2 * latent.kv_rank - latent.nope_dim - latent.value_dim)
+    )
     return make.is_decode(load) | (added < spared)
 
 
 def _expanded(make: Maker, latent: LatentAttention, heads: int) -> Iterator[Operator]:
     """Every cached token becomes each head's key and value again."""
     key_dim = latent.nope_dim + latent.rope_dim
-    expansion = make.product("kv expansion", heads * (latent.nope_dim + latent.value_dim), latent.kv_rank)
-    yield replace(expansion, sizing=lambda load: {"m": load.requests * (load.new + load.cached)}, owns_weights=False)
+    expansion = make.product(
+        "kv expansion", heads * (latent.nope_dim + latent.value_dim), latent.kv_rank
+    )
+    yield replace(
+        expansion,
+        sizing=lambda load: {"m": load.requests * (load.new + load.cached)},
+        owns_weights=False,
+    )
     if not make.on.on_ascend:  # Ascend's kernel takes the rotary part apart.
         assembly = make.copy("key assembly", heads * key_dim)
-        yield replace(assembly, sizing=lambda load: {"tokens": load.requests * (load.new + load.cached)})
+        yield replace(
+            assembly, sizing=lambda load: {"tokens": load.requests * (load.new + load.cached)}
+        )
     # Keys are wider than values; their mean width gives the same arithmetic and bytes.
     width = (key_dim + latent.value_dim + 1) // 2
     yield make.attend("prefill attention", "attention", heads=heads, kv_heads=heads, head_dim=width)
@@ -127,10 +155,19 @@ def _indexer(make: Maker, latent: LatentAttention, indexer: Indexer) -> Iterator
     dtype = indexer_type(on)
     if dtype != make.precision.activations:
         yield make.vector("indexer quantisation", "quant", (heads + 1) * width)
-    yield make.attend("indexer", "indexer", heads=heads, head_dim=width, topk=latent.topk, dtype=dtype)
-    if not on.on_ascend:  # Ascend's indexer kernel selects as well. A selection reads its scores as a softmax does.
-        selection = replace(make.vector("indexer top-k", "softmax", 1, dtype="fp32"), driver=EACH_REQUEST)
-        yield replace(selection, sizing=lambda load: {"tokens": load.tokens, "hidden": load.cached + load.new / 2})
+    yield make.attend(
+        "indexer", "indexer", heads=heads, head_dim=width, topk=latent.topk, dtype=dtype
+    )
+    if (
+        not on.on_ascend
+    ):  # Ascend's indexer kernel selects as well. A selection reads its scores as a softmax does.
+        selection = replace(
+            make.vector("indexer top-k", "softmax", 1, dtype="fp32"), driver=EACH_REQUEST
+        )
+        yield replace(
+            selection,
+            sizing=lambda load: {"tokens": load.tokens, "hidden": load.cached + load.new / 2},
+        )
 
 
 def indexer_type(on: Deployment) -> str:
@@ -157,7 +194,9 @@ def _linear(make: Maker, linear: LinearAttention) -> Iterator[Operator]:
             "q_len": np.where(recurs, 1, load.new),
         }
 
-    rule = make.operator("linear attention", "linear_attention", requests, **sizes, dtype=make.precision.activations)
+    rule = make.operator(
+        "linear attention", "linear_attention", requests, **sizes, dtype=make.precision.activations
+    )
     yield replace(rule, driver=EACH_REQUEST)
     yield make.vector("gated norm", "add_rms_norm", values)
     yield from make.linear("output projection", LINEAR_OUT, hidden, values, after_norm=False)

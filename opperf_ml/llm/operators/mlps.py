@@ -18,7 +18,9 @@ _MC2_TOKENS = 512  # Its capacity where no graph sizes are known.
 _A2_LEAST_EP, _A2_MOST_EXPERTS = 16, 24
 # The least that a profile of GLM-5 on 32 A3 dies shows. The experts are two products and two vector kernels.
 _DISPATCH_US, _COMBINE_US, _EXPERTS_US = 47.0, 29.0, 2 * 10.2 + 2 * 3.9
-_SECOND_STREAM_TOKENS = 256  # Up to this, vLLM on a GPU runs a shared expert beside the routed ones.
+_SECOND_STREAM_TOKENS = (
+    256  # Up to this, vLLM on a GPU runs a shared expert beside the routed ones.
+)
 _BUSIEST_RANK = 1.5  # In standard deviations: the greatest of about ten draws.
 
 
@@ -37,7 +39,9 @@ def method(on: Deployment, experts: Experts, load: Load) -> np.ndarray:
     fits = load.tokens <= max(on.engine.capture_sizes, default=_MC2_TOKENS)
     if on.hardware.generation in ("A3", "950"):
         return np.where(fits, MC2, ALL_TO_ALL)
-    return np.where(fits & (on.ep >= _A2_LEAST_EP and experts.count <= _A2_MOST_EXPERTS * on.ep), MC2, GATHER)
+    return np.where(
+        fits & (on.ep >= _A2_LEAST_EP and experts.count <= _A2_MOST_EXPERTS * on.ep), MC2, GATHER
+    )
 
 
 def _dense(make: Maker, name: str, mlp: DenseMlp, up: str, down: str) -> Iterator[Operator]:
@@ -62,7 +66,10 @@ def _experts(make: Maker, experts: Experts) -> Iterator[Operator]:
         spread = {"spanning": on.ep}
         gathered, sent = hidden * on.replicas, hidden * experts.topk / on.tp
         yield under(
-            own.collective("token all-gather", "all_gather", gathered, on.replicas, bits=bits, **spread), GATHER
+            own.collective(
+                "token all-gather", "all_gather", gathered, on.replicas, bits=bits, **spread
+            ),
+            GATHER,
         )
         local_rows = experts.topk * on.replicas / on.ep
         routing = own.kernel(own.copy("routing", hidden, local_rows), "routing", hidden, local_rows)
@@ -73,16 +80,26 @@ def _experts(make: Maker, experts: Experts) -> Iterator[Operator]:
         yield _routed(own, experts, dtype)
         if on.replicas > 1 and not DTYPES[dtype].quantised:
             others_rows = experts.topk * on.replicas * (1 - 1 / on.ep)
-            yield under(own.vector("swiglu of others' rows", "swiglu", experts.intermediate, others_rows), GATHER)
+            yield under(
+                own.vector("swiglu of others' rows", "swiglu", experts.intermediate, others_rows),
+                GATHER,
+            )
         yield under(own.collective("combine", "all_to_all", sent, on.ep), ALL_TO_ALL)
-        yield under(own.collective("token reduce-scatter", "reduce_scatter", gathered, on.replicas, **spread), GATHER)
+        yield under(
+            own.collective(
+                "token reduce-scatter", "reduce_scatter", gathered, on.replicas, **spread
+            ),
+            GATHER,
+        )
     # Each TP rank sent only its share of the tokens.
     yield under(make.collective("output all-gather", "all_gather", hidden, on.tp), MC2, ALL_TO_ALL)
     reduction = make.collective("output all-reduce", "all_reduce", hidden, on.tp)
     if not experts.shared_intermediate:
         yield under(reduction, GATHER)
         return
-    for each in _dense(make, "shared expert", DenseMlp(experts.shared_intermediate), SHARED_UP, SHARED_DOWN):
+    for each in _dense(
+        make, "shared expert", DenseMlp(experts.shared_intermediate), SHARED_UP, SHARED_DOWN
+    ):
         yield each.where(lambda load: load.tokens > _SECOND_STREAM_TOKENS) if on_gpu else each
     if experts.shared_gate:
         yield make.product("shared expert gate", 1, hidden)
@@ -97,14 +114,23 @@ def _mc2(make: Maker, sent: float, bits: int) -> Iterator[Operator]:
     if kind in make.on.kernels:
         yield make.collective("MC2 dispatch and combine", kind, sent, ranks)
     else:
-        yield replace(make.collective("MC2 dispatch", "all_to_all", sent, ranks, bits=bits), fixed_us=_DISPATCH_US)
-        yield replace(make.collective("MC2 combine", "all_to_all", sent, ranks), fixed_us=_COMBINE_US)
+        yield replace(
+            make.collective("MC2 dispatch", "all_to_all", sent, ranks, bits=bits),
+            fixed_us=_DISPATCH_US,
+        )
+        yield replace(
+            make.collective("MC2 combine", "all_to_all", sent, ranks), fixed_us=_COMBINE_US
+        )
 
 
 def _routed(make: Maker, experts: Experts, dtype: str) -> Operator:
     on, local = make.on, -(-experts.count // make.on.ep)
     # The H100 table's per-tensor fp8 experts reach a sixth of its bandwidth. Published checkpoints scale by blocks.
-    shape = {"tokens": 1, "hidden": on.model.hidden, "dtype": "fp8_block" if dtype == "fp8" else dtype}
+    shape = {
+        "tokens": 1,
+        "hidden": on.model.hidden,
+        "dtype": "fp8_block" if dtype == "fp8" else dtype,
+    }
     shape["intermediate"] = -(-experts.intermediate // max(on.tp // on.ep, 1))
     fixed_us = _EXPERTS_US if on.on_ascend else 0.0
 
@@ -127,7 +153,15 @@ def _routed(make: Maker, experts: Experts, dtype: str) -> Operator:
         return replace(made, driver=MEAN_TOKENS, fixed_us=fixed_us)
 
     if on.replicas == 1 and method(on, experts, Load.counted(1))[0] == GATHER:
-        made = make.operator("experts", "moe", all_tokens, **shape, experts=experts.count, topk=experts.topk, ep=on.ep)
+        made = make.operator(
+            "experts",
+            "moe",
+            all_tokens,
+            **shape,
+            experts=experts.count,
+            topk=experts.topk,
+            ep=on.ep,
+        )
         return replace(made, fixed_us=fixed_us)
     # Nobody measures layers of one or two experts, and the same rows on more experts can only take longer.
     larger = (own_layer(local << doublings) for doublings in range(1, on.ep.bit_length()))

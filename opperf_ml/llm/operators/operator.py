@@ -45,7 +45,9 @@ class Operator:
     sizing: Sizing
     driver: int = TOKENS
     runs: Condition | None = None  # None for always.
-    fixed_us: float = 0.0  # If given, a call takes no less than this and the time to move its bytes.
+    fixed_us: float = (
+        0.0  # If given, a call takes no less than this and the time to move its bytes.
+    )
     owns_weights: bool = True  # False where it reads another operator's.
     no_slower_than: tuple["Operator", ...] = ()  # Each does all of its work and more.
 
@@ -55,12 +57,17 @@ class Operator:
     def sized(self, load: Load) -> tuple[np.ndarray, np.ndarray]:
         """The shapes' codes, and how many calls each is worth: 0 where it does not run, more than 1 where a size is
         too large for its field."""
-        codes, worth = np.tile(self.family.encode([self.shape]), (len(load.requests), 1)), np.ones(len(load.requests))
+        codes, worth = (
+            np.tile(self.family.encode([self.shape]), (len(load.requests), 1)),
+            np.ones(len(load.requests)),
+        )
         for place, (name, size) in enumerate(self.sizing(load).items()):
             column, wanted = self.family.names.index(name), np.maximum(np.ceil(size), 1)
             codes[:, column] = np.minimum(wanted, self.family.fields[column].codes[1])
             worth = worth if place else wanted / codes[:, column]
-        return codes, np.where((load.requests > 0) & (self.runs(load) if self.runs else True), worth, 0.0)
+        return codes, np.where(
+            (load.requests > 0) & (self.runs(load) if self.runs else True), worth, 0.0
+        )
 
 
 @dataclass(frozen=True)
@@ -88,10 +95,19 @@ class Maker:
         shape = {"m": 1, "n": n, "k": k, "dtype": self.precision.activations, **more}
         return self.operator(name, "gemm", lambda load: {"m": load.tokens}, **shape)
 
-    def vector(self, name: str, kind: str, width: int, rows: float = 1, dtype: str | None = None) -> Operator:
+    def vector(
+        self, name: str, kind: str, width: int, rows: float = 1, dtype: str | None = None
+    ) -> Operator:
         """`rows` is for each token."""
-        shape = {"kind": kind, "tokens": 1, "hidden": width, "dtype": dtype or self.precision.activations}
-        return self.operator(name, "elementwise", lambda load: {"tokens": load.tokens * rows}, **shape)
+        shape = {
+            "kind": kind,
+            "tokens": 1,
+            "hidden": width,
+            "dtype": dtype or self.precision.activations,
+        }
+        return self.operator(
+            name, "elementwise", lambda load: {"tokens": load.tokens * rows}, **shape
+        )
 
     def kernel(self, like: Operator, kind: str, width: int, rows: float = 1) -> Operator:
         """A vector kernel of this kind if the deployment prices that, and otherwise a like op."""
@@ -108,7 +124,9 @@ class Maker:
         nodes = min(-(-(spanning or ranks) // self.on.hardware.node_devices), ranks)
         token_bytes = width * (bits or DTYPES[self.precision.activations].result_bits) / 8
         shape = {"kind": kind, "bytes": 1, "ranks": ranks, "nodes": nodes}
-        made = self.operator(name, "collective", lambda load: {"bytes": load.tokens * token_bytes}, **shape)
+        made = self.operator(
+            name, "collective", lambda load: {"bytes": load.tokens * token_bytes}, **shape
+        )
         return made if ranks > 1 else replace(made, calls=0)
 
     def attend(self, name: str, op: str, **sizes: Any) -> Operator:
@@ -116,7 +134,9 @@ class Maker:
         return replace(self.operator(name, op, _requests, **shape), driver=EACH_REQUEST)
 
     def operator(self, name: str, op: str, sizing: Sizing, /, **shape: Any) -> Operator:
-        return Operator(name, FAMILIES[op], FAMILIES[op].shape(shape, self.on.hardware), self.layers, sizing)
+        return Operator(
+            name, FAMILIES[op], FAMILIES[op].shape(shape, self.on.hardware), self.layers, sizing
+        )
 
 
 def _requests(load: Load) -> dict[str, np.ndarray]:

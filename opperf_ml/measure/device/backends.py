@@ -17,7 +17,10 @@ from opperf_ml.measure.device.protocol import DeviceInfo
 from opperf_ml.measure.device.visibility import visible_devices
 from opperf_ml.measure.workloads import Bench
 
-_A2_CHIPS, _A3_CHIPS = range(220, 226), range(250, 256)  # As torch.npu.get_soc_version numbers them.
+_A2_CHIPS, _A3_CHIPS = (
+    range(220, 226),
+    range(250, 256),
+)  # As torch.npu.get_soc_version numbers them.
 _EXPANSION_MODE = "HCCL_OP_EXPANSION_MODE"
 _OR_CPU = 'To measure the CPU instead, pass `device="cpu"`'
 _BUSY_BYTES = 6 * GIB  # An idle 910B shows about 3.5 GiB in use.
@@ -46,12 +49,18 @@ def open_backend(device: str) -> Backend:
     if device == "auto":
         device = "npu" if find_spec("torch_npu") else "cuda" if torch.cuda.is_available() else "cpu"
     kind, _, index = device.partition(":")
-    return _open_cpu(device) if kind == "cpu" else {"npu": _open_npu, "cuda": _open_cuda}[kind](int(index or 0))
+    return (
+        _open_cpu(device)
+        if kind == "cpu"
+        else {"npu": _open_npu, "cuda": _open_cuda}[kind](int(index or 0))
+    )
 
 
 def import_torch_npu() -> Any:
     if not find_spec("torch_npu"):
-        raise DeviceError("torch_npu is not installed. Install the torch-npu release that matches your CANN and torch")
+        raise DeviceError(
+            "torch_npu is not installed. Install the torch-npu release that matches your CANN and torch"
+        )
     try:
         import torch_npu
     except (ImportError, RuntimeError, OSError) as error:
@@ -70,7 +79,8 @@ def npu_software(torch_npu: Any) -> dict[str, str]:
         "DRIVER": Path("/usr/local/Ascend/driver/version.info"),
     }
     versions = {
-        part.lower(): torch_npu.npu.utils.get_cann_version(part) or _found_in(path, r"(?im)^version=(\S+)")
+        part.lower(): torch_npu.npu.utils.get_cann_version(part)
+        or _found_in(path, r"(?im)^version=(\S+)")
         for part, path in files.items()
     }
     return {"torch": str(torch.__version__), "torch_npu": str(torch_npu.__version__), **versions}
@@ -114,16 +124,28 @@ def _open_npu(index: int) -> Backend:
     }
     info = _accelerator(npu, f"npu:{index}", chip, chip.cube_core_num, software, variants)
     if soc not in _A2_CHIPS and soc not in _A3_CHIPS:
-        info.notices.append(f"the workloads are written for A2 and A3 chips, so on a {chip.name} many may fail")
+        info.notices.append(
+            f"the workloads are written for A2 and A3 chips, so on a {chip.name} many may fail"
+        )
     return Backend(info, Bench(info.device, torch_npu, _those_held(abilities)), npu)
 
 
 def _open_cuda(index: int) -> Backend:
-    _check_index("GPU", index, torch.cuda.device_count(), "that torch is a GPU build, and CUDA_VISIBLE_DEVICES")
+    _check_index(
+        "GPU",
+        index,
+        torch.cuda.device_count(),
+        "that torch is a GPU build, and CUDA_VISIBLE_DEVICES",
+    )
     torch.cuda.set_device(index)
     chip, hip = torch.cuda.get_device_properties(index), torch.version.hip
-    software = {"torch": str(torch.__version__), "rocm" if hip else "cuda": str(hip or torch.version.cuda)}
-    software["driver"] = _found_in(Path(f"/sys/module/{'amdgpu' if hip else 'nvidia'}/version"), r"(\S+)")
+    software = {
+        "torch": str(torch.__version__),
+        "rocm" if hip else "cuda": str(hip or torch.version.cuda),
+    }
+    software["driver"] = _found_in(
+        Path(f"/sys/module/{'amdgpu' if hip else 'nvidia'}/version"), r"(\S+)"
+    )
     generation = (0, 0) if hip else (chip.major, chip.minor)
     abilities = {
         "flash": generation >= (8, 0),
@@ -131,7 +153,9 @@ def _open_cuda(index: int) -> Backend:
         "grouped_mm": generation[0] in (9, 10) and hasattr(torch, "_grouped_mm"),
     }
     variants = {"attention": {"variant": "flash-drafts"}} if abilities["flash"] else {}
-    info = _accelerator(torch.cuda, f"cuda:{index}", chip, chip.multi_processor_count, software, variants)
+    info = _accelerator(
+        torch.cuda, f"cuda:{index}", chip, chip.multi_processor_count, software, variants
+    )
     return Backend(info, Bench(info.device, None, _those_held(abilities)), torch.cuda)
 
 
@@ -147,12 +171,19 @@ def _open_cpu(device: str) -> Backend:
     load, cores = os.getloadavg()[0], os.cpu_count() or 1
     busy = f"this machine is busy (load {load:.1f} on {cores} cores), so times will be noisy"
     notices = [busy] if load > cores else []
-    info = DeviceInfo("cpu", device, chip, memory, memory, cache, threads, software, notices=notices)
+    info = DeviceInfo(
+        "cpu", device, chip, memory, memory, cache, threads, software, notices=notices
+    )
     return Backend(info, Bench("cpu"))
 
 
 def _accelerator(
-    runtime: Any, device: str, chip: Any, cores: int, software: dict[str, str], variants: dict[str, dict[str, str]]
+    runtime: Any,
+    device: str,
+    chip: Any,
+    cores: int,
+    software: dict[str, str],
+    variants: dict[str, dict[str, str]],
 ) -> DeviceInfo:
     kind, index = device.split(":")
     free, total = runtime.mem_get_info(int(index))

@@ -28,8 +28,12 @@ _SIGNS = {
 
 def diagnose(error: Exception) -> Message:
     if isinstance(error, CaptureError | ProfileError):
-        return failure(protocol.CAPTURE if isinstance(error, CaptureError) else protocol.PROFILE, str(error))
-    kind = next((kind for kind, sign in _SIGNS.items() if re.search(sign, str(error))), protocol.ERROR)
+        return failure(
+            protocol.CAPTURE if isinstance(error, CaptureError) else protocol.PROFILE, str(error)
+        )
+    kind = next(
+        (kind for kind, sign in _SIGNS.items() if re.search(sign, str(error))), protocol.ERROR
+    )
     reason = str(error) if isinstance(error, OpperfError) else f"{type(error).__name__}: {error}"
     return failure(protocol.OUT_OF_MEMORY if isinstance(error, MemoryError) else kind, reason)
 
@@ -53,7 +57,11 @@ class Handler:
         return dataclasses.asdict(self._backend.info)
 
     def screen(self, request: Message) -> Message:
-        workload, bench, shapes = workload_for(request["op"]), self._backend.bench, request["shapes"]
+        workload, bench, shapes = (
+            workload_for(request["op"]),
+            self._backend.bench,
+            request["shapes"],
+        )
         return {
             "objections": [workload.objection(bench, shape) for shape in shapes],
             "undocumented": [workload.undocumented(bench, shape) for shape in shapes],
@@ -74,7 +82,9 @@ class Handler:
         jobs = request["jobs"]
         if jobs[0]["timer"] == "profiler":
             return {"timings": profile_jobs(self._timer, jobs, self._build)}
-        timings = [self._timer.measure(case, job) if (case := self._join_in(job)) else {} for job in jobs]
+        timings = [
+            self._timer.measure(case, job) if (case := self._join_in(job)) else {} for job in jobs
+        ]
         self._backend.release_memory()
         return {"timings": timings}
 
@@ -88,11 +98,16 @@ class Handler:
         if "members" in job:
             wanted = collective.expected(shape)
         else:
-            reference = (workload.npu_reference if self._backend.bench.on_npu else None) or workload.portable
+            reference = (
+                workload.npu_reference if self._backend.bench.on_npu else None
+            ) or workload.portable
             wanted = _result(reference(Bench("cpu"), {**shape, "dtype": "fp32"}))
         if got.shape != wanted.shape:
             raise RuntimeError(f"the result has shape {list(got.shape)}, not {list(wanted.shape)}")
-        return {"error": float((got - wanted).norm() / wanted.norm()), "tolerance": workload.allowed_error(shape)}
+        return {
+            "error": float((got - wanted).norm() / wanted.norm()),
+            "tolerance": workload.allowed_error(shape),
+        }
 
     def _build(self, job: Message) -> Case:
         return workload_for(job["op"]).build(self._backend.bench, job["shape"])
@@ -104,7 +119,9 @@ class Handler:
             return self._build(job)
         members = tuple(job["members"])
         group = self._rank.group(members)
-        communicator = self._rank.communicator(members) if job["shape"]["kind"] in MODEL_KINDS else ("", 0)
+        communicator = (
+            self._rank.communicator(members) if job["shape"]["kind"] in MODEL_KINDS else ("", 0)
+        )
         if group is None:
             return None
         self._timer.agree = partial(self._rank.slowest, group)

@@ -25,7 +25,9 @@ class Kernel(NamedTuple):
 def marked_calls(path: Path) -> list[list[Kernel]]:
     """The kernels between each opening marker and its closing one. A call may launch any number."""
     with path.open(encoding="utf-8-sig", newline="") as file:
-        rows = [{name: str(cell).strip() for name, cell in row.items()} for row in csv.DictReader(file)]
+        rows = [
+            {name: str(cell).strip() for name, cell in row.items()} for row in csv.DictReader(file)
+        ]
     calls: list[list[Kernel]] = []
     current: list[Kernel] | None = None
     for row in sorted(rows, key=lambda row: Decimal(row["Start Time(us)"])):
@@ -36,14 +38,22 @@ def marked_calls(path: Path) -> list[list[Kernel]]:
             current = None
         elif current is not None:
             blocks = row.get("Block Num") or row.get("Block Dim") or ""
-            current.append(Kernel(row["Type"], float(row["Duration(us)"]), int(blocks) if blocks.isdecimal() else 0))
+            current.append(
+                Kernel(
+                    row["Type"],
+                    float(row["Duration(us)"]),
+                    int(blocks) if blocks.isdecimal() else 0,
+                )
+            )
     return calls
 
 
 def timings(calls: Sequence[Sequence[Kernel]], counts: Sequence[int]) -> list[Message]:
     """One timing for each case, given how many calls each made."""
     if len(calls) != sum(counts):
-        raise ProfileError(f"the profile holds {len(calls)} of the {sum(counts)} calls that were made")
+        raise ProfileError(
+            f"the profile holds {len(calls)} of the {sum(counts)} calls that were made"
+        )
     results, first = [], 0
     for count in counts:
         own, first = calls[first : first + count], first + count

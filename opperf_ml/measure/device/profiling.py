@@ -30,9 +30,13 @@ def new_profile(profiler: Any, folder: str) -> Any:
     )
 
 
-def profile_jobs(timer: Timer, jobs: Sequence[Message], build: Callable[[Message], Case]) -> list[Message]:
+def profile_jobs(
+    timer: Timer, jobs: Sequence[Message], build: Callable[[Message], Case]
+) -> list[Message]:
     if not shutil.which("msprof"):
-        raise ProfileError("msprof is not on PATH, so profiles cannot be parsed. Source CANN's set_env.sh")
+        raise ProfileError(
+            "msprof is not on PATH, so profiles cannot be parsed. Source CANN's set_env.sh"
+        )
     bench, counts, copies = timer.backend.bench, [], []
     marker = bench.full((8,), 0.0)
     timer.raise_clock()
@@ -60,7 +64,11 @@ def profile_jobs(timer: Timer, jobs: Sequence[Message], build: Callable[[Message
 def _kernel_details(profiler: Any, folder: Path) -> Path:
     pattern = "*_ascend_pt/ASCEND_PROFILER_OUTPUT/kernel_details.csv"
     if not any(folder.glob(pattern)):
-        profiler.profiler.analyse(str(folder))  # Parsing on exit fails silently in some multi-device runs.
+        profiler.profiler.analyse(
+            str(folder)
+        )  # Parsing on exit fails silently in some multi-device runs.
     for path in folder.glob(pattern):
         return path
-    raise ProfileError("the profiler wrote no kernel_details.csv. Check that the driver, CANN and torch-npu match")
+    raise ProfileError(
+        "the profiler wrote no kernel_details.csv. Check that the driver, CANN and torch-npu match"
+    )

@@ -13,7 +13,9 @@ from typing import Any
 
 Message = dict[str, Any]
 
-OUT_OF_MEMORY = "out of memory"  # From torch's allocator: the one failure that leaves a worker fit to go on.
+OUT_OF_MEMORY = (
+    "out of memory"  # From torch's allocator: the one failure that leaves a worker fit to go on.
+)
 FAULT = "device fault"
 POISONED = "poisoned task queue"
 CAPTURE = "graph capture"
@@ -29,7 +31,9 @@ _BOILERPLATE = re.compile(
     r"|Since the operator is called asynchronously.{0,200}?BLOCKING=1\. ?"
     r"|Note: ASCEND_LAUNCH_BLOCKING=1.{0,200}?debugging\. ?"
 )
-_GRACE_S = 5  # The sampler kills a hung worker at the limit. After this much more, the worker ends itself.
+_GRACE_S = (
+    5  # The sampler kills a hung worker at the limit. After this much more, the worker ends itself.
+)
 
 
 @dataclass(frozen=True)
@@ -52,7 +56,12 @@ class DeviceInfo:
 
 
 def failure(kind: str, reason: str) -> Message:
-    return {"failure": {"kind": kind, "reason": _BOILERPLATE.sub("", " ".join(reason.split()))[:_LONGEST_REASON]}}
+    return {
+        "failure": {
+            "kind": kind,
+            "reason": _BOILERPLATE.sub("", " ".join(reason.split()))[:_LONGEST_REASON],
+        }
+    }
 
 
 def serve(make_handler: Callable[[], Callable[[Message], Message]]) -> None:
@@ -71,7 +80,9 @@ def serve(make_handler: Callable[[], Callable[[Message], Message]]) -> None:
     handle = make_handler()
     while True:
         request = json.loads(requests.get())
-        faulthandler.dump_traceback_later(request["timeout_s"] + _GRACE_S, exit=True)  # Works without the GIL.
+        faulthandler.dump_traceback_later(
+            request["timeout_s"] + _GRACE_S, exit=True
+        )  # Works without the GIL.
         reply = handle(request)
         faulthandler.cancel_dump_traceback_later()
         print(json.dumps(reply), file=replies, flush=True)

@@ -32,7 +32,9 @@ class Rank:
 
     def join(self, place: Message, rank: int, ranks: int) -> None:
         """Ranks of one host meet in a `file`, and those of a cluster at an `address` and `port`."""
-        if sys.platform == "linux" and ("file" in place or ipaddress.ip_address(place["address"]).is_loopback):
+        if sys.platform == "linux" and (
+            "file" in place or ipaddress.ip_address(place["address"]).is_loopback
+        ):
             for library in ("GLOO", "NCCL"):
                 os.environ.setdefault(f"{library}_SOCKET_IFNAME", "lo")
         store: distributed.Store
@@ -50,7 +52,9 @@ class Rank:
                 use_libuv=False,
             )
         library = _LIBRARIES[self._backend.info.kind]
-        distributed.init_process_group(library, store=store, rank=rank, world_size=ranks, timeout=_PATIENCE)
+        distributed.init_process_group(
+            library, store=store, rank=rank, world_size=ranks, timeout=_PATIENCE
+        )
 
     def group(self, members: tuple[int, ...], use: str = "") -> Any:
         """Every rank must ask, member or not. The others get None."""

@@ -11,23 +11,34 @@ LEAST, ENOUGH, MOST = 3, 10, 200
 
 
 class Pace(NamedTuple):
-    sample_us: float  # Calls are batched to fill this, so that the cost of starting a batch is lost in it.
+    sample_us: (
+        float  # Calls are batched to fill this, so that the cost of starting a batch is lost in it.
+    )
     cap_us: float  # Device time after which repeating stops, stable or not.
 
 
-ACCELERATOR_PACE, CPU_PACE = Pace(sample_us=2_000, cap_us=500_000), Pace(sample_us=5_000, cap_us=80_000)
+ACCELERATOR_PACE, CPU_PACE = (
+    Pace(sample_us=2_000, cap_us=500_000),
+    Pace(sample_us=5_000, cap_us=80_000),
+)
 
 
 def seconds_to_measure(latency_us: float, on_cpu: bool) -> float:
     """Roughly: warm-ups, twice the repeats of a steady shape, and the round trip."""
     pace = CPU_PACE if on_cpu else ACCELERATOR_PACE
-    repeats_us = min(2 * ENOUGH * max(latency_us, pace.sample_us), max(pace.cap_us, LEAST * latency_us))
+    repeats_us = min(
+        2 * ENOUGH * max(latency_us, pace.sample_us), max(pace.cap_us, LEAST * latency_us)
+    )
     return (repeats_us + 4 * latency_us) / 1e6 + (0.02 if on_cpu else 0.1)
 
 
 def summary(samples_us: Sequence[float]) -> dict[str, Any]:
     low, median, high = (float(value) for value in np.percentile(samples_us, (25, 50, 75)))
-    return {"latency_us": median, "spread": (high - low) / median if median else 0.0, "repeats": len(samples_us)}
+    return {
+        "latency_us": median,
+        "spread": (high - low) / median if median else 0.0,
+        "repeats": len(samples_us),
+    }
 
 
 def until_stable(batch_us: Callable[[], float], calls: int, cap_us: float) -> dict[str, Any]:

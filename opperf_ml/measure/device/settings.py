@@ -53,24 +53,53 @@ def findings(environment: Mapping[str, str], versions: Mapping[str, str]) -> lis
         if environment.get(name) == value
     ]
     if environment.get("ASCEND_GLOBAL_LOG_LEVEL") in ("0", "1"):
-        found.append(Finding(False, "ASCEND_GLOBAL_LOG_LEVEL below 2 logs every op, which slows eager timing"))
+        found.append(
+            Finding(
+                False, "ASCEND_GLOBAL_LOG_LEVEL below 2 logs every op, which slows eager timing"
+            )
+        )
     if (visible := environment.get("ASCEND_RT_VISIBLE_DEVICES")) is not None:
-        ids = [int(each) for each in visible.split(",")] if re.fullmatch(r"\d+(,\d+)*", visible) else []
+        ids = (
+            [int(each) for each in visible.split(",")]
+            if re.fullmatch(r"\d+(,\d+)*", visible)
+            else []
+        )
         if not ids or ids != sorted(set(ids)):
             cure = "it must be rising ids with commas and no spaces, as in 0,1"
-            found.append(Finding(True, f"ASCEND_RT_VISIBLE_DEVICES is {visible!r}, which hides devices; {cure}"))
+            found.append(
+                Finding(
+                    True, f"ASCEND_RT_VISIBLE_DEVICES is {visible!r}, which hides devices; {cure}"
+                )
+            )
     return found + (_ascend_findings(environment, versions) if "torch-npu" in versions else [])
 
 
 def _ascend_findings(environment: Mapping[str, str], versions: Mapping[str, str]) -> list[Finding]:
     found = []
-    adapter, torch, cann = versions["torch-npu"], versions.get("torch", "not installed"), versions.get("cann", "")
+    adapter, torch, cann = (
+        versions["torch-npu"],
+        versions.get("torch", "not installed"),
+        versions.get("cann", ""),
+    )
     if adapter.split(".")[:2] != torch.split(".")[:2]:
-        found.append(Finding(True, f"torch-npu {adapter} needs the torch of the same number, but torch is {torch}"))
+        found.append(
+            Finding(
+                True,
+                f"torch-npu {adapter} needs the torch of the same number, but torch is {torch}",
+            )
+        )
     if cann[:1].isdigit() and not cann.startswith(_CANN_FOR.get(adapter, "")):
-        found.append(Finding(False, f"torch-npu {adapter} was built for CANN {_CANN_FOR[adapter]}, not {cann}"))
+        found.append(
+            Finding(
+                False, f"torch-npu {adapter} was built for CANN {_CANN_FOR[adapter]}, not {cann}"
+            )
+        )
     if "ASCEND_HOME_PATH" not in environment:
-        found.append(Finding(False, "ASCEND_HOME_PATH is not set, so CANN's set_env.sh was probably not sourced"))
+        found.append(
+            Finding(
+                False, "ASCEND_HOME_PATH is not set, so CANN's set_env.sh was probably not sourced"
+            )
+        )
     if not shutil.which("msprof", path=environment.get("PATH")):
         found.append(Finding(False, 'msprof is not on PATH, so `timer="profiler"` will not work'))
     return found

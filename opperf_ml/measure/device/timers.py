@@ -42,7 +42,9 @@ class Rotation:
 class Timer:
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
-        self.agree: Callable[[float], float] = float  # Turns one rank's figure into the whole group's.
+        self.agree: Callable[[float], float] = (
+            float  # Turns one rank's figure into the whole group's.
+        )
         self._pace = ACCELERATOR_PACE if backend.runtime else CPU_PACE
         self._last_used = -math.inf
 
@@ -54,12 +56,19 @@ class Timer:
         call_us = self.elapsed_us(lambda: Rotation(case, [first], 0).run(warm_ups)) / warm_ups
         copies = 1
         if job["cache"] == "cold":
-            held, info = sum(tensor.untyped_storage().nbytes() for tensor in first), self.backend.info
-            touched = min(held, job["moved_bytes"])  # Idle experts, unselected keys and padding flush nothing.
+            held, info = (
+                sum(tensor.untyped_storage().nbytes() for tensor in first),
+                self.backend.info,
+            )
+            touched = min(
+                held, job["moved_bytes"]
+            )  # Idle experts, unselected keys and padding flush nothing.
             spare_bytes = 0.7 * info.memory_bytes - job["memory_bytes"]
             if not self.backend.runtime:  # A host's memory has other users.
                 spare_bytes = min(spare_bytes, 8 * info.cache_bytes)
-            affordable = min(_MOST_CALLS, 1 + spare_bytes // held, max(self._pace.cap_us / 10 // call_us, 2))
+            affordable = min(
+                _MOST_CALLS, 1 + spare_bytes // held, max(self._pace.cap_us / 10 // call_us, 2)
+            )
             copies = max(int(min(math.ceil(2 * info.cache_bytes / touched), affordable)), 1)
         rotation = Rotation(case, [first, *(case.operands() for _ in range(copies - 1))], call_us)
         rotation.run(copies - 1)
@@ -98,18 +107,26 @@ class Timer:
 
     def _eagerly(self, rotation: Rotation) -> Message:
         calls = math.ceil(self._pace.sample_us / rotation.call_us)
-        return until_stable(lambda: self.elapsed_us(lambda: rotation.run(calls)), calls, self._pace.cap_us)
+        return until_stable(
+            lambda: self.elapsed_us(lambda: rotation.run(calls)), calls, self._pace.cap_us
+        )
 
     def _by_graph(self, rotation: Rotation) -> Message:
         # An eager call's time may be nearly all the host's, so short calls get the longest graph.
-        wanted = _MOST_CALLS if rotation.call_us < 200 else math.ceil(self._pace.sample_us / rotation.call_us)
+        wanted = (
+            _MOST_CALLS
+            if rotation.call_us < 200
+            else math.ceil(self._pace.sample_us / rotation.call_us)
+        )
         calls = len(rotation.copies) * max(wanted // len(rotation.copies), 1)
         graph = self.backend.new_graph()
         try:
             with self.backend.runtime.graph(graph):
                 rotation.run(calls)
         except RuntimeError as error:
-            raise CaptureError(f'{error.__context__ or error} (`timer="eager"` needs no graph)') from error
+            raise CaptureError(
+                f'{error.__context__ or error} (`timer="eager"` needs no graph)'
+            ) from error
         # Replays are queued back to back, so that the host's cost of starting one is paid once a sample.
         self.elapsed_us(graph.replay)
         replays = math.ceil(self._pace.sample_us / self.elapsed_us(graph.replay))

@@ -36,7 +36,11 @@ class Chooser:
 
     @property
     def on_target(self) -> bool:
-        return self._target_error is not None and (error := self.error_pct) is not None and error <= self._target_error
+        return (
+            self._target_error is not None
+            and (error := self.error_pct) is not None
+            and error <= self._target_error
+        )
 
     def take(self, most: int) -> Sequence[Shape]:
         wanted = self._budget - self.measured - self._out

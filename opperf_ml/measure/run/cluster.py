@@ -63,7 +63,9 @@ class RemoteWorker:
         self.info = self._wait(self._actor.open.remote(), START_LIMIT_S + 60)
 
     def request(self, message: Message, timeout_s: float) -> Message:
-        reply: Message = self._wait(self._actor.request.remote(message, timeout_s), timeout_s + START_LIMIT_S + 60)
+        reply: Message = self._wait(
+            self._actor.request.remote(message, timeout_s), timeout_s + START_LIMIT_S + 60
+        )
         return reply
 
     def restart(self) -> None:
@@ -82,7 +84,9 @@ class RemoteWorker:
         try:
             return ray.get(promise, timeout=timeout_s)
         except ray.exceptions.GetTimeoutError as error:
-            raise WorkerLost(f"{self.label} gave no answer in {timeout_s:g} s; another job may hold it") from error
+            raise WorkerLost(
+                f"{self.label} gave no answer in {timeout_s:g} s; another job may hold it"
+            ) from error
         except ray.exceptions.RayError as error:
             cause = error.cause if isinstance(error, ray.exceptions.RayTaskError) else error
             raise WorkerLost(f"{self.label}: {' '.join(str(cause).split()):.400}") from error
@@ -92,7 +96,9 @@ class RemoteWorker:
 def cluster_workers(address: str, kind: str | None) -> Iterator[list[RemoteWorker]]:
     """A worker for each device of `kind`, by default the best kind there. A host's CPUs are one device."""
     if address == "local":  # Ray would start a cluster that listens on every interface.
-        raise DeviceError("`ray=` takes the address of a running cluster, or auto. On one host, use `devices=`")
+        raise DeviceError(
+            "`ray=` takes the address of a running cluster, or auto. On one host, use `devices=`"
+        )
     extras.require("cluster", "`ray=`")
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     import ray
@@ -101,12 +107,18 @@ def cluster_workers(address: str, kind: str | None) -> Iterator[list[RemoteWorke
     try:
         ray.init(address=address, log_to_driver=False, logging_level=logging.ERROR)
     except (OSError, ValueError, RuntimeError, ImportError) as error:
-        raise DeviceError(f"cannot join Ray at {address} (`ray start --head` starts it): {error}") from error
+        raise DeviceError(
+            f"cannot join Ray at {address} (`ray start --head` starts it): {error}"
+        ) from error
     with ExitStack() as stack:
-        stack.enter_context(redirect_stdout(sys.stderr))  # Ray prints its warnings among our results.
+        stack.enter_context(
+            redirect_stdout(sys.stderr)
+        )  # Ray prints its warnings among our results.
         stack.callback(ray.shutdown)
         totals = ray.cluster_resources()
-        kind = kind or next((each for each, resource in _RESOURCES.items() if totals.get(resource)), "npu")
+        kind = kind or next(
+            (each for each, resource in _RESOURCES.items() if totals.get(resource)), "npu"
+        )
         workers: list[RemoteWorker] = []
         for node in ray.nodes():
             count = int(node["Resources"].get(_RESOURCES[kind], 0)) if node["Alive"] else 0
@@ -119,8 +131,14 @@ def cluster_workers(address: str, kind: str | None) -> Iterator[list[RemoteWorke
             place = NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
             for _ in range(min(count, 1) if kind == "cpu" else count):
                 # A second thread lets `restart` through while a request waits on a failed rank.
-                actor = ray.remote(Holder).options(scheduling_strategy=place, max_concurrency=2, **needs[kind])
-                workers.append(RemoteWorker(actor.remote(kind), f"{kind} {len(workers)} at {ip}", node["NodeID"], ip))
+                actor = ray.remote(Holder).options(
+                    scheduling_strategy=place, max_concurrency=2, **needs[kind]
+                )
+                workers.append(
+                    RemoteWorker(
+                        actor.remote(kind), f"{kind} {len(workers)} at {ip}", node["NodeID"], ip
+                    )
+                )
         if not workers:
             raise DeviceError(f"the Ray cluster at {address} has no {_RESOURCES[kind]} resources")
         yield workers

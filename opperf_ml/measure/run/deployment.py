@@ -36,7 +36,11 @@ class DeploymentRows:
 
 
 def measure_deployment(
-    fleet: Fleet, hardware: Hardware, store: Store, options: Options, base_of: Callable[[Family], Bundle | None]
+    fleet: Fleet,
+    hardware: Hardware,
+    store: Store,
+    options: Options,
+    base_of: Callable[[Family], Bundle | None],
 ) -> DeploymentRows:
     assert options.minutes
     deadline, wanted, found = (
@@ -46,9 +50,13 @@ def measure_deployment(
     )
     with ExitStack() as locks:
         sessions, plans = dict[str, Session](), dict[str, Plan]()
-        for op in (name for name in FAMILIES if name in wanted):  # One order, so that two runs cannot deadlock.
+        for op in (
+            name for name in FAMILIES if name in wanted
+        ):  # One order, so that two runs cannot deadlock.
             try:
-                session = Session(fleet, FAMILIES[op], hardware, store, options, base_of(FAMILIES[op]), wanted[op])
+                session = Session(
+                    fleet, FAMILIES[op], hardware, store, options, base_of(FAMILIES[op]), wanted[op]
+                )
                 session.announce()
                 locks.enter_context(session.exclusive())
                 sessions[op], plans[op] = session, session.planner.plan()
@@ -56,9 +64,14 @@ def measure_deployment(
             except (DeviceError, UsageError) as error:
                 found.reasons[op, ""] = str(error)
         if not sessions:
-            raise DeviceError(f"none of the model's ops can be measured here: {next(iter(found.reasons.values()))}")
+            raise DeviceError(
+                f"none of the model's ops can be measured here: {next(iter(found.reasons.values()))}"
+            )
         weights = _time_shares(plans, wanted)
-        shares, seconds = {op: float(each.sum()) for op, each in weights.items()}, max(deadline - time.monotonic(), 1.0)
+        shares, seconds = (
+            {op: float(each.sum()) for op, each in weights.items()},
+            max(deadline - time.monotonic(), 1.0),
+        )
         first = {op: (share + 1 / len(shares)) / 2 for op, share in shares.items()}
         unfinished = set(sessions)
 
@@ -71,11 +84,14 @@ def measure_deployment(
                 unfinished.discard(op)
 
         for op, session in sessions.items():
-            session.begin(plans[op].favouring(session.family, weights[op], _OWN_SHARE), first[op] * seconds)
+            session.begin(
+                plans[op].favouring(session.family, weights[op], _OWN_SHARE), first[op] * seconds
+            )
             turn(op, time.monotonic() + _FIRST_TURNS * first[op] * seconds)
         while unfinished and (now := time.monotonic()) < (end := deadline - _NOISE * seconds) - 1:
             turn(
-                max(sorted(unfinished), key=lambda op: _gain(sessions[op], shares[op])), min(now + _TURN * seconds, end)
+                max(sorted(unfinished), key=lambda op: _gain(sessions[op], shares[op])),
+                min(now + _TURN * seconds, end),
             )
         for op, session in sessions.items():
             if (op, "") not in found.reasons:
@@ -86,7 +102,9 @@ def measure_deployment(
 
 def _gain(session: Session, share: float) -> float:
     """How fast one more second lowers the variance of a step, where an op's error falls as the root of its time."""
-    return (share * (session.chooser.error_pct or _UNKNOWN_ERROR_PCT)) ** 2 / max(session.busy_s, 0.1)
+    return (share * (session.chooser.error_pct or _UNKNOWN_ERROR_PCT)) ** 2 / max(
+        session.busy_s, 0.1
+    )
 
 
 def _time_shares(plans: Mapping[str, Plan], wanted: Mapping[str, Demand]) -> dict[str, np.ndarray]:
@@ -94,7 +112,9 @@ def _time_shares(plans: Mapping[str, Plan], wanted: Mapping[str, Demand]) -> dic
     spent = {}
     for op, plan in plans.items():
         measurable = {id(job) for job in plan.candidates}
-        spent[op] = wanted[op].calls * [plan.costs.latency_us(job) * (id(job) in measurable) for job in plan.demanded]
+        spent[op] = wanted[op].calls * [
+            plan.costs.latency_us(job) * (id(job) in measurable) for job in plan.demanded
+        ]
     step_us = np.maximum(sum(each.sum(axis=1, keepdims=True) for each in spent.values()), 1e-9)
     summed = {op: (each / step_us).sum(axis=0) for op, each in spent.items()}
     return {op: each / max(sum(map(np.sum, summed.values())), 1e-9) for op, each in summed.items()}
@@ -104,6 +124,8 @@ def _reasons(family: Family, plan: Plan) -> dict[tuple[str, str], str]:
     measurable, causes = {id(job) for job in plan.candidates}, dict[str, Counter[str]]()
     for job in (each for each in plan.demanded if id(each) not in measurable):
         slow = "too slow for the time given; raise `max_latency_ms=`"
-        cause = job.objection or ("every probe of it failed" if job.regime in plan.costs.broken else slow)
+        cause = job.objection or (
+            "every probe of it failed" if job.regime in plan.costs.broken else slow
+        )
         causes.setdefault(family.regime(job.shape), Counter())[cause] += 1
     return {(family.name, regime): each.most_common(1)[0][0] for regime, each in causes.items()}

@@ -30,7 +30,13 @@ _REMEASURINGS = 3
 _RECOVERY_CHECKS, _RECOVERY_PAUSE_S = 40, 0.25
 # A station is given up when its failures in a row add up to _PATIENCE. The slow kinds count for more.
 _PATIENCE = 12
-_SEVERITY = {protocol.HANG: 4, protocol.FAULT: 2, protocol.POISONED: 2, protocol.CRASH: 2, protocol.PROFILE: 6}
+_SEVERITY = {
+    protocol.HANG: 4,
+    protocol.FAULT: 2,
+    protocol.POISONED: 2,
+    protocol.CRASH: 2,
+    protocol.PROFILE: 6,
+}
 
 
 @dataclass(eq=False)
@@ -57,20 +63,37 @@ class _RunState:
 
 class Dispatcher:
     def __init__(
-        self, stations: Sequence[Station], ledger: Ledger, method: Method, timeout_s: float, control: Control | None
+        self,
+        stations: Sequence[Station],
+        ledger: Ledger,
+        method: Method,
+        timeout_s: float,
+        control: Control | None,
     ) -> None:
         self._seconds: list[float] = []
         self._states = [_StationState(station, Watch(station.info.kind)) for station in stations]
-        self._ledger, self._method, self._timeout_s, self._control = ledger, method, timeout_s, control
+        self._ledger, self._method, self._timeout_s, self._control = (
+            ledger,
+            method,
+            timeout_s,
+            control,
+        )
 
     def run(
-        self, supply: Callable[[int], list[Job]], deadline: float = math.inf, may_give_up: bool = True
+        self,
+        supply: Callable[[int], list[Job]],
+        deadline: float = math.inf,
+        may_give_up: bool = True,
     ) -> Iterator[Outcome]:
         """Measure what `supply(most)` gives until it has no more, yielding each outcome once it is stored.
 
         Jobs are drawn a little ahead, so that no device waits while the sampler thinks.
         """
-        size, ahead = (SHAPES_PER_PROFILE, SHAPES_PER_PROFILE) if self._method.timer == "profiler" else (1, _AHEAD)
+        size, ahead = (
+            (SHAPES_PER_PROFILE, SHAPES_PER_PROFILE)
+            if self._method.timer == "profiler"
+            else (1, _AHEAD)
+        )
         run, out = _RunState(deadline, may_give_up), 0
         running: dict[Future[None], _StationState] = {}
         threads = ThreadPoolExecutor(len(self._states))
@@ -109,7 +132,10 @@ class Dispatcher:
             if not (jobs := [job for state in self._states for job in state.watch.take_spoiled()]):
                 return
             if attempt == _REMEASURINGS or time.monotonic() >= deadline:
-                log.warning("warning: %d shapes ran while the device's speed was off, and stay as they are", len(jobs))
+                log.warning(
+                    "warning: %d shapes ran while the device's speed was off, and stay as they are",
+                    len(jobs),
+                )
                 return
             log.info("the device's speed changed, so %d shapes are measured again", len(jobs))
             yield from self.run(in_turn(jobs), deadline)
@@ -149,11 +175,17 @@ class Dispatcher:
                 raise
             if "failure" in reply and run.called_off:  # We ended the worker ourselves.
                 return
-            if "failure" in reply and len(jobs) > 1:  # Halving finds the shape that spoils a profile.
+            if (
+                "failure" in reply and len(jobs) > 1
+            ):  # Halving finds the shape that spoils a profile.
                 run.waiting.extendleft([jobs[len(jobs) // 2 :], jobs[: len(jobs) // 2]])
                 continue
             outcomes = self._record(state, jobs, reply)
-            rows = ((job, each) for job, each in zip(jobs, outcomes, strict=True) if isinstance(each, Measurement))
+            rows = (
+                (job, each)
+                for job, each in zip(jobs, outcomes, strict=True)
+                if isinstance(each, Measurement)
+            )
             state.watch.timed([replace(job, earlier=row) for job, row in rows], seconds)
             for outcome in outcomes:
                 run.events.put(outcome)
@@ -172,7 +204,11 @@ class Dispatcher:
         if state.watch.is_open:
             self._time_control(state)
         for _ in range(_RECOVERY_CHECKS):
-            if not (self._control and state.watch.is_off and time.monotonic() + self.spoiled_s < deadline):
+            if not (
+                self._control
+                and state.watch.is_off
+                and time.monotonic() + self.spoiled_s < deadline
+            ):
                 return
             time.sleep(_RECOVERY_PAUSE_S)
             self._time_control(state)
@@ -183,7 +219,11 @@ class Dispatcher:
         order = probing(self._method).order(self._ledger.family.name, [control.job])
         reply = state.station.request(order, self._timeout_s)
         if "failure" in reply:
-            log.warning("warning: the control shape failed on %s: %s", state.station.label, reply["failure"]["reason"])
+            log.warning(
+                "warning: the control shape failed on %s: %s",
+                state.station.label,
+                reply["failure"]["reason"],
+            )
             state.watch.timed_control(state.watch.usual_us if state.drift else control.latency_us)
             return
         state.watch.timed_control(latency_us := reply["timings"][0]["latency_us"])
@@ -194,14 +234,20 @@ class Dispatcher:
         for job, result in zip(jobs, reply.get("timings", [reply]), strict=True):
             if state.drift and "details" in result:
                 result["details"]["control_drift"] = round(state.drift, 3)
-            outcomes.append(self._ledger.record(job, result, f"{state.station.label} ({state.station.info.chip})"))
+            outcomes.append(
+                self._ledger.record(
+                    job, result, f"{state.station.label} ({state.station.info.chip})"
+                )
+            )
         return outcomes
 
     def _retire(self, state: _StationState, why: str) -> None:
         state.station.close()
         self._states = [other for other in self._states if other is not state]
         if not self._states:
-            raise DeviceError(f"stopped early: {why}. What was measured is stored; `opperf-ml doctor` may tell more")
+            raise DeviceError(
+                f"stopped early: {why}. What was measured is stored; `opperf-ml doctor` may tell more"
+            )
         log.warning("warning: going on with %d other device(s): %s", len(self._states), why)
 
 
@@ -209,7 +255,10 @@ def _judge(state: _StationState, outcomes: list[Outcome]) -> None:
     why = ""
     for outcome in outcomes:
         if isinstance(outcome, Failure):
-            state.strikes, why = state.strikes + _SEVERITY.get(outcome.kind, 1), f"{outcome.kind}: {outcome.reason}"
+            state.strikes, why = (
+                state.strikes + _SEVERITY.get(outcome.kind, 1),
+                f"{outcome.kind}: {outcome.reason}",
+            )
         else:
             state.strikes, why = (state.strikes + 1 if outcome.flag else 0), outcome.flag
     if state.strikes >= _PATIENCE:

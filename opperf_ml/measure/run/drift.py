@@ -78,4 +78,8 @@ class Watch:
     def _spoiled(self) -> list[_Stretch]:
         usual_us = self.usual_us if self._stretches else 0.0
         off = [self.differ(each.control_us, usual_us) for each in self._stretches] + [False]
-        return [each for place, each in enumerate(self._stretches) if each.jobs and (off[place] or off[place + 1])]
+        return [
+            each
+            for place, each in enumerate(self._stretches)
+            if each.jobs and (off[place] or off[place + 1])
+        ]

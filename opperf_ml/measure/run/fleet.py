@@ -39,8 +39,12 @@ class Fleet:
 
     def team(self) -> Team:
         if len(self.workers) < 2:
-            raise UsageError("a collective needs two or more devices: pass `devices=`, as in npu:0-7, or `ray=`")
-        folder = self.cleanup.enter_context(TemporaryDirectory(prefix="opperf-ml-", ignore_cleanup_errors=True))
+            raise UsageError(
+                "a collective needs two or more devices: pass `devices=`, as in npu:0-7, or `ray=`"
+            )
+        folder = self.cleanup.enter_context(
+            TemporaryDirectory(prefix="opperf-ml-", ignore_cleanup_errors=True)
+        )
         return Team(self.workers, self.nodes, self.address, folder)
 
 
@@ -52,11 +56,19 @@ def device_names(text: str) -> list[str]:
         return [plain if plain == "cpu" else f"{plain}:0"]
     span = r"\d{1,3}(?:-\d{1,3})?"
     if kind not in _VENDORS or not re.fullmatch(rf"{kind}:{span}(?:,(?:{kind}:)?{span})*", plain):
-        raise UsageError(f"device is {text!r:.60}; it must be npu, cuda or cpu, with numbers as in npu:0 or npu:0-3,6")
+        raise UsageError(
+            f"device is {text!r:.60}; it must be npu, cuda or cpu, with numbers as in npu:0 or npu:0-3,6"
+        )
     spans = [[int(end) for end in part.split("-")] for part in re.findall(span, plain)]
     numbers = [number for ends in spans for number in range(ends[0], ends[-1] + 1)]
-    if any(ends[0] > ends[-1] for ends in spans) or len(set(numbers)) < len(numbers) or len(numbers) > _MOST_DEVICES:
-        raise UsageError(f"device is {text!r:.60}; name up to {_MOST_DEVICES} devices once each, with rising ranges")
+    if (
+        any(ends[0] > ends[-1] for ends in spans)
+        or len(set(numbers)) < len(numbers)
+        or len(numbers) > _MOST_DEVICES
+    ):
+        raise UsageError(
+            f"device is {text!r:.60}; name up to {_MOST_DEVICES} devices once each, with rising ranges"
+        )
     return [f"{kind}:{number}" for number in numbers]
 
 
@@ -76,7 +88,11 @@ def open_fleet(
         else:
             extras.require("measure", "measuring", "torch")
             shared_cpu = len(devices) > 1 and devices[0].startswith("cpu")
-            threads = {"OMP_NUM_THREADS": str(max(host_profile().cores // len(devices), 1))} if shared_cpu else {}
+            threads = (
+                {"OMP_NUM_THREADS": str(max(host_profile().cores // len(devices), 1))}
+                if shared_cpu
+                else {}
+            )
             workers = [Worker(device, threads) for device in devices or ["auto"]]
         threads_pool = stack.enter_context(ThreadPoolExecutor(len(workers)))
         for worker in workers:
@@ -132,9 +148,13 @@ def identify(info: DeviceInfo, name: str | None, home: Home) -> Hardware:
     own = find_profile("cpu" if info.kind == "cpu" else info.chip, home)
     if name is None and own:
         return own
-    hardware = profile_or_placeholder(name or re.sub(r"[^A-Za-z0-9.]+", "-", info.chip).strip("-")[:64], home)
+    hardware = profile_or_placeholder(
+        name or re.sub(r"[^A-Za-z0-9.]+", "-", info.chip).strip("-")[:64], home
+    )
     another_chip = own and find_profile(hardware.name) and hardware.name != own.name
-    if another_chip or (hardware.profiled and hardware.vendor not in (*_VENDORS[info.kind], "other")):
+    if another_chip or (
+        hardware.profiled and hardware.vendor not in (*_VENDORS[info.kind], "other")
+    ):
         raise UsageError(
             f"`hardware=` is {hardware.name}, but {info.device} is {own.name if own else info.chip}."
             " Drop `hardware=`, or run this on that chip"
@@ -144,5 +164,9 @@ def identify(info: DeviceInfo, name: str | None, home: Home) -> Hardware:
     if own:
         return dataclasses.replace(own, name=hardware.name, aliases=())
     vendor = "amd" if "rocm" in info.software else _VENDORS[info.kind][0]
-    sizes = {"cores": info.cores, "l2_mib": info.cache_bytes / MIB, "memory_gib": info.memory_bytes / GIB}
+    sizes = {
+        "cores": info.cores,
+        "l2_mib": info.cache_bytes / MIB,
+        "memory_gib": info.memory_bytes / GIB,
+    }
     return dataclasses.replace(hardware, vendor=vendor, **sizes)  # type: ignore[arg-type]

@@ -20,7 +20,12 @@ class Interleaving:
         seconds: float | None,
     ) -> None:
         """`wanted` is how many training shapes are expected, and `seconds` how long the run may take."""
-        self._held, self._training, self._costs, self._seconds = deque(held), training, costs, seconds
+        self._held, self._training, self._costs, self._seconds = (
+            deque(held),
+            training,
+            costs,
+            seconds,
+        )
         self._total, self._wanted, self._began = len(self._held), max(wanted, 1), time.monotonic()
         self._trained, self._spent_s = 0, {"train": 0.0, "holdout": 0.0}
 

@@ -33,13 +33,19 @@ class Ledger:
         return [row for row in rows if self._is_own(row) and not row.origin]
 
     def failures(self) -> list[Failure]:
-        return [row for row in self.store.failures(self.hardware.name, self.family.name) if self._is_own(row)]
+        return [
+            row
+            for row in self.store.failures(self.hardware.name, self.family.name)
+            if self._is_own(row)
+        ]
 
     def record(self, job: Job, reply: Message, device: str) -> Measurement | Failure:
         """A shape that has an `earlier` row keeps that if it fails now, or is only timed for the noise."""
         op, software = self.family.name, self._software(job.shape)
         if "failure" in reply:
-            failure = Failure(op, job.shape, self.method, **reply["failure"], software=software, role=job.role)
+            failure = Failure(
+                op, job.shape, self.method, **reply["failure"], software=software, role=job.role
+            )
             if not job.earlier:
                 self.store.add_failure(self.hardware.name, failure)
             return failure
@@ -58,14 +64,20 @@ class Ledger:
         return row
 
     def probes(self) -> Message:
-        return self.store.probes(self.hardware.name, self.family.name, self.method, self._software({}))
+        return self.store.probes(
+            self.hardware.name, self.family.name, self.method, self._software({})
+        )
 
     def keep_probes(self, figures: Message) -> None:
-        self.store.add_probes(self.hardware.name, self.family.name, self.method, self._software({}), figures)
+        self.store.add_probes(
+            self.hardware.name, self.family.name, self.method, self._software({}), figures
+        )
 
     def mention_others(self) -> None:
         rows = self.store.measurements(self.hardware.name, self.family.name)
-        others = Counter((row.method, row.origin != "") for row in rows if row.origin or not self._is_own(row))
+        others = Counter(
+            (row.method, row.origin != "") for row in rows if row.origin or not self._is_own(row)
+        )
         for (method, imported), count in others.items():
             why = (
                 "come from a file"
@@ -74,13 +86,24 @@ class Ledger:
                 if method == self.method
                 else ""
             )
-            log.info("this run leaves aside %d stored rows (%s), which %s", count, method, why or "have another method")
+            log.info(
+                "this run leaves aside %d stored rows (%s), which %s",
+                count,
+                method,
+                why or "have another method",
+            )
 
     def exclusive(self, dtype: str) -> AbstractContextManager[None]:
         """Two processes with the same job take turns, and the second finds it done."""
-        job = json.dumps([self.hardware.name, self.family.name, self.method, self._software({}), dtype], sort_keys=True)
+        job = json.dumps(
+            [self.hardware.name, self.family.name, self.method, self._software({}), dtype],
+            sort_keys=True,
+        )
         path = self.store.path.with_name("locks") / hashlib.sha256(job.encode()).hexdigest()[:16]
-        return locked(path, f"another process is measuring the same {self.family.name} shapes in this home; waiting")
+        return locked(
+            path,
+            f"another process is measuring the same {self.family.name} shapes in this home; waiting",
+        )
 
     def _is_own(self, row: Measurement | Failure) -> bool:
         return row.method == self.method and row.software == self._software(row.shape)

@@ -30,7 +30,9 @@ def open_session(
     family: Family, hardware: str | None, home: Home, options: Options, base: Bundle | None
 ) -> Iterator[Session]:
     with open_devices(family, options) as fleet:
-        yield Session(fleet, family, identify(fleet.info, hardware, home), Store(home.store), options, base)
+        yield Session(
+            fleet, family, identify(fleet.info, hardware, home), Store(home.store), options, base
+        )
 
 
 @contextmanager
@@ -39,7 +41,9 @@ def open_devices(family: Family, options: Options) -> Iterator[Fleet]:
     devices = options.device_names()
     extras.require("measure", "sampling", "sklearn", *([] if options.ray else ["torch"]))
     with ExitStack() as stack:
-        if not gc.get_freeze_count():  # The process may be the user's own, so leave its collector as it was.
+        if (
+            not gc.get_freeze_count()
+        ):  # The process may be the user's own, so leave its collector as it was.
             stack.callback(gc.unfreeze)
         fleet = stack.enter_context(open_fleet(devices, options.ray, lambda: _load_early(family)))
         if family.name == "collective" and fleet.info.device == "cpu" and not options.ray:
@@ -48,7 +52,9 @@ def open_devices(family: Family, options: Options) -> Iterator[Fleet]:
         yield fleet
 
 
-def runnable_families(hardware: str | None, home: Home, options: Options) -> tuple[list[Family], Options]:
+def runnable_families(
+    hardware: str | None, home: Home, options: Options
+) -> tuple[list[Family], Options]:
     """The families that the devices can run, and the options for each: they share the minutes equally."""
     if options.by_name:
         raise UsageError('`shapes=` holds one op\'s shapes, so it needs that op, not `op="all"`')
@@ -62,7 +68,9 @@ def runnable_families(hardware: str | None, home: Home, options: Options) -> tup
                 families.append(family)
     if not families:
         raise UsageError(f"no op can be measured in {options.dtype} on this device")
-    return families, dataclasses.replace(options, minutes=options.minutes and options.minutes / len(families))
+    return families, dataclasses.replace(
+        options, minutes=options.minutes and options.minutes / len(families)
+    )
 
 
 def _objection(fleet: Fleet, family: Family, hardware: Hardware, options: Options) -> str:
@@ -70,7 +78,9 @@ def _objection(fleet: Fleet, family: Family, hardware: Hardware, options: Option
         if len(fleet.workers) < 2:
             return "it needs several devices"
         return "" if options.timer != "profiler" else "it cannot be timed by the profiler"
-    shapes = grid.candidates(family, hardware, 0, {"dtype": options.dtype} if options.dtype else {}, draws=1000)
+    shapes = grid.candidates(
+        family, hardware, 0, {"dtype": options.dtype} if options.dtype else {}, draws=1000
+    )
     objections = [job.objection for job in screen(fleet.workers[0], family, hardware, shapes)]
     return objections[0] if all(objections) else ""
 

@@ -57,8 +57,15 @@ class Options:
     @classmethod
     def of(cls, given: Mapping[str, Any], seed: int = 0, holdout: bool = False) -> "Options":
         """From a caller's measuring keywords."""
-        checked = {name: _CHECKS.get(name, _as_it_is)(name, value) for name, value in those_given(given).items()}
-        options = cls(**checked, seed=arguments.whole("seed", seed, 0, arguments.LARGEST_SEED), holdout=holdout)
+        checked = {
+            name: _CHECKS.get(name, _as_it_is)(name, value)
+            for name, value in those_given(given).items()
+        }
+        options = cls(
+            **checked,
+            seed=arguments.whole("seed", seed, 0, arguments.LARGEST_SEED),
+            holdout=holdout,
+        )
         if "model" not in checked and (stray := checked.keys() & {"tp", *_OF_THE_MODEL}):
             raise UsageError(f"`{min(stray)}=` goes with `model=`")
         if options.by_name and checked.keys() & {"model", "retry_failed", "dtype"}:
@@ -68,7 +75,9 @@ class Options:
         if options.devices is not None and (options.device is not None or options.ray):
             raise UsageError("`devices=` goes with neither `device=` nor `ray=`")
         if options.ray and ":" in (options.device or ""):
-            raise UsageError("with `ray=`, `device=` names only a kind (npu, cuda or cpu): Ray hands out the devices")
+            raise UsageError(
+                "with `ray=`, `device=` names only a kind (npu, cuda or cpu): Ray hands out the devices"
+            )
         return options
 
     @property
@@ -84,14 +93,19 @@ class Options:
     @property
     def step_options(self) -> dict[str, Any]:
         """`StepModel`'s keywords, but for tp."""
-        return {name: getattr(self, name) for name in ("dtype", *_OF_THE_MODEL)} | {"engine": "vllm"}
+        return {name: getattr(self, name) for name in ("dtype", *_OF_THE_MODEL)} | {
+            "engine": "vllm"
+        }
 
     def deployments(self, hardware: Hardware) -> list[Deployment]:
         settings = read_config(self.model) if self.model is not None else None
         return (
             []
             if settings is None
-            else [Deployment.of(settings, hardware, DeploymentOptions(tp, **self.step_options)) for tp in self.tp]
+            else [
+                Deployment.of(settings, hardware, DeploymentOptions(tp, **self.step_options))
+                for tp in self.tp
+            ]
         )
 
     def device_names(self) -> list[str]:
@@ -100,13 +114,19 @@ class Options:
         return [] if text is None else device_names(text)
 
 
-KEYWORDS = tuple(each.name for each in dataclasses.fields(Options) if each.name not in ("seed", "holdout"))
+KEYWORDS = tuple(
+    each.name for each in dataclasses.fields(Options) if each.name not in ("seed", "holdout")
+)
 
 
 def those_given(keywords: Mapping[str, Any]) -> dict[str, Any]:
     for name in keywords.keys() - KEYWORDS:
-        raise TypeError(f"unexpected keyword argument {name!r}; did you mean {nearest_name(name, KEYWORDS)!r}?")
-    return {name: value for name, value in keywords.items() if value is not None and value is not False}
+        raise TypeError(
+            f"unexpected keyword argument {name!r}; did you mean {nearest_name(name, KEYWORDS)!r}?"
+        )
+    return {
+        name: value for name, value in keywords.items() if value is not None and value is not False
+    }
 
 
 def _as_it_is(name: str, value: Any) -> Any:
@@ -123,7 +143,9 @@ def _degrees(name: str, value: Any) -> tuple[int, ...]:
 _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     **dict.fromkeys(("minutes", "target_error", "max_latency_ms"), arguments.positive),
     **dict.fromkeys(("device", "ray"), lambda _, value: str(value)),
-    "devices": lambda _, value: ",".join(map(str, value)) if isinstance(value, list | tuple) else str(value),
+    "devices": lambda _, value: (
+        ",".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
+    ),
     "budget": arguments.whole,
     "strategy": partial(arguments.one_of, options=STRATEGIES),
     "dtype": lambda _, value: DTYPE.canonical(value),

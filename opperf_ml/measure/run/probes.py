@@ -22,7 +22,12 @@ _HOPELESS = 10  # Failed probes, with none that worked.
 
 
 def probe(
-    station: Station, ledger: Ledger, method: Method, jobs: Sequence[Job], timeout_s: float, stores: bool
+    station: Station,
+    ledger: Ledger,
+    method: Method,
+    jobs: Sequence[Job],
+    timeout_s: float,
+    stores: bool,
 ) -> tuple[Costs, Control | None]:
     """What is learnt is stored, so that the same command makes the same plan again."""
     kept = ledger.probes()
@@ -39,10 +44,14 @@ def probe(
         if stores:
             ledger.record(job, reply, station.label)
     if failed and not timed and not any(job.regime in kept for job in jobs):
-        raise DeviceError(f"stopped early: the first shapes all failed on {station.label}. {failed.popitem()[1]}")
+        raise DeviceError(
+            f"stopped early: the first shapes all failed on {station.label}. {failed.popitem()[1]}"
+        )
 
     found: Message = {
-        regime: statistics.median(t["latency_us"] / job.nominal_us for job, t in timed if job.regime == regime)
+        regime: statistics.median(
+            t["latency_us"] / job.nominal_us for job, t in timed if job.regime == regime
+        )
         for regime in {job.regime for job, _ in timed}
     }
     broken = frozenset(failed.keys() - found.keys())
@@ -71,8 +80,13 @@ def _probes(jobs: Sequence[Job]) -> list[Job]:
             by_regime.setdefault(job.regime, []).append(job)
     chosen: list[tuple[int, Job]] = []
     for group in by_regime.values():
-        near = sorted(group, key=lambda job: abs(np.log(job.nominal_us / _PROBE_US)))[: max(len(group) // 20, _EACH)]
-        near = sorted(sorted(near, key=lambda job: job.memory_bytes)[: max(len(near) * 2 // 3, _EACH)], key=_intensity)
+        near = sorted(group, key=lambda job: abs(np.log(job.nominal_us / _PROBE_US)))[
+            : max(len(group) // 20, _EACH)
+        ]
+        near = sorted(
+            sorted(near, key=lambda job: job.memory_bytes)[: max(len(near) * 2 // 3, _EACH)],
+            key=_intensity,
+        )
         places = dict.fromkeys(int(len(near) * (turn + 0.5) / _EACH) for turn in range(_EACH))
         chosen += enumerate(near[place] for place in places)
     return [job for _, job in sorted(chosen, key=lambda pair: pair[0])]

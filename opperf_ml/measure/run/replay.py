@@ -25,14 +25,25 @@ def replay(
     base: Bundle | None,
 ) -> tuple[list[Measurement], int]:
     """The rows chosen, in this run or an earlier one, and how many are new. The sampler sees only their latencies."""
-    usable = [row for row in table if row.role == "train" and options.dtype in (None, row.shape.get("dtype"))]
+    usable = [
+        row
+        for row in table
+        if row.role == "train" and options.dtype in (None, row.shape.get("dtype"))
+    ]
     if not usable:
-        raise DataError(f"the table has no {options.dtype or 'training'} rows of {family.name} to replay")
+        raise DataError(
+            f"the table has no {options.dtype or 'training'} rows of {family.name} to replay"
+        )
     if len(methods := {(row.method, *sorted(row.software.items())) for row in usable}) > 1:
         names = ", ".join(sorted({row.method for row in usable}))
-        raise DataError(f"the table mixes {len(methods)} timing methods or software versions ({names}); replay one")
+        raise DataError(
+            f"the table mixes {len(methods)} timing methods or software versions ({names}); replay one"
+        )
     # The mark keeps an import of the same table from counting as budget spent.
-    rows = {family.key(row.shape): dataclasses.replace(row, origin=f"replay:{row.origin}") for row in usable}
+    rows = {
+        family.key(row.shape): dataclasses.replace(row, origin=f"replay:{row.origin}")
+        for row in usable
+    }
     budget = options.budget or DEFAULT_BUDGET
     stored = store.measurements(hardware.name, family.name)
     chosen = [row for row in stored if _same(row, rows.get(family.key(row.shape)))][:budget]
@@ -41,9 +52,17 @@ def replay(
     shapes = [row.shape for row in rows.values()]
     seen = base.has_seen(family.encode(shapes), through_base=True) if base else None
     sampler = Sampler(
-        family, hardware, shapes, budget=budget, seed=options.seed, strategy=options.sampling, last_resort=seen
+        family,
+        hardware,
+        shapes,
+        budget=budget,
+        seed=options.seed,
+        strategy=options.sampling,
+        last_resort=seen,
     )
-    chooser = Chooser(sampler, budget, options.target_error, ((row.shape, row.latency_us) for row in chosen))
+    chooser = Chooser(
+        sampler, budget, options.target_error, ((row.shape, row.latency_us) for row in chosen)
+    )
     while asked := chooser.take(1 if options.target_error else budget):
         batch = [rows[family.key(shape)] for shape in asked]
         store.add(hardware.name, batch)
@@ -56,4 +75,8 @@ def replay(
 
 
 def _same(stored: Measurement, row: Measurement | None) -> bool:
-    return row is not None and (stored.origin, stored.method, stored.software) == (row.origin, row.method, row.software)
+    return row is not None and (stored.origin, stored.method, stored.software) == (
+        row.origin,
+        row.method,
+        row.software,
+    )

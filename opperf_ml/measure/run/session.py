@@ -63,7 +63,9 @@ class Session:
     ) -> None:
         """Shapes that `base` was trained on are measured last, because they cannot show its error. With `only`, the
         run keeps to that demand's dtypes and kinds."""
-        self.stations: Sequence[Station] = [fleet.team()] if family.name == "collective" else fleet.workers
+        self.stations: Sequence[Station] = (
+            [fleet.team()] if family.name == "collective" else fleet.workers
+        )
         self.family, self.options, self._base = family, options, base
         self.method = choose_method(fleet.info.kind, options.timer, options.cache, family)
         self.ledger = Ledger(store, family, hardware, str(self.method), fleet.info)
@@ -81,14 +83,26 @@ class Session:
                 self._retry(deadline)
             else:
                 self.begin(self.planner.plan(), seconds)
-                self.measure_until(deadline - _NOISE_TIME_SHARE * seconds if self.options.minutes else deadline)
+                self.measure_until(
+                    deadline - _NOISE_TIME_SHARE * seconds if self.options.minutes else deadline
+                )
                 self.finish(deadline)
         return self.collected()
 
     def announce(self) -> None:
-        labels, software = ", ".join(each.label for each in self.stations), software_text(self.ledger.device.software)
+        labels, software = (
+            ", ".join(each.label for each in self.stations),
+            software_text(self.ledger.device.software),
+        )
         name = self.ledger.hardware.name
-        log.info("measuring %s on %s as %s, by %s (%s)", self.family.name, labels, name, self.method, software)
+        log.info(
+            "measuring %s on %s as %s, by %s (%s)",
+            self.family.name,
+            labels,
+            name,
+            self.method,
+            software,
+        )
         self.ledger.mention_others()
 
     def exclusive(self) -> AbstractContextManager[None]:
@@ -97,9 +111,14 @@ class Session:
     def begin(self, plan: Plan, seconds: float) -> None:
         """`seconds` is how long this op is expected to get."""
         self._plan, held = plan, self._open_holdout(plan)
-        self._dispatcher = Dispatcher(self.stations, self.ledger, self.method, self.options.timeout_s, plan.control)
+        self._dispatcher = Dispatcher(
+            self.stations, self.ledger, self.method, self.options.timeout_s, plan.control
+        )
         self.chooser, training = self._chooser(plan, self.options.target_error, seconds)
-        wanted, limit_s = self.chooser.expected - self.chooser.measured, seconds if self.options.minutes else None
+        wanted, limit_s = (
+            self.chooser.expected - self.chooser.measured,
+            seconds if self.options.minutes else None,
+        )
         self._jobs = Interleaving(held, training, wanted, plan.costs, limit_s)
         self._reported_at = time.monotonic()
 
@@ -119,8 +138,14 @@ class Session:
                 self.chooser.tell(outcome.shape, _latency(outcome))
             self._note(outcome)
             if time.monotonic() - self._reported_at > _PROGRESS_EVERY_S:
-                total = "" if (budget := self._budget(self._plan)) == OPEN_ENDED_BUDGET else f" of {budget}"
-                log.info("  %d%s %s shapes for training", self.chooser.measured, total, self.family.name)
+                total = (
+                    ""
+                    if (budget := self._budget(self._plan)) == OPEN_ENDED_BUDGET
+                    else f" of {budget}"
+                )
+                log.info(
+                    "  %d%s %s shapes for training", self.chooser.measured, total, self.family.name
+                )
                 self._reported_at = time.monotonic()
         deque(self._dispatcher.remeasure(deadline + _OVERRUN_S), maxlen=0)
         return has_more
@@ -131,29 +156,60 @@ class Session:
         planned = {self.family.key(job.shape): job for job in self._plan.holdout}
         rows = [row for row in rows if self.family.key(row.shape) in planned][:_NOISE_SHAPES]
         again = [row for row in rows if AGAIN_US not in row.details]
-        jobs = [replace(planned[self.family.key(row.shape)], earlier=row, for_noise=True) for row in again]
-        deque(chain(self._dispatcher.run(in_turn(jobs), deadline), self._dispatcher.remeasure(deadline)), maxlen=0)
+        jobs = [
+            replace(planned[self.family.key(row.shape)], earlier=row, for_noise=True)
+            for row in again
+        ]
+        deque(
+            chain(
+                self._dispatcher.run(in_turn(jobs), deadline), self._dispatcher.remeasure(deadline)
+            ),
+            maxlen=0,
+        )
         self._dispatcher.warn_of_change()
         if self.chooser.on_target:
-            log.info("the error on fresh shapes is %.1f%%, which meets the target", self.chooser.error_pct)
+            log.info(
+                "the error on fresh shapes is %.1f%%, which meets the target",
+                self.chooser.error_pct,
+            )
         elif self.options.minutes and not self.chooser.is_spent:
-            log.info("the time is up, with %d %s shapes for training", self.chooser.measured, self.family.name)
+            log.info(
+                "the time is up, with %d %s shapes for training",
+                self.chooser.measured,
+                self.family.name,
+            )
         elif self.chooser.measured < (self.options.budget or 0):
             log.info("there are only %d shapes that this device can run", self.chooser.measured)
         elif self.options.target_error:
             log.info("the run ended before the error on fresh shapes met the target")
 
     def collected(self) -> Collected:
-        rows, failures = [row for row in self.ledger.rows() if self._is_wanted(row.shape)], self.ledger.failures()
+        rows, failures = (
+            [row for row in self.ledger.rows() if self._is_wanted(row.shape)],
+            self.ledger.failures(),
+        )
         usable = [row for row in rows if not row.flag]
         if len(usable) < len(rows):
-            log.warning("warning: %d rows are faster than the chip's peak, and are left out", len(rows) - len(usable))
+            log.warning(
+                "warning: %d rows are faster than the chip's peak, and are left out",
+                len(rows) - len(usable),
+            )
         if failures:
-            kinds = ", ".join(f"{kind} {count}" for kind, count in Counter(row.kind for row in failures).items())
-            log.info("%d shapes have failed (%s); `retry_failed=True` tries them again", len(failures), kinds)
-        train, holdout = ([row for row in usable if row.role == role] for role in ("train", "holdout"))
+            kinds = ", ".join(
+                f"{kind} {count}" for kind, count in Counter(row.kind for row in failures).items()
+            )
+            log.info(
+                "%d shapes have failed (%s); `retry_failed=True` tries them again",
+                len(failures),
+                kinds,
+            )
+        train, holdout = (
+            [row for row in usable if row.role == role] for role in ("train", "holdout")
+        )
         flagged = len(rows) - len(usable)
-        return Collected(self.ledger.hardware, train, holdout, self._measured, failures, flagged, self.busy_s)
+        return Collected(
+            self.ledger.hardware, train, holdout, self._measured, failures, flagged, self.busy_s
+        )
 
     @property
     def busy_s(self) -> float:
@@ -184,7 +240,9 @@ class Session:
     def _retry(self, deadline: float) -> None:
         jobs = self._failed_jobs()
         log.info("trying %d failed shapes again", len(jobs))
-        self._dispatcher = Dispatcher(self.stations, self.ledger, self.method, self.options.timeout_s, None)
+        self._dispatcher = Dispatcher(
+            self.stations, self.ledger, self.method, self.options.timeout_s, None
+        )
         for outcome in self._dispatcher.run(in_turn(jobs), deadline, may_give_up=False):
             self._note(outcome)
 
@@ -192,9 +250,19 @@ class Session:
         return self._regimes is None or self.family.regime(shape) in self._regimes
 
     def _failed_jobs(self) -> list[Job]:
-        failed = [row for row in self.ledger.failures() if self.options.dtype in (None, row.shape.get("dtype"))]
-        jobs = screen(self.stations[0], self.family, self.ledger.hardware, [row.shape for row in failed])
-        return [replace(j, role=row.role) for j, row in zip(jobs, failed, strict=True) if not j.objection]
+        failed = [
+            row
+            for row in self.ledger.failures()
+            if self.options.dtype in (None, row.shape.get("dtype"))
+        ]
+        jobs = screen(
+            self.stations[0], self.family, self.ledger.hardware, [row.shape for row in failed]
+        )
+        return [
+            replace(j, role=row.role)
+            for j, row in zip(jobs, failed, strict=True)
+            if not j.objection
+        ]
 
     def _stored(self) -> list[Measurement | Failure]:
         return [*self.ledger.rows(), *self.ledger.failures()]
@@ -216,7 +284,9 @@ class Session:
         options = self.options
         if options.by_name:
             return min(options.budget or len(plan.candidates), len(plan.candidates))
-        return options.budget or (OPEN_ENDED_BUDGET if options.minutes or options.target_error else DEFAULT_BUDGET)
+        return options.budget or (
+            OPEN_ENDED_BUDGET if options.minutes or options.target_error else DEFAULT_BUDGET
+        )
 
     def _chooser(
         self, plan: Plan, target_error: float | None, seconds: float
@@ -231,7 +301,11 @@ class Session:
                 return self._is_wanted(shape)
             return key(shape) in jobs or (not options.by_name and shape.get("dtype") == self._dtype)
 
-        known = [(row.shape, _latency(row)) for row in stored if row.role == "train" and counts(row.shape)]
+        known = [
+            (row.shape, _latency(row))
+            for row in stored
+            if row.role == "train" and counts(row.shape)
+        ]
         budget = expected = self._budget(plan)
         if options.target_error:
             expected = min(budget, max(DEFAULT_BUDGET, len(known)))
@@ -252,7 +326,12 @@ class Session:
     def _note(self, outcome: Measurement | Failure) -> None:
         self._measured += isinstance(outcome, Measurement)
         if isinstance(outcome, Failure):
-            log.info("%s failed (%s): %.600s", shape_text(self.family, outcome.shape), outcome.kind, outcome.reason)
+            log.info(
+                "%s failed (%s): %.600s",
+                shape_text(self.family, outcome.shape),
+                outcome.kind,
+                outcome.reason,
+            )
 
 
 def _latency(outcome: Measurement | Failure) -> float | None:

@@ -13,12 +13,16 @@ from opperf_ml.measure.run.worker import START_LIMIT_S, Station
 class Team:
     """If one rank fails the others would wait for it for ever, so all are restarted."""
 
-    def __init__(self, workers: Sequence[Station], nodes: Sequence[str], address: str | None, folder: str) -> None:
+    def __init__(
+        self, workers: Sequence[Station], nodes: Sequence[str], address: str | None, folder: str
+    ) -> None:
         """`nodes` names each worker's host, and `address` is the first worker's. Without one, they meet in `folder`."""
         self._folder = folder
         self.label, self.info = f"{len(workers)} x {workers[0].info.kind}", workers[0].info
         self._workers, self._address, self._joined = workers, address, False
-        self._ranks_by_node = [[r for r, own in enumerate(nodes) if own == node] for node in dict.fromkeys(nodes)]
+        self._ranks_by_node = [
+            [r for r, own in enumerate(nodes) if own == node] for node in dict.fromkeys(nodes)
+        ]
 
     def members(self, shape: Shape) -> list[int]:
         """The same number of ranks from each of the shape's nodes; none if the team has too few."""
@@ -42,12 +46,16 @@ class Team:
             if "objections" in reply:
                 lacking = f"ranks and nodes must fit the {len(self._workers)} devices at hand"
                 pairs = zip(message["shapes"], reply["objections"], strict=True)
-                reply["objections"] = [objection if self.members(shape) else lacking for shape, objection in pairs]
+                reply["objections"] = [
+                    objection if self.members(shape) else lacking for shape, objection in pairs
+                ]
             return reply
         if not self._joined and "failure" in (joining := self._join()):
             return joining
         jobs = [{**job, "members": self.members(job["shape"])} for job in message["jobs"]]
-        return self._ask_all([{**message, "jobs": jobs}] * len(self._workers), timeout_s, jobs[0]["members"][0])
+        return self._ask_all(
+            [{**message, "jobs": jobs}] * len(self._workers), timeout_s, jobs[0]["members"][0]
+        )
 
     def restart(self) -> None:
         self._joined = False
@@ -62,18 +70,24 @@ class Team:
         if self._address is None:
             place = {"file": os.path.join(self._folder, uuid.uuid4().hex)}
         else:
-            reply = self._workers[0].request({"do": "listen", "address": self._address}, START_LIMIT_S)
+            reply = self._workers[0].request(
+                {"do": "listen", "address": self._address}, START_LIMIT_S
+            )
             if "failure" in reply:
                 return reply
             place = {"address": self._address, **reply}
         self._joined, ranks = True, len(self._workers)
-        orders = [{"do": "join", "place": place, "rank": rank, "ranks": ranks} for rank in range(ranks)]
+        orders = [
+            {"do": "join", "place": place, "rank": rank, "ranks": ranks} for rank in range(ranks)
+        ]
         return self._ask_all(orders, START_LIMIT_S, 0)
 
     def _ask_all(self, messages: Sequence[Message], timeout_s: float, speaker: int) -> Message:
         with ThreadPoolExecutor(len(self._workers)) as threads:
             asked = zip(self._workers, messages, strict=True)
-            replies = [threads.submit(worker.request, message, timeout_s) for worker, message in asked]
+            replies = [
+                threads.submit(worker.request, message, timeout_s) for worker, message in asked
+            ]
             try:
                 for reply in as_completed(replies):
                     if "failure" in reply.result():

@@ -25,9 +25,7 @@ from opperf_ml.measure.device.protocol import (
 START_LIMIT_S = 300.0  # Loading CANN from a network file system takes minutes.
 # The path comes from this process, so that files in the current folder cannot stand in for modules.
 # Importing makes no garbage, so the collector rests until `main`.
-ENTRY = (
-    "import gc, sys; gc.disable(); sys.path[:] = sys.argv[1:]; from opperf_ml.measure.device.child import main; main()"
-)
+ENTRY = "import gc, sys; gc.disable(); sys.path[:] = sys.argv[1:]; from opperf_ml.measure.device.child import main; main()"
 
 _OVERRIDES = {
     "TORCH_DEVICE_BACKEND_AUTOLOAD": "0",  # Or a broken torch_npu breaks `import torch`.
@@ -109,8 +107,12 @@ class Worker:
             return
         if process.returncode is None:
             with suppress(ProcessLookupError, PermissionError):
-                os.killpg(process.pid, signal.SIGKILL)  # With msprof, or a compiler, if it started one.
-        with suppress(subprocess.TimeoutExpired):  # A process stuck in a driver outlasts even SIGKILL.
+                os.killpg(
+                    process.pid, signal.SIGKILL
+                )  # With msprof, or a compiler, if it started one.
+        with suppress(
+            subprocess.TimeoutExpired
+        ):  # A process stuck in a driver outlasts even SIGKILL.
             process.wait(30)
         with suppress(OSError):
             assert process.stdin
@@ -120,7 +122,9 @@ class Worker:
         self._closed = True
         self.restart()
 
-    def _exchange(self, process: "subprocess.Popen[str]", message: Message, timeout_s: float) -> Message:
+    def _exchange(
+        self, process: "subprocess.Popen[str]", message: Message, timeout_s: float
+    ) -> Message:
         with suppress(OSError, ValueError):  # A dead worker shows below, with its last words.
             print(json.dumps({**message, "timeout_s": timeout_s}), file=process.stdin, flush=True)
         try:
@@ -133,8 +137,16 @@ class Worker:
         self._logger.join(2)
         self.restart()
         code = process.returncode or 0
-        ending = f"was ended by signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exited with {code}"
-        said = [line for line in list(self._log) if line.strip() and not line.startswith("Extension modules")]
+        ending = (
+            f"was ended by signal {-code} ({signal.strsignal(-code)})"
+            if code < 0
+            else f"exited with {code}"
+        )
+        said = [
+            line
+            for line in list(self._log)
+            if line.strip() and not line.startswith("Extension modules")
+        ]
         return failure(CRASH, f"the worker {ending}. {' '.join(said[-4:])[-450:]}")
 
 

@@ -33,7 +33,11 @@ _NO_MASK, _CAUSAL, _BAND = 0, 3, 4  # Values of sparse_mode.
 
 def _keys_in_reach(shape: Shape) -> int:
     """Keys behind every query's window are never read, so the cache leaves them out."""
-    return int(min(shape["kv_len"], shape["window"] + shape["q_len"] - 1) if shape["window"] else shape["kv_len"])
+    return int(
+        min(shape["kv_len"], shape["window"] + shape["q_len"] - 1)
+        if shape["window"]
+        else shape["kv_len"]
+    )
 
 
 def _new_token(bench: Bench, shape: Shape) -> list[Tensor]:
@@ -43,7 +47,9 @@ def _new_token(bench: Bench, shape: Shape) -> list[Tensor]:
 
 
 def _last_slots(pages: Pages) -> Tensor:
-    return pages.bench.integers([each * pages.per_request * PAGE + pages.length - 1 for each in range(pages.batch)])
+    return pages.bench.integers(
+        [each * pages.per_request * PAGE + pages.length - 1 for each in range(pages.batch)]
+    )
 
 
 def _npu_int8_decode(bench: Bench, shape: Shape) -> Case:
@@ -53,19 +59,42 @@ def _npu_int8_decode(bench: Bench, shape: Shape) -> Case:
         Pages(bench, batch, shape["kv_len"]),
         bench.normal("query", (batch, shape["heads"], dim), torch.bfloat16),
     )
-    (new_key, new_value), slots, output = _new_token(bench, shape), _last_slots(pages), torch.empty_like(query)
+    (new_key, new_value), slots, output = (
+        _new_token(bench, shape),
+        _last_slots(pages),
+        torch.empty_like(query),
+    )
     scales = bench.full((kv_heads, 1, dim), INT8_STEP, query.dtype)
-    options = {"key_antiquant_scale": scales, "value_antiquant_scale": scales, "inner_precise": 1, "scale": dim**-0.5}
-    options |= {"block_table": pages.table(), "block_size": PAGE, "actual_seq_lengths_kv": pages.lengths}
-    options |= {"num_heads": shape["heads"], "num_key_value_heads": kv_heads, "input_layout": "BNSD"}
+    options = {
+        "key_antiquant_scale": scales,
+        "value_antiquant_scale": scales,
+        "inner_precise": 1,
+        "scale": dim**-0.5,
+    }
+    options |= {
+        "block_table": pages.table(),
+        "block_size": PAGE,
+        "actual_seq_lengths_kv": pages.lengths,
+    }
+    options |= {
+        "num_heads": shape["heads"],
+        "num_key_value_heads": kv_heads,
+        "input_layout": "BNSD",
+    }
 
     def blocked(name: str) -> Tensor:
-        return pages.pool(name, (kv_heads, dim // 32, 32), torch.int8).permute(0, 2, 3, 1, 4).contiguous()
+        return (
+            pages.pool(name, (kv_heads, dim // 32, 32), torch.int8)
+            .permute(0, 2, 3, 1, 4)
+            .contiguous()
+        )
 
     def call(keys: Tensor, values: Tensor) -> Tensor:
         bench.ops.npu_scatter_pa_kv_cache(new_key, new_value, keys, values, slots)
         attend = bench.ops.npu_fused_infer_attention_score
-        return output.copy_(attend(query=query.unsqueeze(2), key=keys, value=values, **options)[0].squeeze(2))
+        return output.copy_(
+            attend(query=query.unsqueeze(2), key=keys, value=values, **options)[0].squeeze(2)
+        )
 
     return Case(call, lambda: (blocked("key"), blocked("value")))
 
@@ -76,9 +105,16 @@ def _npu(bench: Bench, shape: Shape) -> Case:
         return _npu_int8_decode(bench, shape)
     if is_mla_prefill(shape):
         return mla_prefill.on_npu(bench, shape)
-    batch, q_len, dim, dtype = shape["batch"], shape["q_len"], shape["head_dim"], activation_type(shape)
+    batch, q_len, dim, dtype = (
+        shape["batch"],
+        shape["q_len"],
+        shape["head_dim"],
+        activation_type(shape),
+    )
     pages, token = Pages(bench, batch, shape["kv_len"]), (shape["kv_heads"], dim)
-    paged = q_len == 1 or pages.length != q_len  # A whole prompt attends to its own keys, not to the cache.
+    paged = (
+        q_len == 1 or pages.length != q_len
+    )  # A whole prompt attends to its own keys, not to the cache.
     query = bench.normal("query", (batch * q_len, shape["heads"], dim), dtype)
     output = torch.empty_like(query)
     banded = 0 < shape["window"] < pages.length
@@ -100,25 +136,38 @@ def _npu(bench: Bench, shape: Shape) -> Case:
     def operands() -> tuple[Tensor, ...]:
         if paged:
             return tuple(pages.pool(name, token, dtype) for name in ("key", "value"))
-        return tuple(pages.unpaged(name, token, dtype).flatten(0, 1).contiguous() for name in ("key", "value"))
+        return tuple(
+            pages.unpaged(name, token, dtype).flatten(0, 1).contiguous()
+            for name in ("key", "value")
+        )
 
     def call(keys: Tensor, values: Tensor) -> Tensor:
         if q_len == 1 and "scatter_cache" in bench.abilities:
-            bench.ops.npu_scatter_pa_kv_cache(new_key, new_value, keys, values, slots, cache_mode="Norm")
+            bench.ops.npu_scatter_pa_kv_cache(
+                new_key, new_value, keys, values, slots, cache_mode="Norm"
+            )
         elif q_len == 1:
             bench.ops._npu_reshape_and_cache(
                 key=new_key, value=new_value, key_cache=keys, value_cache=values, slot_indices=slots
             )
         if paged:
             keys, values = keys.flatten(2), values.flatten(2)
-        attended, _ = bench.ops.npu_fused_infer_attention_score(query=query, key=keys, value=values, **options)
-        return output.copy_(attended)  # vLLM makes this copy, and the shipped measurements include it.
+        attended, _ = bench.ops.npu_fused_infer_attention_score(
+            query=query, key=keys, value=values, **options
+        )
+        return output.copy_(
+            attended
+        )  # vLLM makes this copy, and the shipped measurements include it.
 
     return Case(call, operands)
 
 
 def _npu_reference(bench: Bench, shape: Shape) -> Case:
-    return mla_prefill.reference(bench, shape) if is_mla_prefill(shape) else _portable(bench, shape, shape["kv_len"])
+    return (
+        mla_prefill.reference(bench, shape)
+        if is_mla_prefill(shape)
+        else _portable(bench, shape, shape["kv_len"])
+    )
 
 
 def _portable(bench: Bench, shape: Shape, length: int = 0) -> Case:
@@ -139,7 +188,10 @@ def _portable(bench: Bench, shape: Shape, length: int = 0) -> Case:
 
     return Case(
         call,
-        lambda: tuple(by_unit(pages.unpaged(name, (shape["kv_heads"], dim), query.dtype)) for name in ("key", "value")),
+        lambda: tuple(
+            by_unit(pages.unpaged(name, (shape["kv_heads"], dim), query.dtype))
+            for name in ("key", "value")
+        ),
         lambda output: output.reshape(batch, heads, q_len, dim).transpose(1, 2).flatten(0, 1),
     )
 
@@ -154,12 +206,15 @@ def _objection(bench: Bench, shape: Shape) -> str:
         {
             "an int8 cache is timed for one new token, with no window": not is_int8
             or (is_decode and not shape["window"]),
-            "the TND layout takes head_dim 64, 128, 192 or 256": shape["head_dim"] in (64, 128, 192, 256)
+            "the TND layout takes head_dim 64, 128, 192 or 256": shape["head_dim"]
+            in (64, 128, 192, 256)
             or is_mla_prefill(shape),
             "the TND layout takes up to 4096 requests": shape["batch"] <= MOST_SEQUENCES,
             "the kernel takes up to 256 heads": shape["heads"] <= 256,
             "the kernel takes up to 64 heads per KV head": shape["heads"] <= 64 * shape["kv_heads"],
-            "the kernel takes kv_heads x head_dim up to 65535": shape["kv_heads"] * shape["head_dim"] <= 65535,
+            "the kernel takes kv_heads x head_dim up to 65535": shape["kv_heads"]
+            * shape["head_dim"]
+            <= 65535,
             "with this torch-npu, decode writes the cache with an ATB op: install NNAL and source its set_env.sh": (
                 is_int8 or not is_decode or bool({"nnal", "scatter_cache"} & bench.abilities)
             ),
@@ -168,14 +223,24 @@ def _objection(bench: Bench, shape: Shape) -> str:
 
 
 def _undocumented(bench: Bench, shape: Shape) -> str:
-    return f"head_dim {shape['head_dim']}" if bench.on_npu and shape["head_dim"] not in (128, 192) else ""
+    return (
+        f"head_dim {shape['head_dim']}"
+        if bench.on_npu and shape["head_dim"] not in (128, 192)
+        else ""
+    )
 
 
 def _memory_bytes(bench: Bench, shape: Shape) -> float:
     keys = shape["kv_len"] if bench.on_npu else _keys_in_reach(shape)
     # Keys and values, and a third while one is laid out; queries, output and its copy.
-    per_request = 3 * (paged_length(keys) * shape["kv_heads"] + shape["q_len"] * shape["heads"]) * shape["head_dim"]
-    masks = mask_elements(shape["heads"] // shape["kv_heads"], shape["q_len"], keys, shape["window"])
+    per_request = (
+        3
+        * (paged_length(keys) * shape["kv_heads"] + shape["q_len"] * shape["heads"])
+        * shape["head_dim"]
+    )
+    masks = mask_elements(
+        shape["heads"] // shape["kv_heads"], shape["q_len"], keys, shape["window"]
+    )
     return (shape["batch"] * per_request + (0 if bench.on_npu else masks)) * element_bytes(shape)
 
 
@@ -190,7 +255,10 @@ WORKLOAD = Workload(
         *({**_SMALL, "q_len": q_len} for q_len in (1, 2, 32, 160)),
         *({**_SMALL, "q_len": q_len, "window": 24} for q_len in (1, 160)),
         *({**_SMALL, "q_len": 1, "head_dim": width} for width in (64, 256)),
-        *({**_SMALL, "q_len": q_len, "kv_heads": 4, "head_dim": mla_prefill.MEAN_WIDTH} for q_len in (32, 160)),
+        *(
+            {**_SMALL, "q_len": q_len, "kv_heads": 4, "head_dim": mla_prefill.MEAN_WIDTH}
+            for q_len in (32, 160)
+        ),
         {**_SMALL, "q_len": 1, "dtype": "int8"},
     ),
     npu_reference=_npu_reference,

@@ -28,8 +28,12 @@ class Case:
     """One shape, ready to run as `call(*operands())`."""
 
     call: Callable[..., Any]
-    operands: Callable[[], tuple[Tensor, ...]]  # A fresh set of what a cold cache must not hold: weights, or KV.
-    result: Callable[[Any], Tensor] = lambda output: output  # The output, in a form that every device shares.
+    operands: Callable[
+        [], tuple[Tensor, ...]
+    ]  # A fresh set of what a cold cache must not hold: weights, or KV.
+    result: Callable[[Any], Tensor] = lambda output: (
+        output
+    )  # The output, in a form that every device shares.
 
 
 Builder = Callable[["Bench", Shape], Case]
@@ -39,7 +43,9 @@ Builder = Callable[["Bench", Shape], Case]
 class Workload:
     npu: Builder
     portable: Builder
-    objection: Callable[["Bench", Shape], str]  # Why the device cannot run a shape; empty if it can.
+    objection: Callable[
+        ["Bench", Shape], str
+    ]  # Why the device cannot run a shape; empty if it can.
     memory_bytes: Callable[["Bench", Shape], float]  # Peak, with one set of operands.
     examples: tuple[Shape, ...]  # Tiny shapes that between them take every path.
     tolerance: float = 0.03  # Relative error allowed in 16 bits, against the CPU in fp32.
@@ -62,7 +68,10 @@ class Bench:
     ops: Any = None
     abilities: frozenset[str] = frozenset()
     group: Any = None  # The process group of a collective.
-    communicator: tuple[str, int] = ("", 0)  # For MC2: the name of an HCCL communicator of its own, and our rank.
+    communicator: tuple[str, int] = (
+        "",
+        0,
+    )  # For MC2: the name of an HCCL communicator of its own, and our rank.
 
     @property
     def on_npu(self) -> bool:
@@ -76,14 +85,18 @@ class Bench:
     def _noise(self) -> Tensor:
         return torch.randn(2 * _PERIOD, generator=torch.Generator().manual_seed(0)).to(self.device)
 
-    def normal(self, name: str, size: Sequence[int], dtype: torch.dtype, scale: float = 1.0) -> Tensor:
+    def normal(
+        self, name: str, size: Sequence[int], dtype: torch.dtype, scale: float = 1.0
+    ) -> Tensor:
         """Finite random values that depend only on the name, so every device and dtype gets the same problem.
 
         int8 holds them in units of INT8_STEP. One block is repeated, which is far quicker than drawing gigabytes.
         """
         count, start = math.prod(size), zlib.crc32(name.encode()) % _PERIOD
         block = self._noise[start : start + min(count, _PERIOD)] * scale
-        block = ((block / INT8_STEP).round().clamp(-127, 127) if dtype == torch.int8 else block).to(dtype)
+        block = ((block / INT8_STEP).round().clamp(-127, 127) if dtype == torch.int8 else block).to(
+            dtype
+        )
         values = torch.empty(tuple(size), dtype=dtype, device=self.device)
         flat, whole = values.view(-1), count - count % len(block)
         flat[:whole].view(-1, len(block)).copy_(block)
@@ -99,8 +112,12 @@ class Bench:
 
     def to_nz(self, weight: Tensor) -> Tensor:
         packed: Tensor = self.ops.npu_format_cast(weight, FRACTAL_NZ)
-        if int(self.ops.get_npu_format(packed)) != FRACTAL_NZ:  # Some releases only warn, and hand back ND.
-            raise RuntimeError("npu_format_cast did not give FRACTAL_NZ, so the time would be an ND weight's")
+        if (
+            int(self.ops.get_npu_format(packed)) != FRACTAL_NZ
+        ):  # Some releases only warn, and hand back ND.
+            raise RuntimeError(
+                "npu_format_cast did not give FRACTAL_NZ, so the time would be an ND weight's"
+            )
         return packed
 
 
@@ -113,7 +130,9 @@ def element_bytes(shape: Shape) -> int:
 
 
 def dtype_objection(shape: Shape, allowed: Sequence[str]) -> str:
-    return "" if shape["dtype"] in allowed else f"this device runs the op in {', '.join(allowed)} only"
+    return (
+        "" if shape["dtype"] in allowed else f"this device runs the op in {', '.join(allowed)} only"
+    )
 
 
 def first_broken(limits: dict[str, bool]) -> str:

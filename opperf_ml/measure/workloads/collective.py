@@ -20,7 +20,11 @@ def _build(bench: Bench, shape: Shape) -> Case:
     # Newer releases of torch rename these two.
     gather = getattr(distributed, "all_gather_single", distributed.all_gather_into_tensor)
     scatter = getattr(distributed, "reduce_scatter_single", distributed.reduce_scatter_tensor)
-    exchanges = {"all_gather": gather, "reduce_scatter": scatter, "all_to_all": distributed.all_to_all_single}
+    exchanges = {
+        "all_gather": gather,
+        "reduce_scatter": scatter,
+        "all_to_all": distributed.all_to_all_single,
+    }
 
     def call(sent: Tensor) -> Tensor:
         if kind == "all_reduce":
@@ -49,13 +53,19 @@ def _objection(bench: Bench, shape: Shape) -> str:
     if shape["kind"] in MODEL_KINDS:
         return mc2.limits(bench, shape)
     pieces = 1 if shape["kind"] == "all_reduce" else shape["ranks"]
-    return "bytes must divide into 16-bit elements, equally among the ranks" if shape["bytes"] % (2 * pieces) else ""
+    return (
+        "bytes must divide into 16-bit elements, equally among the ranks"
+        if shape["bytes"] % (2 * pieces)
+        else ""
+    )
 
 
 WORKLOAD = Workload(
     _build,
     _build,
     _objection,
-    lambda bench, shape: 3.0 * shape["bytes"] * (shape["ranks"] if shape["kind"] in MODEL_KINDS else 1),
+    lambda bench, shape: (
+        3.0 * shape["bytes"] * (shape["ranks"] if shape["kind"] in MODEL_KINDS else 1)
+    ),
     examples=tuple({"kind": kind, "bytes": 4096, "ranks": 2} for kind in KINDS),
 )

@@ -48,7 +48,9 @@ def _constants(bench: Bench, shape: Shape) -> tuple[Tensor, ...]:
     dtype = activation_type(shape)
     if shape["kind"] != "rope":
         return (bench.normal("gamma", (shape["hidden"],), dtype),)
-    return tuple(each[None, :, None] for each in angles(bench, shape, _rope_heads(shape["hidden"])[2]))
+    return tuple(
+        each[None, :, None] for each in angles(bench, shape, _rope_heads(shape["hidden"])[2])
+    )
 
 
 def _case(bench: Bench, shape: Shape, calls: dict[str, Callable[..., Any]]) -> Case:
@@ -62,7 +64,8 @@ def _case(bench: Bench, shape: Shape, calls: dict[str, Callable[..., Any]]) -> C
     return Case(
         {**_PLAIN, **calls}[kind],
         lambda: tuple(
-            bench.normal(name, size, activation_type(shape)) for name, size in zip("xy", sizes, strict=False)
+            bench.normal(name, size, activation_type(shape))
+            for name, size in zip("xy", sizes, strict=False)
         ),
         _RESULTS.get(kind, lambda output: output),
     )
@@ -76,7 +79,9 @@ def _npu(bench: Bench, shape: Shape) -> Case:
         "rms_norm": lambda x: ops.npu_rms_norm(x, *constants, EPSILON)[0],
         "add_rms_norm": lambda x, residual: ops.npu_add_rms_norm(x, residual, *constants, EPSILON),
         "swiglu": ops.npu_swiglu,
-        "rope": lambda query, key: ops.npu_apply_rotary_pos_emb(query, key, *constants, layout="BSND"),
+        "rope": lambda query, key: ops.npu_apply_rotary_pos_emb(
+            query, key, *constants, layout="BSND"
+        ),
         "quant": ops.npu_dynamic_quant,
     }
     return _case(bench, shape, calls)
@@ -116,7 +121,12 @@ def _objection(bench: Bench, shape: Shape) -> str:
 
 
 def _memory_bytes(bench: Bench, shape: Shape) -> float:
-    return (shape["tokens"] + PAGE) * shape["hidden"] * element_bytes(shape) * (4 if bench.on_npu else 5)
+    return (
+        (shape["tokens"] + PAGE)
+        * shape["hidden"]
+        * element_bytes(shape)
+        * (4 if bench.on_npu else 5)
+    )
 
 
 WORKLOAD = Workload(
@@ -125,6 +135,12 @@ WORKLOAD = Workload(
     _objection,
     _memory_bytes,
     examples=tuple(
-        {"kind": kind, "tokens": 7, "hidden": 576 if kind == "kv_norm_rope" else 640, "dtype": "bf16"} for kind in KINDS
+        {
+            "kind": kind,
+            "tokens": 7,
+            "hidden": 576 if kind == "kv_norm_rope" else 640,
+            "dtype": "bf16",
+        }
+        for kind in KINDS
     ),
 )

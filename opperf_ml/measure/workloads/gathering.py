@@ -16,7 +16,11 @@ def attend_to_chosen(query: Tensor, cache: Tensor, chosen: Tensor, value_width: 
     """
     batch, length, width = cache.shape
     starts = torch.arange(0, batch * length, length, device=cache.device).view(-1, 1, 1)
-    keys = cache.view(-1, width).index_select(0, (chosen.clamp_min(0) + starts).flatten()).view(*chosen.shape, width)
+    keys = (
+        cache.view(-1, width)
+        .index_select(0, (chosen.clamp_min(0) + starts).flatten())
+        .view(*chosen.shape, width)
+    )
     scores = (query @ keys.mT).mul_(width**-0.5).masked_fill_(chosen.unsqueeze(2) < 0, -torch.inf)
     return scores.softmax(-1) @ keys[..., :value_width]
 
@@ -27,7 +31,9 @@ def query_blocks(shape: Shape, slots: int) -> list[slice]:
 
 
 def gathered_elements(shape: Shape, slots: int) -> int:
-    return int(shape["batch"] * _queries_at_once(shape, slots) * slots * 2 * (_WIDEST_KEY + shape["heads"]))
+    return int(
+        shape["batch"] * _queries_at_once(shape, slots) * slots * 2 * (_WIDEST_KEY + shape["heads"])
+    )
 
 
 def _queries_at_once(shape: Shape, slots: int) -> int:

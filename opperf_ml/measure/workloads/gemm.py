@@ -25,15 +25,23 @@ from opperf_ml.measure.workloads.bench import (
 )
 
 
-def _matrix(bench: Bench, name: str, shape: Shape, size: tuple[int, int], dtype: torch.dtype) -> Tensor:
+def _matrix(
+    bench: Bench, name: str, shape: Shape, size: tuple[int, int], dtype: torch.dtype
+) -> Tensor:
     return bench.normal(name, (shape["batch"], *size) if shape["batch"] > 1 else size, dtype)
 
 
 def _inputs(bench: Bench, shape: Shape) -> tuple[Tensor, Tensor | None]:
     dtype = torch.int8 if shape["dtype"] == "int8" else activation_type(shape)
     m, k = shape["m"], shape["k"]
-    x = _matrix(bench, "x", shape, (k, m), dtype).mT if shape["trans_a"] else _matrix(bench, "x", shape, (m, k), dtype)
-    return x, bench.normal("bias", (shape["n"],), activation_type(shape), k**0.5) if shape["bias"] else None
+    x = (
+        _matrix(bench, "x", shape, (k, m), dtype).mT
+        if shape["trans_a"]
+        else _matrix(bench, "x", shape, (m, k), dtype)
+    )
+    return x, bench.normal("bias", (shape["n"],), activation_type(shape), k**0.5) if shape[
+        "bias"
+    ] else None
 
 
 def _weight(bench: Bench, shape: Shape, dtype: torch.dtype) -> tuple[Tensor]:
@@ -61,9 +69,15 @@ def _npu(bench: Bench, shape: Shape) -> Case:
     if shape["dtype"] in FLOATS:
         return _floating(bench, shape)
     (x, bias), is_static = _inputs(bench, shape), shape["dtype"] == "int8"
-    if is_static:  # Its bias is an integer, and is always there, because it holds the activations' zero point.
+    if (
+        is_static
+    ):  # Its bias is an integer, and is always there, because it holds the activations' zero point.
         scales = bench.full((shape["n"],), INT8_STEP**2)
-        bias = bench.full((shape["n"],), 0, torch.int32) if bias is None else (bias.float() / INT8_STEP**2).int()
+        bias = (
+            bench.full((shape["n"],), 0, torch.int32)
+            if bias is None
+            else (bias.float() / INT8_STEP**2).int()
+        )
     else:
         scales = bench.full((shape["n"],), INT8_STEP, torch.bfloat16)
 
@@ -89,7 +103,9 @@ def _portable(bench: Bench, shape: Shape) -> Case:
         rows, scales = (x, given_scales) if shape["dtype"] == "int8" else quantise_rows(x, stored)
         right = weight.mT if shape["trans_b"] else weight
         if shape["dtype"] == "fp8":
-            return torch._scaled_mm(rows, right, scales, weight_scales, bias=bias, out_dtype=torch.bfloat16)
+            return torch._scaled_mm(
+                rows, right, scales, weight_scales, bias=bias, out_dtype=torch.bfloat16
+            )
         product = (torch._int_mm(rows, right) * scales).mul_(weight_scales)
         return (product if bias is None else product.add_(bias)).to(torch.bfloat16)
 
@@ -100,23 +116,33 @@ def _objection(bench: Bench, shape: Shape) -> str:
     m, n, k = shape["m"], shape["n"], shape["k"]
     limits = {"NZ weights exist on Ascend only": bench.on_npu or shape["weight_format"] == "nd"}
     if shape["dtype"] in FLOATS:
-        limits["NZ weights are not fp32"] = shape["weight_format"] == "nd" or shape["dtype"] != "fp32"
+        limits["NZ weights are not fp32"] = (
+            shape["weight_format"] == "nd" or shape["dtype"] != "fp32"
+        )
         return first_broken(limits)
-    limits["quantised products take neither batch nor trans_a"] = shape["batch"] == 1 and not shape["trans_a"]
+    limits["quantised products take neither batch nor trans_a"] = (
+        shape["batch"] == 1 and not shape["trans_a"]
+    )
     if bench.on_npu:
         limits["npu_quant_matmul takes n and k up to 65535"] = max(n, k) <= 65535
     elif shape["dtype"] == "fp8":
-        limits["fp8 takes trans_b, with n and k multiples of 16"] = shape["trans_b"] and n % 16 == k % 16 == 0
+        limits["fp8 takes trans_b, with n and k multiples of 16"] = (
+            shape["trans_b"] and n % 16 == k % 16 == 0
+        )
     elif bench.on_cuda:
         limits["torch's int8 product takes trans_b, m above 16, and n and k multiples of 8"] = (
             shape["trans_b"] and m > 16 and n % 8 == k % 8 == 0
         )
-    return dtype_objection(shape, (*FLOATS, *INTEGERS, *({"fp8"} & bench.abilities))) or first_broken(limits)
+    return dtype_objection(
+        shape, (*FLOATS, *INTEGERS, *({"fp8"} & bench.abilities))
+    ) or first_broken(limits)
 
 
 def _memory_bytes(bench: Bench, shape: Shape) -> float:
     m, n, k = shape["m"], shape["n"], shape["k"]
-    weight = n * k * element_bytes(shape) * (2 if shape["weight_format"] == "nz" else 1)  # A cast holds both forms.
+    weight = (
+        n * k * element_bytes(shape) * (2 if shape["weight_format"] == "nz" else 1)
+    )  # A cast holds both forms.
     per_activation = element_bytes(shape) if shape["dtype"] in FLOATS else 4 if bench.on_npu else 10
     return shape["batch"] * (weight + m * (n + k) * per_activation)
 

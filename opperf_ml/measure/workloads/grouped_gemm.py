@@ -47,18 +47,33 @@ class Experts(NamedTuple):
 
     def on_npu(self, bench: Bench) -> Callable[..., Tensor]:
         """(rows, weights, the rows' scales if they are quantised) -> rows. Rows past the counts are not computed."""
-        experts, as_counts = len(self.counts), len(self.counts) > 1  # A single group must be given as a running sum.
-        options: dict[str, Any] = {"split_item": 2, "group_type": 0, "group_list_type": int(as_counts)}
+        experts, as_counts = (
+            len(self.counts),
+            len(self.counts) > 1,
+        )  # A single group must be given as a running sum.
+        options: dict[str, Any] = {
+            "split_item": 2,
+            "group_type": 0,
+            "group_list_type": int(as_counts),
+        }
         options["group_list"] = bench.integers(self.counts, torch.int64)
-        if self.shape["dtype"] == "w4a8":  # The kernel takes 8 off each activation, and the bias makes up for that.
+        if (
+            self.shape["dtype"] == "w4a8"
+        ):  # The kernel takes 8 off each activation, and the bias makes up for that.
             step = INT4_STEP * self.scale
             options["scale"] = [bench.full((experts, 1, self.n), step).view(torch.int32).long()]
             options["bias"] = [8 * step * self._nibbles(bench).sum(1, dtype=torch.float32)]
         elif self.shape["dtype"] not in FLOATS:
-            options["scale"] = [bench.full((experts, self.n), INT8_STEP * self.scale, torch.bfloat16)]
+            options["scale"] = [
+                bench.full((experts, self.n), INT8_STEP * self.scale, torch.bfloat16)
+            ]
 
         def product(rows: Tensor, weights: Tensor, scales: Tensor | None = None) -> Tensor:
-            scaling = {} if scales is None else {"per_token_scale": [scales], "output_dtype": torch.bfloat16}
+            scaling = (
+                {}
+                if scales is None
+                else {"per_token_scale": [scales], "output_dtype": torch.bfloat16}
+            )
             return bench.ops.npu_grouped_matmul(x=[rows], weight=[weights], **scaling, **options)[0]
 
         return product
@@ -70,12 +85,16 @@ class Experts(NamedTuple):
 
 def npu_limits(shape: Shape, groups: int, *projections: tuple[int, int]) -> str:
     """Each projection is (k, n)."""
-    is_aligned = all(k % 16 == 0 and n % (64 if shape["dtype"] == "w4a8" else 32) == 0 for k, n in projections)
+    is_aligned = all(
+        k % 16 == 0 and n % (64 if shape["dtype"] == "w4a8" else 32) == 0 for k, n in projections
+    )
     return first_broken(
         {
             "npu_grouped_matmul takes up to 1024 groups": groups <= 1024,
             "npu_grouped_matmul takes widths below 65536": max(map(max, projections)) < 65536,
-            "NZ experts take k a multiple of 16, and n of 32 (64 in 4 bits)": shape["dtype"] in FLOATS or is_aligned,
+            "NZ experts take k a multiple of 16, and n of 32 (64 in 4 bits)": shape["dtype"]
+            in FLOATS
+            or is_aligned,
         }
     )
 
@@ -85,12 +104,20 @@ def _experts(shape: Shape) -> Experts:
 
 
 def _npu(bench: Bench, shape: Shape) -> Case:
-    dtype, experts = torch.int8 if shape["dtype"] == "int8" else activation_type(shape), _experts(shape)
-    rows, product = bench.normal("x", (shape["groups"] * shape["m"], shape["k"]), dtype), experts.on_npu(bench)
+    dtype, experts = (
+        torch.int8 if shape["dtype"] == "int8" else activation_type(shape),
+        _experts(shape),
+    )
+    rows, product = (
+        bench.normal("x", (shape["groups"] * shape["m"], shape["k"]), dtype),
+        experts.on_npu(bench),
+    )
     given_scales = bench.full((len(rows),), INT8_STEP) if dtype == torch.int8 else None
 
     def call(weights: Tensor) -> Tensor:
-        inputs, scales = bench.ops.npu_dynamic_quant(rows) if shape["dtype"] in DYNAMIC else (rows, given_scales)
+        inputs, scales = (
+            bench.ops.npu_dynamic_quant(rows) if shape["dtype"] in DYNAMIC else (rows, given_scales)
+        )
         return product(inputs, weights, scales)
 
     return Case(call, lambda: (experts.weights(bench),))
@@ -98,7 +125,10 @@ def _npu(bench: Bench, shape: Shape) -> Case:
 
 def _portable(bench: Bench, shape: Shape) -> Case:
     rows = bench.normal("x", (shape["groups"], shape["m"], shape["k"]), activation_type(shape))
-    return Case(lambda weights: torch.bmm(rows, weights).flatten(0, 1), lambda: (_experts(shape).weights(bench),))
+    return Case(
+        lambda weights: torch.bmm(rows, weights).flatten(0, 1),
+        lambda: (_experts(shape).weights(bench),),
+    )
 
 
 def _objection(bench: Bench, shape: Shape) -> str:
@@ -120,5 +150,8 @@ WORKLOAD = Workload(
     _portable,
     _objection,
     _memory_bytes,
-    examples=tuple({"groups": 4, "m": 16, "n": 256, "k": 128, "dtype": dtype} for dtype in ("bf16", *INTEGERS, "w4a8")),
+    examples=tuple(
+        {"groups": 4, "m": 16, "n": 256, "k": 128, "dtype": dtype}
+        for dtype in ("bf16", *INTEGERS, "w4a8")
+    ),
 )

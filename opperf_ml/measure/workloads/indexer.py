@@ -46,7 +46,9 @@ def _npu(bench: Bench, shape: Shape) -> Case:
         "sparse_mode": 3,
     }
     return Case(
-        lambda keys: bench.ops.npu_lightning_indexer(query=query, key=keys, weights=weights, **options)[0],
+        lambda keys: bench.ops.npu_lightning_indexer(
+            query=query, key=keys, weights=weights, **options
+        )[0],
         lambda: (pages.pool("key", (1, shape["head_dim"]), query.dtype),),
         lambda indices: _chosen(indices, shape["kv_len"]),
     )
@@ -64,7 +66,11 @@ def _portable(bench: Bench, shape: Shape) -> Case:
         for first in range(0, q_len, _QUERY_BLOCK):
             count = min(_QUERY_BLOCK, q_len - first)
             rows, seen = slice(first, first + count), kv_len - q_len + first + count
-            by_head = torch.bmm(query[:, rows].flatten(1, 2), keys[:, :seen].mT).relu_().view(batch, count, -1, seen)
+            by_head = (
+                torch.bmm(query[:, rows].flatten(1, 2), keys[:, :seen].mT)
+                .relu_()
+                .view(batch, count, -1, seen)
+            )
             scores = (weights[:, rows].unsqueeze(2) @ by_head).squeeze(2)
             if count > 1:
                 scores[..., -count:].masked_fill_(ahead[:count, :count], -torch.inf)
@@ -72,7 +78,10 @@ def _portable(bench: Bench, shape: Shape) -> Case:
         return blocks
 
     def result(blocks: list[Tensor]) -> Tensor:
-        padded = [functional.pad(block.float(), (0, kv_len - block.shape[-1]), value=-torch.inf) for block in blocks]
+        padded = [
+            functional.pad(block.float(), (0, kv_len - block.shape[-1]), value=-torch.inf)
+            for block in blocks
+        ]
         best = torch.cat(padded, dim=1).flatten(0, 1).topk(min(shape["topk"], kv_len))
         return _chosen(best.indices.masked_fill(best.values.isinf(), -1), kv_len)
 
@@ -98,7 +107,11 @@ def _memory_bytes(bench: Bench, shape: Shape) -> float:
     q_len, kv_len = shape["q_len"], shape["kv_len"]
     inputs = (paged_length(kv_len) + q_len * shape["heads"]) * shape["head_dim"]
     scores = (2 * min(q_len, _QUERY_BLOCK) * shape["heads"] + q_len) * kv_len
-    return shape["batch"] * (inputs + (3 * q_len * shape["topk"] if bench.on_npu else scores)) * element_bytes(shape)
+    return (
+        shape["batch"]
+        * (inputs + (3 * q_len * shape["topk"] if bench.on_npu else scores))
+        * element_bytes(shape)
+    )
 
 
 WORKLOAD = Workload(
@@ -106,6 +119,9 @@ WORKLOAD = Workload(
     _portable,
     _objection,
     _memory_bytes,
-    examples=tuple({"batch": 2, "q_len": q_len, "kv_len": 4096, "heads": 64, "dtype": "bf16"} for q_len in (1, 4)),
+    examples=tuple(
+        {"batch": 2, "q_len": q_len, "kv_len": 4096, "heads": 64, "dtype": "bf16"}
+        for q_len in (1, 4)
+    ),
     tolerance=0.2,  # Rounding swaps keys at the edge of the top k. A wrong choice would give about 1.
 )

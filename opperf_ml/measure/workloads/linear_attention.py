@@ -63,7 +63,9 @@ def _npu(bench: Bench, shape: Shape) -> Case:
         "beta": beta.squeeze(-1),
         "g": log_decay.squeeze(-1),
         "scale": shape["key_dim"] ** -0.5,
-        "actual_seq_lengths": bench.integers([shape["q_len"]] * shape["batch"]),  # Not running sums, as elsewhere.
+        "actual_seq_lengths": bench.integers(
+            [shape["q_len"]] * shape["batch"]
+        ),  # Not running sums, as elsewhere.
     }
     slots = bench.integers(torch.arange(shape["batch"]))
 
@@ -74,7 +76,9 @@ def _npu(bench: Bench, shape: Shape) -> Case:
     return Case(
         step
         if shape["q_len"] == 1
-        else lambda state: bench.ops.npu_chunk_gated_delta_rule(query, key, value, initial_state=state, **options),
+        else lambda state: bench.ops.npu_chunk_gated_delta_rule(
+            query, key, value, initial_state=state, **options
+        ),
         lambda: (_state(bench, shape, torch.bfloat16),),
         lambda outputs: outputs[0],
     )
@@ -82,7 +86,9 @@ def _npu(bench: Bench, shape: Shape) -> Case:
 
 def _in_chunks(packed: Tensor, shape: Shape, rows: int) -> Tensor:
     """[chunks, batch, key heads, heads to a key head, rows, width]. The zeros that pad it leave the state as it is."""
-    by_request = packed.view(shape["batch"], shape["q_len"], shape["key_heads"], -1, packed.shape[-1])
+    by_request = packed.view(
+        shape["batch"], shape["q_len"], shape["key_heads"], -1, packed.shape[-1]
+    )
     padded = functional.pad(by_request, (0, 0, 0, 0, 0, 0, 0, -shape["q_len"] % rows))
     return padded.unflatten(1, (-1, rows)).permute(1, 0, 3, 4, 2, 5).contiguous()
 
@@ -105,7 +111,10 @@ def _chunked(tokens: _Tokens, state: Tensor) -> tuple[Tensor, Tensor]:
     between = (elapsed - elapsed.mT).exp_().tril_()
     # What a token writes depends on what the chunk's earlier tokens wrote: a triangular system.
     mixing = torch.linalg.solve_triangular(
-        between * beta * (key @ key.mT), beta.float().squeeze(-1).diag_embed(), upper=False, unitriangular=True
+        between * beta * (key @ key.mT),
+        beta.float().squeeze(-1).diag_embed(),
+        upper=False,
+        unitriangular=True,
     ).to(dtype)
     writes, erasing = mixing @ value, mixing @ (key * from_start.to(dtype))
     reading, writing = query * from_start.to(dtype), key * to_end.to(dtype)
@@ -138,7 +147,8 @@ def _objection(bench: Bench, shape: Shape) -> str:
         return dtype_objection(shape, tuple(FLOATS))
     heads, widths = shape["value_heads"], (shape["key_dim"], shape["value_dim"])
     recurrent = {
-        "npu_recurrent_gated_delta_rule needs torch-npu 2.9 or later": "recurrent_delta" in bench.abilities,
+        "npu_recurrent_gated_delta_rule needs torch-npu 2.9 or later": "recurrent_delta"
+        in bench.abilities,
         "npu_recurrent_gated_delta_rule takes up to 256 value heads": heads <= 256,
         "npu_recurrent_gated_delta_rule takes key_dim and value_dim up to 256": max(widths) <= 256,
     }
@@ -149,11 +159,18 @@ def _objection(bench: Bench, shape: Shape) -> str:
         "npu_chunk_gated_delta_rule takes up to 64 value heads": heads <= 64,
         "npu_chunk_gated_delta_rule takes key_dim and value_dim 128": widths == (128, 128),
     }
-    return dtype_objection(shape, ("bf16",)) or first_broken(recurrent if shape["q_len"] == 1 else chunked)
+    return dtype_objection(shape, ("bf16",)) or first_broken(
+        recurrent if shape["q_len"] == 1 else chunked
+    )
 
 
 def _memory_bytes(bench: Bench, shape: Shape) -> float:
-    q_len, key_dim, value_dim, size = shape["q_len"], shape["key_dim"], shape["value_dim"], element_bytes(shape)
+    q_len, key_dim, value_dim, size = (
+        shape["q_len"],
+        shape["key_dim"],
+        shape["value_dim"],
+        element_bytes(shape),
+    )
     rows, state = 1 if q_len == 1 else -(-q_len // _CHUNK) * _CHUNK, key_dim * value_dim
     keys = shape["key_heads"] * rows * key_dim * (size + 8)  # They are normalised in fp32.
     if q_len == 1:
@@ -161,7 +178,9 @@ def _memory_bytes(bench: Bench, shape: Shape) -> float:
     elif bench.on_npu:  # The op's workspace is not documented. This allows a state and a score block for each chunk.
         per_head = 2 * (2 * state + rows * (state / _CHUNK + _CHUNK + 2 * value_dim))
     else:
-        per_head = state * (12 + 3 * size) + rows * (size * (3 * key_dim + 4 * value_dim) + 14 * _CHUNK)
+        per_head = state * (12 + 3 * size) + rows * (
+            size * (3 * key_dim + 4 * value_dim) + 14 * _CHUNK
+        )
     return shape["batch"] * (keys + shape["value_heads"] * per_head)
 
 
@@ -171,6 +190,7 @@ WORKLOAD = Workload(
     _objection,
     _memory_bytes,
     examples=tuple(
-        {"batch": 2, "q_len": q_len, "key_heads": 2, "value_heads": 4, "dtype": "bf16"} for q_len in (1, 100)
+        {"batch": 2, "q_len": q_len, "key_heads": 2, "value_heads": 4, "dtype": "bf16"}
+        for q_len in (1, 100)
     ),
 )

@@ -31,7 +31,10 @@ def build(bench: Bench, shape: Shape) -> Case:
     (tokens, hidden), (name, rank), ranks = sizes(shape), bench.communicator, shape["ranks"]
     experts, is_quantised = ranks * _local_experts(shape), shape["kind"] == "mc2_quant"
     scores = torch.rand(tokens, experts, generator=torch.Generator().manual_seed(rank))
-    chosen, shares = bench.integers(scores.topk(_TOPK).indices), bench.full((tokens, _TOPK), 1 / _TOPK)
+    chosen, shares = (
+        bench.integers(scores.topk(_TOPK).indices),
+        bench.full((tokens, _TOPK), 1 / _TOPK),
+    )
     group = {
         "expert_ids": chosen,
         "group_ep": name,
@@ -40,10 +43,14 @@ def build(bench: Bench, shape: Shape) -> Case:
         "moe_expert_num": experts,
     }
     group |= {"group_tp": name, "tp_world_size": 1} if "a3" in bench.abilities else {}
-    expert_output = bench.full((tokens * ranks * min(_local_experts(shape), _TOPK), hidden), 1, torch.bfloat16)
+    expert_output = bench.full(
+        (tokens * ranks * min(_local_experts(shape), _TOPK), hidden), 1, torch.bfloat16
+    )
 
     def call(x: Tensor) -> Tensor:
-        sent = bench.ops.npu_moe_distribute_dispatch_v2(x=x, quant_mode=2 if is_quantised else 0, **group)
+        sent = bench.ops.npu_moe_distribute_dispatch_v2(
+            x=x, quant_mode=2 if is_quantised else 0, **group
+        )
         rows, _, routes, _, received, tp_received, expand_scales = sent
         return bench.ops.npu_moe_distribute_combine_v2(
             expand_x=expert_output if is_quantised else rows, assist_info_for_combine=routes, ep_send_counts=received,
@@ -57,7 +64,9 @@ def build(bench: Bench, shape: Shape) -> Case:
 def buffer_bytes(shape: Shape) -> int:
     """What HCCL's buffer must hold, by the op's documentation."""
     tokens, hidden = sizes(shape)
-    return int(2 * tokens * (_local_experts(shape) * shape["ranks"] + _TOPK + 1) * (2 * hidden + 512))
+    return int(
+        2 * tokens * (_local_experts(shape) * shape["ranks"] + _TOPK + 1) * (2 * hidden + 512)
+    )
 
 
 def limits(bench: Bench, shape: Shape) -> str:
@@ -67,7 +76,9 @@ def limits(bench: Bench, shape: Shape) -> str:
         {
             "MC2 exists on Ascend only": bench.on_npu,
             "on an A2, MC2 takes 16 ranks or more": on_a3 or shape["ranks"] >= 16,
-            "MC2 takes up to 512 tokens a rank (256 on an A2)": sizes(shape)[0] <= (512 if on_a3 else 256),
-            "MC2 needs a larger HCCL_BUFFSIZE: set it as the deployment does": buffer_bytes(shape) <= buffer_mb * 2**20,
+            "MC2 takes up to 512 tokens a rank (256 on an A2)": sizes(shape)[0]
+            <= (512 if on_a3 else 256),
+            "MC2 needs a larger HCCL_BUFFSIZE: set it as the deployment does": buffer_bytes(shape)
+            <= buffer_mb * 2**20,
         }
     )

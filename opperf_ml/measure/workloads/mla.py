@@ -30,7 +30,9 @@ from opperf_ml.measure.workloads.paging import (
 def latent_queries(bench: Bench, shape: Shape, rank: int, rope: int) -> tuple[Tensor, Tensor]:
     """The latent and the rotary part, each [tokens, heads, width]."""
     size, dtype = (shape["batch"] * shape["q_len"], shape["heads"]), activation_type(shape)
-    return bench.normal("query", (*size, rank), dtype), bench.normal("query rope", (*size, rope), dtype)
+    return bench.normal("query", (*size, rank), dtype), bench.normal(
+        "query rope", (*size, rope), dtype
+    )
 
 
 def latent_pools(pages: Pages, rank: int, rope: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
@@ -39,15 +41,23 @@ def latent_pools(pages: Pages, rank: int, rope: int, dtype: torch.dtype) -> tupl
 
 def joined_cache(pages: Pages, rank: int, rope: int, dtype: torch.dtype) -> Tensor:
     """The values of `latent_pools`, as [batch, length, rank + rope]."""
-    return torch.cat([pages.unpaged("latent", (rank,), dtype), pages.unpaged("key rope", (rope,), dtype)], dim=-1)
+    return torch.cat(
+        [pages.unpaged("latent", (rank,), dtype), pages.unpaged("key rope", (rope,), dtype)], dim=-1
+    )
 
 
 def _npu(bench: Bench, shape: Shape) -> Case:
-    batch, q_len, rank, rope = shape["batch"], shape["q_len"], shape["kv_lora_rank"], shape["rope_dim"]
+    batch, q_len, rank, rope = (
+        shape["batch"],
+        shape["q_len"],
+        shape["kv_lora_rank"],
+        shape["rope_dim"],
+    )
     pages, decode = Pages(bench, batch, shape["kv_len"]), q_len == 1
     heads = 1 << (shape["heads"] - 1).bit_length()  # vLLM-Ascend pads to what the kernel takes.
     parts = (
-        functional.pad(part, (0, 0, 0, heads - shape["heads"])) for part in latent_queries(bench, shape, rank, rope)
+        functional.pad(part, (0, 0, 0, heads - shape["heads"]))
+        for part in latent_queries(bench, shape, rank, rope)
     )
     query, query_rope = (part.unsqueeze(2) if decode else part for part in parts)
     options = {
@@ -69,7 +79,10 @@ def _npu(bench: Bench, shape: Shape) -> Case:
 
     return Case(
         call,
-        lambda: tuple(pool.view(len(pool), 1, PAGE, -1) for pool in latent_pools(pages, rank, rope, query.dtype)),
+        lambda: tuple(
+            pool.view(len(pool), 1, PAGE, -1)
+            for pool in latent_pools(pages, rank, rope, query.dtype)
+        ),
         lambda output: output.reshape(heads, -1, rank)[: shape["heads"]].transpose(0, 1),
     )
 
@@ -77,7 +90,9 @@ def _npu(bench: Bench, shape: Shape) -> Case:
 def _portable(bench: Bench, shape: Shape) -> Case:
     rank, rope = shape["kv_lora_rank"], shape["rope_dim"]
     pages = Pages(bench, shape["batch"], shape["kv_len"])
-    query = torch.cat(latent_queries(bench, shape, rank, rope), dim=-1).unflatten(0, (shape["batch"], -1))
+    query = torch.cat(latent_queries(bench, shape, rank, rope), dim=-1).unflatten(
+        0, (shape["batch"], -1)
+    )
     attend = grouped_attention(bench, query.transpose(1, 2).contiguous(), shape["kv_len"])
     return Case(
         # The fused kernels want values as wide as keys, so the rotary columns go along and are then dropped.
@@ -102,9 +117,14 @@ def _objection(bench: Bench, shape: Shape) -> str:
 
 
 def _memory_bytes(bench: Bench, shape: Shape) -> float:
-    rows = paged_length(shape["kv_len"]) * (1 if bench.on_npu else 2) + 4 * shape["q_len"] * shape["heads"]
+    rows = (
+        paged_length(shape["kv_len"]) * (1 if bench.on_npu else 2)
+        + 4 * shape["q_len"] * shape["heads"]
+    )
     masks = 0 if bench.on_npu else mask_elements(shape["heads"], shape["q_len"], shape["kv_len"])
-    return (shape["batch"] * rows * (shape["kv_lora_rank"] + shape["rope_dim"]) + masks) * element_bytes(shape)
+    return (
+        shape["batch"] * rows * (shape["kv_lora_rank"] + shape["rope_dim"]) + masks
+    ) * element_bytes(shape)
 
 
 WORKLOAD = Workload(

@@ -37,14 +37,19 @@ def rotated(x: Tensor, cosines: Tensor, sines: Tensor) -> Tensor:
 
 
 def _static_quant(bench: Bench, shape: Shape) -> Case:
-    scales, offsets = (bench.full((shape["hidden"],), value, activation_type(shape)) for value in (1 / INT8_STEP, 0))
+    scales, offsets = (
+        bench.full((shape["hidden"],), value, activation_type(shape))
+        for value in (1 / INT8_STEP, 0)
+    )
 
     def call(x: Tensor) -> Tensor:
         if bench.on_npu:
             return bench.ops.npu_quantize(x, scales, offsets, torch.qint8, -1, False)
         return torch.addcmul(offsets, x, scales).round_().clamp_(-128, 127).to(torch.int8)
 
-    return Case(call, _input(bench, shape, shape["tokens"], shape["hidden"]), lambda y: y.to(scales.dtype))
+    return Case(
+        call, _input(bench, shape, shape["tokens"], shape["hidden"]), lambda y: y.to(scales.dtype)
+    )
 
 
 def _qk_norm_rope(bench: Bench, shape: Shape) -> Case:
@@ -56,15 +61,25 @@ def _qk_norm_rope(bench: Bench, shape: Shape) -> Case:
         angles(bench, shape, _HEAD),
         heads - kv_heads,
     )
-    query, slots = bench.full((tokens, queries * _HEAD), 0, dtype), bench.integers(torch.arange(tokens), torch.int64)
-    caches = [bench.full((-(-tokens // PAGE), kv_heads * _HEAD // 16, PAGE, 16), 0, dtype) for _ in range(2)]
+    query, slots = (
+        bench.full((tokens, queries * _HEAD), 0, dtype),
+        bench.integers(torch.arange(tokens), torch.int64),
+    )
+    caches = [
+        bench.full((-(-tokens // PAGE), kv_heads * _HEAD // 16, PAGE, 16), 0, dtype)
+        for _ in range(2)
+    ]
     sizes = [1, tokens, heads + kv_heads, _HEAD], [queries, kv_heads, kv_heads]
 
     def call(qkv: Tensor) -> Tensor:
         if bench.on_npu:
-            bench.ops.npu_qkv_rms_norm_rope_cache(qkv, gamma, gamma, cosines, sines, slots, query, *caches, *sizes)
+            bench.ops.npu_qkv_rms_norm_rope_cache(
+                qkv, gamma, gamma, cosines, sines, slots, query, *caches, *sizes
+            )
             return query
-        normalised = functional.rms_norm(qkv.view(tokens, -1, _HEAD)[:, :heads], (_HEAD,), gamma, EPSILON)
+        normalised = functional.rms_norm(
+            qkv.view(tokens, -1, _HEAD)[:, :heads], (_HEAD,), gamma, EPSILON
+        )
         return rotated(normalised, cosines[:, None], sines[:, None])[:, :queries].flatten(1)
 
     return Case(call, _input(bench, shape, tokens, (heads + kv_heads) * _HEAD))
@@ -73,9 +88,14 @@ def _qk_norm_rope(bench: Bench, shape: Shape) -> Case:
 def _kv_norm_rope(bench: Bench, shape: Shape) -> Case:
     """The rotary part is interleaved."""
     tokens, dtype = shape["tokens"], activation_type(shape)
-    gamma, slots = bench.normal("gamma", (_LATENT,), dtype), bench.integers(torch.arange(tokens), torch.int64)
+    gamma, slots = (
+        bench.normal("gamma", (_LATENT,), dtype),
+        bench.integers(torch.arange(tokens), torch.int64),
+    )
     turns = [each.view(tokens, 1, 1, _ROPE) for each in angles(bench, shape, _ROPE)]
-    ropes, latents = (bench.full((-(-tokens // PAGE), PAGE, 1, width), 0, dtype) for width in (_ROPE, _LATENT))
+    ropes, latents = (
+        bench.full((-(-tokens // PAGE), PAGE, 1, width), 0, dtype) for width in (_ROPE, _LATENT)
+    )
 
     def call(kv: Tensor) -> None:
         if bench.on_npu:
@@ -84,11 +104,19 @@ def _kv_norm_rope(bench: Bench, shape: Shape) -> Case:
             )
             return
         latent, rope = kv.split([_LATENT, _ROPE], dim=-1)
-        latents.view(-1, 1, 1, _LATENT)[:tokens] = functional.rms_norm(latent, (_LATENT,), gamma, EPSILON)
-        ropes.view(-1, 1, 1, _ROPE)[:tokens] = rotated(torch.cat([rope[..., 0::2], rope[..., 1::2]], dim=-1), *turns)
+        latents.view(-1, 1, 1, _LATENT)[:tokens] = functional.rms_norm(
+            latent, (_LATENT,), gamma, EPSILON
+        )
+        ropes.view(-1, 1, 1, _ROPE)[:tokens] = rotated(
+            torch.cat([rope[..., 0::2], rope[..., 1::2]], dim=-1), *turns
+        )
 
     operands = _input(bench, shape, tokens, 1, 1, shape["hidden"])
-    return Case(call, operands, lambda _: torch.cat([latents, ropes], dim=-1).view(-1, shape["hidden"])[:tokens])
+    return Case(
+        call,
+        operands,
+        lambda _: torch.cat([latents, ropes], dim=-1).view(-1, shape["hidden"])[:tokens],
+    )
 
 
 def _gating(bench: Bench, shape: Shape) -> Case:
@@ -96,7 +124,11 @@ def _gating(bench: Bench, shape: Shape) -> Case:
     topk = min(_TOPK, shape["hidden"])
 
     def call(logits: Tensor) -> Tensor:
-        return bench.ops.npu_moe_gating_top_k(logits, topk)[0] if bench.on_npu else logits.softmax(-1).topk(topk)[0]
+        return (
+            bench.ops.npu_moe_gating_top_k(logits, topk)[0]
+            if bench.on_npu
+            else logits.softmax(-1).topk(topk)[0]
+        )
 
     operands = _input(bench, shape, shape["tokens"], shape["hidden"])
     return Case(call, operands, lambda scores: scores / scores.sum(-1, keepdim=True))
@@ -107,7 +139,11 @@ def _routing(bench: Bench, shape: Shape) -> Case:
     rows, topk = shape["tokens"], min(_TOPK, shape["tokens"])
     choices = torch.arange(-(-rows // topk) * topk).view(-1, topk) * 11 % _EXPERTS
     experts = bench.integers(choices)
-    options = {"active_num": choices.numel(), "expert_num": _EXPERTS, "active_expert_range": [0, _EXPERTS]}
+    options = {
+        "active_num": choices.numel(),
+        "expert_num": _EXPERTS,
+        "active_expert_range": [0, _EXPERTS],
+    }
     options |= {"expert_tokens_num_type": 1, "expert_tokens_num_flag": True, "quant_mode": -1}
 
     def call(x: Tensor) -> Tensor:
@@ -115,7 +151,9 @@ def _routing(bench: Bench, shape: Shape) -> Case:
             return bench.ops.npu_moe_init_routing_v2(x, experts, **options)[0]
         return x[experts.flatten().argsort(stable=True) // topk]
 
-    return Case(call, _input(bench, shape, len(choices), shape["hidden"]), lambda routed: routed[:rows])
+    return Case(
+        call, _input(bench, shape, len(choices), shape["hidden"]), lambda routed: routed[:rows]
+    )
 
 
 def _input(bench: Bench, shape: Shape, *size: int) -> Callable[[], tuple[Tensor]]:
@@ -126,8 +164,10 @@ def limits(bench: Bench, shape: Shape) -> str:
     hidden = shape["hidden"]
     by_kind = {
         "qk_norm_rope": {
-            "qk_norm_rope takes two or more whole heads of 128": hidden % _HEAD == 0 and hidden > _HEAD,
-            "qk_norm_rope needs torch-npu 2.10.0.post4 or later": not bench.on_npu or "qkv_norm" in bench.abilities,
+            "qk_norm_rope takes two or more whole heads of 128": hidden % _HEAD == 0
+            and hidden > _HEAD,
+            "qk_norm_rope needs torch-npu 2.10.0.post4 or later": not bench.on_npu
+            or "qkv_norm" in bench.abilities,
         },
         "kv_norm_rope": {"kv_norm_rope takes a hidden of 576": hidden == _LATENT + _ROPE},
         "gating": {"gating takes up to 2048 experts": hidden <= 2048},

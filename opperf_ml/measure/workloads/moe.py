@@ -46,8 +46,12 @@ def routing(shape: Shape) -> Routing:
     expected = local * (1 - (1 - shape["topk"] / shape["experts"]) ** shape["tokens"])
     active = min(max(round(expected), 1), rows)
     counts = np.zeros(local, dtype=int)
-    counts[rng.choice(local, active, replace=False)] = 1 + rng.multinomial(rows - active, np.full(active, 1 / active))
-    return Routing(counts.tolist(), rng.choice(shape["tokens"] * shape["topk"], rows, replace=False))
+    counts[rng.choice(local, active, replace=False)] = 1 + rng.multinomial(
+        rows - active, np.full(active, 1 / active)
+    )
+    return Routing(
+        counts.tolist(), rng.choice(shape["tokens"] * shape["topk"], rows, replace=False)
+    )
 
 
 def _projections(shape: Shape) -> tuple[Experts, Experts]:
@@ -64,7 +68,9 @@ def _npu(bench: Bench, shape: Shape) -> Case:
     """As after vLLM-Ascend's routing: room for every choice's row, the local ones first, and already quantised."""
     (counts, slots), ops, choices = routing(shape), bench.ops, shape["tokens"] * shape["topk"]
     is_quantised, (up_experts, down_experts) = shape["dtype"] in DYNAMIC, _projections(shape)
-    rows = bench.normal("rows", (choices, shape["hidden"]), torch.int8 if is_quantised else activation_type(shape))
+    rows = bench.normal(
+        "rows", (choices, shape["hidden"]), torch.int8 if is_quantised else activation_type(shape)
+    )
     row_scales = bench.full((choices,), INT8_STEP) if is_quantised else None
     places = np.full(choices, -1)  # Routing marks a choice of another device's expert with -1.
     places[slots] = np.arange(len(slots))
@@ -83,7 +89,9 @@ def _npu(bench: Bench, shape: Shape) -> Case:
     def call(up_weights: Tensor, down_weights: Tensor) -> Tensor:
         inner, scales = activated(up_weights)
         outputs = down(inner, down_weights, scales)
-        return ops.npu_moe_token_unpermute(permuted_tokens=outputs, sorted_indices=torch.abs(row_indices), probs=shares)
+        return ops.npu_moe_token_unpermute(
+            permuted_tokens=outputs, sorted_indices=torch.abs(row_indices), probs=shares
+        )
 
     return Case(call, _operands(bench, shape))
 
@@ -95,18 +103,27 @@ def _portable(bench: Bench, shape: Shape) -> Case:
     ends = bench.integers(np.cumsum(counts))
     active = [(expert, count) for expert, count in enumerate(counts) if count]
     aligned = shape["hidden"] % 8 == shape["intermediate"] % 8 == 0
-    in_one_kernel = "grouped_mm" in bench.abilities and shape["dtype"] == "bf16" and aligned and len(counts) < 1024
+    in_one_kernel = (
+        "grouped_mm" in bench.abilities
+        and shape["dtype"] == "bf16"
+        and aligned
+        and len(counts) < 1024
+    )
 
     def product(inputs: Tensor, weights: Tensor) -> Tensor:
         if in_one_kernel:
             return torch._grouped_mm(inputs, weights, offs=ends)
         pieces = inputs.split([count for _, count in active])
-        return torch.cat([piece @ weights[expert] for piece, (expert, _) in zip(pieces, active, strict=True)])
+        return torch.cat(
+            [piece @ weights[expert] for piece, (expert, _) in zip(pieces, active, strict=True)]
+        )
 
     def call(up_weights: Tensor, down_weights: Tensor) -> Tensor:
         gate, value = product(rows, up_weights).chunk(2, dim=-1)
         outputs = product(functional.silu(gate) * value, down_weights)
-        return rows.new_zeros(shape["tokens"], shape["hidden"]).index_add_(0, owners, outputs, alpha=1 / shape["topk"])
+        return rows.new_zeros(shape["tokens"], shape["hidden"]).index_add_(
+            0, owners, outputs, alpha=1 / shape["topk"]
+        )
 
     return Case(call, _operands(bench, shape))
 
@@ -124,7 +141,9 @@ def _objection(bench: Bench, shape: Shape) -> str:
 def _memory_bytes(bench: Bench, shape: Shape) -> float:
     weights = 3 * _local_experts(shape) * shape["hidden"] * shape["intermediate"]
     rows = shape["tokens"] * shape["topk"] if bench.on_npu else _local_rows(shape)
-    activations = rows * (3 * shape["hidden"] + 4 * shape["intermediate"]) + shape["tokens"] * shape["hidden"]
+    activations = (
+        rows * (3 * shape["hidden"] + 4 * shape["intermediate"]) + shape["tokens"] * shape["hidden"]
+    )
     return (weights + activations) * max(element_bytes(shape), 2)
 
 
@@ -135,5 +154,8 @@ WORKLOAD = Workload(
     _portable,
     _objection,
     _memory_bytes,
-    examples=({**_SMALL, "dtype": "bf16"}, *({**_SMALL, "ep": 2, "dtype": each} for each in ("bf16", *DYNAMIC))),
+    examples=(
+        {**_SMALL, "dtype": "bf16"},
+        *({**_SMALL, "ep": 2, "dtype": each} for each in ("bf16", *DYNAMIC)),
+    ),
 )

@@ -8,7 +8,24 @@ from opperf_ml.compiled.jit import jitable
 # PROMPT_US is for any step with a prompt. The attention gains are also for those two kinds of step.
 LEAST_GAIN, HOST_US, REQUEST_US, PROMPT_US, ATTENTION_GAINS = range(5)
 GAINS = ATTENTION_GAINS + 2
-KNOTS = (1.0, 4.0, 16.0, 32.0, 64.0, 96.0, 128.0, 192.0, 256.0, 384.0, 512.0, 768.0, 1024.0, 2048.0, 4096.0, 16384.0)
+KNOTS = (
+    1.0,
+    4.0,
+    16.0,
+    32.0,
+    64.0,
+    96.0,
+    128.0,
+    192.0,
+    256.0,
+    384.0,
+    512.0,
+    768.0,
+    1024.0,
+    2048.0,
+    4096.0,
+    16384.0,
+)
 
 
 class Step(NamedTuple):
@@ -42,8 +59,14 @@ def least_gain(correction: Any) -> float:
 def corrected_us(correction: Any, step: Step) -> float:
     """It never falls as the attention time rises, which keeps the search's lower bounds safe."""
     knot, between = knot_of(step)
-    gain = correction[GAINS + knot] + between * (correction[GAINS + knot + 1] - correction[GAINS + knot])
+    gain = correction[GAINS + knot] + between * (
+        correction[GAINS + knot + 1] - correction[GAINS + knot]
+    )
     has_prompt = step.prompt_tokens > 0
     device_us = gain * step.other_us + correction[ATTENTION_GAINS + has_prompt] * step.attention_us
-    overhead_us = correction[HOST_US] + correction[REQUEST_US] * step.requests + correction[PROMPT_US] * has_prompt
+    overhead_us = (
+        correction[HOST_US]
+        + correction[REQUEST_US] * step.requests
+        + correction[PROMPT_US] * has_prompt
+    )
     return overhead_us + gain * step.host_us + max(device_us, gain * step.floor_us)

@@ -25,16 +25,26 @@ def _tell_kinds_apart(contents: dict[str, Any]) -> dict[str, Any]:
     old, count = _numbers(contents["state"]), 35
     if len(old) != count:
         raise ValueError("a list has the wrong length")
-    mapping, covariance = np.eye(count)[[0, 1, 0, 2, *range(2, count)]], _symmetric(contents["covariance"], count)
+    mapping, covariance = (
+        np.eye(count)[[0, 1, 0, 2, *range(2, count)]],
+        _symmetric(contents["covariance"], count),
+    )
     mapping[:3] *= [[1000], [10], [0]]
-    covariance = mapping @ covariance @ mapping.T + np.diag([0, 0, 100**2, 0, 0.01**2, *[0] * (count - 3)])
+    covariance = mapping @ covariance @ mapping.T + np.diag(
+        [0, 0, 100**2, 0, 0.01**2, *[0] * (count - 3)]
+    )
     kind = {name: contents[name] for name in ("noise", "run", "residuals")}
     kind |= {"absurdities": 0.0, "count": contents["observations"]}
-    grown = {"state": (mapping @ old).tolist(), "covariance": covariance[np.tril_indices(count + 2)].tolist()}
+    grown = {
+        "state": (mapping @ old).tolist(),
+        "covariance": covariance[np.tril_indices(count + 2)].tolist(),
+    }
     return {**contents, **grown, "kinds": [kind, kind], "pace": [0.0, 0.0, 0.0]}
 
 
-MIGRATIONS: tuple[Migration, ...] = (_tell_kinds_apart,)  # One for each change of the format. None is ever edited.
+MIGRATIONS: tuple[Migration, ...] = (
+    _tell_kinds_apart,
+)  # One for each change of the format. None is ever edited.
 
 
 def write_correction(path: Path, correction: Correction, deployment: Deployment) -> None:
@@ -44,7 +54,9 @@ def write_correction(path: Path, correction: Correction, deployment: Deployment)
         "learned_for": _identity(deployment),
         "observations": correction.observations,
         "state": correction.state.tolist(),
-        "covariance": None if correction.covariance is None else correction.covariance[_TRIANGLE].tolist(),
+        "covariance": None
+        if correction.covariance is None
+        else correction.covariance[_TRIANGLE].tolist(),
         "kinds": [
             {**each._asdict(), "residuals": each.residuals.ratios, "count": each.residuals.count}
             for each in correction.kinds
@@ -69,10 +81,14 @@ def read_correction(path: Path, deployment: Deployment) -> Correction:
         learned_for = {name: identity[name] for name in _ADDED_IN_2} | contents["learned_for"]
         for name, value in identity.items():
             if (learned := learned_for[name]) != value:
-                raise BundleError(f"{path} was learned with {name} {learned!r:.40}, and this step model has {value!r}")
+                raise BundleError(
+                    f"{path} was learned with {name} {learned!r:.40}, and this step model has {value!r}"
+                )
         return _correction(contents)
     except NewerFormat as lacking:
-        raise BundleError(f"{path} has {lacking}, from a newer version; upgrade opperf-ml to read it") from None
+        raise BundleError(
+            f"{path} has {lacking}, from a newer version; upgrade opperf-ml to read it"
+        ) from None
     except KeyError as error:
         raise BundleError(f"the step correction {path} is damaged: it has no {error}") from error
     except (OSError, TypeError, ValueError, OverflowError, RecursionError) as error:
@@ -97,11 +113,21 @@ def _identity(deployment: Deployment) -> dict[str, Any]:
 
 
 def _correction(contents: dict[str, Any]) -> Correction:
-    state, pace, kinds = _numbers(contents["state"]), _numbers(contents["pace"]), tuple(map(_kind, contents["kinds"]))
+    state, pace, kinds = (
+        _numbers(contents["state"]),
+        _numbers(contents["pace"]),
+        tuple(map(_kind, contents["kinds"])),
+    )
     if (len(state), len(pace), len(kinds)) != (STATES, len(Pace._fields), 2):
         raise ValueError("a list has the wrong length")
-    covariance = None if contents["covariance"] is None else _symmetric(contents["covariance"], STATES)
-    if abs(pace[0]) > 10 or pace[2] < 0 or (covariance is not None and not (covariance.diagonal() > 0).all()):
+    covariance = (
+        None if contents["covariance"] is None else _symmetric(contents["covariance"], STATES)
+    )
+    if (
+        abs(pace[0]) > 10
+        or pace[2] < 0
+        or (covariance is not None and not (covariance.diagonal() > 0).all())
+    ):
         raise ValueError("its pace must be plausible, and its variances positive")
     return Correction(state, covariance, kinds, Pace(*pace.tolist()), int(contents["observations"]))
 

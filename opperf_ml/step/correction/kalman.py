@@ -34,7 +34,9 @@ _HOST, _REQUEST, _PROMPT, _ATTENTION, _GAINS = (
 )
 _START = np.array([0.0] * _ATTENTION + [1.0] * (STATES - _ATTENTION))
 _LOWEST = _START / 200
-_KIND = np.array([-1, -1, PROMPTING, DECODING, PROMPTING, *np.repeat([DECODING, PROMPTING], len(KNOTS))])
+_KIND = np.array(
+    [-1, -1, PROMPTING, DECODING, PROMPTING, *np.repeat([DECODING, PROMPTING], len(KNOTS))]
+)
 
 _FORGETTING = 2e-4  # The share of the prior's uncertainty that comes back with each step.
 _FIRST_NOISE, _LEAST_NOISE, _NOISE_MEMORY = 0.03, 0.005, 30
@@ -48,7 +50,9 @@ class Kind(NamedTuple):
     """What is known of one kind of step."""
 
     noise: float = _FIRST_NOISE  # The standard deviation of a measurement's relative error.
-    run: int = 0  # How many surprises in a row; negative for steps that were quicker than predicted.
+    run: int = (
+        0  # How many surprises in a row; negative for steps that were quicker than predicted.
+    )
     absurdities: float = 0.0  # Signed likewise.
     residuals: Residuals = Residuals()
 
@@ -81,10 +85,15 @@ class Correction:
     _factor: float = field(init=False)
 
     def __post_init__(self) -> None:
-        state, factor = np.maximum(self.state, _LOWEST), self.pace.factor(self.kinds[DECODING].noise)
+        state, factor = (
+            np.maximum(self.state, _LOWEST),
+            self.pace.factor(self.kinds[DECODING].noise),
+        )
         figures = np.empty(HOST_US + STATES)
         figures[HOST_US:], figures[LEAST_GAIN] = factor * state, factor * state[_GAINS:].min()
-        vars(self).update(state=state, _factor=factor, _figures=figures, address=figures.ctypes.data)
+        vars(self).update(
+            state=state, _factor=factor, _figures=figures, address=figures.ctypes.data
+        )
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy needs an address of its own."""
@@ -93,7 +102,9 @@ class Correction:
     def margins(self, quantile: float, prior_scale: float) -> tuple[float, float]:
         """For each kind of step, the factor that takes a prediction to a quantile."""
         decoding, prompting = self.kinds
-        return decoding.residuals.margin(quantile, prior_scale), prompting.residuals.margin(quantile, prior_scale)
+        return decoding.residuals.margin(quantile, prior_scale), prompting.residuals.margin(
+            quantile, prior_scale
+        )
 
     def after(self, step: Step, measured_us: float, decode_us: float) -> "Correction":
         """`decode_us` is the device's time for one token, which sets the scale of the overheads."""
@@ -101,13 +112,21 @@ class Correction:
         kind, steady_us = self.kinds[number], float(inputs @ self.state)
         ratio = measured_us / steady_us / self._factor
         side, reachable = 1 if ratio > 1 else -1, min(max(ratio, 1 / _ABSURD), _ABSURD)
-        kind = kind._replace(absurdities=_ABSURD_FADING * kind.absurdities + side * (reachable != ratio))
+        kind = kind._replace(
+            absurdities=_ABSURD_FADING * kind.absurdities + side * (reachable != ratio)
+        )
         if reachable != ratio and side * kind.absurdities < _ABSURD_RUN:
-            kind = kind._replace(residuals=kind.residuals.after(reachable)) if kind.residuals.suffice else kind
+            kind = (
+                kind._replace(residuals=kind.residuals.after(reachable))
+                if kind.residuals.suffice
+                else kind
+            )
             return self._with(number, kind)
         # Uncertainty is relative to the level that has been learned.
         state, prior, level = self.state, _prior(decode_us), steady_us / float(inputs @ _START)
-        if self.covariance is None:  # The first step sets the level, and the filter starts from there.
+        if (
+            self.covariance is None
+        ):  # The first step sets the level, and the filter starts from there.
             state, covariance = state * ratio, prior * ratio**2
             return self._with(number, Kind(), state=state, covariance=covariance)
         inputs, prior = inputs / steady_us, prior * level**2
@@ -116,13 +135,17 @@ class Correction:
         surprise = abs(error) / math.sqrt(variance) / _SURPRISE
         run = 0 if surprise <= 1 else kind.run + side if kind.run * side > 0 else side
         noise, pace = kind.noise, self.pace
-        if abs(run) >= _DRIFT_RUN or reachable != ratio:  # A lasting change. The other kind finds its own.
+        if (
+            abs(run) >= _DRIFT_RUN or reachable != ratio
+        ):  # A lasting change. The other kind finds its own.
             own = np.isin(_KIND, (number, -1) if number == DECODING else number)
             error, run, pace = reachable * self._factor - 1, 0, pace._replace(recent=0.0)
             covariance = covariance + min(4 * error**2, 1.0) * prior * np.outer(own, own)
             state, covariance = _updated(state, covariance, inputs, error, noise**2)
         else:
-            doubt = variance * max(surprise - 1, 0.0)  # Caps the move at that of a step which just surprises.
+            doubt = variance * max(
+                surprise - 1, 0.0
+            )  # Caps the move at that of a step which just surprises.
             state, covariance = _updated(state, covariance, inputs, error, noise**2 + doubt)
             excess = min(surprise, 1.0) ** 2 * _SURPRISE**2 - 1
             noise = min(max(noise * math.sqrt(1 + excess / _NOISE_MEMORY), _LEAST_NOISE), 1.0)
@@ -137,7 +160,11 @@ class Correction:
 
     def _inputs(self, step: Step) -> np.ndarray:
         """The corrected time, at a steady pace, is this row times the state."""
-        inputs, has_prompt, (knot, between) = np.zeros(STATES), step.prompt_tokens > 0, knot_of(step)
+        inputs, has_prompt, (knot, between) = (
+            np.zeros(STATES),
+            step.prompt_tokens > 0,
+            knot_of(step),
+        )
         weights, knots = np.array([1 - between, between]), slice(_GAINS + knot, _GAINS + knot + 2)
         attention_us = self.state[_ATTENTION + has_prompt] * step.attention_us
         waits = weights @ self.state[knots] * (step.floor_us - step.other_us) > attention_us
@@ -148,7 +175,11 @@ class Correction:
 
 
 def _updated(
-    state: np.ndarray, covariance: np.ndarray, inputs: np.ndarray, error: float, noise_variance: float
+    state: np.ndarray,
+    covariance: np.ndarray,
+    inputs: np.ndarray,
+    error: float,
+    noise_variance: float,
 ) -> tuple[np.ndarray, np.ndarray]:
     spread = covariance @ inputs
     variance = inputs @ spread + noise_variance
@@ -156,5 +187,7 @@ def _updated(
     covariance = covariance - np.outer(spread, spread) / variance
     # Bring a figure that fell too low back along the covariance, so that the others make up for it.
     for index in np.flatnonzero(state < _LOWEST)[:_GAINS]:
-        state = state + covariance[index] * (max(_LOWEST[index] - state[index], 0.0) / covariance[index, index])
+        state = state + covariance[index] * (
+            max(_LOWEST[index] - state[index], 0.0) / covariance[index, index]
+        )
     return state, covariance

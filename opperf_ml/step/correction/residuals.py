@@ -36,7 +36,9 @@ class Residuals:
         ranked = self._ranked
         if not self.suffice:
             sizes = sum(abs(math.log(each)) for each in ranked)
-            return margin(quantile, (sizes + _PRIOR_STEPS * prior_scale) / (len(ranked) + _PRIOR_STEPS))
+            return margin(
+                quantile, (sizes + _PRIOR_STEPS * prior_scale) / (len(ranked) + _PRIOR_STEPS)
+            )
         # The conformal rank: a new step falls below the k-th of n residuals with probability k / (n + 1).
         place = min(max(quantile * (len(ranked) + 1) - 1, 0.0), len(ranked) - 1.0)
         below = min(int(place), len(ranked) - 2)
@@ -52,9 +54,15 @@ class Pace(NamedTuple):
     strength: float = 0.0  # ...and of its square.
 
     def factor(self, noise: float) -> float:
-        return math.exp(self.recent * min(max(self.agreement / (self.strength + _DOUBT * noise**2), 0.0), 1.0))
+        return math.exp(
+            self.recent * min(max(self.agreement / (self.strength + _DOUBT * noise**2), 0.0), 1.0)
+        )
 
     def after(self, error: float) -> "Pace":
         fading = 1 - 1 / _MEMORY
         recent = self.recent + _FOLLOWING * (error - self.recent)
-        return Pace(recent, fading * self.agreement + self.recent * error, fading * self.strength + self.recent**2)
+        return Pace(
+            recent,
+            fading * self.agreement + self.recent * error,
+            fading * self.strength + self.recent**2,
+        )

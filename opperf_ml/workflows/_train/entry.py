@@ -48,20 +48,38 @@ def train(
     """
     if op is None and measuring.get("model") is None:
         raise UsageError("give `op=`, or `model=` for every op that a deployment runs")
-    family, folder, began_at = None if op is None else family_or_all(op), Home.find(home), time.time()
+    family, folder, began_at = (
+        None if op is None else family_or_all(op),
+        Home.find(home),
+        time.time(),
+    )
     extras.require("train", "training")
     from opperf_ml.train import DEFAULT_TRIALS
 
     trials = (DEFAULT_TRIALS if op else _DEPLOYMENT_TRIALS) if trials is None else trials
-    options, name = Options.of(measuring, seed, holdout=holdout is None), str(hardware) if hardware else None
-    fit = Fitter(folder, base, options.seed, arguments.whole("trials", trials, 0, _MOST_TRIALS), force)
+    options, name = (
+        Options.of(measuring, seed, holdout=holdout is None),
+        str(hardware) if hardware else None,
+    )
+    fit = Fitter(
+        folder, base, options.seed, arguments.whole("trials", trials, 0, _MOST_TRIALS), force
+    )
     if op is None:
-        tables = {"data": data is not None, "holdout": holdout is not None, "only": only, "mix": mix}
-        return train_deployment(name, options, fit, [keyword for keyword, given in tables.items() if given])
+        tables = {
+            "data": data is not None,
+            "holdout": holdout is not None,
+            "only": only,
+            "mix": mix,
+        }
+        return train_deployment(
+            name, options, fit, [keyword for keyword, given in tables.items() if given]
+        )
     data, holdout = (None if each is None else as_tables(each) for each in (data, holdout))
     if family:  # These two before any device time is spent.
         base_bundle(base, folder, family, needed=True)
-    if missing := [each for each in holdout or () if not is_frame(each) and not Path(each).exists()]:
+    if missing := [
+        each for each in holdout or () if not is_frame(each) and not Path(each).exists()
+    ]:
         raise DataError(f"`holdout=`: there is no {missing[0]}")
     fit, results = replace(fit, holdout=holdout, dtype=options.dtype, only=only, mix=mix), []
     for found in RowSource(family, name, folder, base, options).training_sets(data, measuring):

@@ -32,7 +32,9 @@ class Trained(Scored):
     training_rows: int
     error: dict[str, Any]
     model: str | None  # The saved file; None if all of it was kept aside.
-    kept_aside: dict[str, Any] | None  # Its path, and the regimes in which it was worse than the home's model.
+    kept_aside: (
+        dict[str, Any] | None
+    )  # Its path, and the regimes in which it was worse than the home's model.
     example: dict[str, Any] = field(repr=False)  # A typical training shape.
     mlflow_run: str | None = None
     links: dict[str, str] = field(default_factory=dict, repr=False)  # Into MLflow's UI.
@@ -53,7 +55,11 @@ class Fitter:
     def __call__(self, found: TrainingSet, began_at: float) -> tuple[Trained, runs.Run]:
         from opperf_ml.train import train
 
-        family, hardware, directory = found.family, found.hardware, BundleDirectory(self.home.models)
+        family, hardware, directory = (
+            found.family,
+            found.hardware,
+            BundleDirectory(self.home.models),
+        )
         directory.load_replaceable(hardware.name, family.name)
         rows, held = found.split(self.holdout, self.dtype, self.only, self.mix)
         start = base_bundle(self.base, self.home, family, needed=False)
@@ -61,7 +67,9 @@ class Fitter:
             if not (start and start.same_kernel(regime)):
                 message = "warning: %s has no model of %s %s, so that is trained afresh"
                 log.warning(message, self.base, family.name, regime)
-        training = train(family, hardware, rows, holdout=held, base=start, seed=self.seed, trials=self.trials)
+        training = train(
+            family, hardware, rows, holdout=held, base=start, seed=self.seed, trials=self.trials
+        )
         promotion, noise = promote(training, directory, self.force), noise_pct(found.measurements)
         figures = {} if noise is None else {"noise_pct": noise}
         done = Trained(
@@ -70,8 +78,12 @@ class Fitter:
             training_rows=len(rows),
             error=training.scores.summary() | figures,
             model=str(promotion.installed) if promotion.installed else None,
-            kept_aside={"path": str(promotion.aside), "regimes": promotion.worse} if promotion.aside else None,
-            example=family.brief(family.decode(rows.codes[rows.latency_us.argsort()[len(rows) // 2]]), hardware),
+            kept_aside={"path": str(promotion.aside), "regimes": promotion.worse}
+            if promotion.aside
+            else None,
+            example=family.brief(
+                family.decode(rows.codes[rows.latency_us.argsort()[len(rows) // 2]]), hardware
+            ),
         )
         return done, self._as_run(found, training, start, promotion, figures, began_at)
 
@@ -87,7 +99,11 @@ class Fitter:
         from opperf_ml.fitting.learning_curve import learning_curve
         from opperf_ml.plots.scores import draw_all
 
-        scores, rows, metrics = training.scores, training.rows, runs.scores_as_metrics(training.scores)
+        scores, rows, metrics = (
+            training.scores,
+            training.rows,
+            runs.scores_as_metrics(training.scores),
+        )
         held = scores.rows if scores.basis == "held-out" else None
 
         def write_artifacts(folder: Path) -> None:
@@ -129,7 +145,9 @@ class Fitter:
             ],
             began_at=began_at,
             ended_at=time.time(),
-            datasets=[runs.Dataset(context, each, found.origin) for context, each in sets.items() if each],
+            datasets=[
+                runs.Dataset(context, each, found.origin) for context, each in sets.items() if each
+            ],
             curves=curves,
             table=runs.scores_as_table(scores),
             bundle=training.bundle,

@@ -48,15 +48,26 @@ def _worse_regimes(training: "Training", incumbent: Bundle) -> dict[str, dict[st
         scores = training.scores if name in training.scores.regimes else training.validation
         fair = (scores.regimes == name) & ~incumbent.has_seen(scores.rows.codes)
         if fair.sum() < _LEAST_COMPARED_ROWS:
-            log.info("%s: too few rows are new to the model in the home to compare the two, so it is replaced", name)
+            log.info(
+                "%s: too few rows are new to the model in the home to compare the two, so it is replaced",
+                name,
+            )
             continue
         rows = scores.rows[fair]
         new = scores.errors_pct()[fair]
         old = errors_pct(score(served, rows, scores.basis).predicted_us, rows.latency_us)
-        if incumbent.has_seen(rows.codes, through_base=True).mean() > 0.5:  # Its base's shapes flatter it.
-            old = old * max(incumbent.regimes[name].card["error"]["mape_pct"] / max(old.mean(), 1e-9), 1)
+        if (
+            incumbent.has_seen(rows.codes, through_base=True).mean() > 0.5
+        ):  # Its base's shapes flatter it.
+            old = old * max(
+                incumbent.regimes[name].card["error"]["mape_pct"] / max(old.mean(), 1e-9), 1
+            )
         # Out of fold the new model has a fifth fewer rows than it will serve with, so a near tie goes to it.
         margin = (new - old).std() / np.sqrt(len(rows)) if scores.basis != "held-out" else 1e-6
         if new.mean() > old.mean() + margin:
-            worse[name] = {"rows": len(rows), "new_mape_pct": float(new.mean()), "home_mape_pct": float(old.mean())}
+            worse[name] = {
+                "rows": len(rows),
+                "new_mape_pct": float(new.mean()),
+                "home_mape_pct": float(old.mean()),
+            }
     return worse

@@ -16,11 +16,22 @@ from opperf_ml.measure.run.options import KEYWORDS, Options
 @contextmanager
 def noted_until_done(home: Home, hardware: Hardware, op: str, options: Options) -> Iterator[None]:
     """The note stays if the block is killed, interrupted or loses its device."""
-    path, default = home.unfinished / hardware.name / f"{op}.{options.dtype or hardware.default_dtype}.json", Options()
+    path, default = (
+        home.unfinished / hardware.name / f"{op}.{options.dtype or hardware.default_dtype}.json",
+        Options(),
+    )
     if not is_frame(options.shapes):  # Those cannot be noted, but the same call resumes them.
-        given = {name: value for name in KEYWORDS if (value := getattr(options, name)) != getattr(default, name)}
+        given = {
+            name: value
+            for name in KEYWORDS
+            if (value := getattr(options, name)) != getattr(default, name)
+        }
         for name in given.keys() & {"model", "shapes"}:
-            given[name] = {**given[name]} if isinstance(given[name], Mapping) else os.path.abspath(given[name])
+            given[name] = (
+                {**given[name]}
+                if isinstance(given[name], Mapping)
+                else os.path.abspath(given[name])
+            )
         with replacing(path) as scratch:
             scratch.write_text(json.dumps(given, default=str), encoding="utf-8")
     yield

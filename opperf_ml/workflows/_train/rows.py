@@ -33,7 +33,9 @@ class TrainingSet:
     measurements: list[Measurement]  # Training and held-out rows, by their role.
     origin: str
 
-    def split(self, holdout: Table | None, dtype: str | None, only: str | None, mix: bool) -> tuple[Rows, Rows | None]:
+    def split(
+        self, holdout: Table | None, dtype: str | None, only: str | None, mix: bool
+    ) -> tuple[Rows, Rows | None]:
         """The rows to fit, and the held-out ones. No shape is in both."""
         family = self.family
         measurements = usable(_of_dtype(self.measurements, dtype), only)
@@ -44,8 +46,13 @@ class TrainingSet:
         held = Rows.of(family, held_rows, mix)
         if (seen := held.among(rows)).any():
             if seen.all() and holdout is not None:
-                raise DataError("every shape of `holdout=` is also a training shape, so nothing is held out")
-            log.warning("warning: %d held-out shapes are also training shapes, and are not scored", seen.sum())
+                raise DataError(
+                    "every shape of `holdout=` is also a training shape, so nothing is held out"
+                )
+            log.warning(
+                "warning: %d held-out shapes are also training shapes, and are not scored",
+                seen.sum(),
+            )
         return rows, None if seen.all() else held[~seen]
 
 
@@ -57,12 +64,16 @@ class RowSource:
     base: PathOrName | None
     options: Options
 
-    def training_sets(self, data: Table | None, measuring: Mapping[str, Any]) -> Iterator[TrainingSet]:
+    def training_sets(
+        self, data: Table | None, measuring: Mapping[str, Any]
+    ) -> Iterator[TrainingSet]:
         """One for each op. Lazy, so that each model is saved as soon as it can be."""
         asked = [name for name in those_given(measuring) if name != "dtype"]
         if data is not None:
             if asked:
-                raise UsageError(f"`data=` trains on tables, so `{asked[0]}=` has no effect; drop one")
+                raise UsageError(
+                    f"`data=` trains on tables, so `{asked[0]}=` has no effect; drop one"
+                )
             return self._from_tables(data)
         if self.hardware and not asked and (stored := self._from_store(self.hardware)):
             return map(self._finished, stored)
@@ -76,7 +87,9 @@ class RowSource:
         hardware = profile_or_placeholder(name, self.home)
         rows = read_rows(data, hardware, self.family.name if self.family else None)
         for op in dict.fromkeys(row.op for row in rows):
-            yield TrainingSet(FAMILIES[op], hardware, [row for row in rows if row.op == op], tables_text(data))
+            yield TrainingSet(
+                FAMILIES[op], hardware, [row for row in rows if row.op == op], tables_text(data)
+            )
 
     def _from_store(self, name: str) -> list[TrainingSet]:
         hardware, store = profile_or_placeholder(name, self.home), Store(self.home.store)
@@ -89,11 +102,17 @@ class RowSource:
     def _finished(self, stored: TrainingSet) -> TrainingSet:
         """Measure the rest of what an interrupted training was asked for, and no more."""
         found = stored
-        for keywords in resuming.unfinished(self.home, stored.hardware.name, stored.family.name, self.options.dtype):
+        for keywords in resuming.unfinished(
+            self.home, stored.hardware.name, stored.family.name, self.options.dtype
+        ):
             try:
-                found = self._measure(stored.family, Options.of(keywords, self.options.seed, self.options.holdout))
+                found = self._measure(
+                    stored.family, Options.of(keywords, self.options.seed, self.options.holdout)
+                )
             except OpperfError as error:  # The home may be shared with another host.
-                log.warning("warning: an interrupted training's measuring cannot go on here (%s)", error)
+                log.warning(
+                    "warning: an interrupted training's measuring cannot go on here (%s)", error
+                )
         if found is stored:
             log.info("using the stored measurements; pass `budget=` to measure more")
         return found
@@ -113,11 +132,17 @@ class RowSource:
         base = base_bundle(self.base, self.home, family, needed=False)
         with open_session(family, self.hardware, self.home, options, base) as session:
             name = session.ledger.hardware.name
-            BundleDirectory(self.home.models).load_replaceable(name, family.name)  # Before any device time is spent.
-            with resuming.noted_until_done(self.home, session.ledger.hardware, family.name, options):
+            BundleDirectory(self.home.models).load_replaceable(
+                name, family.name
+            )  # Before any device time is spent.
+            with resuming.noted_until_done(
+                self.home, session.ledger.hardware, family.name, options
+            ):
                 found = session.run()
         return TrainingSet(family, found.hardware, found.train + found.holdout, "device")
 
 
 def _of_dtype(rows: list[Measurement], dtype: str | None) -> list[Measurement]:
-    return rows if dtype is None else [row for row in rows if row.shape.get("dtype", dtype) == dtype]
+    return (
+        rows if dtype is None else [row for row in rows if row.shape.get("dtype", dtype) == dtype]
+    )
