@@ -11,6 +11,7 @@ from opperf_ml.core.fields import Choice
 from opperf_ml.hardware import Hardware
 from opperf_ml.ops import Family
 from opperf_ml.query import entry_points as calls
+from opperf_ml.query.answers import Answers
 from opperf_ml.query.columns import Columns
 from opperf_ml.query.donors import ResolvedModel
 from opperf_ml.query.entry_points import ESTIMATE_COLUMNS
@@ -76,12 +77,22 @@ class LoadedFamily:
         tail = self._tails[options] = self.checked_codes(shape)[len(self._required) :]
         return tail
 
+    def answers(self, codes: np.ndarray, quantile: float = 0.0) -> Answers:
+        """Answer for rows of codes, [shapes, fields], that are known to be valid."""
+        return Answers.from_table(self.estimate_codes(codes, quantile))
+
+    def answer_columns(self, shapes: Any, quantile: float = 0.0, threads: int = 1) -> Answers:
+        """Answer for a DataFrame or a dict of columns. A bad row raises `ShapeError`."""
+        return Answers.from_table(self.estimate_columns(shapes, quantile, threads))
+
+    # TEMPORARY ALIAS: `answers` replaces it.
     def estimate_codes(self, codes: np.ndarray, quantile: float = 0.0) -> np.ndarray:
         """[rows, ESTIMATE_COLUMNS] for rows that are known to be valid."""
         out = np.full((len(codes), ESTIMATE_COLUMNS), np.nan)
         calls.estimate_rows()(self.address, quantile, np.array(codes, np.float64, order="C"), out)
         return out
 
+    # TEMPORARY ALIAS: `answer_columns` replaces it.
     def estimate_columns(self, given: Any, quantile: float, threads: int) -> np.ndarray:
         columns = Columns(self.family, self.hardware, given)
         out = np.empty((columns.rows, ESTIMATE_COLUMNS))

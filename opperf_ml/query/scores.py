@@ -12,6 +12,7 @@ from opperf_ml.features import describe
 from opperf_ml.hardware import Hardware
 from opperf_ml.ops import Family
 from opperf_ml.query import entry_points as calls
+from opperf_ml.query.answers import Answers
 from opperf_ml.query.donors import resolve
 from opperf_ml.query.loaded_family import LoadedFamily
 
@@ -103,6 +104,12 @@ def score(served: LoadedFamily, rows: Rows, basis: str) -> Scores:
     )
 
 
+def answers_as_timed(loaded: LoadedFamily, rows: Rows) -> Answers:
+    """Answer each row under its own timing if the model has that."""
+    return Answers.from_table(answer_as_timed(loaded, rows))
+
+
+# TEMPORARY ALIAS: `answers_as_timed` replaces it.
 def answer_as_timed(served: LoadedFamily, rows: Rows) -> np.ndarray:
     """Each row under its own timing if the model has that, and a profile's in serving timing.
 
