@@ -9,11 +9,14 @@ from types import FunctionType
 from typing import Any
 
 _CHECKOUT = Path(__file__).parents[2]
+_DIGEST_LENGTH = 10
 # Parsing the files instead would add a tenth to the time of a first answer.
 _IMPORT = re.compile(
     r"^ *(?:from|import) (?P<module>opperf_ml[\w.]*)(?: import (?P<names>\([^)]*\)|.*))?",
     re.MULTILINE,
 )
+# A package that finds its own modules, as `ops` does, imports them with no statement.
+_FINDS_ITS_MODULES = "iter_modules(__path__)"
 
 
 def source_digest(function: Callable[..., Any]) -> str:
@@ -22,14 +25,16 @@ def source_digest(function: Callable[..., Any]) -> str:
     Numba copies called functions and global values into the compiled code, but watches only the
     function's own file.
     """
-    captured = [cell.cell_contents for cell in function.__closure__ or ()]
-    functions = [function, *(each for each in captured if isinstance(each, FunctionType))]
-    return _digest(frozenset(each.__module__ for each in functions))
+    modules = {function.__module__}
+    for cell in function.__closure__ or ():
+        if isinstance(cell.cell_contents, FunctionType):
+            modules.add(cell.cell_contents.__module__)
+    return _digest(frozenset(modules))
 
 
 def reachable_files(modules: Iterable[str]) -> list[Path]:
     """The modules' files, all of ours that they import in turn, and the data files beside those."""
-    waiting = [path for path in map(_file_of, modules) if path]
+    waiting = _files_of(modules)
     sources = set[Path]()
     while waiting:
         path = waiting.pop()
@@ -44,18 +49,27 @@ def reachable_files(modules: Iterable[str]) -> list[Path]:
 @cache
 def _digest(modules: frozenset[str]) -> str:
     contents = b"".join(map(_contents, reachable_files(modules)))
-    return hashlib.sha256(contents).hexdigest()[:10]
+    return hashlib.sha256(contents).hexdigest()[:_DIGEST_LENGTH]
 
 
 @cache
 def _imported_files(path: Path) -> list[Path]:
+    source = _contents(path).decode()
     candidates = []
-    for statement in _IMPORT.finditer(_contents(path).decode()):
+    for statement in _IMPORT.finditer(source):
         module = statement["module"]
         candidates.append(module)
         for name in re.findall(r"\w+", statement["names"] or ""):
             candidates.append(f"{module}.{name}")  # An imported name may be a module too.
-    return [path for path in map(_file_of, candidates) if path]
+    files = _files_of(candidates)
+    if path.name == "__init__.py" and _FINDS_ITS_MODULES in source:
+        files.extend(path.parent.glob("[!.]*.py"))
+    return files
+
+
+def _files_of(modules: Iterable[str]) -> list[Path]:
+    """The files of those names that are modules of ours."""
+    return [path for path in map(_file_of, modules) if path]
 
 
 @cache

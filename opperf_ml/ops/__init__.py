@@ -1,42 +1,55 @@
-"""The op families."""
+"""The op families: each kind of operator whose latency can be predicted.
+
+A module of this folder that has a `FAMILY` is a family, and nothing else needs to list it. See
+`family.Family` for what such a module must give.
+"""
+
+import importlib
+import pkgutil
 
 from opperf_ml.core.errors import ShapeError, nearest_name
 from opperf_ml.core.fields import Shape
-from opperf_ml.ops import (
-    attention,
-    collective,
-    elementwise,
-    gemm,
-    grouped_gemm,
-    indexer,
-    linear_attention,
-    mla,
-    moe,
-    sparse_attention,
-)
 from opperf_ml.ops.family import Family
 
 __all__ = ["FAMILIES", "Family", "Shape", "get_family"]
 
-_MODULES = (
-    gemm,
-    grouped_gemm,
-    moe,
-    attention,
-    mla,
-    indexer,
-    sparse_attention,
-    linear_attention,
-    elementwise,
-    collective,
+# Lists and reports keep this order. Any other family follows, in the order of its file's name.
+_RELEASED_ORDER = (
+    "gemm",
+    "grouped_gemm",
+    "moe",
+    "attention",
+    "mla",
+    "indexer",
+    "sparse_attention",
+    "linear_attention",
+    "elementwise",
+    "collective",
 )
-FAMILIES: dict[str, Family] = {module.FAMILY.name: module.FAMILY for module in _MODULES}
+
+
+def _find_families() -> dict[str, Family]:
+    families: dict[str, Family] = {}
+    for entry in pkgutil.iter_modules(__path__):
+        module = importlib.import_module(f"{__name__}.{entry.name}")
+        if not hasattr(module, "FAMILY"):
+            continue
+        name = module.FAMILY.name
+        if name in families:
+            raise ImportError(f"{module.__name__} defines a second op family named {name!r}")
+        families[name] = module.FAMILY
+    return {name: families[name] for name in _RELEASED_ORDER} | families
+
+
+FAMILIES = _find_families()
 
 
 def get_family(op: str) -> Family:
+    """Find a family by its name, in any case and with hyphens or underscores."""
     name = str(op).strip().lower().replace("-", "_")
     if name not in FAMILIES:
         raise ShapeError(
-            f"op is {op!r} (nearest: {nearest_name(name, FAMILIES)}); it must be one of {', '.join(FAMILIES)}"
+            f"op is {op!r} (nearest: {nearest_name(name, FAMILIES)});"
+            f" it must be one of {', '.join(FAMILIES)}"
         )
     return FAMILIES[name]

@@ -135,6 +135,7 @@ FAMILY = Family(
     broken_rule=broken_rule,
     variants=KINDS,
     variant=variant,
+    across_devices=True,
     alike=(("all_reduce", "all_gather", "reduce_scatter"), MODEL_KINDS),
     priors={
         "ascend": dict.fromkeys(MODEL_KINDS, Prior(launch_us=76))
