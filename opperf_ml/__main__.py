@@ -1,3 +1,5 @@
+"""Runs the `opperf-ml` command as `python -m opperf_ml`."""
+
 import sys
 
 from opperf_ml.cli import main

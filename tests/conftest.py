@@ -1,5 +1,8 @@
+"""Fixtures for every test: an empty home, the command, and the public measurements."""
+
 import json
 import os
+from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
@@ -18,13 +21,18 @@ def shared():
     folder = os.environ.get("OPPERF_ML_SHARED")
     if folder and (Path(folder) / "data").is_dir():
         return Path(folder).resolve()
-    reason = "needs the public measurements: set OPPERF_ML_SHARED to the folder that holds data/ and reference/"
-    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+    reason = (
+        "needs the public measurements:"
+        " set OPPERF_ML_SHARED to the folder that holds data/ and reference/"
+    )
+    if os.environ.get("CI"):
+        pytest.fail(reason)
+    pytest.skip(reason)
 
 
 @pytest.fixture(autouse=True)
 def home(tmp_path, monkeypatch):
-    """Every test gets an empty home."""
+    """An empty home, which every test gets."""
     monkeypatch.setenv("OPPERF_ML_HOME", str(tmp_path / "home"))
     for name in ("OPPERF_ML_HARDWARE", "MLFLOW_TRACKING_URI"):
         monkeypatch.delenv(name, raising=False)
@@ -33,12 +41,17 @@ def home(tmp_path, monkeypatch):
 
 @pytest.fixture
 def untracked(monkeypatch):
+    """Record nothing in MLflow, which is slow to start."""
     monkeypatch.setattr("opperf_ml.tracking.runs.record", lambda *_: None)
 
 
+@dataclass
 class Outcome:
-    def __init__(self, status, out, err):
-        self.status, self.out, self.err = status, out, err
+    """A command's exit status, standard output and standard error."""
+
+    status: int
+    out: str
+    err: str
 
     @property
     def json(self):
@@ -48,12 +61,13 @@ class Outcome:
 
 @pytest.fixture
 def run(capsys):
-    """Run the command in this process."""
+    """A function that runs the command in this process, and returns its `Outcome`."""
 
     def run(*words):
         capsys.readouterr()
         status = cli.main([str(word) for word in words])
-        return Outcome(status, *capsys.readouterr())
+        printed = capsys.readouterr()
+        return Outcome(status, printed.out, printed.err)
 
     return run
 

@@ -1,12 +1,12 @@
-"""`opperf-ml compare`."""
+"""`opperf-ml compare`: compare two chips, labels, bundles or MLflow runs."""
 
 import argparse
 
-from opperf_ml.cli.shared import columns, keywords, positive_float, report, shape_text
-from opperf_ml.workflows import compare
-from opperf_ml.workflows._compare import Compared
+from opperf_ml.cli.parsing import keywords, positive_float
+from opperf_ml.cli.printing import columns, paragraphs, report, shape_text
+from opperf_ml.workflows import ChangedShape, Compared, ComparedGroup, compare
 
-_SHOWN = 15
+_MOST_SHAPES_SHOWN = 15
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,36 +26,33 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    done = compare(**keywords(args))
-    verdict = (
-        ""
-        if done.passed
-        else f"\n\nB is over {args.max_slowdown:g}% slower, as a whole or on some shape."
+    compared = compare(**keywords(args))
+    parts = [f"A: {compared.a}\nB: {compared.b}", _groups_table(compared)]
+    if compared.changed:
+        parts.append(_changed_table(compared.changed[:_MOST_SHAPES_SHOWN]))
+    if not compared.passed:
+        parts.append(f"B is over {args.max_slowdown:g}% slower, as a whole or on some shape.")
+    report(args, compared, paragraphs(*parts))
+    return 0 if compared.passed else 1
+
+
+def _groups_table(compared: Compared) -> str:
+    whole = ComparedGroup(
+        shapes=compared.shapes, ratio=compared.ratio, changed=len(compared.changed)
     )
-    report(args, done, _text(done) + verdict)
-    return 0 if done.passed else 1
+    rows = [[compared.op, "shapes", "B / A", "beyond noise"], _group_row("all", whole)]
+    for name, group in (compared.by_regime | compared.by_size).items():
+        rows.append(_group_row(f"  {name}", group))
+    return columns(rows)
 
 
-def _text(done: Compared) -> str:
-    groups = {"all": {"shapes": done.shapes, "ratio": done.ratio, "changed": len(done.changed)}}
-    groups |= {f"  {name}": each for name, each in (*done.by_regime.items(), *done.by_size.items())}
-    rows = [
-        (name, f"{each['shapes']:,}", f"{each['ratio']:.3f}", f"{each['changed']:,}")
-        for name, each in groups.items()
-    ]
-    parts = [
-        f"A: {done.a}\nB: {done.b}",
-        columns([(done.op, "shapes", "B / A", "beyond noise"), *rows]),
-    ]
-    changed = [
-        (
-            shape_text(each["shape"]),
-            f"{each['a_us']:,.1f}",
-            f"{each['b_us']:,.1f}",
-            f"{each['ratio']:.2f}",
-        )
-        for each in done.changed[:_SHOWN]
-    ]
-    if changed:
-        parts.append(columns([("changed the most", "A us", "B us", "B / A"), *changed]))
-    return "\n\n".join(parts)
+def _group_row(title: str, group: ComparedGroup) -> list[str]:
+    return [title, f"{group['shapes']:,}", f"{group['ratio']:.3f}", f"{group['changed']:,}"]
+
+
+def _changed_table(changes: list[ChangedShape]) -> str:
+    rows = [["changed the most", "A us", "B us", "B / A"]]
+    for change in changes:
+        times = [f"{change['a_us']:,.1f}", f"{change['b_us']:,.1f}"]
+        rows.append([shape_text(change["shape"]), *times, f"{change['ratio']:.2f}"])
+    return columns(rows)

@@ -1,12 +1,15 @@
-"""`opperf-ml evaluate`."""
+"""`opperf-ml evaluate`: score an op's model on fresh rows, or the step model on a trace."""
 
 import argparse
+from typing import Any
 
+from opperf_ml.cli.parsing import keywords, positive_float
+from opperf_ml.cli.printing import columns, report
 from opperf_ml.cli.scores import add_timing_arguments, scores_text
-from opperf_ml.cli.shared import columns, keywords, positive_float, report
 from opperf_ml.cli.step_options import add_chip_arguments, add_step_arguments
-from opperf_ml.workflows import evaluate
-from opperf_ml.workflows._evaluate_steps import EvaluatedSteps
+from opperf_ml.workflows import Evaluated, EvaluatedSteps, evaluate
+
+_STEP_HEADINGS = ["kind", "steps", "MAPE", "in 90% interval", "MAPE, observing", "in its interval"]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -16,9 +19,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_step_arguments(parser)
     add_chip_arguments(parser)
     add(
-        "--data", nargs="+", action="extend", metavar="FILE",
-        help="tables or profiles (default: the stored measurements of shapes that the model was not trained on)",
-    )  # fmt: skip
+        "--data",
+        nargs="+",
+        action="extend",
+        metavar="FILE",
+        help="tables or profiles"
+        " (default: the stored measurements of shapes that the model was not trained on)",
+    )
     add(
         "--max-error",
         type=positive_float,
@@ -29,27 +36,31 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    done = evaluate(**keywords(args))
-    if args.steps:
-        lines = [f"{done.error['steps']:,} steps on {done.hardware}:", _steps_text(done)]
-    else:
-        answers = ", ".join(f"{count} {name}" for name, count in done.sources.items())
-        lines = [f"{done.op} on {done.hardware} ({answers}):", scores_text(done.error)]
-    if not done.passed:
-        lines.append(f"The MAPE of {done.mape_pct:.1f}% is above the limit of {args.max_error:g}%.")
-    report(args, done, "\n".join(lines))
-    return 0 if done.passed else 1
-
-
-def _steps_text(done: EvaluatedSteps) -> str:
-    rows: list[tuple[str, ...]] = [
-        ("kind", "steps", "MAPE", "in 90% interval", "MAPE, observing", "in its interval")
-    ]
-    for kind, given in done.error["by_kind"].items():
-        shares = (
-            f"{each[name]:.1f}%"
-            for each in (given, done.observing["by_kind"][kind])
-            for name in ("mape_pct", "coverage_pct")
+    evaluated = evaluate(**keywords(args))
+    lines = _op_lines(evaluated) if isinstance(evaluated, Evaluated) else _step_lines(evaluated)
+    if not evaluated.passed:
+        lines.append(
+            f"The MAPE of {evaluated.mape_pct:.1f}% is above the limit of {args.max_error:g}%."
         )
-        rows.append((kind, f"{given['steps']:,}", *shares))
-    return columns(rows) + (f"\n{done.unusable:,} lines were left out." if done.unusable else "")
+    report(args, evaluated, "\n".join(lines))
+    return 0 if evaluated.passed else 1
+
+
+def _op_lines(evaluated: Evaluated) -> list[str]:
+    sources = ", ".join(f"{count} {source}" for source, count in evaluated.sources.items())
+    return [f"{evaluated.op} on {evaluated.hardware} ({sources}):", scores_text(evaluated.error)]
+
+
+def _step_lines(evaluated: EvaluatedSteps) -> list[str]:
+    rows = [_STEP_HEADINGS]
+    for kind, as_given in evaluated.error["by_kind"].items():
+        observing = evaluated.observing["by_kind"][kind]
+        rows.append([kind, f"{as_given['steps']:,}", *_shares(as_given), *_shares(observing)])
+    lines = [f"{evaluated.error['steps']:,} steps on {evaluated.hardware}:", columns(rows)]
+    if evaluated.unusable:
+        lines.append(f"{evaluated.unusable:,} lines were left out.")
+    return lines
+
+
+def _shares(figures: dict[str, Any]) -> list[str]:
+    return [f"{figures['mape_pct']:.1f}%", f"{figures['coverage_pct']:.1f}%"]

@@ -1,14 +1,18 @@
-"""The library names an option by its keyword. The command shows the flag."""
+"""Rewording the library's messages, which name an option by its keyword, to name its flag."""
 
 import re
 
-_KEYWORD = re.compile(r'`([a-z_]+)=(?:True|"([^"`]*)")?`')
-_RENAMED = {"base": "from"}
+# `budget=`, `mix=True` or `device="cpu"`, with the backticks.
+_KEYWORD = re.compile(r'`(?P<name>[a-z_]+)=(?:True|"(?P<value>[^"`]*)")?`')
+_FLAG_OF_KEYWORD = {"base": "from"}  # Python reserves the word `from`.
 
 
 def with_flags(message: str) -> str:
-    def flag(keyword: re.Match[str]) -> str:
-        name, value = _RENAMED.get(keyword[1], keyword[1]).replace("_", "-"), keyword[2]
-        return f"--{name} {value}" if value else f"--{name}"
+    """Return `message` with each keyword as a flag: `device="cpu"` becomes --device cpu."""
+    return _KEYWORD.sub(_as_flag, message)
 
-    return _KEYWORD.sub(flag, message)
+
+def _as_flag(keyword: re.Match[str]) -> str:
+    name = _FLAG_OF_KEYWORD.get(keyword["name"], keyword["name"])
+    flag = "--" + name.replace("_", "-")
+    return f"{flag} {keyword['value']}" if keyword["value"] else flag

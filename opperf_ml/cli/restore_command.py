@@ -1,31 +1,34 @@
-"""`opperf-ml restore`."""
+"""`opperf-ml restore`: bring back the model that a training replaced, or install a run's."""
 
 import argparse
 
-from opperf_ml.cli.shared import keywords, report
-from opperf_ml.workflows import restore
+from opperf_ml.cli.parsing import keywords
+from opperf_ml.cli.printing import report
+from opperf_ml.workflows import Restored, restore
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--op")
     parser.add_argument("--hardware")
+    # `args.run` is taken: it is the subcommand's function.
     parser.add_argument(
         "--run", dest="run_id", metavar="ID", help="install the model of this MLflow run instead"
     )
 
 
 def run(args: argparse.Namespace) -> None:
-    done = restore(**keywords(args, "run_id"), run=args.run_id)
-    if args.run_id is None:
-        report(
-            args,
-            done,
-            f"restored the previous {done.op} model for {done.hardware}; the same command undoes this",
-        )
-        return
-    installed = done if isinstance(done, list) else [done]
-    report(
-        args,
-        done,
-        "\n".join(f"installed the run's {each.op} model as {each.model}" for each in installed),
+    result = restore(**keywords(args, "run_id"), run=args.run_id)
+    models = result if isinstance(result, list) else [result]
+    describe = _swapped_text if args.run_id is None else _installed_text
+    report(args, result, "\n".join(map(describe, models)))
+
+
+def _swapped_text(restored: Restored) -> str:
+    return (
+        f"restored the previous {restored.op} model for {restored.hardware};"
+        " the same command undoes this"
     )
+
+
+def _installed_text(restored: Restored) -> str:
+    return f"installed the run's {restored.op} model as {restored.model}"

@@ -3,7 +3,7 @@
 import argparse
 from typing import Any
 
-from opperf_ml.cli.shared import columns
+from opperf_ml.cli.printing import columns
 
 _HEADINGS = {
     "mape_pct": "MAPE",
@@ -12,29 +12,38 @@ _HEADINGS = {
     "worst_pct": "worst",
     "coverage_pct": "in 90% interval",
 }
+_BASELINE_SUFFIX = "_mape_pct"  # As in "roofline_mape_pct".
 
 
 def add_timing_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add(
+    parser.add_argument(
         "--only", metavar="TEXT", help="keep the rows whose timing method or software contains this"
     )
-    add("--mix", action="store_true", help="count all timing methods and software versions as one")
+    parser.add_argument(
+        "--mix", action="store_true", help="count all timing methods and software versions as one"
+    )
 
 
-def scores_text(summary: dict[str, Any]) -> str:
-    def line(name: str, figures: dict[str, Any]) -> list[object]:
-        return [name, figures["rows"], *(f"{figures[key]:.1f}%" for key in _HEADINGS)]
-
-    rows: list[list[object]] = [["", "shapes", *_HEADINGS.values()], line("opperf-ml", summary)]
-    for parts in (summary["by_regime"], summary["by_timing"]):
-        rows += [line(f"  {name}", figures) for name, figures in parts.items() if len(parts) > 1]
-    baselines = [name.removesuffix("_mape_pct") for name in summary if name.endswith("_mape_pct")]
-    blanks = [""] * (len(_HEADINGS) - 1)
-    rows += [
-        [f"{name} alone", summary["rows"], f"{summary[f'{name}_mape_pct']:.1f}%", *blanks]
-        for name in baselines
-    ]
-    if "noise_pct" in summary:
-        rows.append(["noise floor", "", f"{summary['noise_pct']:.1f}%", *blanks])
+def scores_text(error: dict[str, Any]) -> str:
+    """Lay out a result's `error`: the model, its parts, the simpler baselines and the noise."""
+    rows: list[list[object]] = [["", "shapes", *_HEADINGS.values()]]
+    rows.append(_full_row("opperf-ml", error))
+    for parts in (error["by_regime"], error["by_timing"]):
+        if len(parts) > 1:
+            rows += [_full_row(f"  {name}", figures) for name, figures in parts.items()]
+    for name, value in error.items():
+        if name.endswith(_BASELINE_SUFFIX):
+            baseline = name.removesuffix(_BASELINE_SUFFIX)
+            rows.append(_mape_row(f"{baseline} alone", error["rows"], value))
+    if "noise_pct" in error:
+        rows.append(_mape_row("noise floor", "", error["noise_pct"]))
     return columns(rows)
+
+
+def _full_row(title: str, figures: dict[str, Any]) -> list[object]:
+    return [title, figures["rows"], *(f"{figures[name]:.1f}%" for name in _HEADINGS)]
+
+
+def _mape_row(title: str, shapes: int | str, mape_pct: float) -> list[object]:
+    blanks = [""] * (len(_HEADINGS) - 1)
+    return [title, shapes, f"{mape_pct:.1f}%", *blanks]

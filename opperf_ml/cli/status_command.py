@@ -1,12 +1,14 @@
-"""`opperf-ml status`."""
+"""`opperf-ml status`: list the measurements and models at hand, or the hardware profiles."""
 
 import argparse
+from collections.abc import Mapping, Sequence
+from itertools import chain
 from typing import Any
 
-from opperf_ml.cli.shared import columns, keywords, report
-from opperf_ml.workflows import status
+from opperf_ml.cli.printing import columns, paragraphs, report
+from opperf_ml.workflows import Status, status
 
-_FIGURES = (
+_PROFILE_FIGURES = (
     "name",
     "cores",
     "clock_mhz",
@@ -25,22 +27,38 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    found = status(**keywords(args))
     if args.profiles:
-        rows = [
-            [f"{each[name]}?" if name in each["unconfirmed"] else each[name] for name in _FIGURES]
-            for each in found
-        ]
-        report(args, found, columns([_FIGURES, *rows]) + "\n\n? marks an unconfirmed figure.")
-        return
-    tables = _table("Measurements", found.measurements), _table("Models", found.models)
-    report(args, found, "\n\n".join([f"Home: {found.home}", *tables, *found.problems]))
+        profiles = status(profiles=True, home=args.home)
+        report(args, profiles, _profiles_text(profiles))
+    else:
+        contents = status(home=args.home)
+        report(args, contents, _home_text(contents))
 
 
-def _table(title: str, rows: list[dict[str, Any]]) -> str:
-    if not rows:
-        return f"{title}: none"
-    names = list(dict.fromkeys(name for row in rows for name in row))
-    return f"{title}:\n" + columns(
-        [names, *([row.get(name, "") for name in names] for row in rows)]
+def _profiles_text(profiles: list[dict[str, Any]]) -> str:
+    table = columns([_PROFILE_FIGURES, *map(_profile_row, profiles)])
+    return paragraphs(table, "? marks an unconfirmed figure.")
+
+
+def _profile_row(profile: dict[str, Any]) -> list[object]:
+    return [
+        f"{profile[name]}?" if name in profile["unconfirmed"] else profile[name]
+        for name in _PROFILE_FIGURES
+    ]
+
+
+def _home_text(contents: Status) -> str:
+    return paragraphs(
+        f"Home: {contents.home}",
+        _titled_table("Measurements", contents.measurements),
+        _titled_table("Models", contents.models),
+        *contents.problems,
     )
+
+
+def _titled_table(title: str, records: Sequence[Mapping[str, object]]) -> str:
+    if not records:
+        return f"{title}: none"
+    names = list(dict.fromkeys(chain.from_iterable(records)))
+    rows = [[record.get(name, "") for name in names] for record in records]
+    return f"{title}:\n" + columns([names, *rows])

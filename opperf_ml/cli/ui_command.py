@@ -1,10 +1,11 @@
-"""`opperf-ml ui`."""
+"""`opperf-ml ui`: serve the MLflow UI on loopback, and print links to the runs."""
 
 import argparse
 import os
 import sys
 
-from opperf_ml.cli.shared import links_text, positive_int, report
+from opperf_ml.cli.parsing import positive_int
+from opperf_ml.cli.printing import links_text, report
 from opperf_ml.core import extras
 from opperf_ml.core.home import Home
 from opperf_ml.tracking import server
@@ -22,17 +23,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     extras.require("train", "the MLflow UI", "mlflow")
-    home, command = Home.find(args.home), None
+    home = Home.find(args.home)
     if url := server.remote_uri():
-        lines = [f"MLFLOW_TRACKING_URI is set, so the runs and their UI are at {url}"]
-    else:
-        command, url = server.ui_command(home, args.port), f"http://{server.LOOPBACK}:{args.port}"
-        lines = [f"Serving MLflow on port {args.port}; Ctrl-C stops it."]
-    links = experiment_links(home, args.port)
-    lines += [f"{name}\n{links_text(own)}" for name, own in links.items()] or [
-        f"There are no runs yet at {url}"
-    ]
-    report(args, {"url": url, "links": links}, "\n".join(lines))
-    if command:
-        sys.stdout.flush()
-        os.execv(command[0], command)
+        heading = f"MLFLOW_TRACKING_URI is set, so the runs and their UI are at {url}"
+        _report_links(args, home, url, heading)
+        return
+    command = server.ui_command(home, args.port)
+    url = f"http://{server.LOOPBACK}:{args.port}"
+    _report_links(args, home, url, f"Serving MLflow on port {args.port}; Ctrl-C stops it.")
+    sys.stdout.flush()  # The server replaces this process, and with it whatever is buffered.
+    os.execv(command[0], command)
+
+
+def _report_links(args: argparse.Namespace, home: Home, url: str, heading: str) -> None:
+    links_by_experiment = experiment_links(home, args.port)
+    lines = [heading]
+    for experiment, links in links_by_experiment.items():
+        lines += [experiment, links_text(links)]
+    if not links_by_experiment:
+        lines.append(f"There are no runs yet at {url}")
+    report(args, {"url": url, "links": links_by_experiment}, "\n".join(lines))

@@ -1,13 +1,16 @@
-"""`opperf-ml warmup`."""
+"""`opperf-ml warmup`: compile now, as for a container image."""
 
 import argparse
 
-from opperf_ml.cli.shared import report
+from opperf_ml.cli.printing import report
 from opperf_ml.workflows import warmup
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = "The cache is beside the package, or else in the user's cache folder. NUMBA_CACHE_DIR moves it."
+    parser.epilog = (
+        "The cache is beside the package, or else in the user's cache folder."
+        " NUMBA_CACHE_DIR moves it."
+    )
 
 
 def run(args: argparse.Namespace) -> None:

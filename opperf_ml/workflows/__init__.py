@@ -1,25 +1,51 @@
-"""Whatever the command does, as Python calls.
+"""Whatever the command does, as Python calls, and the types of their results.
 
-Keywords are named as the flags are, with `base` for the chip to start from. Wherever a table is taken, it may be a
-path or a DataFrame. Progress goes to the `opperf_ml` logger.
+Keywords are named as the flags are, with `base` for `--from`, the chip to start from. Wherever a
+table is taken, it may be a path or a DataFrame. Progress goes to the `opperf_ml` logger.
 """
 
-from opperf_ml.workflows._audit import audit
-from opperf_ml.workflows._compare import compare
+from opperf_ml.workflows._audit import Audited, AuditedKernel, Padding, audit
+from opperf_ml.workflows._compare.entry import ChangedShape, Compared, ComparedGroup, compare
 from opperf_ml.workflows._doctor import doctor
-from opperf_ml.workflows._evaluate import evaluate
-from opperf_ml.workflows._explain import explain
-from opperf_ml.workflows._export import export
-from opperf_ml.workflows._import import import_files
+from opperf_ml.workflows._evaluate import Evaluated, evaluate
+from opperf_ml.workflows._evaluate_steps import EvaluatedSteps
+from opperf_ml.workflows._explain import ExplainedStage, Explanation, WorkTerm, explain
+from opperf_ml.workflows._export import ExportedDatabase, ExportedRows, ExportedSteps, export
+from opperf_ml.workflows._import import AssumedRows, Imported, SkippedRows, TakenRows, import_files
 from opperf_ml.workflows._plan import plan
-from opperf_ml.workflows._predict_table import predict_table
+from opperf_ml.workflows._predict_table import Answered, predict_table
+from opperf_ml.workflows._restore import Restored, restore
 from opperf_ml.workflows._sample import sample
-from opperf_ml.workflows._status import restore, status
-from opperf_ml.workflows._sweep import sweep
+from opperf_ml.workflows._status import Status, StoredModel, StoredRows, status
+from opperf_ml.workflows._sweep import Swept, sweep
 from opperf_ml.workflows._train.entry import train
 from opperf_ml.workflows._warmup import warmup
 
 __all__ = [
+    "Answered",
+    "AssumedRows",
+    "Audited",
+    "AuditedKernel",
+    "ChangedShape",
+    "Compared",
+    "ComparedGroup",
+    "Evaluated",
+    "EvaluatedSteps",
+    "ExplainedStage",
+    "Explanation",
+    "ExportedDatabase",
+    "ExportedRows",
+    "ExportedSteps",
+    "Imported",
+    "Padding",
+    "Restored",
+    "SkippedRows",
+    "Status",
+    "StoredModel",
+    "StoredRows",
+    "Swept",
+    "TakenRows",
+    "WorkTerm",
     "audit",
     "compare",
     "doctor",

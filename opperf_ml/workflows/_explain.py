@@ -1,20 +1,106 @@
-"""Every intermediate behind one prediction."""
+"""Every intermediate behind one prediction.
+
+A prediction starts from a roofline: a time made of work terms, such as arithmetic and memory
+traffic, each with fitted weights. Corrections learned from the measurements then multiply it.
+"""
 
 import math
-from typing import Any
+from typing import Any, TypedDict
 
 import numpy as np
 
+from opperf_ml.bundle.regime import Layer, RegimeModel
 from opperf_ml.bundle.timing import MEASURED, TIMINGS
 from opperf_ml.core import arguments
 from opperf_ml.core.files import PathOrName
 from opperf_ml.core.home import Home
-from opperf_ml.ops import Shape, get_family
-from opperf_ml.predict import GivenShape
-from opperf_ml.query import entry_points as calls
+from opperf_ml.features import Description
+from opperf_ml.ops import Family, Shape, get_family
+from opperf_ml.ops.family import GivenShape
 from opperf_ml.query.catalogue import Catalogue
 from opperf_ml.query.loaded_family import LoadedFamily
-from opperf_ml.query.records import SOURCES
+
+_ROUNDING = 1e-3  # In logarithms. The compiled path works partly in single precision.
+
+
+class WorkTerm(TypedDict):
+    """One kind of work in the roofline, such as arithmetic or memory traffic.
+
+    Attributes:
+        at_peak_us: Its time at the chip's peak rate.
+        overlapped_us: Its fitted cost among the terms that run at once, where the largest limits.
+        serial_us: Its fitted cost that is added on top.
+    """
+
+    at_peak_us: float
+    overlapped_us: float
+    serial_us: float
+
+
+class ExplainedStage(TypedDict):
+    """One stage of the DeepSeek layer that an op is part of.
+
+    Attributes:
+        name: The stage's name.
+        flops: Its arithmetic.
+        bytes: The least bytes that it moves.
+    """
+
+    name: str
+    flops: float
+    bytes: float
+
+
+class Explanation(TypedDict):
+    """The result of `explain`.
+
+    Attributes:
+        op: The op's name.
+        hardware: The chip's name.
+        shape: Every field of the shape, with the defaults filled in.
+        regime: The group of the op's shapes that run the same kernel as this one, such as "bf16".
+        answered_by: Whose model answered: this chip's, another's, or none.
+        timed_by: How the measurements behind that model were timed, or "" if there are none.
+        flops: The least arithmetic on the matrix units.
+        bytes: The least bytes moved.
+        stages: For an op of a DeepSeek layer, the work of each stage. Otherwise it is empty.
+        tiling: How each kernel that we know would divide the work, by the kernel's name.
+        features: What the corrections read, by name.
+        terms: The roofline's work terms, by name.
+        empirical_terms: The terms that were found by fitting, and are no documented fact.
+        launch_us: The device's fixed cost of a call.
+        host_floor_us: The host's cost of a call, which overlaps the device's work.
+        limited_by: The largest cost: a term's name, "launch" or "host".
+        roofline_us: The time before the corrections.
+        corrections_pct: By how many percent each correction moves that time, one after another.
+        predicted_us: The prediction.
+        low_us: The lower end of its 90% interval.
+        high_us: The upper end.
+        source: "model", "extrapolated", "transferred" or "analytical".
+    """
+
+    op: str
+    hardware: str
+    shape: Shape
+    regime: str
+    answered_by: str
+    timed_by: str
+    flops: float
+    bytes: float
+    stages: list[ExplainedStage]
+    tiling: dict[str, dict[str, Any]]
+    features: dict[str, float]
+    terms: dict[str, WorkTerm]
+    empirical_terms: list[str]
+    launch_us: float
+    host_floor_us: float
+    limited_by: str
+    roofline_us: float
+    corrections_pct: dict[str, float]
+    predicted_us: float
+    low_us: float
+    high_us: float
+    source: str
 
 
 def explain(
@@ -24,81 +110,149 @@ def explain(
     hardware: PathOrName | None = None,
     timing: str = MEASURED,
     home: PathOrName | None = None,
-) -> dict[str, Any]:
-    """The tiling, work terms and corrections behind the prediction for `shape`, which is as `predict` takes it."""
-    family, catalogue = get_family(op), Catalogue(Home.find(home))
+) -> Explanation:
+    """Show the tiling, work terms and corrections behind a prediction.
+
+    Args:
+        op: The op's name, such as "gemm".
+        shape: A tuple of the required fields, a dict of fields, or a named shape.
+        hardware: A chip's name or a profile's path. The default is `Predictor`'s.
+        timing: "measured", as the measurements behind the model would be, or "serving", as
+            inside a running model.
+        home: The folder of measurements and models. The default is `Predictor`'s.
+
+    Returns:
+        A dict of every intermediate, which can be written as JSON.
+
+    Example:
+        >>> from opperf_ml import workflows
+        >>> explanation = workflows.explain("gemm", (128, 4096, 7168), hardware="ascend-910b2")
+        >>> explanation["regime"], explanation["flops"]
+        ('bf16', 7516192768.0)
+        >>> explanation["limited_by"] in explanation["terms"]
+        True
+    """
+    family = get_family(op)
+    catalogue = Catalogue(Home.find(home))
     profile = catalogue.hardware(hardware)
-    complete = family.shape(shape, profile)
-    return explain_served(
-        catalogue.load(family, profile, arguments.one_of("timing", timing, TIMINGS)), complete
+    complete_shape = family.shape(shape, profile)
+    loaded = catalogue.load(family, profile, arguments.one_of("timing", timing, TIMINGS))
+    return explain_loaded(loaded, complete_shape)
+
+
+def explain_loaded(loaded: LoadedFamily, shape: Shape) -> Explanation:
+    """Explain a complete shape, with models that are already loaded."""
+    family = loaded.family
+    codes = family.encode([shape])
+    answer = loaded.answers(codes)
+    resolved = loaded.models[answer.model_numbers.item()]
+    layer = resolved.model.layers[-1]  # Earlier layers are the models that it was adapted from.
+    description = layer.describe(family, codes)
+    terms = _work_terms(layer, description)
+    launch_us = layer.roofline.launch_us + layer.roofline.floor_us
+    return Explanation(
+        op=family.name,
+        hardware=loaded.hardware.name,
+        shape=shape,
+        regime=family.regime(shape),
+        answered_by=resolved.origin,
+        timed_by=resolved.model.timing.name if resolved.model.timing else "",
+        flops=description.flops.item(),
+        bytes=description.bytes.item(),
+        stages=_stages(family, shape),
+        tiling=_tiling(family, layer, shape),
+        features=_features(family, layer, shape),
+        terms=terms,
+        empirical_terms=_empirical_terms(family, layer),
+        launch_us=launch_us,
+        host_floor_us=layer.roofline.host_us,
+        limited_by=_largest_cost(terms, launch_us, layer.roofline.host_us),
+        roofline_us=layer.roofline.time_us(description).item(),
+        corrections_pct=_corrections_pct(family, resolved.model, codes, answer.predicted_us.item()),
+        predicted_us=answer.predicted_us.item(),
+        low_us=answer.low_us.item(),
+        high_us=answer.high_us.item(),
+        source=answer.sources.item(),
     )
 
 
-def explain_served(served: LoadedFamily, shape: Shape) -> dict[str, Any]:
-    family, regime = served.family, served.family.regime(shape)
-    codes, record = family.encode([shape]), family.as_record(shape)
-    answer = served.estimate_codes(codes)[0].tolist()
-    resolution = served.models[int(answer[calls.MODEL_NUMBER])]
-    *inherited, layer = resolution.model.layers
-    described = layer.describe(family, codes)
-    roofline, inputs = layer.roofline, layer.roofline.inputs(described)
-    active = roofline.active_terms(described)[0]
-    terms = {
-        name.removesuffix("_us"): {"at_peak_us": at_peak, "overlapped_us": overlapped, "serial_us": serial}
-        for name, at_peak, overlapped, serial in zip(
-            layer.formulas.terms, described.terms[0].tolist(), (active * roofline.overlapped).tolist(),
-            (active * roofline.serial).tolist(), strict=True,
-        )
-    }  # fmt: skip
-    fixed = {"launch": roofline.launch_us + roofline.floor_us, "host": roofline.host_us}
-    costs = {
-        **{name: each["overlapped_us"] + each["serial_us"] for name, each in terms.items()},
-        **fixed,
-    }
-    corrections = {"trend": layer.trend.predict(inputs)[0], "trees": layer.trees.predict(inputs)[0]}
-    if inherited:
-        corrections["inherited"] = sum(each.correction(family, codes)[0] for each in inherited)
-    # Whatever else moved the answer: serving timing, a floor at the chip's peaks, or bridging to a whole prompt.
-    if (
-        abs(
-            rest := math.log(answer[calls.TIME] / roofline.time_us(described)[0])
-            - sum(corrections.values())
-        )
-        > 1e-3
-    ):
-        corrections["serving, floors or bridging"] = rest
-    empirical = {name for name, weight in family.weights.items() if weight.empirical}
-    stages = family.stages(record) if family.stages else []
+def _shown_name(term: str) -> str:
+    return term.removesuffix("_us")
+
+
+def _work_terms(layer: Layer, description: Description) -> dict[str, WorkTerm]:
+    (at_peak_us,) = description.terms
+    (active_us,) = layer.roofline.active_terms(description)
+    overlapped_us = active_us * layer.roofline.overlapped
+    serial_us = active_us * layer.roofline.serial
     return {
-        "op": family.name,
-        "hardware": served.hardware.name,
-        "shape": shape,
-        "regime": regime,
-        "answered_by": resolution.origin,
-        "timed_by": resolution.model.timing.name if resolution.model.timing else "",
-        "flops": float(described.flops[0]),
-        "bytes": float(described.bytes[0]),
-        "stages": [stage._asdict() for stage in stages],
-        "tiling": _plain(family.tiling(record, layer.hardware.chip())) if family.tiling else {},
-        "features": _plain(family.describe(record, layer.hardware.chip())[1]._asdict()),
-        "terms": terms,
-        "empirical_terms": [
-            name.removesuffix("_us") for name in layer.formulas.terms if name in empirical
-        ],
-        "launch_us": fixed["launch"],
-        "host_floor_us": fixed["host"],
-        "limited_by": max(costs, key=costs.__getitem__),
-        "roofline_us": float(roofline.time_us(described)[0]),
-        "corrections_pct": {name: 100 * math.expm1(value) for name, value in corrections.items()},
-        "predicted_us": answer[calls.TIME],
-        "low_us": answer[calls.LOW],
-        "high_us": answer[calls.HIGH],
-        "source": SOURCES[int(answer[calls.SOURCE])],
+        _shown_name(term): WorkTerm(
+            at_peak_us=float(at_peak_us[index]),
+            overlapped_us=float(overlapped_us[index]),
+            serial_us=float(serial_us[index]),
+        )
+        for index, term in enumerate(layer.formulas.terms)
     }
 
 
-def _plain(value: Any) -> Any:
+def _empirical_terms(family: Family, layer: Layer) -> list[str]:
+    empirical = {term for term, weight in family.weights.items() if weight.empirical}
+    return [_shown_name(term) for term in layer.formulas.terms if term in empirical]
+
+
+def _largest_cost(terms: dict[str, WorkTerm], launch_us: float, host_us: float) -> str:
+    costs_us = {name: term["overlapped_us"] + term["serial_us"] for name, term in terms.items()}
+    costs_us |= {"launch": launch_us, "host": host_us}
+    return max(costs_us, key=lambda name: costs_us[name])
+
+
+def _corrections_pct(
+    family: Family, model: RegimeModel, codes: np.ndarray, predicted_us: float
+) -> dict[str, float]:
+    """Break the way from the roofline's time to `predicted_us` into its factors."""
+    *inherited, layer = model.layers
+    description = layer.describe(family, codes)
+    inputs = layer.roofline.inputs(description)
+    logs = {"trend": layer.trend.predict(inputs)[0], "trees": layer.trees.predict(inputs)[0]}
+    if inherited:
+        logs["inherited"] = sum(base.correction(family, codes)[0] for base in inherited)
+    # Whatever else moved the answer: serving timing, a floor at the chip's peaks, or bridging to
+    # a whole prompt.
+    rest = math.log(predicted_us / layer.roofline.time_us(description)[0]) - sum(logs.values())
+    if abs(rest) > _ROUNDING:
+        logs["serving, floors or bridging"] = rest
+    return {name: 100 * math.expm1(log_factor) for name, log_factor in logs.items()}
+
+
+def _stages(family: Family, shape: Shape) -> list[ExplainedStage]:
+    if not family.stages:
+        return []
+    return [
+        ExplainedStage(name=stage.name, flops=stage.flops, bytes=stage.bytes)
+        for stage in family.stages(family.as_record(shape))
+    ]
+
+
+def _tiling(family: Family, layer: Layer, shape: Shape) -> dict[str, dict[str, Any]]:
+    if not family.tiling:
+        return {}
+    plans = family.tiling(family.as_record(shape), layer.hardware.chip())
+    return {kernel: _plain_values(plan) for kernel, plan in plans.items()}
+
+
+def _features(family: Family, layer: Layer, shape: Shape) -> dict[str, float]:
+    _, features = family.describe(family.as_record(shape), layer.hardware.chip())
+    return _plain_values(features._asdict())
+
+
+def _plain_values(values: dict[str, Any]) -> dict[str, Any]:
+    return {name: _plain(value) for name, value in values.items()}
+
+
+def _plain(value: object) -> object:
+    """Return a NumPy number as Python's own, and a whole float as an int."""
     if isinstance(value, dict):
-        return {name: _plain(each) for name, each in value.items()}
-    value = value.item() if isinstance(value, np.generic) else value
+        return _plain_values(value)
+    if isinstance(value, np.generic):
+        value = value.item()
     return int(value) if isinstance(value, float) and value.is_integer() else value

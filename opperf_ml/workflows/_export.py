@@ -1,9 +1,12 @@
-"""Writing the stored measurements, or predicted tables for other tools."""
+"""Writing the stored measurements, or predicted tables for other tools.
+
+A database is the folder of operator times that a simulator, msModeling or AIConfigurator, reads.
+"""
 
 import os
 from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 from opperf_ml.bundle.timing import SERVING
@@ -14,41 +17,55 @@ from opperf_ml.core.files import PathOrName
 from opperf_ml.core.home import Home
 from opperf_ml.data.store import Store
 from opperf_ml.data.tables.write import Out, check_out, write_columns
-from opperf_ml.exporters import aiconfigurator as aiconfigurator_export
-from opperf_ml.exporters import msmodeling as msmodeling_export
+from opperf_ml.exporters import aiconfigurator, msmodeling, vllm_ascend
 from opperf_ml.exporters.model_grids import model_grids
-from opperf_ml.exporters.predicted import predict_grid, predict_grids, wanted
-from opperf_ml.exporters.vllm_ascend import FILE_NAME, profile_table
+from opperf_ml.exporters.predicted import PredictedGrid, predict_grid, predict_grids, wanted
 from opperf_ml.importers import measurement_columns, merge_repeats
 from opperf_ml.llm.config import GivenConfig, read_config
 from opperf_ml.llm.deployment import Deployment
 from opperf_ml.llm.options import DeploymentOptions
 from opperf_ml.ops import get_family
-from opperf_ml.predict import OnDemand
+from opperf_ml.predict import OnDemand, Predictor
 from opperf_ml.query.catalogue import Catalogue
-from opperf_ml.workflows._arguments import (
-    checked_step_options,
-    named_hardware,
-    step_model,
-    stored_name,
-)
+from opperf_ml.step.step_model import StepModel
+from opperf_ml.workflows._arguments import STEP_OPTIONS, named_hardware, step_model, stored_name
 
-DATABASES = {"msmodeling": msmodeling_export, "aiconfigurator": aiconfigurator_export}
+DATABASES = {"msmodeling": msmodeling, "aiconfigurator": aiconfigurator}
 FORMATS = ("table", *DATABASES, "vllm-ascend")
 
 
 @dataclass(frozen=True)
 class ExportedRows:
+    """The result of `export` for the stored measurements.
+
+    Attributes:
+        hardware: The chip's name.
+        op: The op's name.
+        rows: How many rows the table has, with repeats merged.
+        flagged: How many measurements were left out because they looked wrong.
+        out: The file that was written, if `out` was a path.
+        table: The rows, by column.
+    """
+
     hardware: str
     op: str
     rows: int
-    flagged: int  # Left out.
+    flagged: int
     out: str | None
-    table: dict[str, Any] = field(repr=False)  # By column.
+    table: dict[str, Any] = field(repr=False)
 
 
 @dataclass(frozen=True)
 class ExportedSteps:
+    """The result of `export` for vLLM-Ascend's table of step times.
+
+    Attributes:
+        hardware: The chip's name.
+        rows: How many steps the table has.
+        out: The file that was written, if `out` was a path.
+        table: The steps, by column.
+    """
+
     hardware: str
     rows: int
     out: str | None
@@ -57,8 +74,16 @@ class ExportedSteps:
 
 @dataclass(frozen=True)
 class ExportedDatabase:
+    """The result of `export` for a simulator's database.
+
+    Attributes:
+        hardware: The chip's name.
+        files: How many rows were written to each file, by its path.
+        sources: How many predictions came from each source, such as "model" or "transferred".
+    """
+
     hardware: str
-    files: dict[str, int]  # The rows of each.
+    files: dict[str, int]
     sources: dict[str, int]
 
 
@@ -70,113 +95,189 @@ def export(
     dtype: str | None = None,
     out: Out | None = None,
     model: GivenConfig | None = None,
-    tp: int = 1,
-    ep: int = 1,
     correction: PathOrName | None = None,
     quantile: float | None = None,
     home: PathOrName | None = None,
     **step_options: Any,
-) -> Any:
-    """`out` is a folder for a database. For one table it is a path or a text stream, and may be left out.
+) -> ExportedRows | ExportedSteps | ExportedDatabase:
+    """Write the stored measurements, or predictions in the format of another tool.
 
-    `step_options` are `StepModel`'s other keywords. With `model`, a database holds that model's own shapes.
+    Args:
+        op: The op's name. The default is the one op stored; for a database, every op that has
+            a model.
+        format: "table" for the stored measurements, "msmodeling" or "aiconfigurator" for a
+            database of predicted operators, or "vllm-ascend" for a table of predicted steps.
+        hardware: A chip's name or a profile's path. The default is the one chip stored; for
+            predictions, it is `Predictor`'s.
+        dtype: Export only this data type. With `model`, it is the type of the weights.
+        out: For a database, its folder. For a table, a path or a text stream; it may be left out.
+        model: A Hugging Face config.json, its folder or its contents. "vllm-ascend" needs it.
+            A database then holds that model's own shapes.
+        correction: For "vllm-ascend", a file that `StepModel.save_correction` wrote.
+        quantile: For "vllm-ascend", give the time that this share of steps stays under.
+        home: The folder of measurements and models. The default is `Predictor`'s.
+        **step_options: With `model`, the keywords of `StepModel` that describe its deployment,
+            such as `tp=4`.
+
+    Returns:
+        An `ExportedRows` for "table", an `ExportedSteps` for "vllm-ascend", and otherwise an
+        `ExportedDatabase`.
+
+    Example:
+        >>> from opperf_ml import workflows
+        >>> _ = workflows.import_files("examples/cpu-gemm.csv", hardware="cpu")
+        >>> workflows.export(out="rows.csv")
+        ExportedRows(hardware='cpu', op='gemm', rows=..., flagged=0, out='rows.csv')
     """
-    format, folder = arguments.one_of("format", format, FORMATS), Home.find(home)
+    arguments.known_keywords(step_options, STEP_OPTIONS)
+    format = arguments.one_of("format", format, FORMATS)
+    home_folder = Home.find(home)
+    options = {**step_options, "dtype": dtype}
+
     if format == "vllm-ascend":
         if op:
             raise UsageError(
                 '`format="vllm-ascend"` holds whole steps, so it takes `model=` and no `op=`'
             )
-        out = _table_file(out, folder, FILE_NAME)
-        step = step_model(
-            model,
-            hardware,
-            home,
-            dict(step_options, tp=tp, ep=ep, dtype=dtype, correction=correction),
-        )
-        table = profile_table(step, quantile)
-        return ExportedSteps(step.hardware, len(table["cost"]), _write(out, table), table)
+        out = _checked_out(out, home_folder, name_in_folder=vllm_ascend.FILE_NAME)
+        step = step_model(model, hardware, home, {**options, "correction": correction})
+        return _export_steps(step, quantile, out)
+
     if correction or quantile:
         raise UsageError('`correction=` and `quantile=` go with `format="vllm-ascend"`')
-    if (step_options or tp != 1 or ep != 1) and not model:
-        raise UsageError("`tp=`, `ep=` and the other options of a deployment go with `model=`")
-    if model and format == "table":
-        raise UsageError(
-            "`model=` goes with a `format=` of predictions: msmodeling, aiconfigurator or vllm-ascend"
-        )
-    op, dtype = op and get_family(op).name, dtype if model else dtype and DTYPE.canonical(dtype)
+    _check_model_goes_with(model, format, step_options)
+    op = op and get_family(op).name
+    if not model:
+        dtype = dtype and DTYPE.canonical(dtype)
     if format == "table":
-        return _export_rows(folder, named_hardware(hardware), op, dtype, _table_file(out, folder))
+        return _export_rows(home_folder, hardware, op, dtype, _checked_out(out, home_folder))
+
     if not out:
         raise UsageError(f'`format="{format}"` needs `out=`, the folder to write')
-    database, profile = DATABASES[format], Catalogue(folder).hardware(hardware)
-    estimate = OnDemand(hardware, home=home, timing=SERVING).estimate_many
+    database = DATABASES[format]
+    profile = Catalogue(home_folder).hardware(hardware)
+    predictor = OnDemand(hardware, home=home, timing=SERVING)
     if model:
-        on = Deployment.of(
-            read_config(model),
-            profile,
-            DeploymentOptions(tp, ep, dtype, **checked_step_options(model, step_options)),
-        )
-        own = model_grids(on, wanted(database.EXPRESSIBLE, op, None))
-        if not (grids := [predict_grid(estimate, *key, columns) for key, columns in own.items()]):
-            raise UsageError(f"the model runs no {op or 'op'} that this format can hold")
+        config = read_config(model)
+        deployment = Deployment.of(config, profile, DeploymentOptions.from_keywords(options))
+        grids = _predict_deployment(predictor, deployment, database.EXPRESSIBLE, op)
     else:
-        grids = predict_grids(estimate, database.EXPRESSIBLE, op, dtype)
+        grids = predict_grids(predictor.estimate_many, database.EXPRESSIBLE, op, dtype)
     files = database.write(arguments.path("out", out), grids, profile)
-    sources = Counter(source for grid in grids for source in grid.source.tolist())
     return ExportedDatabase(
-        profile.name, {str(path): rows for path, rows in files.items()}, dict(sources)
+        hardware=profile.name,
+        files={str(path): rows for path, rows in files.items()},
+        sources=_count_sources(grids),
     )
 
 
-def _table_file(out: Out | None, home: Home, name_in_folder: str = "") -> Out | None:
+def _check_model_goes_with(
+    model: GivenConfig | None, format: str, step_options: Mapping[str, Any]
+) -> None:
+    if not model and DeploymentOptions.from_keywords(step_options) != DeploymentOptions():
+        raise UsageError("`tp=`, `ep=` and the other options of a deployment go with `model=`")
+    if model and format == "table":
+        raise UsageError(
+            "`model=` goes with a `format=` of predictions:"
+            " msmodeling, aiconfigurator or vllm-ascend"
+        )
+
+
+def _checked_out(out: Out | None, home: Home, name_in_folder: str = "") -> Out | None:
+    """Check where a table is to go. If that is a folder, the file there is `name_in_folder`."""
     if isinstance(out, str | os.PathLike):
         path = arguments.path("out", out)
         if path.resolve() == home.store.resolve():
             raise UsageError(f"{out} is the measurement store itself; name another file")
-        if name_in_folder and (path.is_dir() or not (path.suffix or path.exists())):
-            out = path / name_in_folder
+        if name_in_folder:
+            is_new_folder = not path.suffix and not path.exists()
+            if path.is_dir() or is_new_folder:
+                out = path / name_in_folder
     if out is not None:
         check_out(out)
     return out
 
 
 def _write(out: Out | None, table: dict[str, Any]) -> str | None:
+    """Write the table if it has somewhere to go, and return the path if that is a file."""
     if out is not None:
         write_columns(out, list(table.items()))
     return str(out) if isinstance(out, str | os.PathLike) else None
 
 
+def _export_steps(step: StepModel, quantile: float | None, out: Out | None) -> ExportedSteps:
+    table = vllm_ascend.profile_table(step, quantile)
+    path = _write(out, table)
+    return ExportedSteps(hardware=step.hardware, rows=len(table["cost"]), out=path, table=table)
+
+
 def _export_rows(
-    home: Home, hardware: str | None, op: str | None, dtype: str | None, out: Out | None
+    home: Home, hardware: PathOrName | None, op: str | None, dtype: str | None, out: Out | None
 ) -> ExportedRows:
     store = Store(home.store)
-    hardware, op = _stored_choice(store, home.root, hardware and stored_name(hardware, home), op)
-    stored = [
-        row for row in store.measurements(hardware, op) if dtype in (None, row.shape.get("dtype"))
-    ]
+    named = named_hardware(hardware)
+    chip, op = _only_match(store, home, named and stored_name(named, home), op)
+    stored = store.measurements(chip, op)
+    if dtype is not None:
+        stored = [row for row in stored if row.shape.get("dtype") == dtype]
     rows = merge_repeats(row for row in stored if not row.flag)
     if not rows:
-        raise DataError(
-            f"the store has no usable {dtype + ' ' if dtype else ''}{op} measurements for {hardware}"
-        )
+        kind = f"{dtype} {op}" if dtype else op
+        raise DataError(f"the store has no usable {kind} measurements for {chip}")
     table = dict(measurement_columns(get_family(op), rows))
     return ExportedRows(
-        hardware, op, len(rows), sum(bool(row.flag) for row in stored), _write(out, table), table
+        hardware=chip,
+        op=op,
+        rows=len(rows),
+        flagged=sum(1 for row in stored if row.flag),
+        out=_write(out, table),
+        table=table,
     )
 
 
-def _stored_choice(
-    store: Store, home: Path, hardware: str | None, op: str | None
-) -> tuple[str, str]:
+def _only_match(store: Store, home: Home, chip: str | None, op: str | None) -> tuple[str, str]:
+    """Return the one stored (chip, op) that fits what the caller named."""
     contents = store.contents()
-    matches = [pair for pair in contents if hardware in (None, pair[0]) and op in (None, pair[1])]
+    matches = [
+        (stored_chip, stored_op)
+        for stored_chip, stored_op in contents
+        if chip in (None, stored_chip) and op in (None, stored_op)
+    ]
     if len(matches) == 1:
         return matches[0]
-    listing = ", ".join(f"{name} on {chip}" for chip, name in matches or contents)
     if matches:
-        raise UsageError(f"the store has {listing}; choose one with `op=` and `hardware=`")
-    wanted = f"{op + ' ' if op else ''}measurements{' for ' + hardware if hardware else ''}"
-    raise DataError(
-        f"{home} has no {wanted}; " + (f"it has {listing}" if listing else "sample or import some")
-    )
+        raise UsageError(
+            f"the store has {_listing(matches)}; choose one with `op=` and `hardware=`"
+        )
+    missing = f"{op} measurements" if op else "measurements"
+    if chip:
+        missing += f" for {chip}"
+    hint = f"it has {_listing(contents)}" if contents else "sample or import some"
+    raise DataError(f"{home.root} has no {missing}; {hint}")
+
+
+def _listing(contents: Sequence[tuple[str, str]]) -> str:
+    return ", ".join(f"{op} on {chip}" for chip, op in contents)
+
+
+def _predict_deployment(
+    predictor: Predictor,
+    deployment: Deployment,
+    expressible: Mapping[str, Sequence[str]],
+    op: str | None,
+) -> list[PredictedGrid]:
+    """Predict the shapes that a deployment runs, as far as the format can express them."""
+    shapes = model_grids(deployment, wanted(expressible, op, None))
+    if not shapes:
+        raise UsageError(f"the model runs no {op or 'op'} that this format can hold")
+    return [
+        predict_grid(predictor.estimate_many, grid_op, dtype, columns)
+        for (grid_op, dtype), columns in shapes.items()
+    ]
+
+
+def _count_sources(grids: list[PredictedGrid]) -> dict[str, int]:
+    sources: Counter[str] = Counter()
+    for grid in grids:
+        sources.update(grid.source.tolist())
+    return dict(sources)

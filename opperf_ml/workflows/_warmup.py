@@ -7,14 +7,27 @@ import numpy as np
 from opperf_ml.features import describe
 from opperf_ml.hardware import Hardware
 from opperf_ml.ops import FAMILIES
-from opperf_ml.query import entry_points as calls
-from opperf_ml.step import kernel as kernels
+from opperf_ml.query import entry_points
+from opperf_ml.step import kernel
 
 
 def warmup() -> float:
-    """Compile all that prediction and `StepModel` need into the cache, and return the seconds that took."""
-    started, family = time.perf_counter(), FAMILIES["gemm"]
-    calls.prepare(list(FAMILIES))
-    kernels.compiled()
-    describe(family, Hardware("any"), np.zeros((0, len(family.fields))))
+    """Compile all that prediction and `StepModel` need, and keep it in the compile cache.
+
+    Call it while building a container image, so that no process there waits for the compiler.
+
+    Returns:
+        The seconds that it took.
+    """
+    started = time.perf_counter()
+    entry_points.prepare(list(FAMILIES))
+    kernel.compiled()
+    _compile_describing()
     return time.perf_counter() - started
+
+
+def _compile_describing() -> None:
+    """Compile the loop that describes shapes. All families share it, so any one will do."""
+    family = next(iter(FAMILIES.values()))
+    no_shapes = np.zeros((0, len(family.fields)))
+    describe(family, Hardware("any"), no_shapes)

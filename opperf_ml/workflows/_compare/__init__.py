@@ -1,0 +1,1 @@
+"""Finding what changed between two chips, labels, bundles or MLflow runs."""
