@@ -5,48 +5,51 @@ import json
 import logging
 import os
 import re
+from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from opperf_ml.core.errors import HardwareError, nearest_name
 from opperf_ml.core.home import Home
 from opperf_ml.hardware.host import host_profile
 from opperf_ml.hardware.profile import Hardware, canonical_name
+from opperf_ml.hardware.vendor_files import generations, vendor_files
 
 __all__ = ["Hardware", "find_profile", "known_profiles", "profile_or_placeholder"]
 
 log = logging.getLogger(__name__)
 
 _BRANDS = re.compile(r"^(?:(?:huawei|ascend|nvidia|amd|instinct|radeon)[\s_-]*)+")
-_PRODUCT_LINES = {
-    "A2": r"a2|atlas.*a2.*|910b",
-    "A3": r"a3|atlas.*a3.*|910c|91093|(atlas)?cloudmatrix.*",
-    "310P": r"310p|atlas300[iv](duo|pro)?",
-    "950": r"950(pr|dt)?|a5|atlas(350|850|950).*",
-}
+_SERIES_LETTERS = 3  # Names that begin with the same three, such as 910, are of one series.
+
+
+class _Entry(NamedTuple):
+    profile: Hardware
+    users_file: str = ""  # Empty for a built-in profile.
+
+    def fault(self) -> str | None:
+        return self.profile.implausibility() if self.users_file else None
 
 
 def known_profiles(home: Home | None = None) -> dict[str, Hardware]:
-    """The built-in profiles, overridden and extended by the sound JSON files in the home's `hardware` folder."""
-    return {
-        name: profile
-        for name, (profile, origin) in _listed(home).items()
-        if not (origin and profile.implausibility())
-    }
+    """The built-in profiles, overridden and extended by the home's sound ones."""
+    return {name: entry.profile for name, entry in _entries(home).items() if not entry.fault()}
 
 
 def find_profile(name: str | os.PathLike[str], home: Home | None = None) -> Hardware | None:
-    """The profile for a name, a runtime name or the path of a JSON file; None if the name has none."""
+    """The profile for a name, a runtime's name or a JSON file's path. None if there is none."""
     if str(name).lower().endswith(".json"):
-        profile, origin = _read_profile(Path(name)), str(name)
+        entry = _Entry(_read_profile(Path(name)), str(name))
     else:
-        listed = _listed(home)
-        if not (found := _match(str(name), {key: each for key, (each, _) in listed.items()})):
+        entries = _entries(home)
+        profile = _named(str(name), [entry.profile for entry in entries.values()])
+        if not profile:
             return None
-        profile, origin = listed[found.name]
-    if origin and (fault := profile.implausibility()):
-        raise HardwareError(f"{origin}: {fault}")
-    return profile
+        entry = entries[profile.name]
+    if fault := entry.fault():
+        raise HardwareError(f"{entry.users_file}: {fault}")
+    return entry.profile
 
 
 def profile_or_placeholder(name: str, home: Home | None = None) -> Hardware:
@@ -58,13 +61,28 @@ def profile_or_placeholder(name: str, home: Home | None = None) -> Hardware:
     nearest = known[nearest_name(name, known)]
     hint = product_line(name) or f"the nearest name is {nearest.name}"
     log.warning("%s has no profile (%s), so its rates are fitted from the data", name, hint)
-    if _key(name)[:3] != _key(nearest.name)[:3]:
-        return Hardware(
-            name, vendor="ascend" if name.startswith("ascend") else "other", profiled=False
-        )
-    # A variant of a known chip: its cores and buffers are the best guess at the tiling, but its peaks bind nothing.
+    if _key(name)[:_SERIES_LETTERS] == _key(nearest.name)[:_SERIES_LETTERS]:
+        return _variant_of(nearest, name)
+    vendor = "ascend" if name.startswith("ascend") else "other"
+    return Hardware(name, vendor=vendor, profiled=False)
+
+
+def product_line(name: str) -> str | None:
+    """For a name that fixes no one chip, such as A3: the chips that it may mean, in words."""
+    for line, generation in generations().items():
+        if re.fullmatch(generation.spellings, _key(name)):
+            chips = [chip.name for chip in _built_in().values() if chip.generation == line]
+            return (
+                f"{line} is a line of several chips, and `npu-smi info` shows which you have:"
+                f" {', '.join(chips)}"
+            )
+    return None
+
+
+def _variant_of(known: Hardware, name: str) -> Hardware:
+    """A known chip's cores and buffers are the best guess at the tiling. Its peaks bind nothing."""
     return dataclasses.replace(
-        nearest,
+        known,
         name=name,
         aliases=(),
         profiled=False,
@@ -75,36 +93,20 @@ def profile_or_placeholder(name: str, home: Home | None = None) -> Hardware:
     )
 
 
-def product_line(name: str) -> str | None:
-    """For a name such as A3 or Atlas 800I A2, which fixes no one chip: the chips that it may mean, in words."""
-    key = _key(name)
-    for generation, pattern in _PRODUCT_LINES.items():
-        if re.fullmatch(pattern, key):
-            chips = ", ".join(
-                each.name for each in _built_in().values() if each.generation == generation
-            )
-            return f"{generation} is a line of several chips, and `npu-smi info` shows which you have: {chips}"
-    return None
-
-
-def _listed(home: Home | None) -> dict[str, tuple[Hardware, str]]:
-    """Each profile, and the user's file that it came from, if any."""
-    own = (
-        [(_read_profile(path), str(path)) for path in sorted(home.profiles.glob("*.json"))]
-        if home
-        else []
-    )
-    built_in = [(profile, "") for profile in (*_built_in().values(), host_profile())]
-    return {profile.name: (profile, origin) for profile, origin in built_in + own}
+def _entries(home: Home | None) -> dict[str, _Entry]:
+    entries = [_Entry(profile) for profile in (*_built_in().values(), host_profile())]
+    if home:
+        paths = sorted(home.profiles.glob("*.json"))
+        entries += [_Entry(_read_profile(path), str(path)) for path in paths]
+    return {entry.profile.name: entry for entry in entries}
 
 
 @cache
 def _built_in() -> dict[str, Hardware]:
     profiles = {}
-    for path in sorted(Path(__file__).parent.glob("*.json")):
-        vendor = json.loads(path.read_bytes())
+    for file_name, vendor in vendor_files().items():
         for chip in vendor["chips"]:
-            profiles[chip["name"]] = Hardware.from_mapping({**vendor["shared"], **chip}, path.name)
+            profiles[chip["name"]] = Hardware.from_mapping(vendor["shared"] | chip, file_name)
     return profiles
 
 
@@ -115,25 +117,32 @@ def _read_profile(path: Path) -> Hardware:
         raise HardwareError(f"cannot read the hardware profile {path}: {error}") from error
     if not isinstance(figures, dict):
         raise HardwareError(f"{path}: a hardware profile is one JSON object")
-    base = {}
-    if like := figures.pop("like", None):
-        if not (parent := _match(str(like), _built_in())):
-            raise HardwareError(
-                f"{path}: like is {like!r:.60}; did you mean {nearest_name(str(like), _built_in())!r}?"
-            )
-        base = dataclasses.asdict(parent) | {"aliases": ()}
+    like = figures.pop("like", None)
+    inherited = _figures_of_built_in(like, path) if like else {}
     for key, value in figures.items():
         if isinstance(value, bool) and key != "profiled":
             raise HardwareError(f"{path}: {key} is {value!r}; only profiled takes true or false")
-    return Hardware.from_mapping({**base, "name": path.stem, **figures}, str(path))
+    return Hardware.from_mapping(inherited | {"name": path.stem} | figures, str(path))
 
 
-def _match(name: str, profiles: dict[str, Hardware]) -> Hardware | None:
+def _figures_of_built_in(like: object, path: Path) -> dict[str, Any]:
+    parent = _named(str(like), list(_built_in().values()))
+    if not parent:
+        nearest = nearest_name(str(like), _built_in())
+        raise HardwareError(f"{path}: like is {like!r:.60}; did you mean {nearest!r}?")
+    return dataclasses.asdict(parent) | {"aliases": ()}
+
+
+def _named(name: str, profiles: Sequence[Hardware]) -> Hardware | None:
+    """The last profile with that name or alias, since a user's come after the built-in ones."""
     wanted = _key(name)
-    matches = (p for p in reversed(profiles.values()) if wanted in map(_key, (p.name, *p.aliases)))
-    return next(matches, None)
+    for profile in reversed(profiles):
+        if wanted in map(_key, (profile.name, *profile.aliases)):
+            return profile
+    return None
 
 
 def _key(name: str) -> str:
-    """Whole names, less brand and punctuation: 910B4 must not match 910B4-1."""
-    return re.sub(r"[\s_-]", "", _BRANDS.sub("", name.strip().lower()))
+    """A whole name, less its brand and punctuation: 910B4 must not match 910B4-1."""
+    unbranded = _BRANDS.sub("", name.strip().lower())
+    return re.sub(r"[\s_-]", "", unbranded)

@@ -8,48 +8,66 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from opperf_ml.compiled.jit import jitable
+from opperf_ml.core.constants import assumed, documented
 from opperf_ml.core.dtypes import DTYPES
 from opperf_ml.core.errors import HardwareError, nearest_name
+from opperf_ml.hardware.vendor_files import EXPERT_DISPATCHES, Generation, generations
 
 VENDORS = ("ascend", "nvidia", "amd", "cpu", "other")
-ASCEND, CPU = VENDORS.index("ascend"), VENDORS.index("cpu")
+ASCEND = VENDORS.index("ascend")
+CPU = VENDORS.index("cpu")
 ASCEND_950 = "3510"  # The architecture of that generation. A2 and A3 share 2201.
-KIB, MIB, GIB = 2**10, 2**20, 2**30
+KIB = 2**10
+MIB = 2**20
+GIB = 2**30
 
-_RATE_OF_DTYPE = tuple(
-    {"fp16": 0, "fp32": 1, "int8": 2, "fp8": 2}[each.peak] for each in DTYPES.values()
-)
-_UNCONFIRMED_MARGIN = 1.25  # Chips of one design are sold with clocks this far apart.
+_UNCONFIRMED_MARGIN = assumed(1.25, "Chips of one design are sold with clocks this far apart.")
+# Rates for a profile that lists no peak, in operations for each core and cycle.
+_NOMINAL_MATRIX_OPERATIONS = assumed(2048, "The 16-bit rate of one core of an A100.")
+_NOMINAL_CPU_FP16_OPERATIONS = assumed(8, "Most CPUs convert 16-bit numbers before they multiply.")
+_NOMINAL_CPU_FP32_OPERATIONS = assumed(32, "Two fused multiply-adds of eight lanes, as in AVX2.")
+_CPU_VECTOR_LANES = assumed(8, "One AVX2 register of fp32 numbers.")
+_VECTOR_LANES = documented(128, "An Ascend vector core takes 256 bytes of fp16 in a cycle.")
+_ASCEND_FP32_SLOWDOWN = assumed(4, "Roughly the ratio of the A2's rated fp16 and fp32 peaks.")
+_GPU_FP32_SLOWDOWN = assumed(16, "The ratio of an A100's fp16 and fp32 peaks.")
+
+# Which of a `Chip`'s three matrix rates each dtype runs at. A chip's fp8 rate is its int8 rate.
+_RATE_OF_PEAK = {"fp16": 0, "fp32": 1, "int8": 2, "fp8": 2}
+_RATE_OF_DTYPE = tuple(_RATE_OF_PEAK[dtype.peak] for dtype in DTYPES.values())
+
 _NAME = re.compile(r"[a-z0-9][a-z0-9.-]{0,63}")
-_MAY_BE_ZERO = {
-    "vector_cores",
-    "mesh_peers",
-    "fp16_tflops",
-    "fp32_tflops",
-    "int8_tops",
-    "fp8_tflops",
-}
+_PEAKS = ("fp16_tflops", "fp32_tflops", "int8_tops", "fp8_tflops")
 _COUNTS = ("cores", "vector_cores", "mesh_peers", "node_devices")
+_CHOICES = {"vendor": VENDORS, "expert_dispatch": ("", *EXPERT_DISPATCHES)}
+_LEAST = {  # Any other figure need only be positive.
+    **dict.fromkeys(("vector_cores", "mesh_peers", *_PEAKS), 0),
+    **dict.fromkeys(("cores", "node_devices", "l0c_kib", "l1_kib"), 1),
+}
+
+
+class _Range(NamedTuple):
+    least: float
+    most: float
+    unit: str
+
+
+_LATENCIES = ("launch_us", "vector_launch_us", "link_latency_us", "network_latency_us")
 _PLAUSIBLE = {  # Wide enough for any chip, and narrow enough to catch the neighbouring unit.
-    **dict.fromkeys(("compute_efficiency", "memory_efficiency"), (0.001, 1, "a share of the peak")),
-    **dict.fromkeys(
-        ("fp16_tflops", "fp32_tflops", "int8_tops", "fp8_tflops"), (0, 50_000, "in 10^12 a second")
-    ),
-    **dict.fromkeys(("link_gb_s", "network_gb_s"), (0.01, 10_000, "in GB/s")),
-    **dict.fromkeys(
-        ("launch_us", "vector_launch_us", "link_latency_us", "network_latency_us"),
-        (0.01, 10_000, "in us"),
-    ),
-    **dict.fromkeys(("l1_kib", "l0c_kib"), (4, 16_384, "in KiB")),
-    "bandwidth_tb_s": (0.001, 50, "in TB/s"),
-    "clock_mhz": (50, 10_000, "in MHz"),
-    "l2_mib": (0.1, 4096, "in MiB"),
-    "memory_gib": (0.1, 8192, "in GiB"),
+    "compute_efficiency": _Range(0.001, 1, "a share of the peak"),
+    "memory_efficiency": _Range(0.001, 1, "a share of the peak"),
+    **dict.fromkeys(_PEAKS, _Range(0, 50_000, "in 10^12 a second")),
+    **dict.fromkeys(("link_gb_s", "network_gb_s"), _Range(0.01, 10_000, "in GB/s")),
+    **dict.fromkeys(_LATENCIES, _Range(0.01, 10_000, "in us")),
+    **dict.fromkeys(("l1_kib", "l0c_kib"), _Range(4, 16_384, "in KiB")),
+    "bandwidth_tb_s": _Range(0.001, 50, "in TB/s"),
+    "clock_mhz": _Range(50, 10_000, "in MHz"),
+    "l2_mib": _Range(0.1, 4096, "in MiB"),
+    "memory_gib": _Range(0.1, 8192, "in GiB"),
 }
 
 
 class Chip(NamedTuple):
-    """Rates are per microsecond, for the whole device."""
+    """A profile as floats. Rates are per microsecond, for the whole device."""
 
     vendor: float
     cores: float
@@ -73,19 +91,18 @@ class Chip(NamedTuple):
 @jitable
 def matrix_rate(chip: Chip, dtype: float) -> float:
     """FLOPs per microsecond of the matrix units."""
-    return (chip.fp16_rate, chip.fp32_rate, chip.int8_rate)[_RATE_OF_DTYPE[int(dtype)]]
+    rates = (chip.fp16_rate, chip.fp32_rate, chip.int8_rate)
+    return rates[_RATE_OF_DTYPE[int(dtype)]]
 
 
 @dataclass(frozen=True)
 class Hardware:
-    """A hardware profile. A peak of 0 means that it is not known, or that the chip lacks the type."""
+    """A hardware profile. A peak of 0 is not known, or is of a type that the chip lacks."""
 
     name: str
     vendor: str = "other"
     generation: str = ""  # The product line, such as A2. A model is borrowed within it first.
-    architecture: str = (
-        ""  # The design of the cores, where one design's kernels say nothing of another's.
-    )
+    architecture: str = ""  # The cores' design. One design's kernels say nothing of another's.
     cores: int = 100
     vector_cores: int = 0
     clock_mhz: float = 1500
@@ -110,36 +127,53 @@ class Hardware:
     vector_launch_us: float = 3
     aliases: tuple[str, ...] = ()
     unconfirmed: tuple[str, ...] = ()
-    profiled: bool = (
-        True  # False for a bare name: the figures are placeholders, and rates come from the data.
-    )
+    profiled: bool = True  # False for a bare name, whose figures are only placeholders.
+    expert_dispatch: str = ""  # In place of its generation's.
 
     @classmethod
     def from_mapping(cls, figures: Mapping[str, Any], origin: str) -> "Hardware":
+        """Check figures that were read from JSON. `origin` names them in an error."""
         defaults = {field.name: field.default for field in dataclasses.fields(cls)}
         for key, value in figures.items():
             if key not in defaults:
-                raise HardwareError(
-                    f"{origin}: unknown figure {key!r}; did you mean {nearest_name(key, defaults)!r}?"
-                )
-            if allowed := _objection(key, value, defaults[key]):
-                raise HardwareError(f"{origin}: {key} is {value!r:.60}; it must be {allowed}")
+                nearest = nearest_name(key, defaults)
+                raise HardwareError(f"{origin}: unknown figure {key!r}; did you mean {nearest!r}?")
+            if requirement := _unmet_requirement(key, value, defaults[key]):
+                raise HardwareError(f"{origin}: {key} is {value!r:.60}; it must be {requirement}")
         if "name" not in figures:
             raise HardwareError(f"{origin}: the profile has no name")
         values: dict[str, Any] = {
-            key: tuple(v) if isinstance(v, list) else v for key, v in figures.items()
+            key: tuple(value) if isinstance(value, list) else value
+            for key, value in figures.items()
         }
-        return cls(**{**values, "name": canonical_name(values["name"])})
+        values["name"] = canonical_name(values["name"])
+        return cls(**values)
 
     def implausibility(self) -> str | None:
-        """A figure that no chip has, as one in the wrong unit. Bundles are not held to this: they must open."""
+        """Describe a figure that no chip has, such as one in the wrong unit.
+
+        The profiles in bundles are not held to this, because they must open.
+        """
         for key in _COUNTS:
-            if (count := getattr(self, key)) != int(count):
+            count = getattr(self, key)
+            if count != int(count):
                 return f"{key} is {count!r}; it must be a whole number"
         for key, (least, most, unit) in _PLAUSIBLE.items():
-            if not least <= (value := getattr(self, key)) <= most:
+            value = getattr(self, key)
+            if not least <= value <= most:
                 return f"{key} is {value!r}; it must be {unit}, from {least:g} to {most:g}"
         return None
+
+    @property
+    def capabilities(self) -> Generation:
+        """Those of its generation, but for any that the profile states itself."""
+        usual = generations().get(self.generation, Generation())
+        expert_dispatch = self.expert_dispatch or usual.expert_dispatch
+        return dataclasses.replace(usual, expert_dispatch=expert_dispatch)
+
+    @property
+    def dies_per_package(self) -> int:
+        return self.capabilities.dies_per_package
 
     @property
     def has_rates(self) -> bool:
@@ -152,13 +186,13 @@ class Hardware:
 
     def peak_flops_per_us(self, dtype: str) -> float | None:
         """The listed arithmetic peak, which no measurement can beat; None where there is none."""
-        listed = {
+        peaks = {
             "fp16": self.fp16_tflops,
             "fp32": self.fp32_tflops,
             "int8": self.int8_tops,
             "fp8": self.fp8_tflops,
         }
-        return listed[DTYPES[dtype].peak] * 1e6 or None
+        return peaks[DTYPES[dtype].peak] * 1e6 or None
 
     def credible_flops_per_us(self, dtype: str) -> float:
         """The most that a measurement may show. Where the clock is unconfirmed, so is the peak."""
@@ -166,47 +200,54 @@ class Hardware:
         return margin * (self.peak_flops_per_us(dtype) or math.inf)
 
     def ceiling_flops_per_us(self, dtype: str) -> float:
-        """A rate that no prediction may beat: the listed peak, else that of the nearest faster type."""
-        narrow = DTYPES[dtype].peak in ("int8", "fp8")
-        return (
-            self.peak_flops_per_us(dtype)
-            or self.peak_flops_per_us("int8" if narrow else "fp16")
-            or math.inf
-        )
+        """A rate that no prediction may beat: the listed peak, else the nearest faster type's."""
+        nearest = "int8" if DTYPES[dtype].peak in ("int8", "fp8") else "fp16"
+        return self.peak_flops_per_us(dtype) or self.peak_flops_per_us(nearest) or math.inf
 
     def chip(self) -> Chip:
         """Where a peak is unknown this gives a nominal rate, which training then scales."""
-        on_cpu, on_ascend = self.vendor == "cpu", self.vendor == "ascend"
-        cycles = self.cores * self.clock_mhz
-        fp16 = self.fp16_tflops * 1e6 or cycles * (8 if on_cpu else 2048)
-        fp32 = self.fp32_tflops * 1e6 or (
-            cycles * 32 if on_cpu else fp16 / (4 if on_ascend else 16)
-        )
         vector_cores = self.vector_cores or self.cores
-        figures = (
-            VENDORS.index(self.vendor),
-            self.cores,
-            vector_cores,
-            self.clock_mhz,
-            self.l2_mib * MIB,
-            self.l1_kib * KIB,
-            self.l0c_kib * KIB,
-            self.bandwidth_tb_s * 1e6,
-            fp16,
-            fp32,
-            (self.int8_tops or self.fp8_tflops) * 1e6 or 2 * fp16,
-            vector_cores * self.clock_mhz * (8 if on_cpu else 128),
-            self.link_gb_s * 1e3,
-            self.link_latency_us,
-            self.mesh_peers,
-            self.network_gb_s * 1e3,
-            self.network_latency_us,
+        vector_lanes = _CPU_VECTOR_LANES if self.vendor == "cpu" else _VECTOR_LANES
+        fp16_rate = self._fp16_rate()
+        chip = Chip(
+            vendor=VENDORS.index(self.vendor),
+            cores=self.cores,
+            vector_cores=vector_cores,
+            clock_mhz=self.clock_mhz,
+            l2_bytes=self.l2_mib * MIB,
+            l1_bytes=self.l1_kib * KIB,
+            l0c_bytes=self.l0c_kib * KIB,
+            memory_rate=self.bandwidth_tb_s * 1e6,
+            fp16_rate=fp16_rate,
+            fp32_rate=self._fp32_rate(),
+            int8_rate=(self.int8_tops or self.fp8_tflops) * 1e6 or 2 * fp16_rate,
+            vector_rate=vector_cores * self.clock_mhz * vector_lanes,
+            link_rate=self.link_gb_s * 1e3,
+            link_latency_us=self.link_latency_us,
+            mesh_peers=self.mesh_peers,
+            network_rate=self.network_gb_s * 1e3,
+            network_latency_us=self.network_latency_us,
         )
-        return Chip(*map(float, figures))
+        return Chip(*map(float, chip))
+
+    def _fp16_rate(self) -> float:
+        if self.fp16_tflops:
+            return self.fp16_tflops * 1e6
+        if self.vendor == "cpu":
+            return self.cores * self.clock_mhz * _NOMINAL_CPU_FP16_OPERATIONS
+        return self.cores * self.clock_mhz * _NOMINAL_MATRIX_OPERATIONS
+
+    def _fp32_rate(self) -> float:
+        if self.fp32_tflops:
+            return self.fp32_tflops * 1e6
+        if self.vendor == "cpu":
+            return self.cores * self.clock_mhz * _NOMINAL_CPU_FP32_OPERATIONS
+        slowdown = _ASCEND_FP32_SLOWDOWN if self.vendor == "ascend" else _GPU_FP32_SLOWDOWN
+        return self._fp16_rate() / slowdown
 
 
 def canonical_name(name: str) -> str:
-    """Lower case with hyphens. The result names a folder, so it holds nothing a path would act on."""
+    """Lower case with hyphens. It names a folder, so it holds nothing that a path would act on."""
     canonical = re.sub(r"[\s_]+", "-", str(name).strip().lower())
     if not _NAME.fullmatch(canonical):
         raise HardwareError(
@@ -215,25 +256,22 @@ def canonical_name(name: str) -> str:
     return canonical
 
 
-def _objection(key: str, value: object, default: object) -> str | None:
-    if key == "vendor":
-        return None if value in VENDORS else f"one of {', '.join(VENDORS)}"
-    if key in ("name", "generation", "architecture"):
-        return None if isinstance(value, str) else "text"
-    if isinstance(default, tuple):
-        return (
-            None
-            if isinstance(value, list | tuple) and all(isinstance(v, str) for v in value)
-            else "a list of names"
-        )
-    if isinstance(default, bool):
-        return None if isinstance(value, bool) else "true or false"
-    least = (
-        0
-        if key in _MAY_BE_ZERO
-        else 1
-        if key in ("cores", "node_devices", "l0c_kib", "l1_kib")
-        else 1e-6
-    )
-    number = isinstance(value, int | float) and least <= value <= 1e6
-    return None if number else f"a number from {least:g} to 1000000"
+def _unmet_requirement(key: str, value: object, default: object) -> str | None:
+    """What a figure must be, in words, if it is not that."""
+    if key in _CHOICES:
+        is_met = value in _CHOICES[key]
+        requirement = f"one of {', '.join(filter(None, _CHOICES[key]))}"
+    elif key == "name" or isinstance(default, str):
+        is_met = isinstance(value, str)
+        requirement = "text"
+    elif isinstance(default, tuple):
+        is_met = isinstance(value, list | tuple) and all(isinstance(name, str) for name in value)
+        requirement = "a list of names"
+    elif isinstance(default, bool):
+        is_met = isinstance(value, bool)
+        requirement = "true or false"
+    else:
+        least = _LEAST.get(key, 1e-6)
+        is_met = isinstance(value, int | float) and least <= value <= 1e6
+        requirement = f"a number from {least:g} to 1000000"
+    return None if is_met else requirement
