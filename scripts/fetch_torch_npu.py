@@ -1,6 +1,7 @@
-"""Unpack the torch-npu wheels that the tests bind the Ascend calls against, into .cache/torch-npu/VERSION.
+"""Unpack the torch-npu wheels that the tests bind the Ascend calls against.
 
-They stay off `sys.path`: where CANN is missing, an installed torch-npu breaks `import torch`.
+Each goes into .cache/torch-npu/VERSION. They stay off `sys.path`, because where CANN is missing, an
+installed torch-npu breaks `import torch`.
 """
 
 import shutil
@@ -12,17 +13,19 @@ VERSIONS = ("2.9.0", "2.10.0.post4", "2.13.0")
 CACHE = Path(__file__).resolve().parents[1] / ".cache" / "torch-npu"
 
 
+def unpack(version: str) -> None:
+    """Unpack one release. Its folder gets its name only once it is complete."""
+    unfinished = CACHE / f"{version}.partial"
+    shutil.rmtree(unfinished, ignore_errors=True)
+    install = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-compile"]
+    subprocess.run([*install, "--target", str(unfinished), f"torch-npu==={version}"], check=True)
+    unfinished.rename(CACHE / version)
+
+
 def main() -> None:
     for version in VERSIONS:
-        target, partial = CACHE / version, CACHE / f"{version}.partial"
-        if target.exists():
-            continue
-        shutil.rmtree(partial, ignore_errors=True)
-        install = ["install", "--quiet", "--no-deps", "--no-compile", "--target", str(partial)]
-        subprocess.run(
-            [sys.executable, "-m", "pip", *install, f"torch-npu==={version}"], check=True
-        )
-        partial.rename(target)
+        if not (CACHE / version).exists():
+            unpack(version)
 
 
 if __name__ == "__main__":

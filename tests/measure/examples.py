@@ -7,24 +7,22 @@ from opperf_ml.ops import FAMILIES
 NPU_ABILITIES = frozenset(
     {"nnal", "dsa", "nsa", "recurrent_delta", "chunk_delta", "qkv_norm", "scatter_cache", "cann9"}
 )
-ONE_DEVICE = [name for name in FAMILIES if name != "collective"]
+ONE_DEVICE_OPS = [name for name in FAMILIES if name != "collective"]
 
 
-def complete(op, given, hardware="ascend-910b2"):
-    return FAMILIES[op].shape(given, find_profile(hardware))
+def complete(op, fields, hardware="ascend-910b2"):
+    return FAMILIES[op].shape(fields, find_profile(hardware))
 
 
 def npu_examples():
-    shapes = [
-        (op, complete(op, example)) for op in ONE_DEVICE for example in workload_for(op).examples
-    ]
-    return [(op, shape) for op, shape in shapes if shape["dtype"] != "fp8"]
+    """Every (op, shape) among the examples that one NPU can run."""
+    examples = []
+    for op in ONE_DEVICE_OPS:
+        shapes = [complete(op, fields) for fields in workload_for(op).examples]
+        examples += [(op, shape) for shape in shapes if shape["dtype"] != "fp8"]
+    return examples
 
 
-def result_of(case):
-    return case.result(case.call(*case.operands()))
-
-
-def distance(got, wanted):
-    assert got.shape == wanted.shape
-    return float((got.double() - wanted.double()).norm() / wanted.double().norm())
+def relative_error(result, expected):
+    assert result.shape == expected.shape
+    return float((result.double() - expected.double()).norm() / expected.double().norm())

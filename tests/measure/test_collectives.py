@@ -12,8 +12,8 @@ from tests.measure.examples import complete
 
 def test_a_team_measures_subgroups_and_recovers_from_a_dead_rank():
     shapes = [
-        complete("collective", given)
-        for given in (("all_gather", 6144, 3), ("all_to_all", 4096, 2))
+        complete("collective", {"kind": "all_gather", "bytes": 6144, "ranks": 3}),
+        complete("collective", {"kind": "all_to_all", "bytes": 4096, "ranks": 2}),
     ]
     with open_fleet(["cpu:0", "cpu:1", "cpu:2"]) as fleet:
         team = fleet.team()
@@ -29,15 +29,12 @@ def test_a_team_measures_subgroups_and_recovers_from_a_dead_rank():
 
 
 def test_ranks_are_taken_evenly_from_the_nodes():
-    team = Team([SimpleNamespace(info=SimpleNamespace(kind="npu"))] * 6, "aabbba", None, "")
-    members = {
-        (2, 1): [0, 1],
-        (4, 2): [0, 1, 2, 3],
-        (2, 2): [0, 2],
-        (4, 1): [],
-        (3, 2): [],
-        (3, 3): [],
-        (1, 1): [],
-    }
-    assert {size: team.members({"ranks": size[0], "nodes": size[1]}) for size in members} == members
+    workers = [SimpleNamespace(info=SimpleNamespace(kind="npu"))] * 6
+    node_of_worker = "aabbba"
+    team = Team(workers, node_of_worker, None, "")
+    assert team.members({"ranks": 2, "nodes": 1}) == [0, 1]
+    assert team.members({"ranks": 4, "nodes": 2}) == [0, 1, 2, 3]
+    assert team.members({"ranks": 2, "nodes": 2}) == [0, 2]
+    for ranks, nodes in ((4, 1), (3, 2), (3, 3), (1, 1)):
+        assert team.members({"ranks": ranks, "nodes": nodes}) == []
     assert team.layouts() == [{"ranks": 6, "nodes": 2}]

@@ -7,7 +7,7 @@ import pytest
 from opperf_ml import StepModel
 from opperf_ml.measure.workloads import Bench, workload_for
 from tests.measure import documented_ops
-from tests.measure.examples import NPU_ABILITIES, complete, distance, npu_examples, result_of
+from tests.measure.examples import NPU_ABILITIES, complete, npu_examples, relative_error
 
 NPU = Bench("cpu", documented_ops, NPU_ABILITIES)
 ATTENTION = {"batch": 2, "q_len": 1, "kv_len": 300, "heads": 8, "kv_heads": 2, "head_dim": 128}
@@ -31,30 +31,42 @@ EDGES = [
 
 
 @pytest.mark.parametrize(
-    ("op", "shape"), npu_examples() + [(op, complete(op, given)) for op, given in EDGES]
+    ("op", "shape"), npu_examples() + [(op, complete(op, fields)) for op, fields in EDGES]
 )
 def test_poses_the_same_problem_as_the_cpu(op, shape):
     workload = workload_for(op)
     assert workload.objection(NPU, shape) == ""
-    reference = (workload.npu_reference or workload.portable)(
-        Bench("cpu"), {**shape, "dtype": "fp32"}
-    )
-    assert distance(
-        result_of(workload.npu(NPU, shape)), result_of(reference)
-    ) < workload.tolerance * (10 if shape["dtype"] == "w4a8" else 1)
+    tolerance = workload.tolerance * (10 if shape["dtype"] == "w4a8" else 1)
+    result = workload.npu(NPU, shape).run_once()
+    assert relative_error(result, workload.expected_result(NPU, shape)) < tolerance
 
 
 @pytest.mark.parametrize(
-    ("op", "given", "timed"),
+    ("op", "fields", "timed"),
     [
         ("gemm", {"m": 4, "n": 32, "k": 32, "dtype": "w8a8"}, "dynamic_quant quant_matmul"),
         ("gemm", {"m": 4, "n": 32, "k": 32, "dtype": "int8"}, "quant_matmul"),
         ("moe", MOE, "grouped_matmul swiglu grouped_matmul moe_token_unpermute"),
-        ("moe", {**MOE, "dtype": "w8a8"}, "grouped_matmul_swiglu_quant grouped_matmul moe_token_unpermute"),
-        ("moe", {**MOE, "dtype": "w4a8"}, "grouped_matmul swiglu dynamic_quant grouped_matmul moe_token_unpermute"),
-        ("attention", {**ATTENTION, "dtype": "int8"}, "scatter_pa_kv_cache fused_infer_attention_score"),
-        ("attention", {**ATTENTION, "q_len": 9, "kv_heads": 8, "head_dim": 160},
-         "fused_infer_attention_score fused_infer_attention_score attention_update"),
+        (
+            "moe",
+            {**MOE, "dtype": "w8a8"},
+            "grouped_matmul_swiglu_quant grouped_matmul moe_token_unpermute",
+        ),
+        (
+            "moe",
+            {**MOE, "dtype": "w4a8"},
+            "grouped_matmul swiglu dynamic_quant grouped_matmul moe_token_unpermute",
+        ),
+        (
+            "attention",
+            {**ATTENTION, "dtype": "int8"},
+            "scatter_pa_kv_cache fused_infer_attention_score",
+        ),
+        (
+            "attention",
+            {**ATTENTION, "q_len": 9, "kv_heads": 8, "head_dim": 160},
+            "fused_infer_attention_score fused_infer_attention_score attention_update",
+        ),
         ("attention", ATTENTION, "reshape_and_cache fused_infer_attention_score"),
         ("attention", {**ATTENTION, "q_len": 2}, "fused_infer_attention_score"),
         ("mla", LATENT, "fused_infer_attention_score_v2"),
@@ -63,26 +75,27 @@ def test_poses_the_same_problem_as_the_cpu(op, shape):
         ("linear_attention", LINEAR, "recurrent_gated_delta_rule"),
         ("linear_attention", LINEAR_PREFILL, "chunk_gated_delta_rule"),
     ],
-)  # fmt: skip
-def test_times_what_a_latency_covers(op, given, timed):
+)
+def test_times_what_a_latency_covers(op, fields, timed):
     called = []
 
     def noting(name):
-        return lambda *args, **kwargs: (
-            called.append(name),
-            getattr(documented_ops, name)(*args, **kwargs),
-        )[1]
+        def call(*args, **kwargs):
+            called.append(name)
+            return getattr(documented_ops, name)(*args, **kwargs)
+
+        return call
 
     ops = SimpleNamespace(**{name: noting(name) for name in dir(documented_ops) if "npu" in name})
-    case = workload_for(op).npu(Bench("cpu", ops), complete(op, given))
+    case = workload_for(op).npu(Bench("cpu", ops), complete(op, fields))
     operands = case.operands()
     called.clear()
     case.call(*operands)
-    assert [name.split("npu_")[1] for name in called] == timed.split()
+    assert [name.lstrip("_").removeprefix("npu_") for name in called] == timed.split()
 
 
 @pytest.mark.parametrize(
-    ("op", "given", "field", "within", "beyond"),
+    ("op", "fields", "field", "within", "beyond"),
     [
         ("gemm", {"m": 1, "k": 64, "dtype": "w8a8"}, "n", 65535, 65536),
         ("gemm", {"m": 1, "n": 64, "k": 64}, "dtype", "int8", "fp8"),
@@ -121,20 +134,17 @@ def test_times_what_a_latency_covers(op, given, timed):
         ("linear_attention", LINEAR_PREFILL, "value_dim", 128, 256),
     ],
 )
-def test_documented_limits(op, given, field, within, beyond):
+def test_documented_limits(op, fields, field, within, beyond):
     objection = workload_for(op).objection
-    assert not objection(NPU, complete(op, {**given, field: within}))
-    assert objection(NPU, complete(op, {**given, field: beyond}))
+    assert not objection(NPU, complete(op, {**fields, field: within}))
+    assert objection(NPU, complete(op, {**fields, field: beyond}))
 
 
 def test_the_indexer_takes_64_heads_only_before_cann_9():
-    bench, objection = (
-        Bench("cpu", documented_ops, NPU_ABILITIES - {"cann9"}),
-        workload_for("indexer").objection,
-    )
-    assert [
-        bool(objection(bench, complete("indexer", {**LATENT, "heads": n}))) for n in (32, 64)
-    ] == [True, False]
+    bench = Bench("cpu", documented_ops, NPU_ABILITIES - {"cann9"})
+    objection = workload_for("indexer").objection
+    assert objection(bench, complete("indexer", {**LATENT, "heads": 32}))
+    assert not objection(bench, complete("indexer", {**LATENT, "heads": 64}))
 
 
 @pytest.mark.parametrize(
@@ -149,10 +159,10 @@ def test_the_indexer_takes_64_heads_only_before_cann_9():
 def test_mc2_keeps_to_its_documented_limits(monkeypatch, chip, ranks, megabytes, buffer_mb, cause):
     monkeypatch.setenv("HCCL_BUFFSIZE", buffer_mb)
     shape = complete("collective", ("mc2", megabytes * 2**20, ranks))
-    objection = workload_for("collective").objection(
-        Bench("cpu", documented_ops, frozenset({chip})), shape
-    )
-    assert cause in objection and bool(cause) == bool(objection)
+    bench = Bench("cpu", documented_ops, frozenset({chip}))
+    objection = workload_for("collective").objection(bench, shape)
+    assert cause in objection
+    assert bool(cause) == bool(objection)
 
 
 @pytest.mark.filterwarnings("ignore::opperf_ml.UnmeasuredWarning")
@@ -169,19 +179,19 @@ def test_mc2_keeps_to_its_documented_limits(monkeypatch, chip, ranks, megabytes,
 def test_nearly_all_of_a_real_models_step_has_a_workload(shared, model, options):
     step = StepModel(shared / f"data/steps/configs/{model}.json", "ascend-910-9392", **options)
     bench = Bench("cpu", documented_ops, NPU_ABILITIES | {"a3"})
-    for batch in ([(1, 4000)] * 32, [(2048, 4096)]):
-        taken = [
-            p
-            for p in step.breakdown(batch)
-            if not any(workload_for(p.op).objection(bench, s) for s in p.shapes)
-        ]
-        assert sum(part.share for part in taken) >= 0.9
+
+    def is_measurable(part):
+        return not any(workload_for(part.op).objection(bench, shape) for shape in part.shapes)
+
+    decode = [(1, 4000)] * 32
+    prefill = [(2048, 4096)]
+    for batch in (decode, prefill):
+        assert sum(part.share for part in step.breakdown(batch) if is_measurable(part)) >= 0.9
 
 
 def test_decode_without_nnal_names_the_cure():
-    assert "NNAL" in workload_for("attention").objection(
-        Bench("cpu", documented_ops), complete("attention", ATTENTION)
-    )
+    bench = Bench("cpu", documented_ops)
+    assert "NNAL" in workload_for("attention").objection(bench, complete("attention", ATTENTION))
 
 
 @pytest.mark.parametrize(
@@ -191,9 +201,8 @@ def test_decode_without_nnal_names_the_cure():
 def test_a_missing_delta_rule_op_stops_its_own_phase_only(kernel, refused, taken):
     bench = Bench("cpu", documented_ops, NPU_ABILITIES - {f"{kernel}_delta"})
     objection = workload_for("linear_attention").objection
-    assert f"npu_{kernel}_gated_delta_rule" in objection(
-        bench, complete("linear_attention", refused)
-    )
+    reason = objection(bench, complete("linear_attention", refused))
+    assert f"npu_{kernel}_gated_delta_rule" in reason
     assert not objection(bench, complete("linear_attention", taken))
 
 
@@ -203,15 +212,15 @@ def test_a_missing_delta_rule_op_stops_its_own_phase_only(kernel, refused, taken
 )
 def test_dtypes_that_no_workload_builds_are_refused(bench, dtype):
     for op, example in npu_examples():
-        workload, shape = workload_for(op), {**example, "dtype": dtype}
+        workload = workload_for(op)
+        shape = {**example, "dtype": dtype}
         assert "runs the op in bf16" in workload.objection(bench, shape), op
         assert workload.memory_bytes(bench, shape) > 0, op  # Screening sizes a refused shape too.
 
 
 def test_a_cast_that_gives_nd_is_refused(monkeypatch):
     monkeypatch.setattr(documented_ops, "npu_format_cast", lambda weight, acl_format: weight)
-    case = workload_for("gemm").npu(
-        NPU, complete("gemm", {"m": 4, "n": 32, "k": 32, "dtype": "w8a8"})
-    )
+    shape = complete("gemm", {"m": 4, "n": 32, "k": 32, "dtype": "w8a8"})
+    case = workload_for("gemm").npu(NPU, shape)
     with pytest.raises(RuntimeError, match="FRACTAL_NZ"):
         case.operands()

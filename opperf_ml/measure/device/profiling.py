@@ -1,10 +1,15 @@
-"""Kernel durations from the Ascend profiler. Parsing takes seconds, so one profile holds many shapes."""
+"""Timing cases by the kernel durations that the Ascend profiler records.
+
+Parsing a profile takes seconds, so one profile holds many shapes.
+"""
 
 import shutil
 import tempfile
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any
+from types import ModuleType
+from typing import NamedTuple
 
 import torch
 
@@ -13,12 +18,49 @@ from opperf_ml.measure.device.protocol import Message
 from opperf_ml.measure.device.timers import Timer
 from opperf_ml.measure.workloads import Case
 
-_LEAST_CALLS, _MOST_CALLS, _CASE_US = 5, 30, 200_000
-_LEAD_IN = 50  # The first records of a profile sometimes go missing.
+# A case is called often enough to fill _CASE_US, within these bounds.
+_CASE_US = 200_000
+_LEAST_CALLS = 5
+_MOST_CALLS = 30
+_LEAD_IN_KERNELS = 50  # The first records of a profile sometimes go missing.
+_KERNEL_DETAILS = "*_ascend_pt/ASCEND_PROFILER_OUTPUT/kernel_details.csv"
 
 
-def new_profile(profiler: Any, folder: str) -> Any:
-    """Both the level and a metric are needed for shapes and block counts."""
+class _MarkedRun(NamedTuple):
+    """How often a case was called, and through how many copies of its operands."""
+
+    calls: int
+    copies: int
+
+
+def profile_jobs(
+    timer: Timer, jobs: Sequence[Message], build: Callable[[Message], Case]
+) -> list[Message]:
+    """Run all the jobs under one profile, and return a timing for each."""
+    if not shutil.which("msprof"):
+        raise ProfileError(
+            "msprof is not on PATH, so profiles cannot be parsed. Source CANN's set_env.sh"
+        )
+    bench = timer.device.bench
+    marker = bench.full((8,), 0.0)
+    timer.raise_clock()
+    runs = []
+    with tempfile.TemporaryDirectory(prefix="opperf-ml-") as folder:
+        with new_profile(bench.ops.profiler, folder):
+            for _ in range(_LEAD_IN_KERNELS):
+                torch.cosh(marker)
+            for job in jobs:
+                runs.append(_run_between_markers(timer, build(job), job, marker))
+                timer.device.release_memory()
+        calls = marked_calls(_kernel_details(bench.ops.profiler, Path(folder)))
+    job_timings = timings(calls, [run.calls for run in runs])
+    for timing, run in zip(job_timings, runs, strict=True):
+        timing["details"]["copies"] = run.copies
+    return job_timings
+
+
+def new_profile(profiler: ModuleType, folder: str) -> AbstractContextManager[object]:
+    """A profile that writes to `folder`. Shapes and block counts need both level and metric."""
     return profiler.profile(
         activities=[profiler.ProfilerActivity.CPU, profiler.ProfilerActivity.NPU],
         on_trace_ready=profiler.tensorboard_trace_handler(folder),
@@ -30,45 +72,29 @@ def new_profile(profiler: Any, folder: str) -> Any:
     )
 
 
-def profile_jobs(
-    timer: Timer, jobs: Sequence[Message], build: Callable[[Message], Case]
-) -> list[Message]:
-    if not shutil.which("msprof"):
+def _run_between_markers(
+    timer: Timer, case: Case, job: Message, marker: torch.Tensor
+) -> _MarkedRun:
+    """Call a case several times, each time between the markers that `kernel_times` looks for."""
+    rotation = timer.prepare(case, job)
+    calls = min(max(int(_CASE_US / rotation.call_us), _LEAST_CALLS), _MOST_CALLS)
+    for _ in range(calls):
+        torch.sinh(marker)
+        rotation.run(1)
+        torch.cosh(marker)
+    timer.device.synchronize()
+    return _MarkedRun(calls=calls, copies=len(rotation.copies))
+
+
+def _kernel_details(profiler: ModuleType, folder: Path) -> Path:
+    """Find the kernel_details.csv of the profile in `folder`."""
+    if not any(folder.glob(_KERNEL_DETAILS)):
+        # Parsing on exit fails silently in some multi-device runs.
+        profiler.profiler.analyse(str(folder))
+    path = next(folder.glob(_KERNEL_DETAILS), None)
+    if path is None:
         raise ProfileError(
-            "msprof is not on PATH, so profiles cannot be parsed. Source CANN's set_env.sh"
+            "the profiler wrote no kernel_details.csv. "
+            "Check that the driver, CANN and torch-npu match"
         )
-    bench, counts, copies = timer.backend.bench, [], []
-    marker = bench.full((8,), 0.0)
-    timer.raise_clock()
-    with tempfile.TemporaryDirectory(prefix="opperf-ml-") as folder:
-        with new_profile(bench.ops.profiler, folder):
-            for _ in range(_LEAD_IN):
-                torch.cosh(marker)
-            for job in jobs:
-                rotation = timer.prepare(build(job), job)
-                counts.append(min(max(int(_CASE_US / rotation.call_us), _LEAST_CALLS), _MOST_CALLS))
-                copies.append(len(rotation.copies))
-                for _ in range(counts[-1]):
-                    torch.sinh(marker)
-                    rotation.run(1)
-                    torch.cosh(marker)
-                timer.backend.synchronize()
-                del rotation
-                timer.backend.release_memory()
-        results = timings(marked_calls(_kernel_details(bench.ops.profiler, Path(folder))), counts)
-    for result, count in zip(results, copies, strict=True):
-        result["details"]["copies"] = count
-    return results
-
-
-def _kernel_details(profiler: Any, folder: Path) -> Path:
-    pattern = "*_ascend_pt/ASCEND_PROFILER_OUTPUT/kernel_details.csv"
-    if not any(folder.glob(pattern)):
-        profiler.profiler.analyse(
-            str(folder)
-        )  # Parsing on exit fails silently in some multi-device runs.
-    for path in folder.glob(pattern):
-        return path
-    raise ProfileError(
-        "the profiler wrote no kernel_details.csv. Check that the driver, CANN and torch-npu match"
-    )
+    return path

@@ -1,4 +1,7 @@
-"""What passes between the sampler and a worker process: one JSON object a line, each way."""
+"""What passes between the sampler and a worker process: one JSON object a line, each way.
+
+A request says what to `do` and gives a `timeout_s`. The reply is the answer, or a `failure`.
+"""
 
 import faulthandler
 import json
@@ -12,10 +15,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 Message = dict[str, Any]
+Variants = dict[str, dict[str, str]]
 
-OUT_OF_MEMORY = (
-    "out of memory"  # From torch's allocator: the one failure that leaves a worker fit to go on.
-)
+# The kinds of failure. Only the first, from torch's allocator, leaves a worker fit to go on.
+OUT_OF_MEMORY = "out of memory"
 FAULT = "device fault"
 POISONED = "poisoned task queue"
 CAPTURE = "graph capture"
@@ -31,37 +34,52 @@ _BOILERPLATE = re.compile(
     r"|Since the operator is called asynchronously.{0,200}?BLOCKING=1\. ?"
     r"|Note: ASCEND_LAUNCH_BLOCKING=1.{0,200}?debugging\. ?"
 )
-_GRACE_S = (
-    5  # The sampler kills a hung worker at the limit. After this much more, the worker ends itself.
-)
+# The sampler kills a hung worker at the time limit. After this much more, the worker ends itself.
+_GRACE_S = 5
 
 
 @dataclass(frozen=True)
 class DeviceInfo:
-    kind: str  # npu, cuda or cpu
-    device: str  # As torch names it.
+    """What a worker reports about the device that it has opened.
+
+    Attributes:
+        kind: "npu", "cuda" or "cpu".
+        device: Its name in torch, such as "npu:0".
+        chip: Its name from the maker.
+        memory_bytes: All of its memory.
+        free_bytes: The memory that was free when it was opened.
+        cache_bytes: The size of its last cache before memory.
+        cores: An NPU's cube cores, a GPU's multiprocessors, or torch's threads on a CPU.
+        software: The version of each part of the software, by name.
+        identity: Which of its host's devices it is, whatever is hidden from the worker.
+        notices: Warnings for the user, such as that the device is busy.
+        variants: By "op" or "op dtype", the call or setting that sets that op's rows apart from
+            others measured with the same software.
+    """
+
+    kind: str
+    device: str
     chip: str
     memory_bytes: int
     free_bytes: int
     cache_bytes: int
     cores: int
     software: dict[str, str]
-    identity: str = ""  # Which of its host's devices it is, whatever is hidden from the worker.
+    identity: str = ""
     notices: list[str] = field(default_factory=list)
-    # By "op" or "op dtype": the call or setting that sets its rows apart from others of the same software.
-    variants: dict[str, dict[str, str]] = field(default_factory=dict)
+    variants: Variants = field(default_factory=dict)
 
     def software_for(self, op: str, dtype: str | None) -> dict[str, str]:
-        return {**self.software, **self.variants.get(f"{op} {dtype}", self.variants.get(op, {}))}
+        """The software, with the variant that applies to an op in a dtype."""
+        for_any_dtype = self.variants.get(op, {})
+        variant = self.variants.get(f"{op} {dtype}", for_any_dtype)
+        return {**self.software, **variant}
 
 
 def failure(kind: str, reason: str) -> Message:
-    return {
-        "failure": {
-            "kind": kind,
-            "reason": _BOILERPLATE.sub("", " ".join(reason.split()))[:_LONGEST_REASON],
-        }
-    }
+    """A reply that reports a failure, with its reason cut down to one line."""
+    line = _BOILERPLATE.sub("", " ".join(reason.split()))
+    return {"failure": {"kind": kind, "reason": line[:_LONGEST_REASON]}}
 
 
 def serve(make_handler: Callable[[], Callable[[Message], Message]]) -> None:
@@ -70,19 +88,18 @@ def serve(make_handler: Callable[[], Callable[[Message], Message]]) -> None:
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # Vendor libraries print.
     requests: queue.SimpleQueue[str] = queue.SimpleQueue()
 
-    def listen() -> None:
+    def read_requests() -> None:
         for line in os.fdopen(os.dup(sys.stdin.fileno())):
             requests.put(line)
         os._exit(0)  # Also in the middle of a shape: an orphan must not hold the device.
 
-    threading.Thread(target=listen, daemon=True).start()
+    threading.Thread(target=read_requests, daemon=True).start()
     faulthandler.enable(all_threads=False)
     handle = make_handler()
     while True:
         request = json.loads(requests.get())
-        faulthandler.dump_traceback_later(
-            request["timeout_s"] + _GRACE_S, exit=True
-        )  # Works without the GIL.
+        # This timer fires even if the request never lets go of the GIL.
+        faulthandler.dump_traceback_later(request["timeout_s"] + _GRACE_S, exit=True)
         reply = handle(request)
         faulthandler.cancel_dump_traceback_later()
         print(json.dumps(reply), file=replies, flush=True)

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+# By kind of device. The first that is set counts.
 _VARIABLES = {
     "npu": ("ASCEND_RT_VISIBLE_DEVICES",),
     "cuda": ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"),
@@ -9,11 +10,18 @@ _VARIABLES = {
 
 
 def visible_devices(kind: str, environment: Mapping[str, str]) -> list[str]:
-    """The host's own names of the devices, in the order in which torch numbers them. Empty if none is hidden."""
-    listed = next(filter(None, map(environment.get, _VARIABLES[kind])), "")
-    return listed.replace(",", " ").split()
+    """The host's names for the devices that torch sees, in torch's order.
+
+    The list is empty if no device is hidden.
+    """
+    for variable in _VARIABLES[kind]:
+        if environment.get(variable):
+            return environment[variable].replace(",", " ").split()
+    return []
 
 
-def torch_device(kind: str, own_name: str, environment: Mapping[str, str]) -> str:
+def torch_device(kind: str, name_on_host: str, environment: Mapping[str, str]) -> str:
+    """Torch's name for a device, such as "npu:0" for the host's device 5 if it alone is visible."""
     visible = visible_devices(kind, environment)
-    return f"{kind}:{visible.index(own_name) if own_name in visible else own_name}"
+    index = visible.index(name_on_host) if name_on_host in visible else name_on_host
+    return f"{kind}:{index}"

@@ -1,58 +1,62 @@
-"""A linear layer, or a batched product. `w8a8` and `fp8` include quantising the activations; `int8` does not.
+"""A linear layer, or a batched product.
 
-On Ascend, `int8` is static W8A8's product, whose activations have one fixed scale.
+`w8a8` and `fp8` include quantising the activations, and `int8` does not. On Ascend, `int8` is the
+product of static W8A8, whose activations have one fixed scale.
 """
-
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from opperf_ml.core.fields import Shape
-from opperf_ml.measure.workloads.bench import (
+from opperf_ml.measure.workloads.bench import Bench
+from opperf_ml.measure.workloads.dtypes import (
     FLOATS,
     INT8_STEP,
     INTEGERS,
-    Bench,
-    Case,
-    Workload,
     activation_type,
-    dtype_objection,
     element_bytes,
-    first_broken,
+    input_type,
     quantise_rows,
 )
+from opperf_ml.measure.workloads.workload import Case, Workload, dtype_objection
+
+# What an input or output element of a quantised product takes, with its intermediate forms.
+_NPU_QUANTISED_BYTES = 4
+_PORTABLE_QUANTISED_BYTES = 10
 
 
 def _matrix(
-    bench: Bench, name: str, shape: Shape, size: tuple[int, int], dtype: torch.dtype
+    bench: Bench, shape: Shape, name: str, size: tuple[int, int], dtype: torch.dtype
 ) -> Tensor:
+    """One matrix, or a batch of them if the product is batched."""
     return bench.normal(name, (shape["batch"], *size) if shape["batch"] > 1 else size, dtype)
 
 
-def _inputs(bench: Bench, shape: Shape) -> tuple[Tensor, Tensor | None]:
-    dtype = torch.int8 if shape["dtype"] == "int8" else activation_type(shape)
-    m, k = shape["m"], shape["k"]
-    x = (
-        _matrix(bench, "x", shape, (k, m), dtype).mT
-        if shape["trans_a"]
-        else _matrix(bench, "x", shape, (m, k), dtype)
-    )
-    return x, bench.normal("bias", (shape["n"],), activation_type(shape), k**0.5) if shape[
-        "bias"
-    ] else None
+def _activations(bench: Bench, shape: Shape) -> Tensor:
+    """The left operand, [m, k]. Under `trans_a` it is a view of a stored [k, m]."""
+    if shape["trans_a"]:
+        return _matrix(bench, shape, "x", (shape["k"], shape["m"]), input_type(shape)).mT
+    return _matrix(bench, shape, "x", (shape["m"], shape["k"]), input_type(shape))
 
 
-def _weight(bench: Bench, shape: Shape, dtype: torch.dtype) -> tuple[Tensor]:
-    """As stored: [n, k] if it is to be transposed, else [k, n]."""
-    n, k = shape["n"], shape["k"]
-    weight = _matrix(bench, "weight", shape, (n, k) if shape["trans_b"] else (k, n), dtype)
-    return (bench.to_nz(weight) if bench.on_npu and shape["weight_format"] == "nz" else weight,)
+def _bias(bench: Bench, shape: Shape) -> Tensor | None:
+    if not shape["bias"]:
+        return None
+    return bench.normal("bias", (shape["n"],), activation_type(shape), scale=shape["k"] ** 0.5)
+
+
+def _weight(bench: Bench, shape: Shape, dtype: torch.dtype) -> Tensor:
+    """The weight as it is stored: [n, k] under `trans_b`, or else [k, n]."""
+    size = (shape["n"], shape["k"]) if shape["trans_b"] else (shape["k"], shape["n"])
+    weight = _matrix(bench, shape, "weight", size, dtype)
+    return bench.to_nz(weight) if bench.on_npu and shape["weight_format"] == "nz" else weight
 
 
 def _floating(bench: Bench, shape: Shape) -> Case:
-    x, bias = _inputs(bench, shape)
+    """An unquantised product, which is the same call on every device."""
+    x = _activations(bench, shape)
+    bias = _bias(bench, shape)
 
     def call(weight: Tensor) -> Tensor:
         if shape["batch"] > 1:
@@ -62,98 +66,113 @@ def _floating(bench: Bench, shape: Shape) -> Case:
             return functional.linear(x, weight, bias)
         return torch.mm(x, weight) if bias is None else torch.addmm(bias, x, weight)
 
-    return Case(call, lambda: _weight(bench, shape, x.dtype))
+    return Case(call, operands=lambda: (_weight(bench, shape, x.dtype),))
 
 
 def _npu(bench: Bench, shape: Shape) -> Case:
     if shape["dtype"] in FLOATS:
         return _floating(bench, shape)
-    (x, bias), is_static = _inputs(bench, shape), shape["dtype"] == "int8"
-    if (
-        is_static
-    ):  # Its bias is an integer, and is always there, because it holds the activations' zero point.
+    x = _activations(bench, shape)
+    bias = _bias(bench, shape)
+    is_static = shape["dtype"] == "int8"
+    if is_static:
         scales = bench.full((shape["n"],), INT8_STEP**2)
-        bias = (
-            bench.full((shape["n"],), 0, torch.int32)
-            if bias is None
-            else (bias.float() / INT8_STEP**2).int()
-        )
+        bias = _integer_bias(bench, shape, bias)
     else:
         scales = bench.full((shape["n"],), INT8_STEP, torch.bfloat16)
 
-    def call(weight: Tensor) -> Any:
-        rows, token_scales = (x, None) if is_static else bench.ops.npu_dynamic_quant(x)
+    def call(weight: Tensor) -> Tensor:
+        rows, row_scales = (x, None) if is_static else bench.ops.npu_dynamic_quant(x)
         right = weight.mT if shape["trans_b"] else weight
         return bench.ops.npu_quant_matmul(
-            rows, right, scales, pertoken_scale=token_scales, bias=bias, output_dtype=torch.bfloat16
+            rows, right, scales, pertoken_scale=row_scales, bias=bias, output_dtype=torch.bfloat16
         )
 
-    return Case(call, lambda: _weight(bench, shape, torch.int8))
+    return Case(call, operands=lambda: (_weight(bench, shape, torch.int8),))
+
+
+def _integer_bias(bench: Bench, shape: Shape, bias: Tensor | None) -> Tensor:
+    """Static W8A8's bias. It is always there, because it holds the activations' zero point."""
+    if bias is None:
+        return bench.full((shape["n"],), 0, torch.int32)
+    return (bias.float() / INT8_STEP**2).int()
 
 
 def _portable(bench: Bench, shape: Shape) -> Case:
     if shape["dtype"] in FLOATS:
         return _floating(bench, shape)
-    x, bias = _inputs(bench, shape)
-    stored = torch.float8_e4m3fn if shape["dtype"] == "fp8" else torch.int8
-    weight_scales = bench.full((1, shape["n"]), 1.0 if shape["dtype"] == "fp8" else INT8_STEP)
-    given_scales = bench.full((shape["m"], 1), INT8_STEP)
+    x = _activations(bench, shape)
+    bias = _bias(bench, shape)
+    is_static = shape["dtype"] == "int8"
+    is_fp8 = shape["dtype"] == "fp8"
+    stored_type = torch.float8_e4m3fn if is_fp8 else torch.int8
+    weight_scales = bench.full((1, shape["n"]), 1.0 if is_fp8 else INT8_STEP)
+    static_scales = bench.full((shape["m"], 1), INT8_STEP)
 
     def call(weight: Tensor) -> Tensor:
-        rows, scales = (x, given_scales) if shape["dtype"] == "int8" else quantise_rows(x, stored)
+        rows, row_scales = (x, static_scales) if is_static else quantise_rows(x, stored_type)
         right = weight.mT if shape["trans_b"] else weight
-        if shape["dtype"] == "fp8":
+        if is_fp8:
             return torch._scaled_mm(
-                rows, right, scales, weight_scales, bias=bias, out_dtype=torch.bfloat16
+                rows, right, row_scales, weight_scales, bias=bias, out_dtype=torch.bfloat16
             )
-        product = (torch._int_mm(rows, right) * scales).mul_(weight_scales)
-        return (product if bias is None else product.add_(bias)).to(torch.bfloat16)
+        product = (torch._int_mm(rows, right) * row_scales).mul_(weight_scales)
+        if bias is not None:
+            product.add_(bias)
+        return product.to(torch.bfloat16)
 
-    return Case(call, lambda: _weight(bench, shape, stored))
+    return Case(call, operands=lambda: (_weight(bench, shape, stored_type),))
 
 
 def _objection(bench: Bench, shape: Shape) -> str:
-    m, n, k = shape["m"], shape["n"], shape["k"]
-    limits = {"NZ weights exist on Ascend only": bench.on_npu or shape["weight_format"] == "nd"}
-    if shape["dtype"] in FLOATS:
-        limits["NZ weights are not fp32"] = (
-            shape["weight_format"] == "nd" or shape["dtype"] != "fp32"
-        )
-        return first_broken(limits)
-    limits["quantised products take neither batch nor trans_a"] = (
-        shape["batch"] == 1 and not shape["trans_a"]
-    )
+    dtypes = [*FLOATS, *INTEGERS]
+    if "fp8" in bench.abilities:
+        dtypes.append("fp8")
+    if shape["dtype"] not in dtypes:
+        return dtype_objection(shape, dtypes)
+    is_nz = shape["weight_format"] == "nz"
+    if is_nz and not bench.on_npu:
+        return "NZ weights exist on Ascend only"
+    if is_nz and shape["dtype"] == "fp32":
+        return "NZ weights are not fp32"
+    return "" if shape["dtype"] in FLOATS else _quantised_objection(bench, shape)
+
+
+def _quantised_objection(bench: Bench, shape: Shape) -> str:
+    n = shape["n"]
+    k = shape["k"]
+    if shape["batch"] > 1 or shape["trans_a"]:
+        return "quantised products take neither batch nor trans_a"
     if bench.on_npu:
-        limits["npu_quant_matmul takes n and k up to 65535"] = max(n, k) <= 65535
+        if max(n, k) > 65535:
+            return "npu_quant_matmul takes n and k up to 65535"
     elif shape["dtype"] == "fp8":
-        limits["fp8 takes trans_b, with n and k multiples of 16"] = (
-            shape["trans_b"] and n % 16 == k % 16 == 0
-        )
-    elif bench.on_cuda:
-        limits["torch's int8 product takes trans_b, m above 16, and n and k multiples of 8"] = (
-            shape["trans_b"] and m > 16 and n % 8 == k % 8 == 0
-        )
-    return dtype_objection(
-        shape, (*FLOATS, *INTEGERS, *({"fp8"} & bench.abilities))
-    ) or first_broken(limits)
+        if not shape["trans_b"] or n % 16 or k % 16:
+            return "fp8 takes trans_b, with n and k multiples of 16"
+    elif bench.on_cuda and (not shape["trans_b"] or shape["m"] <= 16 or n % 8 or k % 8):
+        return "torch's int8 product takes trans_b, m above 16, and n and k multiples of 8"
+    return ""
 
 
 def _memory_bytes(bench: Bench, shape: Shape) -> float:
-    m, n, k = shape["m"], shape["n"], shape["k"]
-    weight = (
-        n * k * element_bytes(shape) * (2 if shape["weight_format"] == "nz" else 1)
-    )  # A cast holds both forms.
-    per_activation = element_bytes(shape) if shape["dtype"] in FLOATS else 4 if bench.on_npu else 10
-    return shape["batch"] * (weight + m * (n + k) * per_activation)
+    weight_bytes = shape["n"] * shape["k"] * element_bytes(shape)
+    if shape["weight_format"] == "nz":
+        weight_bytes *= 2  # A cast holds both forms.
+    if shape["dtype"] in FLOATS:
+        bytes_per_activation = element_bytes(shape)
+    else:
+        bytes_per_activation = _NPU_QUANTISED_BYTES if bench.on_npu else _PORTABLE_QUANTISED_BYTES
+    activations = shape["m"] * (shape["n"] + shape["k"])
+    return shape["batch"] * (weight_bytes + activations * bytes_per_activation)
 
 
 _SMALL = {"m": 32, "n": 256, "k": 128}
 
 WORKLOAD = Workload(
-    _npu,
-    _portable,
-    _objection,
-    _memory_bytes,
+    npu=_npu,
+    portable=_portable,
+    objection=_objection,
+    memory_bytes=_memory_bytes,
     examples=(
         {**_SMALL, "dtype": "bf16"},
         {**_SMALL, "dtype": "fp16", "batch": 2, "trans_a": True, "trans_b": False, "bias": True},

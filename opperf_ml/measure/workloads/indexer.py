@@ -1,127 +1,144 @@
-"""The lightning indexer. On Ascend it includes top-k; elsewhere it is the scores alone, as in the H100 table."""
+"""The lightning indexer, which scores every key for each query so that the best can be chosen.
+
+On Ascend it includes that top-k. Elsewhere it is the scores alone, as in the H100 table.
+"""
+
+from functools import partial
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from opperf_ml.core.fields import Shape
-from opperf_ml.measure.workloads.bench import (
-    FLOATS,
-    HALVES,
-    Bench,
-    Case,
-    Workload,
-    activation_type,
-    dtype_objection,
-    element_bytes,
-    first_broken,
-)
-from opperf_ml.measure.workloads.paging import Pages, paged_length, running_sums
+from opperf_ml.measure.workloads.bench import Bench
+from opperf_ml.measure.workloads.dtypes import FLOATS, HALVES, activation_type, element_bytes
+from opperf_ml.measure.workloads.paging import CAUSAL, Pages, paged_length, running_sums
+from opperf_ml.measure.workloads.workload import Case, Workload, dtype_objection
 
 _QUERY_BLOCK = 128
 
 
-def _queries(bench: Bench, shape: Shape) -> tuple[Tensor, Tensor]:
-    size, dtype = (shape["batch"] * shape["q_len"], shape["heads"]), activation_type(shape)
+def _query_and_head_weights(bench: Bench, shape: Shape) -> tuple[Tensor, Tensor]:
+    """Queries [tokens, heads, head_dim], and each head's weight in the score, [tokens, heads]."""
+    size = (shape["batch"] * shape["q_len"], shape["heads"])
+    dtype = activation_type(shape)
     query = bench.normal("query", (*size, shape["head_dim"]), dtype, shape["head_dim"] ** -0.5)
     return query, bench.normal("head weights", size, dtype)
 
 
-def _chosen(indices: Tensor, kv_len: int) -> Tensor:
-    """[tokens, kv_len]: one where a key is among the indices. An index of -1 is padding."""
+def _marked(indices: Tensor, kv_len: int) -> Tensor:
+    """Mark the keys that are among the indices with 1, in [tokens, kv_len]."""
     indices = indices.cpu().long().flatten(1)
+    # An index of -1 is padding. It lands in an extra first column, which is dropped.
     return torch.zeros(len(indices), kv_len + 1).scatter_(1, indices + 1, 1.0)[:, 1:]
 
 
 def _npu(bench: Bench, shape: Shape) -> Case:
     pages = Pages(bench, shape["batch"], shape["kv_len"])
-    query, weights = _queries(bench, shape)
-    options = {
+    query, head_weights = _query_and_head_weights(bench, shape)
+    arguments = {
         "actual_seq_lengths_query": bench.integers(running_sums(shape["batch"], shape["q_len"])),
         "actual_seq_lengths_key": bench.integers(pages.lengths),
         "block_table": pages.table(),
         "layout_query": "TND",
         "layout_key": "PA_BSND",
         "sparse_count": shape["topk"],
-        "sparse_mode": 3,
+        "sparse_mode": CAUSAL,
     }
+
+    def call(keys: Tensor) -> Tensor:
+        return bench.ops.npu_lightning_indexer(
+            query=query, key=keys, weights=head_weights, **arguments
+        )[0]
+
     return Case(
-        lambda keys: bench.ops.npu_lightning_indexer(
-            query=query, key=keys, weights=weights, **options
-        )[0],
-        lambda: (pages.pool("key", (1, shape["head_dim"]), query.dtype),),
-        lambda indices: _chosen(indices, shape["kv_len"]),
+        call,
+        operands=lambda: (pages.pool("key", (1, shape["head_dim"]), query.dtype),),
+        result=lambda indices: _marked(indices, shape["kv_len"]),
     )
 
 
 def _portable(bench: Bench, shape: Shape) -> Case:
-    batch, q_len, kv_len = shape["batch"], shape["q_len"], shape["kv_len"]
-    pages = Pages(bench, batch, kv_len)
-    query, weights = (part.unflatten(0, (batch, q_len)) for part in _queries(bench, shape))
-    ahead = torch.ones(_QUERY_BLOCK, _QUERY_BLOCK, dtype=torch.bool, device=bench.device).triu(1)
+    batch = shape["batch"]
+    q_len = shape["q_len"]
+    pages = Pages(bench, batch, shape["kv_len"])
+    query, head_weights = _query_and_head_weights(bench, shape)
+    query = query.unflatten(0, (batch, q_len))
+    head_weights = head_weights.unflatten(0, (batch, q_len))
+    is_ahead = torch.ones(_QUERY_BLOCK, _QUERY_BLOCK, dtype=torch.bool, device=bench.device).triu(1)
 
     def call(keys: Tensor) -> list[Tensor]:
-        """By block of queries: [batch, queries, keys that the block's last query sees]."""
+        """Score each block of queries, as [batch, queries, keys that the last of them sees]."""
         blocks = []
         for first in range(0, q_len, _QUERY_BLOCK):
             count = min(_QUERY_BLOCK, q_len - first)
-            rows, seen = slice(first, first + count), kv_len - q_len + first + count
-            by_head = (
-                torch.bmm(query[:, rows].flatten(1, 2), keys[:, :seen].mT)
-                .relu_()
-                .view(batch, count, -1, seen)
-            )
-            scores = (weights[:, rows].unsqueeze(2) @ by_head).squeeze(2)
+            rows = slice(first, first + count)
+            visible = shape["kv_len"] - q_len + first + count
+            by_head = torch.bmm(query[:, rows].flatten(1, 2), keys[:, :visible].mT)
+            by_head = by_head.relu_().view(batch, count, -1, visible)
+            scores = (head_weights[:, rows].unsqueeze(2) @ by_head).squeeze(2)
             if count > 1:
-                scores[..., -count:].masked_fill_(ahead[:count, :count], -torch.inf)
+                scores[..., -count:].masked_fill_(is_ahead[:count, :count], -torch.inf)
             blocks.append(scores)
         return blocks
 
-    def result(blocks: list[Tensor]) -> Tensor:
-        padded = [
-            functional.pad(block.float(), (0, kv_len - block.shape[-1]), value=-torch.inf)
-            for block in blocks
-        ]
-        best = torch.cat(padded, dim=1).flatten(0, 1).topk(min(shape["topk"], kv_len))
-        return _chosen(best.indices.masked_fill(best.values.isinf(), -1), kv_len)
+    return Case(
+        call,
+        operands=lambda: (pages.unpaged("key", (shape["head_dim"],), query.dtype),),
+        result=partial(_best_keys, shape),
+    )
 
-    return Case(call, lambda: (pages.unpaged("key", (shape["head_dim"],), query.dtype),), result)
+
+def _best_keys(shape: Shape, score_blocks: list[Tensor]) -> Tensor:
+    """Take the top k that the Ascend op includes, so that the results can be compared."""
+    kv_len = shape["kv_len"]
+    padded = [
+        functional.pad(scores.float(), (0, kv_len - scores.shape[-1]), value=-torch.inf)
+        for scores in score_blocks
+    ]
+    best = torch.cat(padded, dim=1).flatten(0, 1).topk(min(shape["topk"], kv_len))
+    return _marked(best.indices.masked_fill(best.values.isinf(), -1), kv_len)
 
 
 def _objection(bench: Bench, shape: Shape) -> str:
     if not bench.on_npu:
-        return dtype_objection(shape, tuple(FLOATS))
-    return dtype_objection(shape, HALVES) or first_broken(
-        {
-            "npu_lightning_indexer needs torch-npu 2.9 or later": "dsa" in bench.abilities,
-            "npu_lightning_indexer takes head_dim 128": shape["head_dim"] == 128,
-            "npu_lightning_indexer takes up to 64 heads": shape["heads"] <= 64,
-            "before CANN 9, npu_lightning_indexer takes 64 heads only": shape["heads"] == 64
-            or "cann9" in bench.abilities,
-            "npu_lightning_indexer takes topk up to 2048": shape["topk"] <= 2048,
-        }
-    )
+        return dtype_objection(shape, FLOATS)
+    return dtype_objection(shape, HALVES) or _npu_objection(bench, shape)
+
+
+def _npu_objection(bench: Bench, shape: Shape) -> str:
+    if "dsa" not in bench.abilities:
+        return "npu_lightning_indexer needs torch-npu 2.9 or later"
+    if shape["head_dim"] != 128:
+        return "npu_lightning_indexer takes head_dim 128"
+    if shape["heads"] > 64:
+        return "npu_lightning_indexer takes up to 64 heads"
+    if shape["heads"] != 64 and "cann9" not in bench.abilities:
+        return "before CANN 9, npu_lightning_indexer takes 64 heads only"
+    if shape["topk"] > 2048:
+        return "npu_lightning_indexer takes topk up to 2048"
+    return ""
 
 
 def _memory_bytes(bench: Bench, shape: Shape) -> float:
-    q_len, kv_len = shape["q_len"], shape["kv_len"]
+    q_len = shape["q_len"]
+    kv_len = shape["kv_len"]
     inputs = (paged_length(kv_len) + q_len * shape["heads"]) * shape["head_dim"]
-    scores = (2 * min(q_len, _QUERY_BLOCK) * shape["heads"] + q_len) * kv_len
-    return (
-        shape["batch"]
-        * (inputs + (3 * q_len * shape["topk"] if bench.on_npu else scores))
-        * element_bytes(shape)
-    )
+    if bench.on_npu:
+        outputs = 3 * q_len * shape["topk"]
+    else:
+        outputs = (2 * min(q_len, _QUERY_BLOCK) * shape["heads"] + q_len) * kv_len
+    return shape["batch"] * (inputs + outputs) * element_bytes(shape)
 
 
 WORKLOAD = Workload(
-    _npu,
-    _portable,
-    _objection,
-    _memory_bytes,
-    examples=tuple(
-        {"batch": 2, "q_len": q_len, "kv_len": 4096, "heads": 64, "dtype": "bf16"}
-        for q_len in (1, 4)
+    npu=_npu,
+    portable=_portable,
+    objection=_objection,
+    memory_bytes=_memory_bytes,
+    examples=(
+        {"batch": 2, "q_len": 1, "kv_len": 4096, "heads": 64, "dtype": "bf16"},
+        {"batch": 2, "q_len": 4, "kv_len": 4096, "heads": 64, "dtype": "bf16"},
     ),
-    tolerance=0.2,  # Rounding swaps keys at the edge of the top k. A wrong choice would give about 1.
+    tolerance=0.2,  # Rounding swaps keys at the edge of the top k. A wrong choice gives about 1.
 )

@@ -1,7 +1,8 @@
-"""The gated delta rule, on queries and keys that are already normalised. Every call gives (output, final state).
+"""The gated delta rule, on queries and keys that are already normalised.
 
-A value head's state S is [value_dim, key_dim]. A token decays it, moves S @ key towards the value by the share beta,
-and reads S @ query. The state is fp32 in plain torch, and bf16 on Ascend, where the ops take nothing else.
+A value head's state S is [value_dim, key_dim]. A token decays it, moves S @ key towards the value
+by the share beta, and reads S @ query. The state is fp32 in plain torch, and bf16 on Ascend, where
+the ops take nothing else. Every call returns the output and the final state.
 """
 
 from typing import NamedTuple
@@ -11,21 +12,22 @@ from torch import Tensor
 from torch.nn import functional
 
 from opperf_ml.core.fields import Shape
-from opperf_ml.measure.workloads.bench import (
-    FLOATS,
-    Bench,
-    Case,
-    Workload,
-    activation_type,
-    dtype_objection,
-    element_bytes,
-    first_broken,
-)
+from opperf_ml.core.rounding import next_multiple
+from opperf_ml.measure.workloads.bench import Bench
+from opperf_ml.measure.workloads.dtypes import FLOATS, activation_type, element_bytes
+from opperf_ml.measure.workloads.workload import Case, Operands, Workload, dtype_objection
 
-_CHUNK = 64
+_CHUNK_TOKENS = 64
+# The state takes at least this many tokens to decay by a factor of e. A fast decay would give
+# subnormal numbers within a chunk, and a CPU is slow on those.
+_DECAY_TOKENS = 32
+
+_OutputAndState = tuple[Tensor, Tensor]
 
 
 class _Tokens(NamedTuple):
+    """The inputs of the rule. The two gates, `beta` and `log_decay`, are one wide."""
+
     query: Tensor
     key: Tensor
     value: Tensor
@@ -34,163 +36,221 @@ class _Tokens(NamedTuple):
 
 
 def _tokens(bench: Bench, shape: Shape) -> _Tokens:
-    """Each is [tokens, heads, width]; the gates are one wide.
+    """Make the inputs, each [tokens, heads, width].
 
-    Unit keys and gates below one keep the state bounded however often it is updated. The decay is slow, since a
-    fast one gives subnormal numbers within a chunk, and a CPU is slow on those.
+    Unit keys and gates below one keep the state bounded however often it is updated.
     """
-    count, dtype = shape["batch"] * shape["q_len"], activation_type(shape)
-    keyed, valued = (count, shape["key_heads"], shape["key_dim"]), (count, shape["value_heads"])
+    count = shape["batch"] * shape["q_len"]
+    dtype = activation_type(shape)
 
-    def unit(name: str) -> Tensor:
-        return functional.normalize(bench.normal(name, keyed, torch.float32), dim=-1).to(dtype)
+    def unit_vectors(name: str) -> Tensor:
+        size = (count, shape["key_heads"], shape["key_dim"])
+        return functional.normalize(bench.normal(name, size, torch.float32), dim=-1).to(dtype)
 
-    def share(name: str) -> Tensor:
-        return bench.normal(name, (*valued, 1), torch.float32).sigmoid()
+    def gate(name: str) -> Tensor:
+        return bench.normal(name, (count, shape["value_heads"], 1), torch.float32).sigmoid()
 
-    value = bench.normal("value", (*valued, shape["value_dim"]), dtype)
-    return _Tokens(unit("query"), unit("key"), value, share("beta").to(dtype), share("decay") / -32)
+    return _Tokens(
+        value=bench.normal("value", (count, shape["value_heads"], shape["value_dim"]), dtype),
+        query=unit_vectors("query"),
+        key=unit_vectors("key"),
+        beta=gate("beta").to(dtype),
+        log_decay=gate("decay") / -_DECAY_TOKENS,
+    )
 
 
 def _state(bench: Bench, shape: Shape, dtype: torch.dtype) -> Tensor:
-    size = shape["batch"], shape["value_heads"], shape["value_dim"], shape["key_dim"]
-    return bench.normal("state", size, dtype, shape["key_dim"] ** -0.5)
+    size = (shape["batch"], shape["value_heads"], shape["value_dim"], shape["key_dim"])
+    return bench.normal("state", size, dtype, scale=shape["key_dim"] ** -0.5)
 
 
 def _npu(bench: Bench, shape: Shape) -> Case:
     query, key, value, beta, log_decay = _tokens(bench, shape)
-    options = {
+    arguments = {
         "beta": beta.squeeze(-1),
         "g": log_decay.squeeze(-1),
         "scale": shape["key_dim"] ** -0.5,
-        "actual_seq_lengths": bench.integers(
-            [shape["q_len"]] * shape["batch"]
-        ),  # Not running sums, as elsewhere.
+        # These ops take plain lengths, where the others take running sums.
+        "actual_seq_lengths": bench.integers([shape["q_len"]] * shape["batch"]),
     }
-    slots = bench.integers(torch.arange(shape["batch"]))
+    state_indices = bench.integers(torch.arange(shape["batch"]))
 
-    def step(state: Tensor) -> tuple[Tensor, Tensor]:
-        update = bench.ops.npu_recurrent_gated_delta_rule
-        return update(query, key, value, state, ssm_state_indices=slots, **options), state
+    def recurrent(state: Tensor) -> _OutputAndState:
+        output = bench.ops.npu_recurrent_gated_delta_rule(
+            query, key, value, state, ssm_state_indices=state_indices, **arguments
+        )
+        return output, state
+
+    def chunked(state: Tensor) -> _OutputAndState:
+        return bench.ops.npu_chunk_gated_delta_rule(
+            query, key, value, initial_state=state, **arguments
+        )
 
     return Case(
-        step
-        if shape["q_len"] == 1
-        else lambda state: bench.ops.npu_chunk_gated_delta_rule(
-            query, key, value, initial_state=state, **options
-        ),
-        lambda: (_state(bench, shape, torch.bfloat16),),
-        lambda outputs: outputs[0],
+        recurrent if shape["q_len"] == 1 else chunked,
+        operands=lambda: (_state(bench, shape, torch.bfloat16),),
+        result=lambda output_and_state: output_and_state[0],
     )
 
 
-def _in_chunks(packed: Tensor, shape: Shape, rows: int) -> Tensor:
-    """[chunks, batch, key heads, heads to a key head, rows, width]. The zeros that pad it leave the state as it is."""
-    by_request = packed.view(
-        shape["batch"], shape["q_len"], shape["key_heads"], -1, packed.shape[-1]
-    )
-    padded = functional.pad(by_request, (0, 0, 0, 0, 0, 0, 0, -shape["q_len"] % rows))
-    return padded.unflatten(1, (-1, rows)).permute(1, 0, 3, 4, 2, 5).contiguous()
+def _portable(bench: Bench, shape: Shape) -> Case:
+    is_decode = shape["q_len"] == 1
+    rule = _recurrent if is_decode else _chunked
+    chunk_tokens = 1 if is_decode else _CHUNK_TOKENS
+    tokens = _Tokens._make(_in_chunks(part, shape, chunk_tokens) for part in _tokens(bench, shape))
+
+    def operands() -> Operands:
+        return (_state(bench, shape, torch.float32).unflatten(1, (shape["key_heads"], -1)),)
+
+    def packed_output(output_and_state: _OutputAndState) -> Tensor:
+        output, _ = output_and_state
+        by_request = output.flatten(2, 3).permute(1, 0, 3, 2, 4).flatten(1, 2)
+        return by_request[:, : shape["q_len"]].flatten(0, 1)
+
+    return Case(lambda state: rule(tokens, state), operands, result=packed_output)
 
 
-def _recurrent(tokens: _Tokens, state: Tensor) -> tuple[Tensor, Tensor]:
-    """Updates the state in place."""
-    query, key, value, beta, log_decay = (part[0].float() for part in tokens)
+def _in_chunks(packed: Tensor, shape: Shape, chunk_tokens: int) -> Tensor:
+    """Lay an input out as [chunks, batch, key heads, heads to a key head, chunk_tokens, width].
+
+    The zeros that pad the last chunk leave the state as it is.
+    """
+    _, _, width = packed.shape
+    by_request = packed.view(shape["batch"], shape["q_len"], shape["key_heads"], -1, width)
+    missing_tokens = -shape["q_len"] % chunk_tokens
+    padded = functional.pad(by_request, (0, 0, 0, 0, 0, 0, 0, missing_tokens))
+    return padded.unflatten(1, (-1, chunk_tokens)).permute(1, 0, 3, 4, 2, 5).contiguous()
+
+
+def _recurrent(tokens: _Tokens, state: Tensor) -> _OutputAndState:
+    """Apply the rule for one token, and update the state in place."""
+    query, key, value, beta, log_decay = (chunks[0].float() for chunks in tokens)
     state.mul_(log_decay.exp())
     state.addcmul_(((value - key @ state.mT) * beta).mT, key)
     output = (query * query.shape[-1] ** -0.5) @ state.mT
     return output.to(tokens.value.dtype).unsqueeze(0), state
 
 
-def _chunked(tokens: _Tokens, state: Tensor) -> tuple[Tensor, Tensor]:
-    """Leaves the given state alone, as the Ascend op does."""
-    query, key, value, beta, log_decay = tokens
-    dtype, query = value.dtype, query * query.shape[-1] ** -0.5
+class _Decays(NamedTuple):
+    """How much of the state survives within a chunk.
+
+    Attributes:
+        from_start: From the chunk's start up to each token.
+        to_end: From each token to the chunk's end.
+        between: From each token (a column) to each later one (a row).
+    """
+
+    from_start: Tensor
+    to_end: Tensor
+    between: Tensor
+
+
+def _decays(log_decay: Tensor) -> _Decays:
     elapsed = log_decay.cumsum(-2)
-    from_start, to_end = elapsed.exp(), (elapsed[..., -1:, :] - elapsed).exp()
-    between = (elapsed - elapsed.mT).exp_().tril_()
-    # What a token writes depends on what the chunk's earlier tokens wrote: a triangular system.
+    return _Decays(
+        from_start=elapsed.exp(),
+        to_end=(elapsed[..., -1:, :] - elapsed).exp(),
+        between=(elapsed - elapsed.mT).exp_().tril_(),
+    )
+
+
+def _writes_and_erasing_keys(tokens: _Tokens, decays: _Decays) -> tuple[Tensor, Tensor]:
+    """What each token would write to an empty state, and the keys by which a state lessens that.
+
+    What a token writes depends on what the chunk's earlier tokens wrote: a triangular system.
+    """
+    dtype = tokens.value.dtype
     mixing = torch.linalg.solve_triangular(
-        between * beta * (key @ key.mT),
-        beta.float().squeeze(-1).diag_embed(),
+        decays.between * tokens.beta * (tokens.key @ tokens.key.mT),
+        tokens.beta.float().squeeze(-1).diag_embed(),
         upper=False,
         unitriangular=True,
     ).to(dtype)
-    writes, erasing = mixing @ value, mixing @ (key * from_start.to(dtype))
-    reading, writing = query * from_start.to(dtype), key * to_end.to(dtype)
-    output = torch.empty_like(value)
-    for chunk in range(len(value)):
-        held = state.to(dtype).mT
-        writes[chunk].sub_(erasing[chunk] @ held)
-        torch.matmul(reading[chunk], held, out=output[chunk])
-        state = (state * from_start[chunk, ..., -1:, :]).add_(writes[chunk].mT @ writing[chunk])
-    return output.add_(between.mul_(query @ key.mT).to(dtype) @ writes), state
+    return mixing @ tokens.value, mixing @ (tokens.key * decays.from_start.to(dtype))
 
 
-def _portable(bench: Bench, shape: Shape) -> Case:
-    rule, rows = (_recurrent, 1) if shape["q_len"] == 1 else (_chunked, _CHUNK)
-    tokens = _Tokens(*(_in_chunks(part, shape, rows) for part in _tokens(bench, shape)))
+def _chunked(tokens: _Tokens, state: Tensor) -> _OutputAndState:
+    """Apply the rule a chunk at a time. The given state is left alone, as by the Ascend op."""
+    dtype = tokens.value.dtype
+    query = tokens.query * tokens.query.shape[-1] ** -0.5
+    decays = _decays(tokens.log_decay)
+    writes, erasing_keys = _writes_and_erasing_keys(tokens, decays)
+    reading_queries = query * decays.from_start.to(dtype)
+    writing_keys = tokens.key * decays.to_end.to(dtype)
 
-    def result(outputs: tuple[Tensor, Tensor]) -> Tensor:
-        padded = outputs[0].flatten(2, 3).permute(1, 0, 3, 2, 4).flatten(1, 2)
-        return padded[:, : shape["q_len"]].flatten(0, 1)
-
-    return Case(
-        lambda state: rule(tokens, state),
-        lambda: (_state(bench, shape, torch.float32).unflatten(1, (shape["key_heads"], -1)),),
-        result,
-    )
+    output = torch.empty_like(tokens.value)
+    for chunk in range(len(output)):
+        incoming_state = state.to(dtype).mT
+        writes[chunk].sub_(erasing_keys[chunk] @ incoming_state)
+        torch.matmul(reading_queries[chunk], incoming_state, out=output[chunk])
+        state = (state * decays.from_start[chunk, ..., -1:, :]).add_(
+            writes[chunk].mT @ writing_keys[chunk]
+        )
+    # So far each token has read its chunk's incoming state. Add what the chunk itself wrote.
+    output.add_(decays.between.mul_(query @ tokens.key.mT).to(dtype) @ writes)
+    return output, state
 
 
 def _objection(bench: Bench, shape: Shape) -> str:
     if not bench.on_npu:
-        return dtype_objection(shape, tuple(FLOATS))
-    heads, widths = shape["value_heads"], (shape["key_dim"], shape["value_dim"])
-    recurrent = {
-        "npu_recurrent_gated_delta_rule needs torch-npu 2.9 or later": "recurrent_delta"
-        in bench.abilities,
-        "npu_recurrent_gated_delta_rule takes up to 256 value heads": heads <= 256,
-        "npu_recurrent_gated_delta_rule takes key_dim and value_dim up to 256": max(widths) <= 256,
-    }
-    # The chunk op's page also limits a request to 8 tokens, like the recurrent op's, but its own example has 100.
-    chunked = {
-        "q_len above 1 needs npu_chunk_gated_delta_rule, of torch-npu 2.10.0.post4 or later": "chunk_delta"
-        in bench.abilities,
-        "npu_chunk_gated_delta_rule takes up to 64 value heads": heads <= 64,
-        "npu_chunk_gated_delta_rule takes key_dim and value_dim 128": widths == (128, 128),
-    }
-    return dtype_objection(shape, ("bf16",)) or first_broken(
-        recurrent if shape["q_len"] == 1 else chunked
-    )
+        return dtype_objection(shape, FLOATS)
+    kernel_objection = _recurrent_objection if shape["q_len"] == 1 else _chunked_objection
+    return dtype_objection(shape, ("bf16",)) or kernel_objection(bench, shape)
+
+
+def _recurrent_objection(bench: Bench, shape: Shape) -> str:
+    if "recurrent_delta" not in bench.abilities:
+        return "npu_recurrent_gated_delta_rule needs torch-npu 2.9 or later"
+    if shape["value_heads"] > 256:
+        return "npu_recurrent_gated_delta_rule takes up to 256 value heads"
+    if max(shape["key_dim"], shape["value_dim"]) > 256:
+        return "npu_recurrent_gated_delta_rule takes key_dim and value_dim up to 256"
+    return ""
+
+
+def _chunked_objection(bench: Bench, shape: Shape) -> str:
+    # The op's page also limits a request to 8 tokens, like the recurrent op's, but its own example
+    # has 100.
+    if "chunk_delta" not in bench.abilities:
+        return "q_len above 1 needs npu_chunk_gated_delta_rule, of torch-npu 2.10.0.post4 or later"
+    if shape["value_heads"] > 64:
+        return "npu_chunk_gated_delta_rule takes up to 64 value heads"
+    if shape["key_dim"] != 128 or shape["value_dim"] != 128:
+        return "npu_chunk_gated_delta_rule takes key_dim and value_dim 128"
+    return ""
 
 
 def _memory_bytes(bench: Bench, shape: Shape) -> float:
-    q_len, key_dim, value_dim, size = (
-        shape["q_len"],
-        shape["key_dim"],
-        shape["value_dim"],
-        element_bytes(shape),
-    )
-    rows, state = 1 if q_len == 1 else -(-q_len // _CHUNK) * _CHUNK, key_dim * value_dim
-    keys = shape["key_heads"] * rows * key_dim * (size + 8)  # They are normalised in fp32.
-    if q_len == 1:
-        per_head = state * (2 if bench.on_npu else 4) + 4 * (key_dim + 4 * value_dim)
-    elif bench.on_npu:  # The op's workspace is not documented. This allows a state and a score block for each chunk.
-        per_head = 2 * (2 * state + rows * (state / _CHUNK + _CHUNK + 2 * value_dim))
-    else:
-        per_head = state * (12 + 3 * size) + rows * (
-            size * (3 * key_dim + 4 * value_dim) + 14 * _CHUNK
-        )
-    return shape["batch"] * (keys + shape["value_heads"] * per_head)
+    rows = 1 if shape["q_len"] == 1 else next_multiple(shape["q_len"], _CHUNK_TOKENS)
+    key_elements = shape["key_heads"] * rows * shape["key_dim"]
+    key_bytes = key_elements * (element_bytes(shape) + 8)  # They are normalised in fp32.
+    value_bytes = shape["value_heads"] * _value_head_bytes(bench, shape, rows)
+    return shape["batch"] * (key_bytes + value_bytes)
+
+
+def _value_head_bytes(bench: Bench, shape: Shape, rows: int) -> float:
+    """The peak memory of one value head of one request."""
+    key_dim = shape["key_dim"]
+    value_dim = shape["value_dim"]
+    state_elements = key_dim * value_dim
+    if shape["q_len"] == 1:
+        state_type = torch.bfloat16 if bench.on_npu else torch.float32
+        return state_elements * state_type.itemsize + 4 * (key_dim + 4 * value_dim)
+    if bench.on_npu:
+        # The op's workspace is not documented. This allows a state and a score block a chunk.
+        row_elements = state_elements / _CHUNK_TOKENS + _CHUNK_TOKENS + 2 * value_dim
+        return torch.bfloat16.itemsize * (2 * state_elements + rows * row_elements)
+    row_bytes = element_bytes(shape) * (3 * key_dim + 4 * value_dim) + 14 * _CHUNK_TOKENS
+    return state_elements * (12 + 3 * element_bytes(shape)) + rows * row_bytes
 
 
 WORKLOAD = Workload(
-    _npu,
-    _portable,
-    _objection,
-    _memory_bytes,
-    examples=tuple(
-        {"batch": 2, "q_len": q_len, "key_heads": 2, "value_heads": 4, "dtype": "bf16"}
-        for q_len in (1, 100)
+    npu=_npu,
+    portable=_portable,
+    objection=_objection,
+    memory_bytes=_memory_bytes,
+    examples=(
+        {"batch": 2, "q_len": 1, "key_heads": 2, "value_heads": 4, "dtype": "bf16"},
+        {"batch": 2, "q_len": 100, "key_heads": 2, "value_heads": 4, "dtype": "bf16"},
     ),
 )

@@ -1,4 +1,4 @@
-"""The `elementwise` kinds that stand for kernels of vLLM-Ascend's own, each with its meaning in plain torch.
+"""The `elementwise` kinds that stand for vLLM-Ascend's kernels, with their meaning in plain torch.
 
 Where vLLM-Ascend ships its own build of a kernel, torch_npu's op for the same work is timed.
 """
@@ -10,169 +10,226 @@ from torch import Tensor
 from torch.nn import functional
 
 from opperf_ml.core.fields import Shape
-from opperf_ml.measure.workloads.bench import (
-    INT8_STEP,
-    Bench,
-    Builder,
-    Case,
-    activation_type,
-    first_broken,
-)
-from opperf_ml.measure.workloads.paging import PAGE
+from opperf_ml.core.rounding import ceil_div, next_multiple
+from opperf_ml.measure.workloads.bench import Bench
+from opperf_ml.measure.workloads.dtypes import INT8_STEP, activation_type
+from opperf_ml.measure.workloads.paging import PAGE_TOKENS
+from opperf_ml.measure.workloads.workload import Builder, Case, Operands
 
 EPSILON = 1e-6
-_HEAD, _LATENT, _ROPE = 128, 512, 64
-_TOPK, _EXPERTS = 8, 64
+HEADS_PER_KEY_HEAD = 5  # Most models have about four query heads to each key head.
+
+_HEAD_WIDTH = 128
+_NZ_CHANNELS = 16  # In a block of a 16-bit cache.
+_LATENT_WIDTH = 512
+_ROPE_WIDTH = 64
+KV_WIDTH = _LATENT_WIDTH + _ROPE_WIDTH
+
+_TOPK = 8
+_EXPERTS = 64
+_EXPERT_STRIDE = 11  # It has no factor in common with _EXPERTS, so a token's experts all differ.
 
 
-def angles(bench: Bench, shape: Shape, width: int) -> tuple[Tensor, Tensor]:
-    """Cosines and sines, [tokens, width]."""
-    turns = bench.normal("angles", (shape["tokens"], width // 2), torch.float32).repeat(1, 2)
-    return turns.cos().to(activation_type(shape)), turns.sin().to(activation_type(shape))
+def cosines_and_sines(bench: Bench, shape: Shape, width: int) -> tuple[Tensor, Tensor]:
+    """The rotary embedding's factors for random angles, each [tokens, width]."""
+    angles = bench.normal("angles", (shape["tokens"], width // 2), torch.float32).repeat(1, 2)
+    dtype = activation_type(shape)
+    return angles.cos().to(dtype), angles.sin().to(dtype)
 
 
 def rotated(x: Tensor, cosines: Tensor, sines: Tensor) -> Tensor:
+    """Apply the rotary embedding, pairing the first half of each row with the second."""
     first, second = x.chunk(2, dim=-1)
     return torch.addcmul(x * cosines, torch.cat([-second, first], dim=-1), sines)
 
 
-def _static_quant(bench: Bench, shape: Shape) -> Case:
-    scales, offsets = (
-        bench.full((shape["hidden"],), value, activation_type(shape))
-        for value in (1 / INT8_STEP, 0)
-    )
+def objection(bench: Bench, shape: Shape) -> str:
+    """Why a kind of this module cannot run a shape. It is "" if it can, and for any other kind."""
+    kind = shape["kind"]
+    hidden = shape["hidden"]
+    if kind == "qk_norm_rope" and (hidden % _HEAD_WIDTH or hidden <= _HEAD_WIDTH):
+        return f"qk_norm_rope takes two or more whole heads of {_HEAD_WIDTH}"
+    if kind == "qk_norm_rope" and bench.on_npu and "qkv_norm" not in bench.abilities:
+        return "qk_norm_rope needs torch-npu 2.10.0.post4 or later"
+    if kind == "kv_norm_rope" and hidden != KV_WIDTH:
+        return f"kv_norm_rope takes a hidden of {KV_WIDTH}"
+    if kind == "gating" and hidden > 2048:
+        return "gating takes up to 2048 experts"
+    return ""
 
-    def call(x: Tensor) -> Tensor:
-        if bench.on_npu:
-            return bench.ops.npu_quantize(x, scales, offsets, torch.qint8, -1, False)
+
+def _static_quant(bench: Bench, shape: Shape) -> Case:
+    """Quantise to int8 by fixed scales."""
+    dtype = activation_type(shape)
+    scales = bench.full((shape["hidden"],), 1 / INT8_STEP, dtype)
+    offsets = bench.full((shape["hidden"],), 0, dtype)
+    axis = -1
+    div_mode = False  # So the op multiplies by the scales.
+
+    def npu_call(x: Tensor) -> Tensor:
+        return bench.ops.npu_quantize(x, scales, offsets, torch.qint8, axis, div_mode)
+
+    def portable_call(x: Tensor) -> Tensor:
         return torch.addcmul(offsets, x, scales).round_().clamp_(-128, 127).to(torch.int8)
 
     return Case(
-        call, _input(bench, shape, shape["tokens"], shape["hidden"]), lambda y: y.to(scales.dtype)
+        npu_call if bench.on_npu else portable_call,
+        operands=_one_input(bench, shape, (shape["tokens"], shape["hidden"])),
+        result=lambda quantised: quantised.to(dtype),
     )
 
 
 def _qk_norm_rope(bench: Bench, shape: Shape) -> Case:
-    """torch_npu's op also writes the cache. It takes whole groups, so the heads are split as most models split them."""
-    tokens, dtype, heads = shape["tokens"], activation_type(shape), shape["hidden"] // _HEAD
-    kv_heads = next(count for count in range(max(heads // 5, 1), 0, -1) if heads % count == 0)
-    gamma, (cosines, sines), queries = (
-        bench.normal("gamma", (_HEAD,), dtype),
-        angles(bench, shape, _HEAD),
-        heads - kv_heads,
-    )
-    query, slots = (
-        bench.full((tokens, queries * _HEAD), 0, dtype),
-        bench.integers(torch.arange(tokens), torch.int64),
-    )
-    caches = [
-        bench.full((-(-tokens // PAGE), kv_heads * _HEAD // 16, PAGE, 16), 0, dtype)
-        for _ in range(2)
-    ]
-    sizes = [1, tokens, heads + kv_heads, _HEAD], [queries, kv_heads, kv_heads]
+    """Normalise and rotate the query and key heads. torch_npu's op also writes the cache."""
+    tokens = shape["tokens"]
+    dtype = activation_type(shape)
+    query_heads, kv_heads = _query_and_kv_heads(shape)
+    all_heads = query_heads + 2 * kv_heads
+    gamma = bench.normal("gamma", (_HEAD_WIDTH,), dtype)
+    cosines, sines = cosines_and_sines(bench, shape, _HEAD_WIDTH)
+    query = bench.full((tokens, query_heads * _HEAD_WIDTH), 0, dtype)
+    slots = bench.integers(torch.arange(tokens), torch.int64)
+    key_cache = _empty_nz_cache(bench, shape, kv_heads)
+    value_cache = _empty_nz_cache(bench, shape, kv_heads)
+    qkv_size = [1, tokens, all_heads, _HEAD_WIDTH]
+    head_counts = [query_heads, kv_heads, kv_heads]
 
-    def call(qkv: Tensor) -> Tensor:
-        if bench.on_npu:
-            bench.ops.npu_qkv_rms_norm_rope_cache(
-                qkv, gamma, gamma, cosines, sines, slots, query, *caches, *sizes
-            )
-            return query
-        normalised = functional.rms_norm(
-            qkv.view(tokens, -1, _HEAD)[:, :heads], (_HEAD,), gamma, EPSILON
+    def npu_call(qkv: Tensor) -> Tensor:
+        bench.ops.npu_qkv_rms_norm_rope_cache(
+            qkv,
+            gamma,
+            gamma,
+            cosines,
+            sines,
+            slots,
+            query,
+            key_cache,
+            value_cache,
+            qkv_size,
+            head_counts,
         )
-        return rotated(normalised, cosines[:, None], sines[:, None])[:, :queries].flatten(1)
+        return query
 
-    return Case(call, _input(bench, shape, tokens, (heads + kv_heads) * _HEAD))
+    def portable_call(qkv: Tensor) -> Tensor:
+        queries_and_keys = qkv.view(tokens, -1, _HEAD_WIDTH)[:, : query_heads + kv_heads]
+        normalised = functional.rms_norm(queries_and_keys, (_HEAD_WIDTH,), gamma, EPSILON)
+        return rotated(normalised, cosines[:, None], sines[:, None])[:, :query_heads].flatten(1)
+
+    return Case(
+        npu_call if bench.on_npu else portable_call,
+        operands=_one_input(bench, shape, (tokens, all_heads * _HEAD_WIDTH)),
+    )
+
+
+def _query_and_kv_heads(shape: Shape) -> tuple[int, int]:
+    """Split `hidden` into heads as most models do, but in the whole groups that the op takes."""
+    heads = shape["hidden"] // _HEAD_WIDTH
+    kv_heads = max(heads // HEADS_PER_KEY_HEAD, 1)
+    while heads % kv_heads:
+        kv_heads -= 1
+    return heads - kv_heads, kv_heads
+
+
+def _empty_nz_cache(bench: Bench, shape: Shape, kv_heads: int) -> Tensor:
+    pages = ceil_div(shape["tokens"], PAGE_TOKENS)
+    blocks = kv_heads * _HEAD_WIDTH // _NZ_CHANNELS
+    return bench.full((pages, blocks, PAGE_TOKENS, _NZ_CHANNELS), 0, activation_type(shape))
 
 
 def _kv_norm_rope(bench: Bench, shape: Shape) -> Case:
-    """The rotary part is interleaved."""
-    tokens, dtype = shape["tokens"], activation_type(shape)
-    gamma, slots = (
-        bench.normal("gamma", (_LATENT,), dtype),
-        bench.integers(torch.arange(tokens), torch.int64),
-    )
-    turns = [each.view(tokens, 1, 1, _ROPE) for each in angles(bench, shape, _ROPE)]
-    ropes, latents = (
-        bench.full((-(-tokens // PAGE), PAGE, 1, width), 0, dtype) for width in (_ROPE, _LATENT)
-    )
+    """Normalise MLA's latent part, rotate its interleaved rotary part, and cache both."""
+    tokens = shape["tokens"]
+    dtype = activation_type(shape)
+    gamma = bench.normal("gamma", (_LATENT_WIDTH,), dtype)
+    slots = bench.integers(torch.arange(tokens), torch.int64)
+    cosines, sines = cosines_and_sines(bench, shape, _ROPE_WIDTH)
+    cosines = cosines.view(tokens, 1, 1, _ROPE_WIDTH)
+    sines = sines.view(tokens, 1, 1, _ROPE_WIDTH)
+    cache_size = (ceil_div(tokens, PAGE_TOKENS), PAGE_TOKENS, 1)
+    rope_cache = bench.full((*cache_size, _ROPE_WIDTH), 0, dtype)
+    latent_cache = bench.full((*cache_size, _LATENT_WIDTH), 0, dtype)
 
-    def call(kv: Tensor) -> None:
-        if bench.on_npu:
-            bench.ops.npu_kv_rmsnorm_rope_cache(
-                kv, gamma, *turns, slots, ropes, latents, epsilon=EPSILON, cache_mode="PA"
-            )
-            return
-        latent, rope = kv.split([_LATENT, _ROPE], dim=-1)
-        latents.view(-1, 1, 1, _LATENT)[:tokens] = functional.rms_norm(
-            latent, (_LATENT,), gamma, EPSILON
-        )
-        ropes.view(-1, 1, 1, _ROPE)[:tokens] = rotated(
-            torch.cat([rope[..., 0::2], rope[..., 1::2]], dim=-1), *turns
+    def npu_call(kv: Tensor) -> None:
+        bench.ops.npu_kv_rmsnorm_rope_cache(
+            kv,
+            gamma,
+            cosines,
+            sines,
+            slots,
+            rope_cache,
+            latent_cache,
+            epsilon=EPSILON,
+            cache_mode="PA",
         )
 
-    operands = _input(bench, shape, tokens, 1, 1, shape["hidden"])
+    def portable_call(kv: Tensor) -> None:
+        latent, rope = kv.split([_LATENT_WIDTH, _ROPE_WIDTH], dim=-1)
+        latent_cache.view(-1, 1, 1, _LATENT_WIDTH)[:tokens] = functional.rms_norm(
+            latent, (_LATENT_WIDTH,), gamma, EPSILON
+        )
+        in_halves = torch.cat([rope[..., 0::2], rope[..., 1::2]], dim=-1)
+        rope_cache.view(-1, 1, 1, _ROPE_WIDTH)[:tokens] = rotated(in_halves, cosines, sines)
+
+    def cached_rows(_: None) -> Tensor:
+        return torch.cat([latent_cache, rope_cache], dim=-1).view(-1, shape["hidden"])[:tokens]
+
     return Case(
-        call,
-        operands,
-        lambda _: torch.cat([latents, ropes], dim=-1).view(-1, shape["hidden"])[:tokens],
+        npu_call if bench.on_npu else portable_call,
+        operands=_one_input(bench, shape, (tokens, 1, 1, shape["hidden"])),
+        result=cached_rows,
     )
 
 
 def _gating(bench: Bench, shape: Shape) -> Case:
-    """`hidden` is the number of experts. The result is each token's best scores, after a softmax."""
+    """Find each token's best scores after a softmax. `hidden` is the number of experts."""
     topk = min(_TOPK, shape["hidden"])
 
-    def call(logits: Tensor) -> Tensor:
-        return (
-            bench.ops.npu_moe_gating_top_k(logits, topk)[0]
-            if bench.on_npu
-            else logits.softmax(-1).topk(topk)[0]
-        )
+    def npu_call(logits: Tensor) -> Tensor:
+        return bench.ops.npu_moe_gating_top_k(logits, topk)[0]
 
-    operands = _input(bench, shape, shape["tokens"], shape["hidden"])
-    return Case(call, operands, lambda scores: scores / scores.sum(-1, keepdim=True))
-
-
-def _routing(bench: Bench, shape: Shape) -> Case:
-    """`tokens` is the rows that come out, sorted by expert: eight for each token that goes in."""
-    rows, topk = shape["tokens"], min(_TOPK, shape["tokens"])
-    choices = torch.arange(-(-rows // topk) * topk).view(-1, topk) * 11 % _EXPERTS
-    experts = bench.integers(choices)
-    options = {
-        "active_num": choices.numel(),
-        "expert_num": _EXPERTS,
-        "active_expert_range": [0, _EXPERTS],
-    }
-    options |= {"expert_tokens_num_type": 1, "expert_tokens_num_flag": True, "quant_mode": -1}
-
-    def call(x: Tensor) -> Tensor:
-        if bench.on_npu:
-            return bench.ops.npu_moe_init_routing_v2(x, experts, **options)[0]
-        return x[experts.flatten().argsort(stable=True) // topk]
+    def portable_call(logits: Tensor) -> Tensor:
+        return logits.softmax(-1).topk(topk).values
 
     return Case(
-        call, _input(bench, shape, len(choices), shape["hidden"]), lambda routed: routed[:rows]
+        npu_call if bench.on_npu else portable_call,
+        operands=_one_input(bench, shape, (shape["tokens"], shape["hidden"])),
+        result=lambda scores: scores / scores.sum(-1, keepdim=True),
     )
 
 
-def _input(bench: Bench, shape: Shape, *size: int) -> Callable[[], tuple[Tensor]]:
-    return lambda: (bench.normal("x", size, activation_type(shape)),)
+def _routing(bench: Bench, shape: Shape) -> Case:
+    """Copy each token once for each of its eight experts, sorted by expert.
 
-
-def limits(bench: Bench, shape: Shape) -> str:
-    hidden = shape["hidden"]
-    by_kind = {
-        "qk_norm_rope": {
-            "qk_norm_rope takes two or more whole heads of 128": hidden % _HEAD == 0
-            and hidden > _HEAD,
-            "qk_norm_rope needs torch-npu 2.10.0.post4 or later": not bench.on_npu
-            or "qkv_norm" in bench.abilities,
-        },
-        "kv_norm_rope": {"kv_norm_rope takes a hidden of 576": hidden == _LATENT + _ROPE},
-        "gating": {"gating takes up to 2048 experts": hidden <= 2048},
+    The shape's `tokens` is the rows that come out.
+    """
+    rows = shape["tokens"]
+    topk = min(_TOPK, rows)
+    choices = torch.arange(next_multiple(rows, topk)).view(-1, topk) * _EXPERT_STRIDE % _EXPERTS
+    experts = bench.integers(choices)
+    arguments = {
+        "active_num": choices.numel(),
+        "expert_num": _EXPERTS,
+        "active_expert_range": [0, _EXPERTS],
+        "expert_tokens_num_type": 1,
+        "expert_tokens_num_flag": True,
+        "quant_mode": -1,
     }
-    return first_broken(by_kind.get(shape["kind"], {}))
+
+    def npu_call(x: Tensor) -> Tensor:
+        return bench.ops.npu_moe_init_routing_v2(x, experts, **arguments)[0]
+
+    def portable_call(x: Tensor) -> Tensor:
+        return x[experts.flatten().argsort(stable=True) // topk]
+
+    return Case(
+        npu_call if bench.on_npu else portable_call,
+        operands=_one_input(bench, shape, (len(choices), shape["hidden"])),
+        result=lambda routed: routed[:rows],
+    )
+
+
+def _one_input(bench: Bench, shape: Shape, size: tuple[int, ...]) -> Callable[[], Operands]:
+    return lambda: (bench.normal("x", size, activation_type(shape)),)
 
 
 BUILDERS: dict[str, Builder] = {
