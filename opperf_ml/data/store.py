@@ -24,37 +24,94 @@ _FIRST_SCHEMA = (
         flag TEXT NOT NULL, details TEXT NOT NULL, recorded_at TEXT NOT NULL,
         UNIQUE (hardware, op, shape, method, software, origin))""",
     """CREATE TABLE failures (
-        hardware TEXT NOT NULL, op TEXT NOT NULL, shape TEXT NOT NULL, method TEXT NOT NULL, software TEXT NOT NULL,
-        role TEXT NOT NULL, kind TEXT NOT NULL, reason TEXT NOT NULL, recorded_at TEXT NOT NULL,
+        hardware TEXT NOT NULL, op TEXT NOT NULL, shape TEXT NOT NULL, method TEXT NOT NULL,
+        software TEXT NOT NULL, role TEXT NOT NULL, kind TEXT NOT NULL, reason TEXT NOT NULL,
+        recorded_at TEXT NOT NULL,
         PRIMARY KEY (hardware, op, shape, method, software))""",
+    # This table holds the probes. It keeps the name that it was released under.
     """CREATE TABLE calibrations (
         hardware TEXT NOT NULL, op TEXT NOT NULL, method TEXT NOT NULL, software TEXT NOT NULL,
-        name TEXT NOT NULL, value TEXT NOT NULL, PRIMARY KEY (hardware, op, method, software, name))""",
+        name TEXT NOT NULL, value TEXT NOT NULL,
+        PRIMARY KEY (hardware, op, method, software, name))""",
 )
-# The statements of each change of the format. A new store goes through them too. A released one is never edited.
+# The statements of each change of the format. A new store goes through them too, and a released
+# one is never edited.
 MIGRATIONS: tuple[tuple[str, ...], ...] = ()
 
-_TEXTS = ("hardware", "op", "method", "device", "role", "origin", "flag", "kind", "reason", "name")
+_SAME_SHAPE_AND_TIMING = (
+    "(hardware, op, shape, method, software) = (:hardware, :op, :shape, :method, :software)"
+)
+_ADD_MEASUREMENT = """
+    INSERT INTO measurements (
+        hardware, op, shape, method, software, latency_us, spread, repeats,
+        device, role, origin, flag, details, recorded_at)
+    VALUES (
+        :hardware, :op, :shape, :method, :software, :latency_us, :spread, :repeats,
+        :device, :role, :origin, :flag, :details, :recorded_at)
+    ON CONFLICT DO NOTHING"""
+_REVISE_MEASUREMENT = f"""
+    UPDATE measurements
+    SET (latency_us, spread, repeats, device, flag, details, recorded_at)
+        = (:latency_us, :spread, :repeats, :device, :flag, :details, :recorded_at)
+    WHERE {_SAME_SHAPE_AND_TIMING} AND origin = :origin"""
+_ADD_FAILURE = """
+    INSERT OR REPLACE INTO failures
+    VALUES (:hardware, :op, :shape, :method, :software, :role, :kind, :reason, :recorded_at)"""
+_CLEAR_FAILURE = f"DELETE FROM failures WHERE {_SAME_SHAPE_AND_TIMING}"
+_COUNT_ROWS = """
+    SELECT hardware, op, method, software, kind, rows FROM (
+        SELECT hardware, op, method, software,
+            CASE flag WHEN '' THEN role ELSE 'flagged' END AS kind,
+            count(*) AS rows, 0 AS failed, min(id) AS first
+        FROM measurements GROUP BY hardware, op, method, software, kind
+        UNION ALL
+        SELECT hardware, op, method, software, 'failed', count(*), 1, min(rowid)
+        FROM failures GROUP BY hardware, op, method, software)
+    ORDER BY hardware, op, failed, first"""
+
+_TEXT_COLUMNS = frozenset(
+    {"hardware", "op", "method", "device", "role", "origin", "flag", "kind", "reason", "name"}
+)
+_LOCK_TIMEOUT_S = 120
 
 
 @dataclass(frozen=True)
 class Measurement:
+    """The latency of one shape.
+
+    Attributes:
+        op: The name of the op family.
+        shape: Every field, with the defaults filled in.
+        latency_us: The median of the repeats.
+        method: How it was timed, cache mode included.
+        spread: The interquartile range of the repeats over their median, if known.
+        repeats: How many times it was timed.
+        device: The device that ran it, such as "npu:0".
+        software: The versions of what ran it, by name.
+        role: "train", or "holdout" for a row never shown to sampling, tuning or fitting.
+        origin: A digest of the times that were imported. It is empty for a row measured here.
+        flag: Why training leaves the row out, if it does.
+        details: Whatever else is known of the measurement.
+    """
+
     op: str
-    shape: Shape  # Complete: every field, with its defaults filled in.
+    shape: Shape
     latency_us: float
-    method: str  # How it was timed, cache mode included.
-    spread: float | None = None  # Interquartile range of the repeats over their median.
+    method: str
+    spread: float | None = None
     repeats: int = 1
     device: str = ""
     software: Mapping[str, str] = field(default_factory=dict)
-    role: str = "train"  # Or "holdout": never shown to sampling, tuning or fitting.
-    origin: str = ""  # The digest of the file it was imported from; empty if measured here.
-    flag: str = ""  # Why training leaves it out, if it does.
+    role: str = "train"
+    origin: str = ""
+    flag: str = ""
     details: Mapping[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class Failure:
+    """A shape that could not be measured. `kind` is one word, and `reason` is the full message."""
+
     op: str
     shape: Shape
     method: str
@@ -66,90 +123,48 @@ class Failure:
 
 @dataclass(frozen=True)
 class Tally:
+    """The number of stored rows of one kind: train, holdout, flagged or failed."""
+
     hardware: str
     op: str
     method: str
     software: Mapping[str, str]
-    kind: str  # train, holdout, flagged or failed
+    kind: str
     rows: int
 
 
 class Store:
-    """Every write is one transaction, on disk before the call returns."""
+    """The measurements, failures and probes of every chip.
+
+    A probe is a figure that the sampler learnt about a device's speed. Every write is one
+    transaction, which is on disk before the call returns.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = path
 
     def add(self, hardware: str, measurements: Iterable[Measurement]) -> int:
-        """Store all of the rows or none, and return how many were new. A row clears its shape's failure."""
+        """Store all of the rows or none, and return how many were new.
+
+        A row clears the failure of its shape.
+        """
         added = 0
         with self._writing() as database:
             for row in measurements:
-                key = (
-                    hardware,
-                    row.op,
-                    _shape_text(row.op, row.shape),
-                    row.method,
-                    _text(row.software),
-                )
-                rest = (
-                    row.latency_us,
-                    row.spread,
-                    row.repeats,
-                    row.device,
-                    row.role,
-                    row.origin,
-                    row.flag,
-                )
-                added += database.execute(
-                    "INSERT INTO measurements (hardware, op, shape, method, software, latency_us, spread, repeats,"
-                    " device, role, origin, flag, details, recorded_at) VALUES (?,?,?,?,?,?,?,?,?,?,?,?,?,?)"
-                    " ON CONFLICT DO NOTHING",
-                    (*key, *rest, _text(row.details), _now()),
-                ).rowcount
-                database.execute(
-                    "DELETE FROM failures WHERE (hardware, op, shape, method, software) = (?,?,?,?,?)",
-                    key,
-                )
+                cells = _encoded(hardware, row)
+                added += database.execute(_ADD_MEASUREMENT, cells).rowcount
+                database.execute(_CLEAR_FAILURE, cells)
         return added
 
     def revise(self, hardware: str, row: Measurement) -> None:
-        """Put a later timing of a measured shape in the place of the stored one."""
-        key = (
-            hardware,
-            row.op,
-            _shape_text(row.op, row.shape),
-            row.method,
-            _text(row.software),
-            row.origin,
-        )
+        """Put a later measurement of a shape in the place of the stored one."""
         with self._writing() as database:
-            database.execute(
-                "UPDATE measurements SET (latency_us, spread, repeats, device, flag, details, recorded_at)"
-                " = (?,?,?,?,?,?,?) WHERE (hardware, op, shape, method, software, origin) = (?,?,?,?,?,?)",
-                (
-                    row.latency_us,
-                    row.spread,
-                    row.repeats,
-                    row.device,
-                    row.flag,
-                    _text(row.details),
-                    _now(),
-                    *key,
-                ),
-            )
+            database.execute(_REVISE_MEASUREMENT, _encoded(hardware, row))
 
     def add_failure(self, hardware: str, failure: Failure) -> None:
-        key = (
-            hardware,
-            failure.op,
-            _shape_text(failure.op, failure.shape),
-            failure.method,
-            _text(failure.software),
-        )
+        """Store a failure, in the place of any earlier one of its shape."""
         with self._writing() as database:
-            values = (*key, failure.role, failure.kind, failure.reason, _now())
-            database.execute("INSERT OR REPLACE INTO failures VALUES (?,?,?,?,?,?,?,?,?)", values)
+            database.execute(_ADD_FAILURE, _encoded(hardware, failure))
 
     def add_probes(
         self,
@@ -159,9 +174,9 @@ class Store:
         software: Mapping[str, str],
         figures: Mapping[str, Any],
     ) -> None:
-        """Keep what the sampler learnt of a device's speed. The first value of each name stands."""
+        """Store probes by name. The first value of each name stands."""
         rows = [
-            (hardware, op, method, _text(software), name, json.dumps(value))
+            (hardware, op, method, _json_text(software), name, json.dumps(value))
             for name, value in figures.items()
         ]
         with self._writing() as database:
@@ -172,22 +187,25 @@ class Store:
     def probes(
         self, hardware: str, op: str, method: str, software: Mapping[str, str]
     ) -> dict[str, Any]:
+        """Return the stored probes by name."""
         rows = self._read(
-            "SELECT op, name, value FROM calibrations WHERE (hardware, op, method, software) = (?,?,?,?)",
-            (hardware, op, method, _text(software)),
+            "SELECT op, name, value FROM calibrations"
+            " WHERE (hardware, op, method, software) = (?,?,?,?)",
+            (hardware, op, method, _json_text(software)),
         )
         return {row["name"]: row["value"] for row in rows}
 
     def measurements(self, hardware: str, op: str) -> list[Measurement]:
-        """Oldest first, flagged and held-out rows included."""
+        """Return an op's measurements, oldest first, flagged and held-out rows included."""
         rows = self._read(
-            "SELECT op, shape, latency_us, method, spread, repeats, device, software, role, origin, flag, details"
-            " FROM measurements WHERE hardware = ? AND op = ? ORDER BY id",
+            "SELECT op, shape, latency_us, method, spread, repeats, device, software, role,"
+            " origin, flag, details FROM measurements WHERE hardware = ? AND op = ? ORDER BY id",
             (hardware, op),
         )
         return [Measurement(**row) for row in rows]
 
     def failures(self, hardware: str, op: str) -> list[Failure]:
+        """Return an op's failures, oldest first."""
         rows = self._read(
             "SELECT op, shape, method, kind, reason, software, role FROM failures"
             " WHERE hardware = ? AND op = ? ORDER BY rowid",
@@ -196,56 +214,52 @@ class Store:
         return [Failure(**row) for row in rows]
 
     def contents(self) -> list[tuple[str, str]]:
-        """Each (hardware, op) that has a measurement or a failure."""
+        """Return each (hardware, op) that has a measurement or a failure."""
         rows = self._read(
-            "SELECT hardware, op FROM measurements UNION SELECT hardware, op FROM failures ORDER BY 1, 2"
+            "SELECT hardware, op FROM measurements UNION SELECT hardware, op FROM failures"
+            " ORDER BY hardware, op"
         )
         return [(row["hardware"], row["op"]) for row in rows]
 
     def tallies(self) -> list[Tally]:
-        """How many rows there are of each kind, oldest first. No row is loaded."""
-        rows = self._read(
-            "SELECT hardware, op, method, software, kind, rows FROM ("
-            " SELECT hardware, op, method, software, CASE flag WHEN '' THEN role ELSE 'flagged' END AS kind,"
-            "  count(*) AS rows, 0 AS failed, min(id) AS first FROM measurements GROUP BY 1, 2, 3, 4, 5"
-            " UNION ALL SELECT hardware, op, method, software, 'failed', count(*), 1, min(rowid)"
-            "  FROM failures GROUP BY 1, 2, 3, 4"
-            ") ORDER BY hardware, op, failed, first"
-        )
-        return [Tally(**row) for row in rows]
+        """Count the rows of each kind, oldest first, without loading them."""
+        return [Tally(**row) for row in self._read(_COUNT_ROWS)]
 
     def _read(self, query: str, values: tuple[str, ...] = ()) -> Iterator[dict[str, Any]]:
+        """Yield the decoded rows of a query. A store that does not exist yet is not created."""
         if not self.path.exists():
             return
         with self._connected() as database:
-            if not (version := self._version(database)):
+            version = self._version(database)
+            if version == 0:
                 return
             if version < latest_version(MIGRATIONS):
                 with self._writing():
-                    pass
+                    pass  # Opening the store for writing has migrated it.
             yield from map(_decoded, database.execute(query, values))
 
     @contextmanager
     def _writing(self) -> Iterator[sqlite3.Connection]:
+        """Open a transaction on a store of the latest format."""
         with self._connected(create=True) as database:
             database.execute("BEGIN IMMEDIATE")
-            if pending := (_FIRST_SCHEMA, *MIGRATIONS)[self._version(database) :]:
-                for statement in chain(
-                    *pending, [f"PRAGMA user_version = {latest_version(MIGRATIONS)}"]
-                ):
-                    database.execute(statement)
+            self._migrate(database)
             yield database
             database.execute("COMMIT")
 
+    def _migrate(self, database: sqlite3.Connection) -> None:
+        changes = (_FIRST_SCHEMA, *MIGRATIONS)
+        pending = changes[self._version(database) :]
+        if not pending:
+            return
+        for statement in chain.from_iterable(pending):
+            database.execute(statement)
+        database.execute(f"PRAGMA user_version = {latest_version(MIGRATIONS)}")
+
     @contextmanager
     def _connected(self, create: bool = False) -> Iterator[sqlite3.Connection]:
-        # The default rollback journal, not WAL: cluster homes are often on network file systems.
-        try:
-            if create:
-                self.path.parent.mkdir(parents=True, exist_ok=True)
-            database = sqlite3.connect(self.path, timeout=120, isolation_level=None)
-        except (OSError, sqlite3.Error) as error:
-            raise StoreError(f"cannot open the measurement store {self.path}: {error}") from error
+        """Open a connection, and turn whatever goes wrong with it into a `StoreError`."""
+        database = self._connect(create)
         try:
             database.row_factory = sqlite3.Row
             yield database
@@ -253,17 +267,26 @@ class Store:
             raise StoreError(
                 f"measurement store {self.path}: {error}. Rows stored earlier are untouched"
             ) from error
-        except (
-            _BadRow,
-            UnicodeDecodeError,
-        ) as error:  # SQLite's own message may quote damaged bytes.
+        # SQLite's own message may quote damaged bytes, which then cannot be decoded.
+        except (_BadRow, UnicodeDecodeError) as error:
             raise StoreError(
-                f"the measurement store {self.path} is damaged, or from a newer opperf-ml: {error}. It is left as it is"
+                f"the measurement store {self.path} is damaged, or from a newer opperf-ml:"
+                f" {error}. It is left as it is"
             ) from error
         finally:
-            database.close()  # Rolls back whatever was not committed.
+            database.close()  # This rolls back whatever was not committed.
+
+    def _connect(self, create: bool) -> sqlite3.Connection:
+        # The default rollback journal, not WAL: cluster homes are often on network file systems.
+        try:
+            if create:
+                self.path.parent.mkdir(parents=True, exist_ok=True)
+            return sqlite3.connect(self.path, timeout=_LOCK_TIMEOUT_S, isolation_level=None)
+        except (OSError, sqlite3.Error) as error:
+            raise StoreError(f"cannot open the measurement store {self.path}: {error}") from error
 
     def _version(self, database: sqlite3.Connection) -> int:
+        """Return the format of the store, which is 0 until it has tables."""
         version: int = database.execute("PRAGMA user_version").fetchone()[0]
         if not 0 <= version <= latest_version(MIGRATIONS):
             raise StoreError(
@@ -272,61 +295,80 @@ class Store:
         return version
 
 
+def _encoded(hardware: str, row: Measurement | Failure) -> dict[str, Any]:
+    """Return the cells that store a row, by column."""
+    cells = vars(row).copy()
+    cells["hardware"] = hardware
+    cells["shape"] = _shape_text(row.op, row.shape)
+    cells["software"] = _json_text(row.software)
+    cells["recorded_at"] = datetime.now(timezone.utc).isoformat(timespec="seconds")
+    if isinstance(row, Measurement):
+        cells["details"] = _json_text(row.details)
+    return cells
+
+
+def _shape_text(op: str, shape: Shape) -> str:
+    """Return the text of a shape, which is the same in every release.
+
+    That is why it leaves out the fields that joined the family later and are at their default.
+    """
+    implied = FAMILIES[op].added_defaults.items()
+    stated = {name: value for name, value in shape.items() if (name, value) not in implied}
+    return _json_text(stated)
+
+
+def _json_text(mapping: Mapping[str, Any]) -> str:
+    return json.dumps(dict(mapping), sort_keys=True, separators=(",", ":"))
+
+
 class _BadRow(Exception):
-    """SQLite keeps no checksums, so damage can show as any value in any column."""
+    """A stored cell is not valid. SQLite keeps no checksums, so damage can show as any value."""
 
 
 def _decoded(stored: sqlite3.Row) -> dict[str, Any]:
+    """Return a stored row by column, with every cell checked and its JSON parsed."""
     row = dict(stored)
-    for name, value in row.items():
+    for column, cell in row.items():
         try:
-            row[name] = _decoded_cell(name, value, row)
+            row[column] = _decoded_cell(column, cell, row)
         except (ValueError, TypeError, KeyError, RecursionError) as error:
-            raise _BadRow(f"a row's {name} is {value!r:.200}") from error
+            raise _BadRow(f"a row's {column} is {cell!r:.200}") from error
     return row
 
 
-def _decoded_cell(name: str, value: Any, row: Mapping[str, Any]) -> Any:
-    if name == "shape":
-        return _complete(row["op"], json.loads(value))
-    if name == "value":  # A probe: a ratio of times, or the control shape with its time.
-        figure = json.loads(value)
-        if row["name"] != "control":
-            return _positive(figure)
-        return {
-            "shape": _complete(row["op"], figure["shape"]),
-            "latency_us": _positive(figure["latency_us"]),
-        }
-    if name in ("software", "details"):
-        return {**json.loads(value)}
-    if name in _TEXTS and not isinstance(value, str):
-        raise TypeError(name)
-    return _positive(value) if name in ("latency_us", "repeats") else value
+def _decoded_cell(column: str, cell: Any, row: Mapping[str, Any]) -> Any:
+    if column == "shape":
+        return _complete_shape(row["op"], json.loads(cell))
+    if column == "value":
+        return _checked_probe(row["op"], row["name"], json.loads(cell))
+    if column in ("software", "details"):
+        return {**json.loads(cell)}  # Unlike dict(), this refuses all but a JSON object.
+    if column in ("latency_us", "repeats"):
+        return _positive(cell)
+    if column in _TEXT_COLUMNS and not isinstance(cell, str):
+        raise TypeError(column)
+    return cell
 
 
-def _positive(number: Any) -> Any:
+def _checked_probe(op: str, name: str, figure: Any) -> float | dict[str, Any]:
+    """Check a probe, which is either the control shape with its time, or a ratio of times."""
+    if name != "control":
+        return _positive(figure)
+    return {
+        "shape": _complete_shape(op, figure["shape"]),
+        "latency_us": _positive(figure["latency_us"]),
+    }
+
+
+def _positive(number: float) -> float:
     if not 0 < number < math.inf:
         raise ValueError(number)
     return number
 
 
-def _complete(op: str, stored: Shape) -> Shape:
+def _complete_shape(op: str, stored: Shape) -> Shape:
     family = FAMILIES[op]
     shape = {**family.added_defaults, **stored}
     if len(shape) != len(family.names) or family.broken_rule(family.as_record(shape)) >= 0:
         raise ValueError(shape)
     return shape
-
-
-def _shape_text(op: str, shape: Shape) -> str:
-    """Without the added fields that are at their default, so that a shape has one text in every release."""
-    implied = FAMILIES[op].added_defaults.items()
-    return _text({name: value for name, value in shape.items() if (name, value) not in implied})
-
-
-def _text(mapping: Mapping[str, Any]) -> str:
-    return json.dumps(dict(mapping), sort_keys=True, separators=(",", ":"))
-
-
-def _now() -> str:
-    return datetime.now(timezone.utc).isoformat(timespec="seconds")

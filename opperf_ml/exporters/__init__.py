@@ -1,1 +1,1 @@
-"""Tables of predictions, in the formats of other tools."""
+"""Writing tables of predictions in the formats of other tools."""

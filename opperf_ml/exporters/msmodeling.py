@@ -1,12 +1,27 @@
-"""Predicted kernel tables for msModeling's performance database."""
+"""Writing predicted tables for msModeling's performance database, one CSV for each kernel type.
 
-from collections.abc import Sequence
+A row describes one call of a CANN kernel by its tensors, so each shape is written as the call that
+vLLM-Ascend would make for it.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
+from opperf_ml.core.rounding import ceil_div, next_multiple
 from opperf_ml.exporters.predicted import PredictedGrid, Record, write_merged
 from opperf_ml.hardware import Hardware
-from opperf_ml.importers.cann.tensors import Call, Tensor
-from opperf_ml.importers.msmodeling import COLLECTIVES, QUERY_ROPE_SLOT, SHARDED
+from opperf_ml.importers.cann.tensors import NZ, NZ_BLOCK_ROWS, Call, Tensor
+from opperf_ml.importers.cann.vector import PAD_ROWS_TO
+from opperf_ml.importers.msmodeling import (
+    CAUSAL_MODE,
+    COLLECTIVES,
+    DEFAULT_MODE,
+    SHARDED,
+    Slot,
+    Tier,
+)
 from opperf_ml.ops import deepseek
 
 # A row is one kernel. That rules out `moe` and `w8a8`, which are several.
@@ -17,176 +32,229 @@ EXPRESSIBLE = {
     "elementwise": ("bf16", "fp16", "fp32"),
     "collective": ("",),
 }
-NEXT_STEP = "copy msModeling's op_mapping.yaml into {folder}, and pass the folder as --profiling-database-path"
+NEXT_STEP = (
+    "copy msModeling's op_mapping.yaml into {folder},"
+    " and pass the folder as --profiling-database-path"
+)
 
-_CHIP = "Predicted For"  # Its folders and rows do not say.
-_BLOCK_TOKENS = 128
+_KERNEL_DURATION = "Average Duration(us)"
+_COLLECTIVE_DURATION = "Duration(us)"
+_SOURCE = "Source"
+_CHIP = "Predicted For"  # We add this column, as neither its folders nor its rows name the chip.
+
+_VECTOR_CORE = "AI_VECTOR_CORE"
+_INT8_NZ_BLOCK_COLUMNS = 32
+_CACHE_BLOCK_TOKENS = 128
 _ATTENTION_SLOTS = 31
-_Kernel = tuple[str, Record]
+_CAUSAL_MASK = Tensor((2048, 2048), "int8")  # It is this size whatever the lengths are.
+
+
+class _Row(NamedTuple):
+    """A row of a kernel's table, before its answer is added."""
+
+    kernel: str
+    cells: Record
+    duration_column: str = _KERNEL_DURATION
 
 
 def write(folder: Path, grids: Sequence[PredictedGrid], hardware: Hardware) -> dict[Path, int]:
-    """Returns the number of rows in each file."""
-    files: dict[Path, list[Record]] = {}
+    """Write the grids as tables in `folder`, and return the number of rows in each."""
+    tables: dict[str, list[Record]] = defaultdict(list)
     for grid in grids:
-        duration = "Duration(us)" if grid.op == "collective" else "Average Duration(us)"
-        for shape, latency_us, mark in grid:
-            for kernel, cells in _kernels(grid, shape, hardware):
-                record = {
-                    **cells,
-                    duration: round(latency_us, 3),
+        for shape, latency_us, source in grid:
+            for row in _ROWS[grid.op](shape, grid.dtype, hardware):
+                answer = {
+                    row.duration_column: round(latency_us, 3),
                     _CHIP: hardware.name,
-                    "Source": mark,
+                    _SOURCE: source,
                 }
-                files.setdefault(folder / f"{kernel}.csv", []).append(record)
+                tables[row.kernel].append(row.cells | answer)
     return write_merged(
-        folder, files, ("Duration(us)", "Average Duration(us)", "Source", _CHIP), alike=_CHIP
+        folder,
+        files={folder / f"{kernel}.csv": records for kernel, records in tables.items()},
+        answer_columns=(_KERNEL_DURATION, _COLLECTIVE_DURATION, _SOURCE, _CHIP),
+        chip_column=_CHIP,
     )
 
 
-def _kernels(grid: PredictedGrid, shape: Record, hardware: Hardware) -> list[_Kernel]:
-    if grid.op == "collective":
-        return [_collective(shape, hardware)]
+def _kernel_row(kernel: str, core: str, call: Call) -> _Row:
+    return _Row(kernel, {"OP State": "dynamic", "Accelerator Core": core} | call.cells())
+
+
+def _gemm(shape: Record, dtype: str, hardware: Hardware) -> list[_Row]:
+    m = shape["m"]
+    n = shape["n"]
+    k = shape["k"]
+    activations = Tensor((m, k), dtype)
+    if dtype != "int8":
+        call = Call([activations, Tensor((n, k), dtype)], [Tensor((m, n), dtype)])
+        return [_kernel_row("MatMulV2", "AI_CORE", call)]
+    blocks = (ceil_div(n, _INT8_NZ_BLOCK_COLUMNS), ceil_div(k, NZ_BLOCK_ROWS))
+    weight = Tensor((*blocks, NZ_BLOCK_ROWS, _INT8_NZ_BLOCK_COLUMNS), dtype, NZ)
+    scales = Tensor((n,), "fp32")
+    call = Call([activations, weight, scales], [Tensor((m, n), "bf16")])
+    return [_kernel_row("QuantBatchMatmulV3", "MIX_AIC", call)]
+
+
+def _elementwise(shape: Record, dtype: str, hardware: Hardware) -> list[_Row]:
+    if shape["kind"] == "rope":
+        return _rope(shape, dtype)
+    kernel, call = _vector_calls(shape["tokens"], shape["hidden"], dtype)[shape["kind"]]
+    return [_kernel_row(kernel, _VECTOR_CORE, call)]
+
+
+def _vector_calls(tokens: int, hidden: int, dtype: str) -> dict[str, tuple[str, Call]]:
+    """Return the kernel and the call of each kind of `elementwise` but RoPE."""
+    x = Tensor((tokens, hidden), dtype)
+    norm_weight = Tensor((hidden,), dtype)
+    inverse_rms = Tensor((tokens, 1), "fp32")
+    gate_and_up = Tensor((tokens, 2 * hidden), dtype)
+    quantised_and_scales = [Tensor(x.dims, "int8"), Tensor((tokens,), "fp32")]
+    pad_widths_and_value = [Tensor((4,), "int32"), Tensor((), dtype)]
+    padded = Tensor((next_multiple(tokens, PAD_ROWS_TO), hidden), dtype)
+    return {
+        "add": ("Add", Call([x, x], [x])),
+        "mul": ("Mul", Call([x, x], [x])),
+        "rms_norm": ("RmsNorm", Call([x, norm_weight], [x, inverse_rms])),
+        "add_rms_norm": ("AddRmsNorm", Call([x, x, norm_weight], [x, inverse_rms, x])),
+        "swiglu": ("SwiGlu", Call([gate_and_up], [x])),
+        "softmax": ("SoftmaxV2", Call([x], [x])),
+        "quant": ("DynamicQuant", Call([x], quantised_and_scales)),
+        "pad": ("PadV3", Call([x, *pad_widths_and_value], [padded])),
+    }
+
+
+def _rope(shape: Record, dtype: str) -> list[_Row]:
+    """Write two kernels, as msModeling looks up one or the other by vLLM-Ascend's version."""
+    tokens = shape["tokens"]
+    head_dim = shape["head_dim"]
+    kv_heads = shape["kv_heads"]
+    heads = shape["hidden"] // head_dim - kv_heads
+
+    query = Tensor((tokens, heads, head_dim), dtype)
+    key = Tensor((tokens, kv_heads, head_dim), dtype)
+    triton_call = Call([query, key, Tensor((tokens, head_dim), dtype)], [query, key])
+
+    # This kernel has a batch axis, and holds the keys before the queries.
+    batched = [Tensor((1, *key.dims), dtype), Tensor((1, *query.dims), dtype)]
+    cosines = sines = Tensor((1, tokens, 1, head_dim), dtype)
+    cann_call = Call([*batched, cosines, sines], batched)
+    return [
+        _kernel_row("ApplyRotaryPosEmb", _VECTOR_CORE, cann_call),
+        _kernel_row("_triton_rope", _VECTOR_CORE, triton_call),
+    ]
+
+
+def _attention(shape: Record, dtype: str, hardware: Hardware) -> list[_Row]:
     if shape.get("window"):  # Its rows have no place for one.
         return []
-    return (
-        _rope(shape, grid.dtype)
-        if shape.get("kind") == "rope"
-        else [_KERNELS[grid.op](shape, grid.dtype)]
-    )
-
-
-def _kernel(name: str, core: str, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> _Kernel:
-    return name, {"OP State": "dynamic", "Accelerator Core": core, **Call(inputs, outputs).cells()}
-
-
-def _gemm(shape: Record, dtype: str) -> _Kernel:
-    m, n, k = shape["m"], shape["n"], shape["k"]
-    x = Tensor((m, k), dtype)
-    if dtype != "int8":
-        return _kernel("MatMulV2", "AI_CORE", [x, Tensor((n, k), dtype)], [Tensor((m, n), dtype)])
-    inputs = [
-        x,
-        Tensor((-(-n // 32), -(-k // 16), 16, 32), dtype, "FRACTAL_NZ"),
-        Tensor((n,), "fp32"),
-    ]
-    return _kernel("QuantBatchMatmulV3", "MIX_AIC", inputs, [Tensor((m, n), "bf16")])
-
-
-def _elementwise(shape: Record, dtype: str) -> _Kernel:
-    tokens, hidden = shape["tokens"], shape["hidden"]
-    x, gamma, scales = (
-        Tensor((tokens, hidden), dtype),
-        Tensor((hidden,), dtype),
-        Tensor((tokens, 1), "fp32"),
-    )
-    name, inputs, outputs = {
-        "add": ("Add", [x, x], [x]),
-        "mul": ("Mul", [x, x], [x]),
-        "rms_norm": ("RmsNorm", [x, gamma], [x, scales]),
-        "add_rms_norm": ("AddRmsNorm", [x, x, gamma], [x, scales, x]),
-        "swiglu": ("SwiGlu", [Tensor((tokens, 2 * hidden), dtype)], [x]),
-        "softmax": ("SoftmaxV2", [x], [x]),
-        "quant": ("DynamicQuant", [x], [Tensor(x.dims, "int8"), Tensor((tokens,), "fp32")]),
-        "pad": (
-            "PadV3",
-            [x, Tensor((4,), "int32"), Tensor((), dtype)],
-            [Tensor((-(-tokens // 16) * 16, hidden), dtype)],
-        ),
-    }[shape["kind"]]
-    return _kernel(name, "AI_VECTOR_CORE", inputs, outputs)
-
-
-def _rope(shape: Record, dtype: str) -> list[_Kernel]:
-    """It looks up one name or the other, by the version of vLLM-Ascend. The first holds the keys before the queries."""
-    tokens, kv_heads, size = shape["tokens"], shape["kv_heads"], shape["head_dim"]
-    packed = [
-        Tensor((tokens, heads, size), dtype)
-        for heads in (shape["hidden"] // size - kv_heads, kv_heads)
-    ]
-    batched, angles = (
-        [Tensor((1, *each.dims), dtype) for each in packed[::-1]],
-        Tensor((1, tokens, 1, size), dtype),
-    )
-    return [
-        _kernel("ApplyRotaryPosEmb", "AI_VECTOR_CORE", [*batched, angles, angles], batched),
-        _kernel("_triton_rope", "AI_VECTOR_CORE", [*packed, Tensor((tokens, size), dtype)], packed),
-    ]
-
-
-def _attention(shape: Record, dtype: str) -> _Kernel:
-    batch, q_len, kv_heads, size = (
-        shape["batch"],
-        shape["q_len"],
-        shape["kv_heads"],
-        shape["head_dim"],
-    )
-    query = Tensor((batch * q_len, shape["heads"], size), dtype)
-    slots = {0: query, 4: Tensor((2048, 2048), "int8"), 5: Tensor((batch,), "int64")}
-    ends = [q_len * (request + 1) for request in range(batch)]
-    if q_len > 1:
-        slots |= dict.fromkeys((1, 2), Tensor((batch * q_len, kv_heads, size), dtype))
-        return _fused_attention(shape, slots, query, "TND", 3, ends, ends)
-    blocks = -(-shape["kv_len"] // _BLOCK_TOKENS)
-    slots |= dict.fromkeys((1, 2), Tensor((batch * blocks, _BLOCK_TOKENS, kv_heads * size), dtype))
-    slots[14] = Tensor((batch, blocks), "int32")
-    return _fused_attention(shape, slots, query, "TND", 3, ends, [shape["kv_len"]] * batch)
-
-
-def _mla(shape: Record, dtype: str) -> _Kernel:
-    batch, heads, blocks = shape["batch"], shape["heads"], -(-shape["kv_len"] // _BLOCK_TOKENS)
-    rank, rope = deepseek.KV_RANK, deepseek.ROPE_DIM
-    slots = {
-        0: Tensor((batch, heads, 1, rank), dtype),
-        **dict.fromkeys((1, 2), Tensor((batch * blocks, 1, _BLOCK_TOKENS, rank), dtype)),
-        14: Tensor((batch, blocks), "int32"),
-        QUERY_ROPE_SLOT: Tensor((batch, heads, 1, rope), dtype),
-        QUERY_ROPE_SLOT + 1: Tensor((batch * blocks, 1, _BLOCK_TOKENS, rope), dtype),
+    batch = shape["batch"]
+    q_len = shape["q_len"]
+    query = Tensor((batch * q_len, shape["heads"], shape["head_dim"]), dtype)
+    query_ends = [q_len * (request + 1) for request in range(batch)]
+    inputs = {
+        Slot.QUERY: query,
+        Slot.MASK: _CAUSAL_MASK,
+        Slot.QUERY_LENGTHS: Tensor((batch,), "int64"),
     }
-    output = Tensor((heads, batch, 1, rank), dtype)
-    return _fused_attention(
-        {**shape, "kv_heads": 1}, slots, output, "BNSD_NBSD", 0, [], [shape["kv_len"]] * batch
+    if q_len > 1:  # A prefill reads its own keys and values, and their lengths are running sums.
+        keys = Tensor((batch * q_len, shape["kv_heads"], shape["head_dim"]), dtype)
+        kv_lens = query_ends
+    else:
+        inputs[Slot.BLOCK_TABLE] = block_table = _block_table(shape)
+        width = shape["kv_heads"] * shape["head_dim"]
+        keys = Tensor((block_table.size, _CACHE_BLOCK_TOKENS, width), dtype)
+        kv_lens = [shape["kv_len"]] * batch
+    inputs |= {Slot.KEY: keys, Slot.VALUE: keys}
+    row = _fused_attention(
+        shape, inputs, query, layout="TND", mode=CAUSAL_MODE, query_ends=query_ends, kv_lens=kv_lens
     )
+    return [row]
+
+
+def _mla(shape: Record, dtype: str, hardware: Hardware) -> list[_Row]:
+    batch = shape["batch"]
+    heads = shape["heads"]
+    block_table = _block_table(shape)
+    latents = Tensor((block_table.size, 1, _CACHE_BLOCK_TOKENS, deepseek.KV_RANK), dtype)
+    inputs = {
+        Slot.QUERY: Tensor((batch, heads, 1, deepseek.KV_RANK), dtype),
+        Slot.KEY: latents,
+        Slot.VALUE: latents,
+        Slot.BLOCK_TABLE: block_table,
+        Slot.QUERY_ROPE: Tensor((batch, heads, 1, deepseek.ROPE_DIM), dtype),
+        Slot.KEY_ROPE: Tensor((block_table.size, 1, _CACHE_BLOCK_TOKENS, deepseek.ROPE_DIM), dtype),
+    }
+    row = _fused_attention(
+        shape | {"kv_heads": 1},
+        inputs,
+        output=Tensor((heads, batch, 1, deepseek.KV_RANK), dtype),
+        layout="BNSD_NBSD",
+        mode=DEFAULT_MODE,
+        query_ends=[],
+        kv_lens=[shape["kv_len"]] * batch,
+    )
+    return [row]
+
+
+def _block_table(shape: Record) -> Tensor:
+    """Return the table of a paged cache, which has an entry for each block of each request."""
+    return Tensor((shape["batch"], ceil_div(shape["kv_len"], _CACHE_BLOCK_TOKENS)), "int32")
 
 
 def _fused_attention(
     shape: Record,
-    slots: dict[int, Tensor],
+    inputs: Mapping[Slot, Tensor],
     output: Tensor,
+    *,
     layout: str,
-    mode: int,
-    ends: list[int],
-    lengths: list[int],
-) -> _Kernel:
-    slots = {**slots, 6: Tensor((shape["batch"],), "int64")}
-    inputs = [slots.get(slot, Tensor()) for slot in range(_ATTENTION_SLOTS)]
-    name, cells = _kernel("FusedInferAttentionScore", "MIX_AIC", inputs, [output])
+    mode: str,
+    query_ends: list[int],
+    kv_lens: list[int],
+) -> _Row:
+    slots = [Tensor()] * _ATTENTION_SLOTS
+    slots[Slot.KV_LENGTHS] = Tensor((shape["batch"],), "int64")
+    for slot, tensor in inputs.items():
+        slots[slot] = tensor
+    row = _kernel_row("FusedInferAttentionScore", "MIX_AIC", Call(slots, [output]))
     runtime = {
-        "actual_seq_lengths_values": ",".join(map(str, ends)),
-        "actual_seq_lengths_kv_values": ",".join(map(str, lengths)),
-        "avg_seq_len": shape["kv_len"],
-        "batch_size": shape["batch"],
-        "num_heads": shape["heads"],
-        "num_key_value_heads": shape["kv_heads"],
-        "sparse_mode": mode,
-        "input_layout": layout,
-        "block_size": _BLOCK_TOKENS if 14 in slots else 0,
+        "Runtime actual_seq_lengths_values": ",".join(map(str, query_ends)),
+        "Runtime actual_seq_lengths_kv_values": ",".join(map(str, kv_lens)),
+        "Runtime avg_seq_len": shape["kv_len"],
+        "Runtime batch_size": shape["batch"],
+        "Runtime num_heads": shape["heads"],
+        "Runtime num_key_value_heads": shape["kv_heads"],
+        "Runtime sparse_mode": mode,
+        "Runtime input_layout": layout,
+        "Runtime block_size": _CACHE_BLOCK_TOKENS if Slot.BLOCK_TABLE in inputs else 0,
     }
-    return name, cells | {f"Runtime {key}": value for key, value in runtime.items()}
+    return _Row(row.kernel, row.cells | runtime)
 
 
-def _collective(shape: Record, hardware: Hardware) -> _Kernel:
-    """Its tiers are across machines, within one, and on an A3 between the two dies of a card."""
+def _collective(shape: Record, dtype: str, hardware: Hardware) -> list[_Row]:
     ranks = shape["ranks"]
-    tier = (
-        0 if shape.get("nodes", 1) > 1 else 2 if ranks == 2 and hardware.generation == "A3" else 1
-    )
-    return COLLECTIVES[shape["kind"]], {
+    cells = {
         "message_bytes": shape["bytes"] // ranks if shape["kind"] in SHARDED else shape["bytes"],
         "num_devices": ranks,
         "dtype": "DT_BF16",
-        "topology_tier": tier,
+        "topology_tier": _tier(ranks, shape.get("nodes", 1), hardware).value,
     }
+    return [_Row(COLLECTIVES[shape["kind"]], cells, _COLLECTIVE_DURATION)]
 
 
-_KERNELS = {"gemm": _gemm, "attention": _attention, "mla": _mla, "elementwise": _elementwise}
+def _tier(ranks: int, nodes: int, hardware: Hardware) -> Tier:
+    if nodes > 1:
+        return Tier.ACROSS_MACHINES
+    if 1 < ranks <= hardware.dies_per_package:
+        return Tier.WITHIN_PACKAGE
+    return Tier.WITHIN_MACHINE
+
+
+# For each op, the function that gives the rows of one shape at one dtype.
+_ROWS: dict[str, Callable[[Record, str, Hardware], list[_Row]]] = {
+    "gemm": _gemm,
+    "attention": _attention,
+    "mla": _mla,
+    "elementwise": _elementwise,
+    "collective": _collective,
+}

@@ -1,16 +1,26 @@
 """AIConfigurator's tables, such as `gemm_perf.parquet`. Their `latency` is in milliseconds."""
 
 from collections.abc import Callable
-from typing import Any
 
 from opperf_ml.core.errors import DataError
 from opperf_ml.data.tables.numerals import positive_time, whole_number
 from opperf_ml.data.tables.sheet import Row, Sheet
-from opperf_ml.importers.own_table import KERNEL_COLUMNS, in_microseconds
-from opperf_ml.importers.tally import Case, Layout, Skipped, refusing_predictions
+from opperf_ml.importers.own_table import in_microseconds
+from opperf_ml.importers.row_reader import (
+    KERNEL_COLUMNS,
+    Case,
+    Fields,
+    RowReader,
+    Skipped,
+    skip_if_across_machines,
+    skip_if_predicted,
+)
 
 METHOD = "aiconfigurator"
+EAGER_METHOD = "aiconfigurator-eager"  # Its times include the host's.
 COLUMNS = {"framework", "version", "op_name", "kernel_source", "latency"}
+
+# These two go from their names to ours.
 DTYPES = {
     "bfloat16": "bf16",
     "float16": "fp16",
@@ -19,20 +29,68 @@ DTYPES = {
     "sq": "w8a8",
     "int8": "int8",
 }
-COLLECTIVES = {name: name for name in ("all_reduce", "all_gather", "reduce_scatter")} | {
-    "alltoall": "all_to_all"
+COLLECTIVES = {
+    "all_reduce": "all_reduce",
+    "all_gather": "all_gather",
+    "reduce_scatter": "reduce_scatter",
+    "alltoall": "all_to_all",
 }
+# A collective's message_size counts elements, and we take only those of 16 bits.
+ELEMENT_BYTES = 2
 
-_SIXTEEN_BITS = ("half", "float16", "bfloat16")
-_RANDOM_ROUTING = ("uniform", "power_law_1.01")
-_FP8_CACHE = (
+_SIXTEEN_BIT_TYPES = ("half", "float16", "bfloat16")
+_NEAR_UNIFORM_ROUTING = ("uniform", "power_law_1.01")
+_EIGHT_BIT_CACHE = (
     "attention over an 8-bit cache takes the cache's dtype, whatever the type of the arithmetic"
 )
 
 
+def reader_for(sheet: Sheet) -> RowReader | None:
+    """Return a reader if the sheet is one of AIConfigurator's tables."""
+    return _Reader(sheet) if sheet.has("framework", "version", "op_name", "latency") else None
+
+
+class _Reader(RowReader):
+    def __init__(self, sheet: Sheet) -> None:
+        self._positions = sheet.positions(key for key in sheet.keys if key)
+        self._mark = sheet.decimal_mark([self._positions["latency"]])
+        self._kernel_keys = [key for key in KERNEL_COLUMNS if sheet.has(key)]
+
+    def label(self, row: Row) -> str:
+        return str(row[self._positions["op_name"]]).strip().lower()
+
+    def case(self, row: Row) -> Case:
+        skip_if_predicted(row, self._positions.get("source"))
+        their_op = self.label(row)
+        if their_op not in _OPS:
+            raise Skipped("no op of ours matches")
+        op, read_fields = _OPS[their_op]
+        cells = _Cells(row, self._positions, self._mark)
+        fields = read_fields(cells)
+        library = "nccl" if cells.has("nccl_dtype") else cells.text("framework")
+        kernel = " ".join(f"{key}={cells.text(key)}" for key in self._kernel_keys)
+        has_eight_bit_cache = cells.has("kv_cache_dtype") and fields["dtype"] in ("fp8", "int8")
+        return Case(
+            op=op,
+            fields=fields,
+            method=EAGER_METHOD if "eager" in kernel else METHOD,
+            software={library: cells.text("version")},
+            assumed=_EIGHT_BIT_CACHE if has_eight_bit_cache else "",
+            kernel=kernel,
+        )
+
+    def latency_us(self, row: Row) -> float:
+        time_ms = positive_time(row[self._positions["latency"]], self._mark, "latency")
+        return in_microseconds(time_ms, "latency_ms")
+
+
 class _Cells:
-    def __init__(self, positions: dict[str, int], mark: str | None, row: Row) -> None:
-        self._positions, self._mark, self._row = positions, mark, row
+    """One row, whose cells are read by the key of their column."""
+
+    def __init__(self, row: Row, positions: dict[str, int], mark: str | None) -> None:
+        self._row = row
+        self._positions = positions
+        self._mark = mark
 
     def has(self, key: str) -> bool:
         return key in self._positions
@@ -46,56 +104,28 @@ class _Cells:
         return whole_number(self._cell(key), self._mark, key)
 
     def dtype(self, key: str) -> str:
-        if self.text(key) not in DTYPES:
-            raise Skipped(f"the data type {self.text(key):.30} is not one of ours")
-        return DTYPES[self.text(key)]
+        their_dtype = self.text(key)
+        if their_dtype not in DTYPES:
+            raise Skipped(f"the data type {their_dtype:.30} is not one of ours")
+        return DTYPES[their_dtype]
 
-    def _cell(self, key: str) -> Any:
+    def _cell(self, key: str) -> object:
         if key not in self._positions:
             raise DataError(f"the column {key} is missing")
         return self._row[self._positions[key]]
 
 
-def layout(sheet: Sheet) -> Layout | None:
-    if not sheet.has("framework", "version", "op_name", "latency"):
-        return None
-    positions = sheet.positions(filter(None, sheet.keys))
-    mark = sheet.decimal_mark([positions["latency"]])
-
-    def label(row: Row) -> str:
-        return str(row[positions["op_name"]]).strip().lower()
-
-    def case(row: Row) -> Case:
-        cells, name = _Cells(positions, mark, row), label(row)
-        if name not in _CONVERTERS:
-            raise Skipped("no op of ours matches")
-        op, convert = _CONVERTERS[name]
-        fields = convert(cells)
-        software = {
-            "nccl" if sheet.has("nccl_dtype") else cells.text("framework"): cells.text("version")
-        }
-        kernel = " ".join(f"{key}={cells.text(key)}" for key in KERNEL_COLUMNS if key in positions)
-        method = (
-            "aiconfigurator-eager" if "eager" in kernel else METHOD
-        )  # That one holds the host's time.
-        is_mixed = sheet.has("kv_cache_dtype") and fields["dtype"] in ("fp8", "int8")
-        return Case(
-            op, fields, method, software, assumed=_FP8_CACHE if is_mixed else "", kernel=kernel
-        )
-
-    def latency_us(row: Row) -> float:
-        return in_microseconds(
-            positive_time(row[positions["latency"]], mark, "latency"), "latency_ms"
-        )
-
-    return Layout(label, refusing_predictions(sheet, case), latency_us)
+def _gemm(cells: _Cells) -> Fields:
+    return {
+        "dtype": cells.dtype("gemm_dtype"),
+        "m": cells.size("m"),
+        "n": cells.size("n"),
+        "k": cells.size("k"),
+    }
 
 
-def _gemm(cells: _Cells) -> dict[str, Any]:
-    return {"dtype": cells.dtype("gemm_dtype"), **{name: cells.size(name) for name in "mnk"}}
-
-
-def _mla(cells: _Cells) -> dict[str, Any]:
+def _decode_requests(cells: _Cells) -> Fields:
+    """Read the fields that every kind of attention has. They are all that MLA needs."""
     return {
         "dtype": cells.dtype("kv_cache_dtype"),
         "batch": cells.size("batch_size"),
@@ -105,26 +135,24 @@ def _mla(cells: _Cells) -> dict[str, Any]:
     }
 
 
-def _decode(cells: _Cells) -> dict[str, Any]:
-    if cells.size("beam_width", 1) != 1:
+def _decode_attention(cells: _Cells) -> Fields:
+    if cells.size("beam_width", default=1) != 1:
         raise Skipped("beam search")
-    return {
-        **_mla(cells),
+    return _decode_requests(cells) | {
         "kv_heads": cells.size("num_key_value_heads") or cells.size("num_heads"),
         "head_dim": cells.size("head_dim"),
-        "window": cells.size("window_size", 0),
+        "window": cells.size("window_size", default=0),
     }
 
 
-def _prefill(cells: _Cells) -> dict[str, Any]:
-    return {**_decode(cells), "q_len": cells.size("isl")}
+def _prefill_attention(cells: _Cells) -> Fields:
+    return _decode_attention(cells) | {"q_len": cells.size("isl")}
 
 
-def _moe(cells: _Cells) -> dict[str, Any]:
-    if cells.text("distribution") not in _RANDOM_ROUTING:
-        raise Skipped(
-            f"routing is {cells.text('distribution'):.30}, where ours is random and near uniform"
-        )
+def _moe(cells: _Cells) -> Fields:
+    routing = cells.text("distribution")
+    if routing not in _NEAR_UNIFORM_ROUTING:
+        raise Skipped(f"routing is {routing:.30}, where ours is random and near uniform")
     return {
         "dtype": cells.dtype("moe_dtype"),
         "tokens": cells.size("num_tokens"),
@@ -136,27 +164,29 @@ def _moe(cells: _Cells) -> dict[str, Any]:
     }
 
 
-def _collective(cells: _Cells) -> dict[str, Any]:
-    if (
-        cells.text("allreduce_dtype" if cells.has("allreduce_dtype") else "nccl_dtype")
-        not in _SIXTEEN_BITS
-    ):
+def _collective(cells: _Cells) -> Fields:
+    dtype_key = "allreduce_dtype" if cells.has("allreduce_dtype") else "nccl_dtype"
+    if cells.text(dtype_key) not in _SIXTEEN_BIT_TYPES:
         raise Skipped("not 16-bit elements")
-    if cells.size("num_gpus") > 8:
-        raise Skipped("more than 8 ranks, on a number of machines that is not recorded")
-    kind = COLLECTIVES[cells.text("op_name")]
-    return {"kind": kind, "bytes": 2 * cells.size("message_size"), "ranks": cells.size("num_gpus")}
+    ranks = cells.size("num_gpus")
+    skip_if_across_machines(ranks)
+    return {
+        "kind": COLLECTIVES[cells.text("op_name")],
+        "bytes": ELEMENT_BYTES * cells.size("message_size"),
+        "ranks": ranks,
+    }
 
 
-def _linear_attention(cells: _Cells) -> dict[str, Any]:
+def _linear_attention(cells: _Cells) -> Fields:
     if "delta_rule" not in cells.text("kernel_source"):
         raise Skipped("another kernel of the layer, such as its convolution")
-    if cells.text("phase") != "generation" and cells.size("seq_len") == 1:
+    is_decode = cells.text("phase") == "generation"
+    if not is_decode and cells.size("seq_len") == 1:
         raise Skipped("the prefill kernel on one token, which is a decode's shape")
     return {
         "dtype": "bf16",
         "batch": cells.size("batch_size"),
-        "q_len": 1 if cells.text("phase") == "generation" else cells.size("seq_len"),
+        "q_len": 1 if is_decode else cells.size("seq_len"),
         "key_heads": cells.size("num_k_heads"),
         "value_heads": cells.size("num_v_heads"),
         "key_dim": cells.size("head_k_dim"),
@@ -164,12 +194,13 @@ def _linear_attention(cells: _Cells) -> dict[str, Any]:
     }
 
 
-_CONVERTERS: dict[str, tuple[str, Callable[[_Cells], dict[str, Any]]]] = {
+# From their op_name to our op, and to the function that reads its fields.
+_OPS: dict[str, tuple[str, Callable[[_Cells], Fields]]] = {
     "gemm": ("gemm", _gemm),
-    "context_attention": ("attention", _prefill),
-    "generation_attention": ("attention", _decode),
-    "mla_generation": ("mla", _mla),
+    "context_attention": ("attention", _prefill_attention),
+    "generation_attention": ("attention", _decode_attention),
+    "mla_generation": ("mla", _decode_requests),
     "moe": ("moe", _moe),
     "gdn": ("linear_attention", _linear_attention),
-    **dict.fromkeys(COLLECTIVES, ("collective", _collective)),
 }
+_OPS |= dict.fromkeys(COLLECTIVES, ("collective", _collective))

@@ -1,11 +1,12 @@
-"""Finding measurement files, and recognising each by its columns."""
+"""Finding measurement files, and recognising the format of each."""
 
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 from opperf_ml.core.errors import DataError
 from opperf_ml.data.tables.sheet import (
@@ -23,34 +24,44 @@ from opperf_ml.importers import (
     aiconfigurator_npu,
     collective_logs,
     msmodeling,
+    own_table,
     profiler,
     profiler_db,
 )
-from opperf_ml.importers import own_table as table
 from opperf_ml.importers.collective_logs import Group
-from opperf_ml.importers.tally import Layout, Reading, tally
+from opperf_ml.importers.reading import Reading
+from opperf_ml.importers.row_reader import RowReader
+from opperf_ml.importers.tally import tally
 from opperf_ml.ops import get_family
 
+# They are tried in this order, so those with the more particular columns come first.
+_OTHER_TOOLS = (aiconfigurator, aiconfigurator_npu, profiler, msmodeling)
+_KNOWN_COLUMNS = own_table.COLUMNS.union(*(tool.COLUMNS for tool in _OTHER_TOOLS))
+
 _TAKEN_FROM_FOLDERS = re.compile(
-    r".*\.(csv|tsv|parquet|pq)|.*_perf\.txt|.*(profiler|msprof).*\.db|.*(ccl|all.?reduce|gather|scatter|all.?to.?all).*\.(txt|log)",
-    re.IGNORECASE,
+    r"""
+      .* \. (csv|tsv|parquet|pq)
+    | .* _perf \. txt                                                 # AIConfigurator's tables
+    | .* (profiler|msprof) .* \. db                                   # The Ascend profiler's
+    | .* (ccl|all.?reduce|gather|scatter|all.?to.?all) .* \. (txt|log)  # Logs of collectives
+    """,
+    re.IGNORECASE | re.VERBOSE,
 )
 _LOG_HEADER_WITHIN_BYTES = 2**20
-_OTHER_TOOLS = (
-    aiconfigurator,
-    aiconfigurator_npu,
-    profiler,
-    msmodeling,
-)  # The more particular columns first.
-_KNOWN_COLUMNS = table.COLUMNS.union(*(tool.COLUMNS for tool in _OTHER_TOOLS))
+_LISTED_CAUSES = 5
 
 
 @dataclass(frozen=True)
 class Hints:
-    """What files do not say of themselves."""
+    """What the user says of files that do not say it themselves."""
 
     encoding: str = UTF8
     group: Group = field(default_factory=Group)
+
+
+class _Input(NamedTuple):
+    table: Table
+    is_named: bool  # False if it was only found in a folder.
 
 
 def read_measurements(
@@ -59,90 +70,117 @@ def read_measurements(
     op: str | None = None,
     hints: Hints | None = None,
 ) -> Reading:
-    """Read files, folders and DataFrames in any known format, keeping the rows of `op`, or of every op."""
+    """Read measurements in any known format.
+
+    Args:
+        tables: A file, a folder or a DataFrame, or several of them.
+        hardware: The chip that was measured. It gives the defaults, and the limits of a true time.
+        op: The only op to keep. By default every op is kept.
+        hints: What the files do not say of themselves.
+
+    Returns:
+        The measurements, and an account of the rows and files that were left.
+
+    Raises:
+        DataError: If a named file cannot be read, or if no row is usable.
+    """
     op = op and get_family(op).name
-    given = as_tables(tables)
+    tables = as_tables(tables)
     reading = Reading()
-    for path, is_named in _files(given):
-        recognised = False
+    for table, is_named in _inputs(tables):
+        is_recognised = False
         try:
-            with _opened(path, op, hints or Hints()) as (sheet, layout):
-                recognised = True
-                tally(sheet, layout, hardware, op, reading)
+            with _opened(table, op, hints or Hints()) as (sheet, reader):
+                is_recognised = True
+                tally(sheet, reader, hardware, op, reading)
         except DataError as error:
-            # A profiler's folder holds many other tables. A file that breaks half-way is another matter.
-            if is_named or recognised:
+            # A profiler's folder holds many other tables, which are passed over. A file that
+            # breaks half-way is another matter.
+            if is_named or is_recognised:
                 raise
             reading.skipped_files.append(str(error))
     reading.finish()
     if not reading.rows:
-        causes = "; ".join(note.strip() for note in reading.losses()[:5]).replace(":; ", ": ")
-        names = ", ".join(map(table_name, given))
-        raise DataError(
-            f"no usable {op + ' ' if op else ''}rows in {names:.300}: {causes or 'no rows under the header'}"
-        )
+        raise _no_usable_rows(reading, tables, op)
     return reading
 
 
+def as_tables(tables: Table | Iterable[Table]) -> list[Table]:
+    """Return one table or several as a list, after checking that each is a path or a DataFrame."""
+    is_single = is_frame(tables) or isinstance(tables, str | bytes | Mapping)
+    listed = list(tables) if isinstance(tables, Iterable) and not is_single else [tables]
+    if not listed:
+        raise DataError("the list of tables is empty")
+    for table in listed:
+        if not (is_frame(table) or isinstance(table, str | os.PathLike)):
+            raise DataError(f"a table is a path or a pandas DataFrame, not {table!r:.60}")
+    return listed
+
+
+def _inputs(tables: list[Table]) -> list[_Input]:
+    """List each DataFrame and then each file once, with folders replaced by their files."""
+    frames = [table for table in tables if is_frame(table)]
+    paths = [Path(table) for table in tables if not is_frame(table)]
+    inputs: dict[Hashable, _Input] = {id(frame): _Input(frame, is_named=True) for frame in frames}
+    for path in paths:
+        if path.is_dir():
+            for file in _files_in(path):
+                inputs.setdefault(file.resolve(), _Input(file, is_named=False))
+        else:
+            inputs[path.resolve()] = _Input(path, is_named=True)
+    return list(inputs.values())
+
+
+def _files_in(folder: Path) -> list[Path]:
+    """Return the files, at any depth, whose names suggest measurements."""
+    files = []
+    for path in sorted(folder.rglob("*")):
+        if _TAKEN_FROM_FOLDERS.fullmatch(path.name) and path.is_file():
+            is_hidden = any(part.startswith(".") for part in path.relative_to(folder).parts)
+            if not is_hidden:
+                files.append(path)
+    if not files:
+        raise DataError(f"{folder} holds no CSV or Parquet file, profile or benchmark log")
+    return files
+
+
 @contextmanager
-def _opened(table: Table, op: str | None, hints: Hints) -> Iterator[tuple[Sheet, Layout]]:
-    start = b""
-    if not is_frame(table) and table.is_file():  # A pipe can be read only once.
-        with table.open("rb") as file:
-            start = file.read(_LOG_HEADER_WITHIN_BYTES)
+def _opened(table: Table, op: str | None, hints: Hints) -> Iterator[tuple[Sheet, RowReader]]:
+    start = _first_bytes(table)
     if collective_logs.is_log(start.decode(hints.encoding, "ignore")):
         with open_text(table, hints.encoding) as lines:
-            yield collective_logs.log_sheet(table, lines, hints.group)
-        return
-    is_database = start.startswith(profiler_db.SIGNATURE)
-    ranks, encoding = hints.group.ranks, hints.encoding
-    with (
-        profiler_db.open_sheet(table, ranks)
-        if is_database
-        else open_sheet(table, _KNOWN_COLUMNS, encoding) as sheet
-    ):
-        yield sheet, _layout(sheet, op)
+            sheet = collective_logs.log_sheet(table, lines, hints.group)
+            yield sheet, collective_logs.LogReader(hints.group)
+    elif start.startswith(profiler_db.SIGNATURE):
+        with profiler_db.open_sheet(table, hints.group.ranks) as sheet:
+            yield sheet, _reader_for(sheet, op)
+    else:
+        with open_sheet(table, _KNOWN_COLUMNS, hints.encoding) as sheet:
+            yield sheet, _reader_for(sheet, op)
 
 
-def as_tables(given: Table | Iterable[Table]) -> list[Table]:
-    """One table or several, as a list."""
-    several = isinstance(given, Iterable) and not (
-        is_frame(given) or isinstance(given, str | bytes | Mapping)
-    )
-    tables = list(given) if several else [given]
-    for each in tables:
-        if not (is_frame(each) or isinstance(each, str | os.PathLike)):
-            raise DataError(f"a table is a path or a pandas DataFrame, not {each!r:.60}")
-    if not tables:
-        raise DataError("the list of tables is empty")
-    return tables
+def _first_bytes(table: Table) -> bytes:
+    """Return the start of a regular file. A pipe gives nothing, as it can be read only once."""
+    if is_frame(table) or not table.is_file():
+        return b""
+    with table.open("rb") as file:
+        return file.read(_LOG_HEADER_WITHIN_BYTES)
 
 
-def _layout(sheet: Sheet, op: str | None) -> Layout:
-    for tool in () if sheet.has("latency_us") else _OTHER_TOOLS:
-        if layout := tool.layout(sheet):
-            return layout
-    return table.layout(sheet, op)
+def _reader_for(sheet: Sheet, op: str | None) -> RowReader:
+    if not sheet.has("latency_us"):  # Only our own tables have that column.
+        for tool in _OTHER_TOOLS:
+            if reader := tool.reader_for(sheet):
+                return reader
+    return own_table.reader_for(sheet, op)
 
 
-def _files(given: list[Table]) -> list[tuple[Table, bool]]:
-    """Each table once, and whether it was named or only found in a folder."""
-    files: dict[object, tuple[Table, bool]] = {
-        id(each): (each, True) for each in given if is_frame(each)
-    }
-    for path in (Path(each) for each in given if not is_frame(each)):
-        if not path.is_dir():
-            files[path.resolve()] = path, True
-            continue
-        found = [
-            each
-            for each in sorted(path.rglob("*"))
-            if _TAKEN_FROM_FOLDERS.fullmatch(each.name)
-            and each.is_file()
-            and not any(part.startswith(".") for part in each.relative_to(path).parts)
-        ]
-        if not found:
-            raise DataError(f"{path} holds no CSV or Parquet file, profile or benchmark log")
-        for each in found:
-            files.setdefault(each.resolve(), (each, False))
-    return list(files.values())
+def _no_usable_rows(reading: Reading, tables: list[Table], op: str | None) -> DataError:
+    causes = ""
+    for note in reading.losses()[:_LISTED_CAUSES]:
+        if causes:
+            causes += " " if causes.endswith(":") else "; "
+        causes += note.strip()
+    rows = f"{op} rows" if op else "rows"
+    names = ", ".join(map(table_name, tables))
+    return DataError(f"no usable {rows} in {names:.300}: {causes or 'no rows under the header'}")

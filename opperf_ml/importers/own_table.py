@@ -1,144 +1,151 @@
-"""Our own tables of measurements: a column per field, and `latency_us`."""
+"""Our own tables of measurements, which have a column for each field, and `latency_us`."""
 
 import json
 from collections.abc import Mapping, Sequence
-from functools import lru_cache
-from typing import Any
+from functools import cached_property, lru_cache
 
 from opperf_ml.core.errors import DataError
 from opperf_ml.core.fields import Choice, column_key, is_blank
 from opperf_ml.data.store import Measurement
 from opperf_ml.data.tables.numerals import plain_number, positive_time
 from opperf_ml.data.tables.sheet import Row, Sheet
-from opperf_ml.data.tables.write import Column, from_text
-from opperf_ml.importers.tally import Case, Layout, Skipped
+from opperf_ml.data.tables.write import Column, unescape_formula
+from opperf_ml.importers.row_reader import KERNEL_COLUMNS, Case, Fields, RowReader, Skipped
 from opperf_ml.ops import FAMILIES, Family
 
 METHOD = "table"  # For rows that do not say how they were timed.
-MICROSECONDS = {"latency_us": 1.0, "latency_ms": 1e3, "latency_s": 1e6, "latency_ns": 1e-3}
-COLUMNS = {
-    *MICROSECONDS,
-    "latency",
-    "op",
-    *(name for family in FAMILIES.values() for name in family.names),
-}
+# The columns that can hold the latency, the preferred one first.
+MICROSECONDS_PER_UNIT = {"latency_us": 1.0, "latency_ms": 1e3, "latency_s": 1e6, "latency_ns": 1e-3}
+_FIELD_NAMES = [family.names for family in FAMILIES.values()]
+COLUMNS = {"op", "latency"}.union(MICROSECONDS_PER_UNIT, *_FIELD_NAMES)
 
-# Rows that differ in one of these timed different kernels, whatever their shapes.
-KERNEL_COLUMNS = (
-    "kernel",
-    "kernel_source",
-    "backend",
-    "implementation",
-    "attn_dtype",
-    "mla_dtype",
-    "distribution",
-)
-
-_HELD_OUT = ("holdout", "hold-out", "held-out", "held out", "test")
+_TEXT_COLUMNS = ("op", "method", "software", "role", *KERNEL_COLUMNS)
+_HELD_OUT_ROLES = ("holdout", "hold-out", "held-out", "held out", "test")
 
 
-class FieldCells:
-    """Picks a family's fields out of a row."""
-
-    def __init__(self, sheet: Sheet, family: Family, mark: str | None) -> None:
-        if missing := [name for name in family.required if not sheet.has(name)]:
-            raise DataError(
-                f"{sheet.path} has no column {', '.join(missing)}; {family.name} needs {', '.join(family.required)},"
-                f" and its columns are {', '.join(sheet.header):.200}"
-            )
-        self._mark = mark
-        self._positions = sheet.positions(family.names)
-        self._words = {each.name for each in family.fields if isinstance(each, Choice)}
-
-    def __call__(self, row: Row) -> dict[str, Any]:
-        return {
-            name: row[position]
-            if name in self._words
-            else plain_number(row[position], self._mark, name)
-            for name, position in self._positions.items()
-        }
-
-
-def layout(sheet: Sheet, op: str | None) -> Layout:
-    """The last format tried, so its errors describe a file that fits none."""
+def reader_for(sheet: Sheet, op: str | None) -> RowReader:
+    """Return a reader, or raise. This format is tried last, so its errors speak for all."""
     families = [family for family in FAMILIES.values() if sheet.has(*family.required)]
-    if not families:
-        if op:
-            FieldCells(sheet, FAMILIES[op], None)
-        raise DataError(
-            f"{sheet.path} is in no known format: its columns are {', '.join(sheet.header):.200}."
-            " A table needs a column for each field of its op, such as m, n and k, and latency_us"
-        )
-    unit, time_column = _time_column(sheet)
-    mark = sheet.decimal_mark([time_column])
-    readers = {family.name: FieldCells(sheet, family, mark) for family in families}
-    extra = sheet.positions(("op", "method", "software", "role", *KERNEL_COLUMNS))
-
-    def text(row: Row, key: str) -> str:
-        return (
-            from_text(str(row[extra[key]]).strip())
-            if key in extra and not is_blank(row[extra[key]])
-            else ""
-        )
-
-    whole_file = None if "op" in extra else _family_name(sheet, families, op)
-
-    def op_of(row: Row) -> str:
-        # Users also label rows with their own names, such as `qkv_proj`, in a column called op.
-        named = whole_file or column_key(text(row, "op"))
-        return named if named in FAMILIES else _family_name(sheet, families, op)
-
-    def case(row: Row) -> Case:
-        name = op_of(row)
-        if op not in (None, name):
-            raise Skipped(f"not {op}")
-        if name not in readers:
-            raise DataError(
-                f"op is {name}, which needs the columns {', '.join(FAMILIES[name].required)}"
-            )
-        role = "holdout" if text(row, "role").lower() in _HELD_OUT else "train"
-        method, software = text(row, "method") or METHOD, _software(text(row, "software"))
-        kernel = " ".join(
-            f"{key}={text(row, key).lower()}" for key in KERNEL_COLUMNS if key in extra
-        )
-        return Case(name, readers[name](row), method, software, role, kernel=kernel)
-
-    return Layout(
-        op_of, case, lambda row: in_microseconds(positive_time(row[time_column], mark, unit), unit)
+    if families:
+        return _TableReader(sheet, families, op)
+    if op:
+        _require_columns(sheet, FAMILIES[op])
+    raise DataError(
+        f"{sheet.path} is in no known format: its columns are {', '.join(sheet.header):.200}."
+        " A table needs a column for each field of its op, such as m, n and k, and latency_us"
     )
 
 
-def in_microseconds(time: float, unit: str) -> float:
-    """Rounded, so that 0.0052 ms is 5.2 us and not 5.199999999999999."""
-    return time if unit == "latency_us" else float(f"{time * MICROSECONDS[unit]:.12g}")
-
-
 def measurement_columns(family: Family, rows: Sequence[Measurement]) -> list[Column]:
-    """Rows with their method, software and role, which `read_measurements` reads back."""
+    """Return rows as a table that `read_measurements` reads back, method and role included."""
     columns: list[Column] = [(name, [row.shape[name] for row in rows]) for name in family.names]
     columns += [
         ("latency_us", [row.latency_us for row in rows]),
         ("op", [family.name] * len(rows)),
         ("method", [row.method for row in rows]),
-        (
-            "software",
-            [
-                json.dumps(dict(row.software), sort_keys=True) if row.software else ""
-                for row in rows
-            ],
-        ),
+        ("software", [_software_text(row.software) for row in rows]),
         ("role", [row.role for row in rows]),
     ]
     return columns
 
 
+def in_microseconds(time: float, column: str) -> float:
+    """Convert a time from the unit of a column such as latency_ms."""
+    if column == "latency_us":
+        return time
+    # Rounded, so that 0.0052 ms is 5.2 us and not 5.199999999999999.
+    return float(f"{time * MICROSECONDS_PER_UNIT[column]:.12g}")
+
+
+class FieldCells:
+    """Picks the fields of one family out of each row of a sheet."""
+
+    def __init__(self, sheet: Sheet, family: Family, mark: str | None) -> None:
+        _require_columns(sheet, family)
+        self._mark = mark
+        self._positions = sheet.positions(family.names)
+        self._word_fields = {field.name for field in family.fields if isinstance(field, Choice)}
+
+    def __call__(self, row: Row) -> Fields:
+        fields = {}
+        for name, position in self._positions.items():
+            if name in self._word_fields:
+                fields[name] = row[position]
+            else:
+                fields[name] = plain_number(row[position], self._mark, name)
+        return fields
+
+
+class _TableReader(RowReader):
+    """Reads a table that has the required columns of each of `families`."""
+
+    def __init__(self, sheet: Sheet, families: list[Family], wanted_op: str | None) -> None:
+        self._sheet = sheet
+        self._families = families
+        self._wanted_op = wanted_op
+        self._time_key, self._time_position = _time_column(sheet)
+        self._mark = sheet.decimal_mark([self._time_position])
+        self._fields = {family.name: FieldCells(sheet, family, self._mark) for family in families}
+        self._text_positions = sheet.positions(_TEXT_COLUMNS)
+        self._kernel_keys = [key for key in KERNEL_COLUMNS if sheet.has(key)]
+        self._op_of_every_row = None if sheet.has("op") else self._inferred_op
+
+    def label(self, row: Row) -> str:
+        op = self._op_of_every_row or column_key(self._text(row, "op"))
+        # Users also put names of their own, such as qkv_proj, in a column called op.
+        return op if op in FAMILIES else self._inferred_op
+
+    def case(self, row: Row) -> Case:
+        op = self.label(row)
+        if self._wanted_op not in (None, op):
+            raise Skipped(f"not {self._wanted_op}")
+        if op not in self._fields:
+            required = ", ".join(FAMILIES[op].required)
+            raise DataError(f"op is {op}, which needs the columns {required}")
+        is_held_out = self._text(row, "role").lower() in _HELD_OUT_ROLES
+        return Case(
+            op=op,
+            fields=self._fields[op](row),
+            method=self._text(row, "method") or METHOD,
+            software=_parse_software(self._text(row, "software")),
+            role="holdout" if is_held_out else "train",
+            kernel=" ".join(f"{key}={self._text(row, key).lower()}" for key in self._kernel_keys),
+        )
+
+    def latency_us(self, row: Row) -> float:
+        time = positive_time(row[self._time_position], self._mark, self._time_key)
+        return in_microseconds(time, self._time_key)
+
+    @cached_property
+    def _inferred_op(self) -> str:
+        return _infer_op(self._sheet, self._families, self._wanted_op)
+
+    def _text(self, row: Row, key: str) -> str:
+        """Return a cell as text, which is empty if the cell is blank or the column is missing."""
+        position = self._text_positions.get(key)
+        if position is None or is_blank(row[position]):
+            return ""
+        return unescape_formula(str(row[position]).strip())
+
+
+def _require_columns(sheet: Sheet, family: Family) -> None:
+    if missing := [name for name in family.required if not sheet.has(name)]:
+        raise DataError(
+            f"{sheet.path} has no column {', '.join(missing)};"
+            f" {family.name} needs {', '.join(family.required)},"
+            f" and its columns are {', '.join(sheet.header):.200}"
+        )
+
+
 def _time_column(sheet: Sheet) -> tuple[str, int]:
+    """Return the key and the position of the column of measured times."""
     if sheet.has("low_us", "high_us", "source") and not sheet.has("predicted_us"):
         raise DataError(
             f"{sheet.path} has the columns low_us, high_us and source: it holds predictions"
         )
-    for unit, position in sheet.positions(MICROSECONDS).items():
-        return unit, position
+    if positions := sheet.positions(MICROSECONDS_PER_UNIT):
+        preferred = next(iter(positions))
+        return preferred, positions[preferred]
     if sheet.has("latency"):
         raise DataError(
             f"{sheet.path}: the column latency is ambiguous; rename it latency_us or latency_ms"
@@ -148,37 +155,52 @@ def _time_column(sheet: Sheet) -> tuple[str, int]:
             f"{sheet.path} holds predictions (predicted_us), and no measured latency_us"
         )
     raise DataError(
-        f"{sheet.path} has no column latency_us or latency_ms; it has {', '.join(sheet.header):.200}"
+        f"{sheet.path} has no column latency_us or latency_ms;"
+        f" it has {', '.join(sheet.header):.200}"
     )
 
 
-def _family_name(sheet: Sheet, families: list[Family], op: str | None) -> str:
-    """Go by the columns, then by a file named after an op, then by the op asked for."""
-    # An attention table that lacks kv_heads must not pass for the indexer's just because it has head_dim.
-    matches = {
-        family.name: len({*family.names} & {*sheet.keys} - {"head_dim"}) for family in families
-    }
-    best = [name for name, count in matches.items() if count == max(matches.values())]
-    stem = column_key(sheet.path.stem)
-    in_name = [name for name in best if f"_{name}_" in f"_{stem}_"]
-    for choice in (
-        best,
-        [name for name in best if name == stem],
-        [name for name in best if name == op],
-        in_name,
-    ):
-        if len(choice) == 1:
-            return choice[0]
-    if op:
-        FieldCells(sheet, FAMILIES[op], None)
+def _infer_op(sheet: Sheet, families: list[Family], wanted_op: str | None) -> str:
+    """Work out which op a table holds.
+
+    Its columns decide. Between ops that they fit equally well, a file named after an op decides,
+    then the op that was asked for, and then an op that is a part of the file's name.
+    """
+    candidates = _best_fitting_ops(sheet, families)
+    if len(candidates) == 1:
+        return candidates[0]
+    file_name = column_key(sheet.path.stem)
+    if file_name in candidates:
+        return file_name
+    if wanted_op and wanted_op in candidates:
+        return wanted_op
+    in_file_name = [op for op in candidates if f"_{op}_" in f"_{file_name}_"]
+    if len(in_file_name) == 1:
+        return in_file_name[0]
+    if wanted_op:
+        _require_columns(sheet, FAMILIES[wanted_op])
     raise DataError(
-        f"{sheet.path} could hold {' or '.join(best)}; say which with `op=`, or add a column op"
+        f"{sheet.path} could hold {' or '.join(candidates)};"
+        " say which with `op=`, or add a column op"
     )
+
+
+def _best_fitting_ops(sheet: Sheet, families: list[Family]) -> list[str]:
+    """Return the ops that have the most fields among the sheet's columns."""
+    # An attention table that lacks kv_heads must not pass for the indexer's just for its head_dim.
+    telling_keys = set(sheet.keys) - {"head_dim"}
+    matches = {family.name: len(telling_keys.intersection(family.names)) for family in families}
+    most = max(matches.values())
+    return [op for op, count in matches.items() if count == most]
+
+
+def _software_text(software: Mapping[str, str]) -> str:
+    return json.dumps(dict(software), sort_keys=True) if software else ""
 
 
 @lru_cache(maxsize=256)
-def _software(text: str) -> Mapping[str, str]:
-    """A JSON object of versions as we write it, or a user's own words."""
+def _parse_software(text: str) -> Mapping[str, str]:
+    """Read a JSON object of versions, as we write it, or else keep the user's own words."""
     try:
         versions = json.loads(text)
     except (ValueError, RecursionError):

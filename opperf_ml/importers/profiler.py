@@ -1,78 +1,92 @@
-"""Ascend profiles: torch_npu's `kernel_details.csv` and msprof's `op_summary_*.csv`."""
+"""Ascend profiles: torch_npu's `kernel_details.csv`, and msprof's `op_summary_*.csv`."""
 
 from operator import itemgetter
-from typing import Any
 
 from opperf_ml.core.errors import DataError
 from opperf_ml.data.tables.numerals import positive_time
 from opperf_ml.data.tables.sheet import Row, Sheet
-from opperf_ml.importers.cann import tensors
-from opperf_ml.importers.cann.kernels import kernel_case
+from opperf_ml.importers.cann import kernels, tensors
 from opperf_ml.importers.cann.tensors import CallCells, clean
-from opperf_ml.importers.tally import Case, Layout, Skipped
+from opperf_ml.importers.row_reader import Case, RowReader, Skipped, skip_if_across_machines
 
 METHOD = "profiler"
-_TYPE, _DURATION = ("type", "op_type"), ("duration_us", "task_duration_us")
+
+# Each as kernel_details.csv and as op_summary_*.csv call it.
+_TYPE_COLUMNS = ("type", "op_type")
+_DURATION_COLUMNS = ("duration_us", "task_duration_us")
+COLUMNS = {*_TYPE_COLUMNS, *_DURATION_COLUMNS, *tensors.KEYS, "name", "op_name"}
+
+# Only the sheet that `profiler_db` makes has these.
+_MESSAGE_COLUMNS = ("message_bytes", "ranks")
 _COLLECTIVES = {
-    f"hcom_{kind.replace('_', '')}": kind for kind in ("all_reduce", "all_gather", "reduce_scatter")
+    "hcom_allreduce": "all_reduce",
+    "hcom_allgather": "all_gather",
+    "hcom_reducescatter": "reduce_scatter",
 }
-COLUMNS = {*_TYPE, *_DURATION, *tensors.KEYS, "name", "op_name"}
+_WAITING_INCLUDED = "a collective's time includes waiting for the other ranks"
 
 
-def layout(sheet: Sheet) -> Layout | None:
-    kernel, duration = sheet.find(*_TYPE), sheet.find(*_DURATION)
-    if kernel is None or duration is None:
+def reader_for(sheet: Sheet) -> RowReader | None:
+    """Return a reader if the sheet is a profile. One without shapes is refused."""
+    type_position = sheet.find(*_TYPE_COLUMNS)
+    duration_position = sheet.find(*_DURATION_COLUMNS)
+    if type_position is None or duration_position is None:
         return None
     if not sheet.has("input_shapes"):
         raise DataError(
-            f"{sheet.path} is a profile without shapes (Level0). Profile again with experimental_config="
-            "_ExperimentalConfig(profiler_level=ProfilerLevel.Level1, aic_metrics=AiCMetrics.PipeUtilization)"
+            f"{sheet.path} is a profile without shapes (Level0). Profile again with"
+            " experimental_config=_ExperimentalConfig(profiler_level=ProfilerLevel.Level1,"
+            " aic_metrics=AiCMetrics.PipeUtilization)"
         )
-    call_of, hf32 = CallCells(sheet), sheet.positions(["hf32_eligible"]).values()
-    message, blocks = (
-        sheet.positions(["message_bytes", "ranks"]).values(),
-        sheet.find("block_num", "block_dim"),
-    )
-    mark = sheet.decimal_mark([duration])
+    return _Reader(sheet, type_position, duration_position)
 
-    def case(row: Row) -> Case:
-        if message and clean(row[kernel]).lower().startswith("hcom"):
-            found = _collective(clean(row[kernel]), *(row[position] for position in message))
+
+class _Reader(RowReader):
+    def __init__(self, sheet: Sheet, type_position: int, duration_position: int) -> None:
+        self._type_position = type_position
+        self._duration_position = duration_position
+        self._duration_title = sheet.header[duration_position]
+        self._call_of = CallCells(sheet)
+        self._hf32_position = sheet.find("hf32_eligible")
+        self._message_positions = sheet.positions(_MESSAGE_COLUMNS)
+        self._mark = sheet.decimal_mark([duration_position])
+
+        case_positions = sheet.positions([*tensors.KEYS, "hf32_eligible", *_MESSAGE_COLUMNS])
+        self.case_cells = itemgetter(type_position, *case_positions.values())
+        cores_position = sheet.find("block_num", "block_dim")
+        if cores_position is not None:
+            self.cores = lambda row: clean(row[cores_position])
+
+    def label(self, row: Row) -> str:
+        return clean(row[self._type_position]) or "N/A"
+
+    def case(self, row: Row) -> Case:
+        kernel = clean(row[self._type_position])
+        if self._message_positions and kernel.lower().startswith("hcom"):
+            case = self._collective(kernel, row)
         else:
-            found = kernel_case(clean(row[kernel]), row, call_of, METHOD)
-        if (
-            found.op == "gemm"
-            and found.fields["dtype"] == "fp32"
-            and any(clean(row[i]).upper() == "YES" for i in hf32)
-        ):
+            case = kernels.kernel_case(kernel, row, self._call_of, METHOD)
+        if kernels.is_product(kernel) and case.fields["dtype"] == "fp32" and self._is_hf32(row):
             raise Skipped("computed in HF32, not fp32")
-        return found._replace(kernel=clean(row[kernel]))
+        return case._replace(kernel=kernel)
 
-    return Layout(
-        label=lambda row: clean(row[kernel]) or "N/A",
-        case=case,
-        latency_us=lambda row: positive_time(row[duration], mark, sheet.header[duration]),
-        identity=itemgetter(kernel, *call_of.positions.values(), *hf32, *message),
-        cores=None if blocks is None else lambda row: clean(row[blocks]),
-    )
+    def latency_us(self, row: Row) -> float:
+        return positive_time(row[self._duration_position], self._mark, self._duration_title)
 
+    def _is_hf32(self, row: Row) -> bool:
+        return self._hf32_position is not None and clean(row[self._hf32_position]).upper() == "YES"
 
-def _collective(kernel: str, size: Any, ranks: Any) -> Case:
-    """`size` is what one rank gives to a gather, or gets from a scatter."""
-    if not (kind := _COLLECTIVES.get(kernel.lower().strip("_"))):
-        raise Skipped("no op of ours matches the kernel")
-    if not (size and ranks):
-        raise Skipped("message sizes and ranks are not recorded")
-    if int(ranks) > 8:
-        raise Skipped("more than 8 ranks, on a number of machines that is not recorded")
-    fields = {
-        "kind": kind,
-        "bytes": int(size) * (1 if kind == "all_reduce" else int(ranks)),
-        "ranks": ranks,
-    }
-    return Case(
-        "collective",
-        fields,
-        METHOD,
-        assumed="a collective's time includes waiting for the other ranks",
-    )
+    def _collective(self, kernel: str, row: Row) -> Case:
+        kind = _COLLECTIVES.get(kernel.lower().strip("_"))
+        if kind is None:
+            raise Skipped(kernels.NO_MATCHING_OP)
+        message = {key: row[position] for key, position in self._message_positions.items()}
+        if not (message.get("message_bytes") and message.get("ranks")):
+            raise Skipped(kernels.NO_MESSAGE_SIZES)
+        ranks = int(message["ranks"])
+        skip_if_across_machines(ranks)
+        size = int(message["message_bytes"])
+        if kind != "all_reduce":
+            size *= ranks  # It was what one rank gives to a gather, or gets from a scatter.
+        fields = {"kind": kind, "bytes": size, "ranks": message["ranks"]}
+        return Case("collective", fields, METHOD, assumed=_WAITING_INCLUDED)

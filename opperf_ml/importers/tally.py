@@ -1,321 +1,159 @@
-"""What the readers found: measurements, and an account of every row that did not become one."""
+"""The pass over a file's rows, which takes each one, skips it, or finds it unusable.
 
-import hashlib
+A profile may have millions of rows. They are read once, and a repeat of a shape costs 8 bytes.
+"""
+
 import math
-import statistics
 from array import array
-from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
-from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from opperf_ml.core.dtypes import DTYPES
-from opperf_ml.core.errors import DataError, ShapeError, counted
+from opperf_ml.core.errors import DataError, ShapeError
 from opperf_ml.core.fields import Shape
-from opperf_ml.data.store import Measurement
 from opperf_ml.data.tables.complete import Completer
 from opperf_ml.data.tables.sheet import Row, Sheet
 from opperf_ml.hardware import Hardware
-from opperf_ml.ops import FAMILIES
+from opperf_ml.importers.reading import KERNEL, Calls, Reading, kept_apart  # noqa: F401  # TEMPORARY ALIAS
+from opperf_ml.importers.repeats import measurement_of, repeat_key
+from opperf_ml.importers.row_reader import Case, RowReader, Skipped
+from opperf_ml.ops import FAMILIES, Family
 
-PREDICTED = "predicted by opperf-ml"  # Marks exported rows, in every format.
-KERNEL = "kernel"  # Among a row's details; and among its software, if another kernel has timed its shapes.
-# How many times fewer bytes than we count may have moved: a kernel may keep less; routing may draw fewer experts.
-_BYTES_MARGIN, _DRAWN_BYTES_MARGIN = 2.5, 6.0
-_LISTED_ROWS = 10
-_LISTED_KINDS = 8
-_LISTED_FILES = 10
-
-
-class Skipped(Exception):
-    """A sound row that is not a measurement of one of our ops. The message says why."""
-
-
-class Case(NamedTuple):
-    """What a row measured, and how."""
-
-    op: str
-    fields: Mapping[str, Any]
-    method: str
-    software: Mapping[str, str] = {}
-    role: str = "train"
-    assumed: str = ""  # A convention that stood in for something that the file does not record.
-    kernel: str = ""  # Where the file tells apart kernels that can do the same shape.
-
-
-class Layout(NamedTuple):
-    """How to read the rows of one file. `case` and `latency_us` raise Skipped, DataError or ShapeError."""
-
-    label: Callable[[Row], str]  # The kernel type, or else the op.
-    case: Callable[[Row], Case]
-    latency_us: Callable[[Row], float]
-    identity: Callable[[Row], Hashable] | None = (
-        None  # The cells that `case` reads, where rows repeat a lot.
-    )
-    cores: Callable[[Row], str] | None = None  # In a profile, how many a call ran on.
-
-
-def refusing_predictions(sheet: Sheet, case: Callable[[Row], Case]) -> Callable[[Row], Case]:
-    """`case`, for every row but those that `export` predicted."""
-    source = sheet.find("source")
-
-    def measured_case(row: Row) -> Case:
-        if source is not None and PREDICTED in str(row[source]).lower():
-            raise Skipped(f"{PREDICTED}, not measured")
-        return case(row)
-
-    return measured_case
-
-
-class Calls(NamedTuple):
-    """One file's rows of one kernel at one shape."""
-
-    kernel: str
-    row: Measurement
-    times_us: Sequence[float]
-
-
-@dataclass
-class Reading:
-    calls: list[Calls] = field(default_factory=list)
-    total_us: float = 0.0  # Of every row that has a time, taken or not.
-    product_us_by_cores: Counter[str] = field(default_factory=Counter)
-    file_rows: list[Measurement] = field(
-        default_factory=list
-    )  # Repeats are merged within each file only.
-    taken: Counter[tuple[str, str]] = field(default_factory=Counter)  # By (label, op).
-    skipped: Counter[tuple[str, str]] = field(default_factory=Counter)  # By (label, reason).
-    assumed: Counter[str] = field(default_factory=Counter)
-    unusable: int = 0
-    unusable_examples: list[str] = field(default_factory=list)
-    skipped_files: list[str] = field(default_factory=list)
-    rows: list[Measurement] = field(default_factory=list)  # Repeats are merged across files too.
-
-    def finish(self) -> None:
-        """Where two kernels have timed one shape, the rows of the rarer are marked, so that they are never averaged."""
-        counts, rivals = Counter(each.kernel for each in self.calls), dict[Hashable, list[str]]()
-        for kernel, row, _ in self.calls:
-            rivals.setdefault(_identity(row, row.shape), []).append(kernel)
-        rarer = {
-            kernel
-            for own in rivals.values()
-            for kernel in own
-            if kernel != max(own, key=counts.__getitem__)
-        }
-        for kernel, row, times_us in self.calls:
-            if kernel in rarer:
-                self.assumed[
-                    f"{kernel:.80} times shapes that another kernel does too, so it is kept apart"
-                ] += len(times_us)
-            named = replace(row, details={**row.details, KERNEL: kernel}) if kernel else row
-            self.file_rows.append(kept_apart(named) if kernel in rarer else named)
-        self.rows = merge_repeats(self.file_rows)
-
-    def notes(self) -> list[str]:
-        """What was taken and what was left, for the user to read."""
-        notes = []
-        for op, labels in _grouped(self.taken).items():
-            shapes = sum(row.op == op for row in self.rows)
-            kinds = "" if list(labels) == [op] else f": {_listing(labels)}"
-            notes.append(
-                f"took {counted(labels.total(), 'row')} as {counted(shapes, f'{op} shape')}{kinds}"
-            )
-        notes += [
-            f"assumed for {counted(rows, 'row')}: {what}" for what, rows in self.assumed.items()
-        ]
-        return notes + self.losses()
-
-    def losses(self) -> list[str]:
-        notes = [
-            f"skipped {counted(labels.total(), 'row')} ({reason}): {_listing(labels)}"
-            for reason, labels in _grouped(self.skipped).items()
-        ]
-        notes += [f"skipped a file: {why}" for why in self.skipped_files[:_LISTED_FILES]]
-        if len(self.skipped_files) > _LISTED_FILES:
-            notes.append(f"skipped {counted(len(self.skipped_files) - _LISTED_FILES, 'more file')}")
-        if self.unusable:
-            first = f" (the first {_LISTED_ROWS} follow)" if self.unusable > _LISTED_ROWS else ""
-            notes.append(f"left out {counted(self.unusable, 'unusable row')}{first}:")
-            notes += [f"  {example}" for example in self.unusable_examples]
-        return notes
-
-
-def kept_apart(row: Measurement) -> Measurement:
-    return replace(row, software={**row.software, KERNEL: row.details.get(KERNEL, "")})
+# A kernel may keep less than we count, and so move up to this many times fewer bytes.
+_BYTES_MARGIN = 2.5
+# The margin is wider where the work is drawn at random, since routing may draw fewer experts.
+_RANDOM_BYTES_MARGIN = 6.0
+_MOST_REMEMBERED_ROWS = 100_000
 
 
 class _Repeats(NamedTuple):
+    """The times that a file has given so far for one kernel at one shape.
+
+    No true time is below `arithmetic_us` or `memory_us`, which the chip's two peak rates set.
+    """
+
     case: Case
     shape: Shape
-    arithmetic_us: float  # The least time that each of the two allows.
+    arithmetic_us: float
     memory_us: float
-    latencies: "array[float]"
+    times_us: "array[float]"
 
 
 def tally(
-    sheet: Sheet, layout: Layout, hardware: Hardware, op: str | None, reading: Reading
+    sheet: Sheet, reader: RowReader, hardware: Hardware, op: str | None, reading: Reading
 ) -> None:
-    """Add a file's rows to `reading`, in one pass that keeps 8 bytes for each repeat of a shape."""
-    found: dict[Hashable, _Repeats] = {}
-    completers = {name: Completer(family, hardware) for name, family in FAMILIES.items()}
-    peaks, chip = (
-        {dtype: hardware.credible_flops_per_us(dtype) for dtype in DTYPES},
-        hardware.chip(),
-    )
-    bandwidth = chip.memory_rate if hardware.profiled and hardware.vendor != "cpu" else math.inf
-
-    def repeats_of(row: Row) -> _Repeats:
-        case = layout.case(row)
-        if op not in (None, case.op):
-            raise Skipped(f"not {op}")
-        shape, record = completers[case.op](case.fields)
-        family = FAMILIES[case.op]
-        flops, moved = family.work(record)
-        uncached = (moved - chip.l2_bytes) / (
-            _DRAWN_BYTES_MARGIN if family.noisy else _BYTES_MARGIN
-        )
-        repeats = _Repeats(
-            case, shape, flops / peaks[shape.get("dtype", "bf16")], uncached / bandwidth, array("d")
-        )
-        known = found.setdefault((_identity(case, shape), case.kernel), repeats)
-        return known if known is repeats else repeats._replace(latencies=known.latencies)
-
-    lookup = _remembering(repeats_of, layout.identity) if layout.identity else repeats_of
+    """Add a file's rows to `reading`. If `op` is given, the rows of other ops are skipped."""
+    index = _RepeatsIndex(reader, hardware, op)
     for number, row in sheet.rows:
         try:
             sheet.check_width(row)
-            case, _, arithmetic_us, memory_us, latencies = lookup(row)
-            latency_us = layout.latency_us(row)
-            if latency_us < arithmetic_us:
-                raise DataError(
-                    f"{latency_us:g} us is faster than the peak of {hardware.name} allows ({arithmetic_us:.4g} us);"
-                    " check the unit and the hardware name"
-                )
-            if latency_us < memory_us:
-                raise DataError(
-                    f"{latency_us:g} us is far faster than {hardware.name}'s {hardware.bandwidth_tb_s:g} TB/s allows,"
-                    " and no cache holds that much; check the unit, and for a window or another field that is missing"
-                )
+            repeats = index.find(row)
+            latency_us = reader.latency_us(row)
+            if latency_us < repeats.arithmetic_us or latency_us < repeats.memory_us:
+                raise _too_fast(latency_us, repeats, hardware)
         except Skipped as reason:
-            reading.skipped[layout.label(row), str(reason)] += 1
+            reading.skipped[reader.label(row), str(reason)] += 1
             with suppress(Skipped, DataError):
-                reading.total_us += layout.latency_us(row)
-        except (DataError, ShapeError) as error:
-            reading.unusable += 1
-            if len(reading.unusable_examples) < _LISTED_ROWS:
-                reading.unusable_examples.append(f"{sheet.place(number)}: {error}")
+                reading.total_us += reader.latency_us(row)
+        except (DataError, ShapeError) as fault:
+            reading.add_unusable(sheet.place(number), fault)
         else:
-            latencies.append(latency_us)
+            case = repeats.case
+            repeats.times_us.append(latency_us)
             reading.total_us += latency_us
-            if layout.cores and case.op == "gemm":
-                reading.product_us_by_cores[layout.cores(row)] += math.ceil(latency_us)
-            reading.taken[layout.label(row), case.op] += 1
+            reading.taken[reader.label(row), case.op] += 1
             if case.assumed:
                 reading.assumed[case.assumed] += 1
-    reading.calls += [
-        Calls(each.case.kernel, _measurement(each), each.latencies)
-        for each in found.values()
-        if each.latencies
-    ]
+            if reader.cores and FAMILIES[case.op].fills_every_core:
+                reading.product_us_by_cores[reader.cores(row)] += math.ceil(latency_us)
+    reading.calls += index.calls()
 
 
-def merge_repeats(rows: Iterable[Measurement]) -> list[Measurement]:
-    """One row, at the median, for each shape, method, software and role."""
-    groups: dict[Hashable, list[Measurement]] = {}
-    for row in rows:
-        groups.setdefault(_identity(row, row.shape), []).append(row)
-    return [group[0] if len(group) == 1 else _merged(group) for group in groups.values()]
-
-
-def _merged(group: list[Measurement]) -> Measurement:
-    distinct = {
-        (row.origin, row.latency_us): row for row in group
-    }.values()  # One run may be saved in two files.
-    if len(distinct) == 1:
-        return group[0]
-    latencies = sorted(row.latency_us for row in distinct)
-    repeats = sum(row.repeats for row in distinct)
-    origin = _digest(group[0].role, latencies)
-    return replace(
-        group[0], latency_us=_median(latencies), repeats=repeats, spread=None, origin=origin
+def _too_fast(latency_us: float, repeats: _Repeats, hardware: Hardware) -> DataError:
+    if latency_us < repeats.arithmetic_us:
+        return DataError(
+            f"{latency_us:g} us is faster than the peak of {hardware.name} allows"
+            f" ({repeats.arithmetic_us:.4g} us); check the unit and the hardware name"
+        )
+    return DataError(
+        f"{latency_us:g} us is far faster than {hardware.name}'s {hardware.bandwidth_tb_s:g} TB/s"
+        " allows, and no cache holds that much;"
+        " check the unit, and for a window or another field that is missing"
     )
 
 
-def _identity(row: Case | Measurement, shape: Shape) -> Hashable:
-    return (
-        row.op,
-        tuple(map(shape.get, FAMILIES[row.op].names)),
-        row.method,
-        tuple(sorted(row.software.items())),
-        row.role,
-    )
+class _RepeatsIndex:
+    """Finds the repeats that each row of one file belongs to."""
+
+    def __init__(self, reader: RowReader, hardware: Hardware, op: str | None) -> None:
+        self._reader = reader
+        self._op = op
+        self._completers = {name: Completer(family, hardware) for name, family in FAMILIES.items()}
+        self._peaks = _Peaks(hardware)
+        self._by_shape: dict[Hashable, _Repeats] = {}
+        # What the cells of earlier rows came to: their repeats, or the reason to skip them.
+        self._by_cells: dict[Hashable, _Repeats | str] = {}
+
+    def find(self, row: Row) -> _Repeats:
+        """Return the row's repeats, or raise as `RowReader.case` does."""
+        if self._reader.case_cells is None:
+            return self._convert(row)
+        # A profile calls the same few kernels over and over, so each is converted once.
+        cells = self._reader.case_cells(row)
+        outcome = self._by_cells.get(cells) or self._remember(cells, row)
+        if isinstance(outcome, str):
+            raise Skipped(outcome)
+        return outcome
+
+    def calls(self) -> list[Calls]:
+        """Return the calls of each kernel and shape that has a usable time."""
+        calls = []
+        for repeats in self._by_shape.values():
+            if repeats.times_us:
+                row = measurement_of(repeats.case, repeats.shape, repeats.times_us)
+                calls.append(Calls(repeats.case.kernel, row, repeats.times_us))
+        return calls
+
+    def _remember(self, cells: Hashable, row: Row) -> _Repeats | str:
+        if len(self._by_cells) >= _MOST_REMEMBERED_ROWS:
+            self._by_cells.clear()
+        try:
+            self._by_cells[cells] = self._convert(row)
+        except Skipped as reason:
+            self._by_cells[cells] = str(reason)
+        return self._by_cells[cells]
+
+    def _convert(self, row: Row) -> _Repeats:
+        case = self._reader.case(row)
+        if self._op not in (None, case.op):
+            raise Skipped(f"not {self._op}")
+        shape, record = self._completers[case.op](case.fields)
+        key = (repeat_key(case, shape), case.kernel)
+        if known := self._by_shape.get(key):
+            # The times are shared, but this row may rest on another assumption than the first.
+            return known if known.case.assumed == case.assumed else known._replace(case=case)
+        arithmetic_us, memory_us = self._peaks.least_times_us(FAMILIES[case.op], shape, record)
+        self._by_shape[key] = _Repeats(case, shape, arithmetic_us, memory_us, array("d"))
+        return self._by_shape[key]
 
 
-def _remembering(
-    convert: Callable[[Row], _Repeats], identity: Callable[[Row], Hashable]
-) -> Callable[[Row], _Repeats]:
-    """A profile calls the same few kernels over and over, so each is converted once."""
+class _Peaks:
+    """The rates that a chip cannot beat, which expose a wrong unit or a wrong chip."""
 
-    @lru_cache(maxsize=100_000)
-    def memory(_: Hashable) -> list[_Repeats | str]:
-        return []
+    def __init__(self, hardware: Hardware) -> None:
+        chip = hardware.chip()
+        self._flops_per_us = {dtype: hardware.credible_flops_per_us(dtype) for dtype in DTYPES}
+        self._cache_bytes = chip.l2_bytes
+        knows_bandwidth = hardware.profiled and hardware.vendor != "cpu"
+        self._bytes_per_us = chip.memory_rate if knows_bandwidth else math.inf
 
-    def lookup(row: Row) -> _Repeats:
-        outcome = memory(identity(row))
-        if not outcome:
-            try:
-                outcome.append(convert(row))
-            except Skipped as reason:
-                outcome.append(str(reason))
-        if isinstance(outcome[0], str):
-            raise Skipped(outcome[0])
-        return outcome[0]
-
-    return lookup
-
-
-def _measurement(repeats: _Repeats) -> Measurement:
-    case, latencies = repeats.case, sorted(repeats.latencies)
-    median, spread = _median(latencies), None
-    if len(latencies) >= 4:
-        low, _, high = statistics.quantiles(latencies, method="inclusive")
-        spread = (high - low) / median
-    origin = _digest(case.role, latencies)
-    return Measurement(
-        case.op,
-        repeats.shape,
-        median,
-        case.method,
-        spread,
-        len(latencies),
-        "",
-        case.software,
-        case.role,
-        origin,
-    )
-
-
-def _median(latencies: Sequence[float]) -> float:
-    """Rounded, so that the mean of a middle pair is 31.94 and not 31.939999999999998."""
-    return latencies[0] if len(latencies) == 1 else float(f"{statistics.median(latencies):.12g}")
-
-
-def _digest(role: str, latencies: Sequence[float]) -> str:
-    """Of the times themselves, so that a file saved again, renamed or extended adds only what is new."""
-    return hashlib.sha256(role.encode() + array("d", latencies).tobytes()).hexdigest()[:16]
-
-
-def _grouped(counts: Counter[tuple[str, str]]) -> dict[str, Counter[str]]:
-    groups: dict[str, Counter[str]] = {}
-    for (label, group), rows in counts.most_common():
-        groups.setdefault(group, Counter())[label] = rows
-    return groups
-
-
-def _listing(labels: Counter[str]) -> str:
-    listed = ", ".join(f"{label:.60} {rows:,}" for label, rows in labels.most_common(_LISTED_KINDS))
-    return listed + (
-        f" and {len(labels) - _LISTED_KINDS} more types" if len(labels) > _LISTED_KINDS else ""
-    )
+    def least_times_us(
+        self, family: Family, shape: Shape, record: tuple[float, ...]
+    ) -> tuple[float, float]:
+        """Return the least time for a shape's arithmetic, and the least for its memory traffic."""
+        flops, moved_bytes = family.work(record)
+        margin = _RANDOM_BYTES_MARGIN if family.noisy else _BYTES_MARGIN
+        uncached_bytes = (moved_bytes - self._cache_bytes) / margin
+        arithmetic_us = flops / self._flops_per_us[shape.get("dtype", "bf16")]
+        return arithmetic_us, uncached_bytes / self._bytes_per_us

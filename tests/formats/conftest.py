@@ -6,7 +6,12 @@ from opperf_ml.hardware import find_profile
 from opperf_ml.importers import read_measurements
 
 TENSOR_TITLES = [
-    f"{side} {what}" for side in ("Input", "Output") for what in ("Shapes", "Data Types", "Formats")
+    "Input Shapes",
+    "Input Data Types",
+    "Input Formats",
+    "Output Shapes",
+    "Output Data Types",
+    "Output Formats",
 ]
 
 
@@ -23,7 +28,10 @@ def write(tmp_path):
         path = tmp_path / name
         path.parent.mkdir(parents=True, exist_ok=True)
         with path.open("w", encoding="utf-8", newline="") as file:
-            file.write(content) if isinstance(content, str) else csv.writer(file).writerows(content)
+            if isinstance(content, str):
+                file.write(content)
+            else:
+                csv.writer(file).writerows(content)
         return path
 
     return write
@@ -31,9 +39,12 @@ def write(tmp_path):
 
 @pytest.fixture
 def read(write, chip):
-    return lambda content, name="table.csv", op=None: read_measurements(
-        [write(content, name)], chip, op
-    )
+    """Write a file as `write` does, and return what importing it finds."""
+
+    def read(content, name="table.csv", op=None):
+        return read_measurements([write(content, name)], chip, op)
+
+    return read
 
 
 @pytest.fixture
@@ -45,17 +56,17 @@ def tensor_titles():
 def tensor_cells():
     """The six cells of a call. Types and formats that are left out are bf16 and ND."""
 
-    def cells(inputs, outputs, types=None, formats=None, output_types=None, output_formats=None):
-        def filled(given, shapes, default):
-            return given or ";".join([default] * (shapes.count(";") + 1))
+    def for_each_tensor(shapes, word):
+        return ";".join(word for _ in shapes.split(";"))
 
+    def cells(inputs, outputs, types=None, formats=None, output_types=None, output_formats=None):
         return [
-            *(f'"{inputs}"', filled(types, inputs, "DT_BF16"), filled(formats, inputs, "ND")),
-            *(
-                f'"{outputs}"',
-                filled(output_types, outputs, "DT_BF16"),
-                filled(output_formats, outputs, "ND"),
-            ),
+            f'"{inputs}"',
+            types or for_each_tensor(inputs, "DT_BF16"),
+            formats or for_each_tensor(inputs, "ND"),
+            f'"{outputs}"',
+            output_types or for_each_tensor(outputs, "DT_BF16"),
+            output_formats or for_each_tensor(outputs, "ND"),
         ]
 
     return cells

@@ -1,3 +1,5 @@
+"""Importing the databases of msModeling, AIConfigurator and aiconfigurator-npu."""
+
 import pandas as pd
 import pytest
 
@@ -12,6 +14,7 @@ RUNTIME = (
     "sparse_mode",
     "num_key_value_heads",
 )
+# Input shapes of FusedInferAttentionScore. A run of semicolons passes over empty slots.
 PAGED = "4,8,128;90,128,256;90,128,256" + ";" * 12 + "4,3"
 LATENT = "4,8,1,512;90,1,128,512;90,1,128,512" + ";" * 22 + "4,8,1,64"
 PROMPTS = "60,8,128;60,2,128;60,2,128"
@@ -98,10 +101,14 @@ def test_msmodeling_attention_without_one_plain_shape_is_skipped(
 
 @pytest.mark.parametrize(("name", "size"), [("hcom_allGather_", 4000), ("hcom_allReduce_", 1000)])
 def test_msmodeling_collectives_count_the_full_buffer(read, name, size):
-    text = "message_bytes,num_devices,dtype,topology_tier,Duration(us)\n1000,4,DT_BF16,1,30\n1000,32,DT_BF16,0,90\n"
-    assert [(row.shape["bytes"], row.shape["ranks"]) for row in read(text, f"{name}.csv").rows] == [
-        (size, 4)
-    ]
+    text = (
+        "message_bytes,num_devices,dtype,topology_tier,Duration(us)\n"
+        "1000,4,DT_BF16,1,30\n"
+        "1000,32,DT_BF16,0,90\n"
+    )
+    (row,) = read(text, f"{name}.csv").rows
+    assert row.shape["bytes"] == size
+    assert row.shape["ranks"] == 4
 
 
 def test_the_npu_collectors_quantised_product_includes_quantising(
@@ -114,23 +121,16 @@ def test_the_npu_collectors_quantised_product_includes_quantising(
 
 
 def test_aiconfigurator_milliseconds_and_splits_are_converted(read):
-    header = "framework,version,op_name,moe_dtype,num_tokens,hidden_size,inter_size,topk,num_experts,moe_tp_size"
-    rows = [
-        f"VLLM,0.1,moe,bfloat16,3,64,96,2,8,4,2,{routing},0.0123"
-        for routing in ("uniform", "power_law_1.2")
-    ]
-    (row,) = read("\n".join([header + ",moe_ep_size,distribution,latency", *rows])).rows
-    assert (*row.shape.values(), row.latency_us, row.software) == (
-        3,
-        64,
-        24,
-        8,
-        2,
-        2,
-        "bf16",
-        12.3,
-        {"vllm": "0.1"},
+    text = (
+        "framework,version,op_name,moe_dtype,num_tokens,hidden_size,inter_size,topk,num_experts,"
+        "moe_tp_size,moe_ep_size,distribution,latency\n"
+        "VLLM,0.1,moe,bfloat16,3,64,96,2,8,4,2,uniform,0.0123\n"
+        "VLLM,0.1,moe,bfloat16,3,64,96,2,8,4,2,power_law_1.2,0.0123\n"
     )
+    (row,) = read(text).rows
+    assert list(row.shape.values()) == [3, 64, 24, 8, 2, 2, "bf16"]
+    assert row.latency_us == 12.3
+    assert row.software == {"vllm": "0.1"}
 
 
 @pytest.mark.parametrize(
@@ -152,5 +152,6 @@ def test_aiconfigurator_tables_give_the_published_rows(shared, tmp_path, op, fil
     if op == "attention":
         ours = ours.query("window == 0")
     both = ours.merge(pd.read_csv(shared / f"data/tables/h100-sxm/{op}.csv"))
-    assert not reading.unusable and len(both) > 200
+    assert not reading.unusable
+    assert len(both) > 200
     assert both.ours_us.to_numpy() == pytest.approx(both.latency_us.to_numpy(), abs=0.001)

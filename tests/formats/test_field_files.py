@@ -19,30 +19,39 @@ data_size(Bytes): |   aveg_time(us): | alg_bandwidth(GB/s): | check_result:
 4194304           |     100.00    |       41.94304        | success
 """
 NCCL = """# Collective test starting: all_gather_perf
-# nThread 1 nGpus 1 minBytes 8 maxBytes 4194304 step: 2(factor) warmup iters: 5 iters: 20 validation: 1 graph: 0
+# nThread 1 nGpus 1 minBytes 8 maxBytes 4194304 step: 2(factor) warmup iters: 5 iters: 20 graph: 0
 #  Rank  0 Group  0 Pid   1 on first device  0 [0x04] NVIDIA H100
 #  Rank  1 Group  0 Pid   2 on first device  1 [0x05] NVIDIA H100
 #  Rank  2 Group  0 Pid   3 on second device  0 [0x04] NVIDIA H100
 #  Rank  3 Group  0 Pid   4 on second device  1 [0x05] NVIDIA H100
-#       size         count      type   redop    root     time   algbw   busbw #wrong     time   algbw   busbw #wrong
-#        (B)    (elements)                               (us)  (GB/s)  (GB/s)            (us)  (GB/s)  (GB/s)
-           0             0     float    none      -1     0.30    0.00    0.00      0     0.30    0.00    0.00      0
-     1048576         65536     float    none      -1    50.50   20.76   15.57      0    48.00   21.85   16.38      0
+#     size       count   type  redop  root   time   algbw   busbw #wrong   time  algbw  busbw #wrong
+#      (B)  (elements)                       (us)  (GB/s)  (GB/s)          (us) (GB/s) (GB/s)
+         0           0  float   none    -1   0.30    0.00    0.00      0   0.30   0.00   0.00      0
+   1048576       65536  float   none    -1  50.50   20.76   15.57      0  48.00  21.85  16.38      0
 first:1:1 [0] NCCL INFO Connected all rings
-     4194304        262144     float    none      -1      100   41.94   31.46    N/A       99   42.37   31.78    N/A
+   4194304      262144  float   none    -1    100   41.94   31.46    N/A     99  42.37  31.78    N/A
 # Avg bus bandwidth    : 23.8
 """
+# Every table of AIConfigurator starts with these columns.
 AIC = "framework,version,device,op_name,kernel_source,"
-SAVINGS = {
+
+
+def saved_by_a_spreadsheet(log):
+    """Part the cells with semicolons, and write decimal commas."""
+    lines = [
+        line if line.startswith("#") else ";".join(line.replace("|", " ").split())
+        for line in log.splitlines()
+    ]
+    return "\n".join(lines).replace(".", ",")
+
+
+WAYS_TO_SAVE = {
     "as printed": lambda text: text,
     "on Windows": lambda text: "\ufeffMy run\r\n\r\n" + text.replace("\n", "\r\n"),
     "twice": lambda text: text + "\n" + text,
     "in capitals": str.upper,
     "under mpirun": lambda text: "".join(f"[1,0]<stdout>:{line}\n" for line in text.splitlines()),
-    "by a spreadsheet": lambda text: "\n".join(
-        ";".join(line.replace("|", " ").split()) if line[0] != "#" else line
-        for line in text.splitlines()
-    ).replace(".", ","),
+    "by a spreadsheet": saved_by_a_spreadsheet,
 }
 
 
@@ -50,7 +59,7 @@ def stored(op, hardware="ascend-910b2"):
     return pd.DataFrame(export(op, hardware=hardware).table)
 
 
-@pytest.mark.parametrize("saved", SAVINGS)
+@pytest.mark.parametrize("saved", WAYS_TO_SAVE)
 @pytest.mark.parametrize(
     ("text", "hints", "group"),
     [
@@ -60,7 +69,7 @@ def stored(op, hardware="ascend-910b2"):
     ids=["hccl", "nccl"],
 )
 def test_a_benchmarks_log(write, saved, text, hints, group):
-    import_files(write(SAVINGS[saved](text), "run.log"), hardware="ascend-910b2", **hints)
+    import_files(write(WAYS_TO_SAVE[saved](text), "run.log"), hardware="ascend-910b2", **hints)
     rows = stored("collective")[["kind", "ranks", "nodes", "bytes", "latency_us"]].values.tolist()
     assert rows == [[*group, 2**20, 50.5], [*group, 2**22, 100]]
 
@@ -75,7 +84,9 @@ def test_a_benchmarks_log(write, saved, text, hints, group):
 )
 def test_what_a_log_leaves_open_is_asked_for(run, write, home, text, words, cause):
     outcome = run("import", write(text, "run.log"), "--hardware", "ascend-910b2", *words)
-    assert outcome.status == 2 and cause in outcome.err and not home.exists()
+    assert outcome.status == 2
+    assert cause in outcome.err
+    assert not home.exists()
 
 
 def test_aiconfigurators_text_tables_in_a_folder(write, chip):
@@ -110,41 +121,42 @@ def test_the_refusal_of_another_encoding_names_the_flag_that_reads_it(run, tmp_p
     (tmp_path / "table.csv").write_bytes(
         "m,n,k,latency_us,备注\n64,4096,4096,40.0,稳定\n".encode("gbk")
     )
-    words = "import", tmp_path / "table.csv", "--hardware", "ascend-910b2"
-    assert (
-        "--encoding gbk" in run(*words).err
-        and "text encoding" in run(*words, "--encoding", "base64").err
-    )
-    assert run(*words, "--encoding", "GBK").status == 0 and stored("gemm").latency_us.tolist() == [
-        40
-    ]
+    words = ("import", tmp_path / "table.csv", "--hardware", "ascend-910b2")
+    assert "--encoding gbk" in run(*words).err
+    assert "text encoding" in run(*words, "--encoding", "base64").err
+    assert run(*words, "--encoding", "GBK").status == 0
+    assert stored("gemm").latency_us.tolist() == [40]
 
 
 @pytest.mark.parametrize(
     "text",
     [
-        AIC
-        + "batch_size,isl,num_heads,num_key_value_heads,head_dim,attn_dtype,kv_cache_dtype,step,latency\n"
+        AIC + "batch_size,isl,num_heads,num_key_value_heads,head_dim,attn_dtype,kv_cache_dtype,"
+        "step,latency\n"
         "TRTLLM,1,x,context_attention,flow,4,4096,32,8,128,bfloat16,fp8,0,3.0\n"
         "TRTLLM,1,x,context_attention,flow,4,4096,32,8,128,fp8,fp8,0,1.0\n",
         "m,n,k,kernel,latency_us\n64,64,64,first,3000\n64,64,64,second,1000\n",
     ],
 )
 def test_rows_of_two_kernels_are_never_averaged(write, text):
-    done = import_files(write(text), hardware="h100-sxm")
-    assert stored(next(iter(done.shapes)), "h100-sxm").latency_us.tolist() == [3000, 1000]
-    assert any("kept apart" in note for note in done.notes)
+    imported = import_files(write(text), hardware="h100-sxm")
+    (op,) = imported.shapes
+    assert stored(op, "h100-sxm").latency_us.tolist() == [3000, 1000]
+    assert any("kept apart" in note for note in imported.notes)
 
 
 def test_a_row_that_no_cache_can_explain_is_named(read):
     rows = ("1,1,4096,32,8,128,3", "128,1,8192,32,8,128,4325", "128,1,16384,32,8,128,615.7")
     reading = read("\n".join(["batch,q_len,kv_len,heads,kv_heads,head_dim,latency_us", *rows]))
     assert [row.latency_us for row in reading.rows] == [3, 4325]
-    assert "line 4" in reading.unusable_examples[0] and "1.6 TB/s" in reading.unusable_examples[0]
+    (example,) = reading.unusable_examples
+    assert "line 4" in example
+    assert "1.6 TB/s" in example
 
 
 def test_labels_keep_two_versions_apart(write):
-    old, new = (write(f"m,n,k,latency_us\n64,64,64,{us}\n", f"{us}.csv") for us in (239, 478))
+    old = write("m,n,k,latency_us\n64,64,64,239\n", "old.csv")
+    new = write("m,n,k,latency_us\n64,64,64,478\n", "new.csv")
     assert "`label=`" in import_files([old, new], hardware="ascend-910b3").notes[-1]
     for path, label in ((old, "cann-8.5"), (new, "cann-9.0")):
         import_files(path, hardware="ascend-910b2", label=label)
@@ -153,13 +165,11 @@ def test_labels_keep_two_versions_apart(write):
 
 def test_the_profilers_database_is_read_and_left_as_it_is(shared, chip):
     (path,) = (shared / "data/raw/profiler-db").iterdir()
-    before, reading = (
-        hashlib.sha256(path.read_bytes()).digest(),
-        read_measurements(path.parent, chip),
-    )
-    assert hashlib.sha256(path.read_bytes()).digest() == before and list(path.parent.iterdir()) == [
-        path
-    ]
+    before = hashlib.sha256(path.read_bytes()).digest()
+    reading = read_measurements(path.parent, chip)
+    assert hashlib.sha256(path.read_bytes()).digest() == before
+    assert list(path.parent.iterdir()) == [path]
+
     with closing(sqlite3.connect(f"{path.as_uri()}?immutable=1", uri=True)) as database:
         products_ns = database.execute(
             "SELECT sum(endNs - startNs) FROM TASK JOIN COMPUTE_TASK_INFO USING (globalTaskId)"
@@ -168,14 +178,14 @@ def test_the_profilers_database_is_read_and_left_as_it_is(shared, chip):
         reductions = database.execute(
             "SELECT 4 * count, 8, (endNs - startNs) / 1e3 FROM COMMUNICATION_OP"
         ).fetchall()
-    assert sum(
-        sum(each.times_us) for each in reading.calls if each.row.op == "gemm"
-    ) == pytest.approx(products_ns / 1e3)
-    assert [
-        (r.shape["bytes"], r.shape["ranks"], r.latency_us)
-        for r in reading.rows
-        if r.op == "collective"
-    ] == reductions
+    products = [calls for calls in reading.calls if calls.row.op == "gemm"]
+    assert sum(sum(calls.times_us) for calls in products) == pytest.approx(products_ns / 1e3)
+    collectives = [
+        (row.shape["bytes"], row.shape["ranks"], row.latency_us)
+        for row in reading.rows
+        if row.op == "collective"
+    ]
+    assert collectives == reductions
 
 
 def test_another_database_is_refused_by_name(tmp_path, chip):
@@ -205,18 +215,18 @@ def test_a_kind_may_not_contradict_a_logs_name(write):
         )
 
 
-def one_shape(*rows):
-    return pd.DataFrame(rows, columns=["kernel", "latency_us"]).assign(m=64, n=4096, k=4096)
+def one_measurement(kernel):
+    latency_us = {"slow": 900, "fast": 300}[kernel]
+    return pd.DataFrame(
+        [{"kernel": kernel, "latency_us": latency_us, "m": 64, "n": 4096, "k": 4096}]
+    )
 
 
 def test_kernels_stay_apart_across_imports_and_are_compared_with_their_like():
-    for label, rows in (
-        ("a", [("slow", 900), ("fast", 300)]),
-        ("b", [("fast", 300), ("slow", 900)]),
-    ):
+    for label, kernels in {"a": ["slow", "fast"], "b": ["fast", "slow"]}.items():
         added = [
-            import_files(one_shape(row), hardware="ascend-910b2", label=label).added
-            for row in rows * 2
+            import_files(one_measurement(kernel), hardware="ascend-910b2", label=label).added
+            for kernel in kernels * 2
         ]
         assert added == [1, 1, 0, 0]
     assert sorted(stored("gemm").latency_us) == [300, 300, 900, 900]

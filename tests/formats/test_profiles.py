@@ -1,3 +1,5 @@
+"""Importing Ascend profiles, and turning the tensors of each CANN kernel into a shape."""
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -7,17 +9,17 @@ from opperf_ml.hardware import find_profile
 from opperf_ml.importers import read_measurements
 from opperf_ml.importers.cann import kernels
 from opperf_ml.importers.cann.tensors import Call, Tensor
-from opperf_ml.importers.tally import Skipped
+from opperf_ml.importers.row_reader import Skipped
 from opperf_ml.ops import FAMILIES
 
-NZ_WEIGHT, ALL_NZ = (
-    {"formats": "ND;FRACTAL_NZ"},
-    {"formats": "FRACTAL_NZ;FRACTAL_NZ", "output_formats": "FRACTAL_NZ"},
-)
+NZ_WEIGHT = {"formats": "ND;FRACTAL_NZ"}
+ALL_NZ = {"formats": "FRACTAL_NZ;FRACTAL_NZ", "output_formats": "FRACTAL_NZ"}
 
 
 @pytest.fixture
 def profile(read, tensor_titles, tensor_cells):
+    """Import a profile of one call. `more` holds any types and formats for `tensor_cells`."""
+
     def profile(kernel, inputs, outputs, more):
         header = ["Name", "Type", "Duration(us)", *tensor_titles]
         return read(
@@ -80,13 +82,16 @@ def test_products_become_gemm(profile, kernel, inputs, outputs, more, expected):
         "trans_a": False,
         "trans_b": True,
         "bias": False,
+        "weight_format": "nd",
     }
-    assert (row.shape, row.latency_us) == ({**linear, "weight_format": "nd", **expected}, 50.5)
+    assert row.shape == linear | expected
+    assert row.latency_us == 50.5
 
 
 def test_what_the_file_cannot_show_is_reported_as_assumed(profile):
     square = profile("MatMulV2", "7,64;64,64", "7,64", {})
-    assert square.rows[0].shape["trans_b"] and "transpose" in square.notes()[1]
+    assert square.rows[0].shape["trans_b"]
+    assert "transpose" in square.notes()[1]
     assert "padded size" in profile("MatMul", "4,1,16,16;4,6,16,16", "6,1,16,16", ALL_NZ).notes()[1]
     assert not profile("MatMulV2", "7,64;96,64", "7,96", {}).assumed
 
@@ -114,9 +119,8 @@ def test_what_the_file_cannot_show_is_reported_as_assumed(profile):
     ],
 )
 def test_vector_kernels_become_elementwise(profile, kernel, inputs, outputs, expected):
-    (row,) = profile(
-        kernel, inputs, outputs, {"output_types": "INT8;FLOAT"} if "Quant" in kernel else {}
-    ).rows
+    more = {"output_types": "INT8;FLOAT"} if "Quant" in kernel else {}
+    (row,) = profile(kernel, inputs, outputs, more).rows
     assert tuple(row.shape.values()) == (*expected, "bf16")
 
 
@@ -155,7 +159,20 @@ def test_repeated_calls_of_op_summary_merge_and_hf32_is_left_out(read, tensor_ti
     assert [(row.latency_us, row.repeats, row.method) for row in reading.rows] == [
         (11.5, 4, "profiler")
     ]
-    assert (reading.skipped.total(), reading.unusable) == (1, 1)
+    assert reading.skipped.total() == 1
+    assert reading.unusable == 1
+
+
+def test_a_profile_with_more_distinct_calls_than_are_remembered_loses_none(
+    read, tensor_titles, tensor_cells, monkeypatch
+):
+    monkeypatch.setattr("opperf_ml.importers.tally._MOST_REMEMBERED_ROWS", 2)
+    products = [["MatMulV2", 9, *tensor_cells(f"{m},64;96,64", f"{m},96")] for m in (1, 2, 3)]
+    unknown = ["Gelu", 9, *tensor_cells("9,80", "9,80")]
+    rows = [*products, unknown, unknown] * 3
+    reading = read([["Type", "Duration(us)", *tensor_titles], *rows])
+    assert {row.shape["m"]: row.repeats for row in reading.rows} == {1: 3, 2: 3, 3: 3}
+    assert reading.skipped.total() == 6
 
 
 def test_a_semicolon_profile_takes_its_decimal_mark_from_any_column(read):
@@ -171,16 +188,15 @@ def test_a_semicolon_profile_takes_its_decimal_mark_from_any_column(read):
 def test_the_two_files_of_one_run_give_the_same_rows(shared, chip):
     folder = shared / "data/raw/profiler/cann9"
     details, summary = (read_measurements([path], chip).rows for path in sorted(folder.iterdir()))
-    assert details and details == summary == read_measurements([folder], chip).rows
+    assert details
+    assert details == summary == read_measurements([folder], chip).rows
 
 
 @pytest.mark.parametrize("run_name", ["llm-train", "cnn-910a"])
 def test_every_row_of_a_real_profile_is_accounted_for(shared, run_name):
     path = shared / "data/raw/profiler" / run_name / "kernel_details.csv"
-    reading, lines = (
-        read_measurements([path], find_profile("ascend-910b3")),
-        path.read_text().splitlines()[1:],
-    )
+    reading = read_measurements([path], find_profile("ascend-910b3"))
+    _header, *lines = path.read_text().splitlines()
     assert reading.taken.total() + reading.skipped.total() == len(lines)
     products = sum(
         ",MatMul" in line or ",BatchMatMul" in line

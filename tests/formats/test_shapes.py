@@ -1,10 +1,11 @@
+"""Reading a table of shapes, and writing it back with its answers."""
+
 import json
 import os
 import pathlib
 import subprocess
 import sys
 
-import pandas as pd
 import pyarrow.parquet
 import pytest
 
@@ -51,24 +52,20 @@ def test_answers_follow_the_untouched_input_and_formulas_stay_text(write, run):
         "-3,1,3,4,",
         "'=SUM(A1),2,3,4,w8a8",
     ]
+    predicted_us = [float(row[header.index("predicted_us")]) for row in rows]
     as_json = run(*PREDICT, write(SHAPES), "--json")
-    assert [each["predicted_us"] for each in as_json.json] == [float(row[5]) for row in rows]
+    assert [answer["predicted_us"] for answer in as_json.json] == predicted_us
     assert as_json.out == json.dumps(as_json.json, indent=2) + "\n"
 
 
 def test_answering_a_parquet_table_again_replaces_its_answers(write, tmp_path):
     path = tmp_path / "answers.parquet"
     predict_table("gemm", write(SHAPES), out=path)
-    expected = [
-        each["predicted_us"]
-        for each in predict_table("gemm", path, hardware="h100-sxm", out=path).records()
-    ]
+    again = predict_table("gemm", path, hardware="h100-sxm", out=path)
     columns = pyarrow.parquet.read_table(path).to_pydict()
-    assert (columns["Layer"][0], columns["M"], columns["predicted_us"]) == (
-        "007",
-        [2, 1, 2],
-        expected,
-    )
+    assert columns["Layer"][0] == "007"
+    assert columns["M"] == [2, 1, 2]
+    assert columns["predicted_us"] == [record["predicted_us"] for record in again.records()]
 
 
 def test_a_parquet_columns_type_comes_from_every_batch(write, tmp_path):
@@ -77,11 +74,9 @@ def test_a_parquet_columns_type_comes_from_every_batch(write, tmp_path):
         "gemm", write("m,n,k,late,share,label\n1,1,1,,1,1\n1,1,1,,2,2\n1,1,1,7,0.5,x\n"), out=path
     )
     columns = pyarrow.parquet.read_table(path).to_pydict()
-    assert [columns[name] for name in ("late", "share", "label")] == [
-        [None, None, 7],
-        [1, 2, 0.5],
-        ["1", "2", "x"],
-    ]
+    assert columns["late"] == [None, None, 7]
+    assert columns["share"] == [1, 2, 0.5]
+    assert columns["label"] == ["1", "2", "x"]
 
 
 @pytest.mark.parametrize(
@@ -95,8 +90,10 @@ def test_a_parquet_columns_type_comes_from_every_batch(write, tmp_path):
     ],
 )
 def test_a_bad_row_is_an_error_and_nothing_is_written(write, run, text, message):
-    done = run(*PREDICT, write(text))
-    assert (done.status, done.out) == (2, "") and message in done.err
+    outcome = run(*PREDICT, write(text))
+    assert outcome.status == 2
+    assert outcome.out == ""
+    assert message in outcome.err
 
 
 def test_a_failed_write_leaves_the_old_file(write):
@@ -118,17 +115,14 @@ def test_no_command_writes_csv_under_another_formats_name(write, run, tmp_path, 
         ("export", "--format", "vllm-ascend", "--model", "config.json"),
         ("sample", "--op", "gemm", "--hardware", "910b2", "--replay", table),
     ):
-        done = run(*words, "--out", tmp_path / name)
-        assert done.status == 2 and ".csv, .tsv or .parquet" in done.err
+        outcome = run(*words, "--out", tmp_path / name)
+        assert outcome.status == 2
+        assert ".csv, .tsv or .parquet" in outcome.err
     assert not (tmp_path / name).exists()
 
 
 def test_text_that_an_ascii_locale_lacks(write, tmp_path):
-    table = write(
-        pd.DataFrame(
-            [["层", 1, 2, 3, 5, "计时"]], columns=["层", *"mnk", "latency_us", "method"]
-        ).to_csv()
-    )
+    table = write("层,m,n,k,latency_us,method\n层,1,2,3,5,计时\n")
     locale = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
     commands = [
         ["import", str(table), "--hardware", "910b2"],
@@ -137,11 +131,12 @@ def test_text_that_an_ascii_locale_lacks(write, tmp_path):
         ["export"],
     ]
     program = f"from opperf_ml.cli import main\nfor words in {commands}: assert main(words) == 0"
-    done = subprocess.run(
+    process = subprocess.run(
         [sys.executable, "-c", program], env=os.environ | locale, capture_output=True
     )
-    assert done.returncode == 0, done.stderr
-    assert all(text in done.stdout.decode() for text in ("层,1,2,3", "gemm,计时", r"\u8ba1\u65f6"))
+    assert process.returncode == 0, process.stderr
+    for text in ("层,1,2,3", "gemm,计时", r"\u8ba1\u65f6"):
+        assert text in process.stdout.decode()
 
 
 def test_a_redirected_descriptor_is_added_to(write):

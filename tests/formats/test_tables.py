@@ -1,3 +1,5 @@
+"""Importing our own tables of measurements, as people type and save them."""
+
 import subprocess
 import sys
 
@@ -36,13 +38,18 @@ REQUESTS = "batch,q_len,kv_len,heads,latency_us\n2,1,300,16,40.5\n"
         "m,n,k,latency_ms\n3.0,4096,64,0.0075\n1e3,96,80,1.23425\n",
         'm,n,k,latency_us\n3,"4,096",64,7.5\n"1,000",96,80,"1,234.25"\n',
         "m;n;k;latency_us\n3;4.096;64;7,5\n1.000;96;80;1.234,25\n",
-        "note,k,n,m,DType,latency_us\nx,64,4096,3,BFloat16,7.5\n,80,96,1000,,1234.25\nTotal,144,4192,1003,,1241.75\n",
+        "note,k,n,m,DType,latency_us\n"
+        "x,64,4096,3,BFloat16,7.5\n"
+        ",80,96,1000,,1234.25\n"
+        "Total,144,4192,1003,,1241.75\n",
     ],
 )
 def test_a_table_as_people_save_it_gives_the_same_rows(read, text):
-    clean, reading = read(CLEAN), read(text)
+    clean = read(CLEAN)
+    reading = read(text)
     assert [(row.shape["m"], row.latency_us) for row in clean.rows] == [(3, 7.5), (1000, 1234.25)]
-    assert (reading.rows, reading.unusable) == (clean.rows, 0)
+    assert reading.rows == clean.rows
+    assert reading.unusable == 0
 
 
 def test_an_optional_column_is_found_however_its_words_are_joined(read):
@@ -86,7 +93,9 @@ def test_other_encodings_and_missing_files_are_clear_errors(tmp_path, chip):
 def test_unusable_rows_are_counted_and_named_by_line(read):
     reading = read("title\n" + CLEAN + "\n0,1,1,5\n1,1.5,1,5\n" + "1,1,1,nan\n" * 20)
     notes = "\n".join(reading.notes())
-    assert (len(reading.rows), reading.unusable, len(reading.unusable_examples)) == (2, 22, 10)
+    assert len(reading.rows) == 2
+    assert reading.unusable == 22
+    assert len(reading.unusable_examples) == 10
     for part in (
         "22 unusable rows",
         "line 6: m is '0'",
@@ -163,43 +172,41 @@ def test_the_table_as_first_released_still_reads(read):
         '5,32,48,int8,2,False,False,True,nz,8.5,gemm,graph,"{""cann"": ""8.5""}",holdout\n'
     ).rows
     assert list(row.shape.values()) == [5, 32, 48, "int8", 2, False, False, True, "nz"]
-    assert (row.latency_us, row.method, row.software, row.role) == (
-        8.5,
-        "graph",
-        {"cann": "8.5"},
-        "holdout",
-    )
+    assert row.latency_us == 8.5
+    assert row.method == "graph"
+    assert row.software == {"cann": "8.5"}
+    assert row.role == "holdout"
 
 
 @given(st.sampled_from(list(FAMILIES.values())), st.data())
 def test_the_quick_completion_agrees_with_the_family(family, data):
-    def outcome(complete):
-        try:
-            return complete()
-        except ShapeError:
-            return None
-
     chip = find_profile("ascend-910b2")
     cells = {}
     for field in family.fields:
-        sound = [
-            field.decode(code) for code in (field.codes[0], field.codes[0] + 1, field.codes[1])
-        ]
-        cells[field.name] = data.draw(
-            st.sampled_from([*sound * 8, *map(str, sound), "", None, [1]])
-        )
-    expected = outcome(lambda: family.shape(cells, chip))
-    assert outcome(lambda: Completer(family, chip)(cells)) == (
-        expected and (expected, family.as_record(expected))
-    )
+        least, greatest = field.codes
+        sound = [field.decode(code) for code in (least, least + 1, greatest)]
+        # Most cells are sound, so that some whole rows are.
+        choices = sound * 8 + [str(value) for value in sound] + ["", None, [1]]
+        cells[field.name] = data.draw(st.sampled_from(choices))
+    complete = Completer(family, chip)
+    try:
+        expected = family.shape(cells, chip)
+    except ShapeError:
+        with pytest.raises(ShapeError):
+            complete(cells)
+    else:
+        assert complete(cells) == (expected, family.as_record(expected))
 
 
 def test_csv_needs_no_optional_package(write):
+    import_words = ["import", str(write(CLEAN)), "--hardware", "cpu"]
     program = (
-        "import sys; sys.modules.update(pandas=None, pyarrow=None); from opperf_ml.cli import main;"
-        f"sys.exit(main(['import', {str(write(CLEAN))!r}, '--hardware', 'cpu']) or main(['export']))"
+        "import sys\n"
+        "sys.modules.update(pandas=None, pyarrow=None)\n"
+        "from opperf_ml.cli import main\n"
+        f"sys.exit(main({import_words}) or main(['export']))"
     )
-    done = subprocess.run(
+    process = subprocess.run(
         [sys.executable, "-c", program], capture_output=True, text=True, check=True
     )
-    assert "1000,96,80,fp32" in done.stdout
+    assert "1000,96,80,fp32" in process.stdout

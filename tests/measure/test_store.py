@@ -1,3 +1,5 @@
+"""The measurement store: its first format, its transactions, and files that it must refuse."""
+
 import dataclasses
 import shutil
 import sqlite3
@@ -12,19 +14,25 @@ from opperf_ml.data.store import Failure, Measurement, Store
 
 SOFTWARE = {"cann": "8.5.1"}
 ROW = Measurement(
-    "collective",
-    {"kind": "all_reduce", "bytes": 512, "ranks": 2, "nodes": 1},
-    12.5,
-    "eager-warm",
-    0.02,
-    10,
-    "npu:0",
-    SOFTWARE,
+    op="collective",
+    shape={"kind": "all_reduce", "bytes": 512, "ranks": 2, "nodes": 1},
+    latency_us=12.5,
+    method="eager-warm",
+    spread=0.02,
+    repeats=10,
+    device="npu:0",
+    software=SOFTWARE,
     details={"copies": 1},
 )
 FAILURE = Failure(
-    "collective", {**ROW.shape, "bytes": 1024}, "eager-warm", "hang", "no answer", SOFTWARE
+    op="collective",
+    shape={**ROW.shape, "bytes": 1024},
+    method="eager-warm",
+    kind="hang",
+    reason="no answer",
+    software=SOFTWARE,
 )
+FORMAT_1_STORE = Path(__file__).parents[1] / "fixtures" / "store-v1.sqlite"
 
 
 def sized(size):
@@ -34,9 +42,7 @@ def sized(size):
 @pytest.fixture
 def store(tmp_path):
     """A copy of a store as format 1 wrote it."""
-    return Store(
-        Path(shutil.copy(Path(__file__).parents[1] / "fixtures" / "store-v1.sqlite", tmp_path))
-    )
+    return Store(Path(shutil.copy(FORMAT_1_STORE, tmp_path)))
 
 
 def test_format_1_still_reads(store):
@@ -51,9 +57,8 @@ def test_first_values_stand_and_a_row_clears_its_failure(store):
     store.add_probes(
         "chip", "collective", "eager-warm", SOFTWARE, {"all_reduce": 9, "all_gather": 2}
     )
-    assert store.measurements("chip", "collective") == [ROW, sized(1024)] and not store.failures(
-        "chip", "collective"
-    )
+    assert store.measurements("chip", "collective") == [ROW, sized(1024)]
+    assert not store.failures("chip", "collective")
     assert store.probes("chip", "collective", "eager-warm", SOFTWARE) == {
         "all_reduce": 1.5,
         "all_gather": 2,
@@ -68,9 +73,12 @@ def test_rows_are_added_all_or_none(store):
 
 def test_writers_can_race_to_make_a_store(tmp_path):
     store = Store(tmp_path / "new" / "store.sqlite")
-    assert store.measurements("chip", "collective") == [] and not store.path.parent.exists()
+    assert store.measurements("chip", "collective") == []
+    assert not store.path.parent.exists()
     with ThreadPoolExecutor(4) as threads:
-        assert sum(threads.map(lambda size: store.add("chip", [sized(size // 2)]), range(24))) == 12
+        # Two writers try to add each row.
+        added = threads.map(lambda turn: store.add("chip", [sized(turn // 2)]), range(24))
+        assert sum(added) == 12
 
 
 def test_a_newer_or_damaged_store_is_refused_and_left_alone(store):

@@ -1,1 +1,1 @@
-"""CANN's kernels, as profiles name them, to the shapes of our ops."""
+"""Turning calls of CANN's kernels, as Ascend's tools record them, into shapes of our ops."""
