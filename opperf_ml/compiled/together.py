@@ -1,4 +1,9 @@
-"""Sharing the first compile among the processes that need it, through lock files in the cache's folder."""
+"""Sharing the first compile among the processes that need it.
+
+A process claims a function with a lock file in the cache's folder. It goes over its jobs twice. In
+the first pass it skips whatever another process has claimed, and in the second it waits for that
+and loads it.
+"""
 
 import os
 import subprocess
@@ -7,82 +12,99 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from pathlib import Path
-from typing import Any
 
 _LONGEST_WAIT_S = 120  # Then the holder is taken to be stuck.
-_on_miss = ContextVar[Callable[[Path], None] | None](
-    "on_miss", default=None
-)  # Set during a first pass.
+_CHECKOUT = Path(__file__).parents[2]
 
 
-class _Taken(Exception):
+class _ClaimedElsewhere(Exception):
     """Another process is compiling this."""
 
 
-def compile_together(jobs: Sequence[Callable[[], Any]], helper_code: str = "") -> None:
+class _FirstPass:
+    """A pass that waits for nobody, and starts a helper process once anything must be compiled."""
+
+    def __init__(self, helper_code: str, cleanup: ExitStack) -> None:
+        self._helper_code = helper_code
+        self._cleanup = cleanup
+        self._has_missed = False
+
+    def note_cache_miss(self, folder: Path) -> None:
+        if self._has_missed:
+            return
+        self._has_missed = True
+        if self._helper_code and _usable_cores() > 1 and sys.executable:
+            # One helper is enough for all the processes that share the cache.
+            with suppress(_ClaimedElsewhere, OSError):
+                self._cleanup.enter_context(_locked(folder / "helper.lock", wait=False))
+                self._cleanup.enter_context(_child_running(self._helper_code))
+
+
+_first_pass = ContextVar[_FirstPass | None]("first_pass", default=None)
+
+
+def compile_together(jobs: Sequence[Callable[[], object]], helper_code: str = "") -> None:
     """Run jobs that compile or load, leaving until last those that another process is busy with.
 
-    If any has to be compiled, and there is a second core, one child process runs `helper_code` meanwhile.
+    If any has to be compiled, and there is a second core, one child process runs `helper_code`
+    meanwhile.
     """
-    with ExitStack() as helper:
-        unstarted = [helper_code] if helper_code else []
-
-        def start_helper(folder: Path) -> None:
-            if unstarted and (code := unstarted.pop()) and _cores() > 1 and sys.executable:
-                with suppress(_Taken, OSError):
-                    helper.enter_context(_locked(folder / "helper.lock", wait=False))
-                    helper.enter_context(_running(code))
-
-        token = _on_miss.set(start_helper)
+    with ExitStack() as cleanup:
+        token = _first_pass.set(_FirstPass(helper_code, cleanup))
         try:
             for job in jobs:
-                with suppress(_Taken):
+                with suppress(_ClaimedElsewhere):
                     job()
         finally:
-            _on_miss.reset(token)
+            _first_pass.reset(token)
         for job in jobs:
             job()
 
 
 @contextmanager
 def claimed(folder: Path, name: str) -> Iterator[None]:
-    """The right to compile `name`."""
-    if on_miss := _on_miss.get():
-        on_miss(folder)
-    with _locked(folder / f"{name}.lock", wait=not on_miss):
+    """Hold the right to compile the function `name`, which the cache in `folder` lacks."""
+    first_pass = _first_pass.get()
+    if first_pass:
+        first_pass.note_cache_miss(folder)
+    with _locked(folder / f"{name}.lock", wait=first_pass is None):
         yield
 
 
 @contextmanager
 def _locked(path: Path, wait: bool) -> Iterator[None]:
-    """Where no lock is to be had, the work is merely done twice."""
+    """Hold a lock file. Where no lock is to be had, the work is merely done twice."""
     from filelock import FileLock, Timeout
 
     with ExitStack() as stack:
         try:
-            stack.enter_context(
-                FileLock(path, fallback_to_soft=False).acquire(_LONGEST_WAIT_S if wait else 0)
-            )
+            lock = FileLock(path, fallback_to_soft=False)
+            stack.enter_context(lock.acquire(timeout=_LONGEST_WAIT_S if wait else 0))
         except Timeout:
             if not wait:
-                raise _Taken from None
+                raise _ClaimedElsewhere from None
         except OSError:
             pass
         yield
 
 
 @contextmanager
-def _running(code: str) -> Iterator[None]:
-    """It imports this very copy of the package, and nothing from the working folder."""
-    start = f"import sys; sys.path[:] = {[each for each in map(str, sys.path) if each]!r};"
-    start += f" sys.path.insert(0, {str(Path(__file__).parents[2])!r}); "
-    quiet: Any = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
-    with subprocess.Popen([sys.executable, "-c", start + code], **quiet) as child:
+def _child_running(code: str) -> Iterator[None]:
+    """Run `code` in a child that imports this very package, and nothing from the working folder."""
+    search_path = [str(folder) for folder in (_CHECKOUT, *sys.path) if folder]
+    with subprocess.Popen(
+        [sys.executable, "-c", f"import sys; sys.path[:] = {search_path!r}; {code}"],
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+    ) as child:
         try:
             yield
         finally:
             child.kill()
 
 
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+def _usable_cores() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1

@@ -13,12 +13,15 @@ LARGEST_SEED = 2**31 - 1
 
 
 def whole(name: str, value: Any, least: int = 1, most: float = math.inf) -> int:
-    if isinstance(value, bool) or not (isinstance(value, Integral) and least <= int(value) <= most):
+    """Check that the keyword `name` has a whole number within the bounds."""
+    is_whole = isinstance(value, Integral) and not isinstance(value, bool)
+    if not (is_whole and least <= int(value) <= most):
         raise _refusal(name, value, f"a whole number of at least {least}{_and_at_most(most)}")
     return int(value)
 
 
 def positive(name: str, value: Any, most: float = math.inf) -> float:
+    """Check that the keyword `name` has a finite number above 0."""
     is_number = isinstance(value, Real) and not isinstance(value, bool)
     if not (is_number and 0 < value < math.inf and value <= most):
         raise _refusal(name, value, f"a positive number{_and_at_most(most)}")
@@ -26,19 +29,22 @@ def positive(name: str, value: Any, most: float = math.inf) -> float:
 
 
 def one_of(name: str, value: Any, options: Sequence[str]) -> str:
-    if (word := str(value).strip().lower()) not in options:
+    """Check that the keyword `name` has one of `options`, in any case."""
+    word = str(value).strip().lower()
+    if word not in options:
         raise _refusal(name, value, f"one of {', '.join(options)}")
     return word
 
 
 def path(name: str, value: Any) -> Path:
+    """Check that the keyword `name` has a path. It need not exist."""
     if not isinstance(value, str | os.PathLike) or "\0" in str(value):
         raise _refusal(name, value, "a path")
     return Path(value)
 
 
 def known_keywords(given: Iterable[str], known: Collection[str]) -> None:
-    """For a call that collects `**keywords`, whose names Python cannot check."""
+    """Refuse a misspelt name in `**keywords`, which Python cannot check by itself."""
     for name in given:
         if name not in known:
             nearest = nearest_name(name, known)

@@ -4,12 +4,13 @@ from typing import NamedTuple
 
 
 class Dtype(NamedTuple):
+    """How an operator holds its weights and its activations."""
+
     weight_bits: int  # Also those of a KV cache.
     activation_bits: int  # As the matrix units take them.
     peak: str  # Whose arithmetic rate applies: fp16, fp32, int8 or fp8.
-    quantises_input: bool = (
-        False  # Whether its time includes a separate pass that quantises the activations.
-    )
+    # Whether its time includes a separate pass that quantises the activations.
+    quantises_input: bool = False
 
     @property
     def quantised(self) -> bool:
@@ -17,11 +18,12 @@ class Dtype(NamedTuple):
 
     @property
     def arithmetic(self) -> tuple[int, int, str]:
+        """What two types must share to run much the same kernels."""
         return self.weight_bits, self.activation_bits, self.peak
 
     @property
     def result_bits(self) -> int:
-        """Quantised products still return 16 bits."""
+        """The width of an output. Quantised products still return 16 bits."""
         return max(self.activation_bits, 16)
 
 
@@ -39,20 +41,34 @@ DTYPES = {
     "w8a16": Dtype(8, 16, "fp16"),
 }
 
+# What torch, CANN and checkpoints call these types, in lower case.
 SPELLINGS = {
-    **dict.fromkeys(("bfloat16", "dt_bf16"), "bf16"),
-    **dict.fromkeys(("float16", "half", "f16", "dt_float16"), "fp16"),
-    **dict.fromkeys(("float32", "float", "f32", "dt_float"), "fp32"),
-    **dict.fromkeys(("i8", "dt_int8"), "int8"),
-    **dict.fromkeys(("w8a8_dynamic", "w8a8_int8"), "w8a8"),
+    "bfloat16": "bf16",
+    "dt_bf16": "bf16",
+    "float16": "fp16",
+    "half": "fp16",
+    "f16": "fp16",
+    "dt_float16": "fp16",
+    "float32": "fp32",
+    "float": "fp32",
+    "f32": "fp32",
+    "dt_float": "fp32",
+    "i8": "int8",
+    "dt_int8": "int8",
+    "w8a8_dynamic": "w8a8",
+    "w8a8_int8": "w8a8",
     "w4a8_dynamic": "w4a8",
-    **dict.fromkeys(("float8", "float8_e4m3fn", "fp8_e4m3", "e4m3"), "fp8"),
+    "float8": "fp8",
+    "float8_e4m3fn": "fp8",
+    "fp8_e4m3": "fp8",
+    "e4m3": "fp8",
 }
 
 
 def twins(dtype: str) -> list[str]:
-    """The types of the same widths and peak, which run much the same kernels. `dtype` itself comes first."""
+    """List `dtype`, then the others of its widths and peak, which run much the same kernels."""
     if dtype not in DTYPES:  # A family with no dtype.
         return [dtype]
-    alike = (name for name, each in DTYPES.items() if each.arithmetic == DTYPES[dtype].arithmetic)
-    return sorted(alike, key=lambda name: name != dtype)
+    arithmetic = DTYPES[dtype].arithmetic
+    others = [name for name in DTYPES if name != dtype and DTYPES[name].arithmetic == arithmetic]
+    return [dtype, *others]

@@ -1,7 +1,7 @@
-"""Every error a user can cause or cure. The command line prints these as one line and exits with 2.
+"""Every error that a user can cause or cure. The command prints one as a line, and exits with 2.
 
-A message names an option as a keyword in backticks: `budget=`, `mix=True` or `device="cpu"`. The command line shows
-that as its flag.
+A message names an option as a keyword in backticks: `budget=`, `mix=True` or `device="cpu"`. The
+command shows that as its flag.
 """
 
 import difflib
@@ -21,7 +21,7 @@ class HardwareError(OpperfError, ValueError):
 
 
 class ConfigError(OpperfError, ValueError):
-    """A model's config that cannot be read, or that describes work the step model does not cover."""
+    """A model's config that cannot be read, or that asks for work the step model lacks."""
 
 
 class DataError(OpperfError, ValueError):
@@ -33,7 +33,7 @@ class BundleError(OpperfError):
 
 
 class NewerBundleError(BundleError):
-    """A saved model that only a newer version can read, and that must therefore be left as it is."""
+    """A saved model that only a newer version can read, and that must be left as it is."""
 
 
 class WriteError(OpperfError, OSError):
@@ -69,8 +69,10 @@ class UnmeasuredWarning(UserWarning):
 
 
 def nearest_name(name: str, known: Iterable[str]) -> str:
+    """The known name that is most like a misspelt one."""
     return difflib.get_close_matches(name.lower(), list(known), n=1, cutoff=0)[0]
 
 
 def counted(number: int, noun: str) -> str:
+    """Put a number before a noun whose plural ends in s: "1 row", or "2,000 rows"."""
     return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"

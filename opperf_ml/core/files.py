@@ -17,14 +17,8 @@ _DESCRIPTOR = re.compile(r"/dev/std(out|err)|/(dev|proc/self)/fd/\d+")
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yield a scratch path that takes the place of `path` if the block succeeds."""
-    if (
-        path.exists()
-        and not path.is_dir()
-        and (not path.is_file() or _DESCRIPTOR.fullmatch(str(path)))
-    ):
-        with (
-            tempfile.NamedTemporaryFile() as spooled
-        ):  # A pipe, or where /dev/stdout leads, is added to.
+    if _is_stream(path):  # It cannot be replaced, so it is added to.
+        with tempfile.NamedTemporaryFile() as spooled:
             yield Path(spooled.name)
             with path.open("ab") as stream:
                 shutil.copyfileobj(spooled, stream)
@@ -39,3 +33,10 @@ def replacing(path: Path) -> Iterator[Path]:
         scratch.replace(path)
     finally:
         scratch.unlink(missing_ok=True)
+
+
+def _is_stream(path: Path) -> bool:
+    """Whether it is a pipe, a device, or wherever a name like /dev/stdout leads."""
+    if not path.exists() or path.is_dir():
+        return False
+    return not path.is_file() or bool(_DESCRIPTOR.fullmatch(str(path)))

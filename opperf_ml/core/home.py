@@ -8,12 +8,13 @@ from pathlib import Path
 
 @dataclass(frozen=True)
 class Home:
-    """Paths only: nothing is created until something is written."""
+    """The paths inside a home. Nothing is created until something is written."""
 
     root: Path
 
     @classmethod
     def find(cls, given: str | os.PathLike[str] | None = None) -> "Home":
+        """Take the given folder, or else $OPPERF_ML_HOME, or else the user's data folder."""
         root = given or os.environ.get("OPPERF_ML_HOME") or _user_data_folder() / "opperf-ml"
         return cls(Path(root).expanduser().absolute())
 
@@ -39,10 +40,8 @@ class Home:
 
 
 def _user_data_folder() -> Path:
-    """Written out because prediction must install with nothing but NumPy and Numba."""
+    """Where the system keeps a user's data. No library is used, to keep prediction's needs few."""
     if sys.platform == "darwin":
         return Path("~/Library/Application Support")
-    return Path(
-        os.environ.get("LOCALAPPDATA" if sys.platform == "win32" else "XDG_DATA_HOME")
-        or "~/.local/share"
-    )
+    variable = "LOCALAPPDATA" if sys.platform == "win32" else "XDG_DATA_HOME"
+    return Path(os.environ.get(variable) or "~/.local/share")

@@ -10,7 +10,10 @@ log = logging.getLogger(__name__)
 
 @contextmanager
 def locked(path: Path, while_waiting: str = "") -> Iterator[None]:
-    """The lock dies with its holder. Where the file system has none, the block runs without it."""
+    """Hold a lock file, and log `while_waiting` if another process has it first.
+
+    The lock dies with its holder. Where the file system has no locks, the block runs without one.
+    """
     from filelock import FileLock, Timeout
 
     path.parent.mkdir(parents=True, exist_ok=True)

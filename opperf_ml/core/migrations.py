@@ -12,11 +12,12 @@ class NewerFormat(Exception):
 
 
 def latest_version(migrations: Sequence[object]) -> int:
-    """Formats start at 1, and the first migration leads from there to 2."""
+    """The version that these migrations lead to. Formats start at 1, and each adds one."""
     return len(migrations) + 1
 
 
 def migrated(document: Document, version: object, migrations: Sequence[Migration]) -> Document:
+    """Bring a document of this version up to the latest."""
     if not (isinstance(version, int) and version >= 1):
         raise ValueError(f"its format version is {version!r:.20}")
     if version > latest_version(migrations):

@@ -126,7 +126,8 @@ class Family:
             measurement beats these at peak rate.
         describe: Gives the work terms and the features of a record on a `Chip`, as two NamedTuples
             of floats. Terms are in microseconds and never negative. Features are positive, because
-            models read their logarithms.
+            models read their logarithms. Numba allows no conditional expression inside a call of
+            more than 15 keywords, so name such a value first.
         all_terms: The names of the terms that `describe` returns, in order.
         all_features: The names of its features, in order. The first places the cliff, so scale it
             to be near 1 there. A model has room for 32 inputs, a few of which are the roofline's.

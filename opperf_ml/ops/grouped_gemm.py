@@ -1,4 +1,8 @@
-"""One kernel that multiplies each expert's m rows by that expert's weight."""
+"""One kernel that multiplies each expert's m rows by that expert's weight.
+
+The groups' tiles share one pool of cores, as a batched product's do, so the terms and features
+are GEMM's.
+"""
 
 from typing import NamedTuple
 
@@ -6,42 +10,55 @@ import numpy as np
 
 from opperf_ml.compiled.dtypes import is_quantised
 from opperf_ml.compiled.jit import jitable
-from opperf_ml.core.fields import DTYPE, sizes
+from opperf_ml.core.fields import DTYPE, Shape, sizes
 from opperf_ml.hardware.profile import ASCEND, Chip
 from opperf_ml.ops import axes, gemm
-from opperf_ml.ops.family import Family
-from opperf_ml.ops.gemm import Gemm
-from opperf_ml.ops.gemm import describe as describe_gemm
-from opperf_ml.ops.gemm import work as gemm_work
+from opperf_ml.ops.family import Columns, Family
+
+_GROUPS = (2, 4, 8, 16, 32, 64, 128, 256)
 
 
 class GroupedGemm(NamedTuple):
     groups: float
-    m: float
+    m: float  # The rows of each group.
     n: float
     k: float
     dtype: float
 
 
 @jitable
-def _as_batched(s: GroupedGemm, weight_nz: bool) -> Gemm:
-    """The groups' tiles share one pool of cores, as a batched product's do. Weights are [groups, k, n]."""
-    return Gemm(s.m, s.n, s.k, s.dtype, s.groups, 0.0, 0.0, 0.0, 1.0 if weight_nz else 0.0)
+def _as_batched(shape: GroupedGemm, weight_nz: bool) -> gemm.Gemm:
+    weight_format = 1.0 if weight_nz else 0.0
+    return gemm.Gemm(
+        m=shape.m,
+        n=shape.n,
+        k=shape.k,
+        dtype=shape.dtype,
+        batch=shape.groups,
+        trans_a=0.0,
+        trans_b=0.0,  # The weights are [groups, k, n].
+        bias=0.0,
+        weight_format=weight_format,
+    )
 
 
 @jitable
-def work(s: GroupedGemm) -> tuple[float, float]:
-    return gemm_work(_as_batched(s, False))
+def work(shape: GroupedGemm) -> tuple[float, float]:
+    return gemm.work(_as_batched(shape, weight_nz=False))
 
 
 @jitable
-def describe(s: GroupedGemm, chip: Chip) -> tuple[gemm.Terms, gemm.Features]:
-    return describe_gemm(_as_batched(s, chip.vendor == ASCEND and is_quantised(s.dtype)), chip)
+def describe(shape: GroupedGemm, chip: Chip) -> tuple[gemm.Terms, gemm.Features]:
+    weight_nz = chip.vendor == ASCEND and is_quantised(shape.dtype)
+    return gemm.describe(_as_batched(shape, weight_nz), chip)
 
 
-def _grid(rng: np.random.Generator, count: int) -> dict[str, np.ndarray]:
-    groups = (2, 4, 8, 16, 32, 64, 128, 256)
-    return axes.draw(rng, count, groups=groups, m=axes.EXPERT_TOKENS, n=axes.WIDTHS, k=axes.WIDTHS)
+def _grid(rng: np.random.Generator, count: int) -> Columns:
+    return axes.draw(rng, count, groups=_GROUPS, m=axes.EXPERT_TOKENS, n=axes.WIDTHS, k=axes.WIDTHS)
+
+
+def _weight_count(shape: Shape) -> int:
+    return shape["groups"] * shape["n"] * shape["k"]
 
 
 FAMILY = Family(
@@ -56,9 +73,10 @@ FAMILY = Family(
     grid=_grid,
     sweep="m",
     sweep_values=axes.EXPERT_TOKENS,
+    priors=gemm.FAMILY.priors,
     tokens=("m",),
     ranged=gemm.FAMILY.ranged,
-    priors=gemm.FAMILY.priors,
     streams_cold=True,
     streamed=gemm.FAMILY.streamed,
+    weight_count=_weight_count,
 )

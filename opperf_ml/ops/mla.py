@@ -1,4 +1,7 @@
-"""Multi-head latent attention in absorbed form, without its projections."""
+"""Multi-head latent attention in absorbed form, without its projections.
+
+All heads share one latent key for each token. Its first `kv_lora_rank` elements are the value too.
+"""
 
 from typing import Any, NamedTuple
 
@@ -6,10 +9,11 @@ import numpy as np
 
 from opperf_ml.compiled.dtypes import result_bytes, weight_bytes
 from opperf_ml.compiled.jit import jitable
+from opperf_ml.core.constants import assumed, documented
 from opperf_ml.core.fields import DTYPE, Size
 from opperf_ml.hardware.profile import ASCEND_950, Chip, matrix_rate
 from opperf_ml.ops import axes, deepseek
-from opperf_ml.ops.family import Family, Prior, Stage, Weight
+from opperf_ml.ops.family import Columns, Family, Prior, Stage, Weight
 from opperf_ml.ops.requests import (
     LENGTH_RULE,
     PHASES,
@@ -17,10 +21,12 @@ from opperf_ml.ops.requests import (
     broken_length_rule,
     paged_phase,
 )
-from opperf_ml.tiling.attention import divide_latent, visible_pairs
+from opperf_ml.tiling.attention import Division, divide_latent, visible_pairs
 from opperf_ml.tiling.rounding import cdiv, round_up
 
-_STEP_CYCLES = 1000.0
+_KEY_TILE = documented(64, "CANN's split_core.h prices MLA's keys in pieces of this many.")
+_STEP_CYCLES = assumed(1000.0, "A round cost of starting a task, or a step of its keys.")
+_MERGE_US = assumed(1, "A round cost of waiting for every core, before flash decode's merge.")
 
 
 class Mla(NamedTuple):
@@ -34,15 +40,15 @@ class Mla(NamedTuple):
 
 
 class Terms(NamedTuple):
-    cube_us: float
-    memory_us: float
-    ideal_cube_us: float
-    cache_reload_us: float
-    key_steps_us: float
-    tasks_us: float
-    query_output_us: float
-    merge_us: float
-    spill_us: float
+    cube_us: float  # The two products, in whole tiles of keys and whole waves.
+    memory_us: float  # The cache and the queries read once, and the output written once.
+    ideal_cube_us: float  # The products with no padding and no idle core.
+    cache_reload_us: float  # The cache, read again for each block of query rows.
+    key_steps_us: float  # The fixed cost of each step of keys.
+    tasks_us: float  # The fixed cost of each task.
+    query_output_us: float  # Reading the queries and writing the output.
+    merge_us: float  # Flash decode's partial results, written and read back.
+    spill_us: float  # The cache, from memory.
 
 
 class Features(NamedTuple):
@@ -51,87 +57,123 @@ class Features(NamedTuple):
     q_len: float
     kv_len: float
     heads: float
-    width: float
-    query_rows: float
+    width: float  # Of one latent key.
+    query_rows: float  # The new tokens times the heads, in the whole batch.
     tasks: float
-    kv_splits: float
-    core_use: float
-    key_tile_fill: float
+    kv_splits: float  # More than 1 under flash decode.
+    core_use: float  # The share of the waves' places that hold a task.
+    key_tile_fill: float  # 1 more than the share of the tiles of keys that is not padding.
 
 
 @jitable
-def _bytes(s: Mla) -> tuple[float, float]:
-    """The cache, read once because values are a slice of the keys; and queries plus output."""
-    cache = s.batch * s.kv_len * (s.kv_lora_rank + s.rope_dim) * weight_bytes(s.dtype)
-    return cache, s.batch * s.q_len * s.heads * (2 * s.kv_lora_rank + s.rope_dim) * result_bytes(
-        s.dtype
+def _pair_width(shape: Mla) -> float:
+    """The elements of a key and its value, which are also those of a query and its output."""
+    return 2 * shape.kv_lora_rank + shape.rope_dim
+
+
+@jitable
+def _cache_bytes(shape: Mla) -> float:
+    """The cache is read only once, because values are a slice of the keys."""
+    width = shape.kv_lora_rank + shape.rope_dim
+    return shape.batch * shape.kv_len * width * weight_bytes(shape.dtype)
+
+
+@jitable
+def _query_output_bytes(shape: Mla) -> float:
+    return shape.batch * shape.q_len * shape.heads * _pair_width(shape) * result_bytes(shape.dtype)
+
+
+@jitable
+def _keys_seen(shape: Mla) -> float:
+    """Count the keys that the average query sees."""
+    return visible_pairs(shape.q_len, shape.kv_len, shape.kv_len) / shape.q_len
+
+
+@jitable
+def work(shape: Mla) -> tuple[float, float]:
+    pairs = shape.batch * shape.heads * visible_pairs(shape.q_len, shape.kv_len, shape.kv_len)
+    return 2 * pairs * _pair_width(shape), _cache_bytes(shape) + _query_output_bytes(shape)
+
+
+@jitable
+def _terms(shape: Mla, chip: Chip, division: Division) -> Terms:
+    flops, moved = work(shape)
+    rate = matrix_rate(chip, shape.dtype)
+    cache_bytes = _cache_bytes(shape)
+    query_bytes = _query_output_bytes(shape)
+    task_keys = round_up(_keys_seen(shape) / division.kv_splits, _KEY_TILE)
+    padded_pairs = division.waves * chip.cores * division.rows * task_keys
+    steps = division.waves * cdiv(task_keys, division.key_step)
+    merge_us = _MERGE_US + 2 * query_bytes * division.kv_splits / chip.memory_rate
+    return Terms(
+        cube_us=2 * padded_pairs * _pair_width(shape) / rate,
+        memory_us=moved / chip.memory_rate,
+        ideal_cube_us=flops / rate,
+        cache_reload_us=cache_bytes * division.tasks / shape.batch / chip.memory_rate,
+        key_steps_us=steps * _STEP_CYCLES / chip.clock_mhz,
+        tasks_us=division.waves * _STEP_CYCLES / chip.clock_mhz,
+        query_output_us=query_bytes / chip.memory_rate,
+        merge_us=merge_us if division.kv_splits > 1 else 0.0,
+        spill_us=cache_bytes / chip.memory_rate,
     )
 
 
 @jitable
-def work(s: Mla) -> tuple[float, float]:
-    cache, queries = _bytes(s)
-    pairs = s.batch * s.heads * visible_pairs(s.q_len, s.kv_len, s.kv_len)
-    return 2 * pairs * (2 * s.kv_lora_rank + s.rope_dim), cache + queries
-
-
-@jitable
-def describe(s: Mla, chip: Chip) -> tuple[Terms, Features]:
-    rate = matrix_rate(chip, s.dtype)
-    cache, queries = _bytes(s)
-    keys = visible_pairs(s.q_len, s.kv_len, s.kv_len) / s.q_len
-    split = divide_latent(chip, s.batch, s.q_len, keys, s.heads)
-    task_keys = round_up(keys / split.kv_splits, 64)
-    terms = Terms(
-        cube_us=2
-        * split.waves
-        * chip.cores
-        * split.rows
-        * task_keys
-        * (2 * s.kv_lora_rank + s.rope_dim)
-        / rate,
-        memory_us=(cache + queries) / chip.memory_rate,
-        ideal_cube_us=work(s)[0] / rate,
-        cache_reload_us=cache * split.tasks / s.batch / chip.memory_rate,
-        key_steps_us=split.waves * cdiv(task_keys, split.key_step) * _STEP_CYCLES / chip.clock_mhz,
-        tasks_us=split.waves * _STEP_CYCLES / chip.clock_mhz,
-        query_output_us=queries / chip.memory_rate,
-        merge_us=(split.kv_splits > 1) * (1 + 2 * queries * split.kv_splits / chip.memory_rate),
-        spill_us=cache / chip.memory_rate,
-    )
+def describe(shape: Mla, chip: Chip) -> tuple[Terms, Features]:
+    division = divide_latent(chip, shape.batch, shape.q_len, _keys_seen(shape), shape.heads)
     features = Features(
-        batch=s.batch,
-        q_len=s.q_len,
-        kv_len=s.kv_len,
-        heads=s.heads,
-        width=s.kv_lora_rank + s.rope_dim,
-        cache_over_l2=cache / chip.l2_bytes,
-        query_rows=s.batch * s.q_len * s.heads,
-        tasks=split.tasks,
-        kv_splits=split.kv_splits,
-        core_use=split.tasks * split.kv_splits / (split.waves * chip.cores),
-        key_tile_fill=1 + s.kv_len / round_up(s.kv_len, 64),
+        cache_over_l2=_cache_bytes(shape) / chip.l2_bytes,
+        batch=shape.batch,
+        q_len=shape.q_len,
+        kv_len=shape.kv_len,
+        heads=shape.heads,
+        width=shape.kv_lora_rank + shape.rope_dim,
+        query_rows=shape.batch * shape.q_len * shape.heads,
+        tasks=division.tasks,
+        kv_splits=division.kv_splits,
+        core_use=division.tasks * division.kv_splits / (division.waves * chip.cores),
+        key_tile_fill=1 + shape.kv_len / round_up(shape.kv_len, _KEY_TILE),
     )
-    return terms, features
+    return _terms(shape, chip, division), features
 
 
-def _stages(s: Mla) -> list[Stage]:
-    attention = Stage("latent attention", work(s)[0], _bytes(s)[0])
+def _stages(shape: Mla) -> list[Stage]:
+    flops, _ = work(shape)
     return [
-        deepseek.prolog(s, s.kv_lora_rank, s.rope_dim),
-        attention,
-        deepseek.output_projection(s, s.kv_lora_rank),
+        deepseek.prolog(shape, shape.kv_lora_rank, shape.rope_dim),
+        Stage("latent attention", flops, bytes=_cache_bytes(shape)),
+        deepseek.output_projection(shape, shape.kv_lora_rank),
     ]
 
 
-def _tiling(s: Mla, chip: Chip) -> dict[str, Any]:
-    keys = visible_pairs(s.q_len, s.kv_len, s.kv_len) / s.q_len
-    return {"tasks": divide_latent(chip, s.batch, s.q_len, keys, s.heads)._asdict()}
+def _tiling(shape: Mla, chip: Chip) -> dict[str, Any]:
+    division = divide_latent(chip, shape.batch, shape.q_len, _keys_seen(shape), shape.heads)
+    return {"tasks": division._asdict()}
 
 
-def _grid(rng: np.random.Generator, count: int) -> dict[str, np.ndarray]:
+def _grid(rng: np.random.Generator, count: int) -> Columns:
     return axes.draw_requests(rng, count, heads=axes.LATENT_HEADS)
 
+
+_WEIGHTS = assumed(
+    {
+        "cube_us": Weight(1.2, limit="compute"),
+        "memory_us": Weight(1, limit="memory"),
+        "ideal_cube_us": Weight(0),
+        "cache_reload_us": Weight(0),
+        "key_steps_us": Weight(1),
+        "tasks_us": Weight(0, serial=1),
+        "query_output_us": Weight(0),
+        "merge_us": Weight(0, serial=1),
+        "spill_us": Weight(0, past_cliff=True),
+    },
+    "Until it is measured, MLA overlaps its products and traffic, is somewhat less efficient than a"
+    " GEMM, and pays for each task and for a merge.",
+)
+_PRIORS = assumed(
+    {"ascend": {"": Prior(launch_us=15)}, ASCEND_950: {}},
+    "Ascend's fused MLA is taken to start more slowly than a product, except on the 950.",
+)
 
 FAMILY = Family(
     name="mla",
@@ -146,31 +188,21 @@ FAMILY = Family(
     describe=describe,
     all_terms=Terms._fields,
     all_features=Features._fields,
-    weights={
-        "cube_us": Weight(1.2, limit="compute"),
-        "memory_us": Weight(1, limit="memory"),
-        "ideal_cube_us": Weight(0),
-        "cache_reload_us": Weight(0),
-        "key_steps_us": Weight(1),
-        "tasks_us": Weight(0, 1),
-        "query_output_us": Weight(0),
-        "merge_us": Weight(0, 1),
-        "spill_us": Weight(0, past_cliff=True),
-    },
+    weights=_WEIGHTS,
     grid=_grid,
     sweep="kv_len",
     sweep_values=axes.LENGTHS,
-    tokens=("kv_len", "q_len"),
     rules=(LENGTH_RULE,),
     broken_rule=broken_length_rule,
+    presets=deepseek.presets(),
     variants=PHASES,
     variant=paged_phase,
+    alike=(PHASES,),
+    priors=_PRIORS,
+    tokens=("kv_len", "q_len"),
+    chunked=True,
     streams_cold=True,
     streamed=("spill_us",),
-    chunked=True,
-    alike=(PHASES,),
-    priors={"ascend": {"": Prior(launch_us=15)}, ASCEND_950: {}},
-    presets=deepseek.presets(),
     stages=_stages,
     tiling=_tiling,
 )

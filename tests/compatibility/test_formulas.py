@@ -1,4 +1,9 @@
-"""The formula behind a released name never changes. `scripts/pin_formulas.py` records new names."""
+"""The formula behind a released name never changes.
+
+`scripts/pin_formulas.py` records the values of new names.
+"""
+
+import itertools
 
 import pytest
 
@@ -7,14 +12,14 @@ from opperf_ml.hardware.profile import VENDORS
 from opperf_ml.ops import FAMILIES
 from tests.compatibility import pins
 
-# How many constants of a module no recorded case depends on: starting values of a search, bounds that only prune it,
-# limits that another limit hides, and what `explain` alone shows.
+# How many constants of a module no recorded case depends on: starting values of a search, bounds
+# that only prune it, limits that another limit hides, and what `explain` alone shows.
 INERT = {
-    "ops.gemm": 2,
-    "tiling.attention": 3,
-    "tiling.cann": 11,
-    "tiling.gpu": 6,
-    "tiling.ppmatmul": 14,
+    "opperf_ml.ops.gemm": 1,
+    "opperf_ml.tiling.attention": 3,
+    "opperf_ml.tiling.cann": 11,
+    "opperf_ml.tiling.gpu": 5,
+    "opperf_ml.tiling.ppmatmul": 10,
 }
 RELEASED_OPTIONS = {
     "dtype": "bf16 fp16 fp32 int8 w8a8 fp8 fp8_block",
@@ -39,38 +44,30 @@ def test_terms_and_features_keep_their_recorded_values(op):
 @every_family
 def test_every_name_is_recorded_for_every_regime_and_vendor(op):
     family = FAMILIES[op]
-    whole = [
-        case
-        for case in cases_of(op)
-        if case["values"].keys() >= {*family.all_terms, *family.all_features}
-    ]
-    recorded = {(case["values"]["regime"], case["chip"].vendor) for case in whole}
-    assert recorded == {(regime, vendor) for regime in family.regimes for vendor in VENDORS}
+    names = {*family.all_terms, *family.all_features}
+    complete = [case for case in cases_of(op) if case["values"].keys() >= names]
+    recorded = {(case["values"]["regime"], case["chip"].vendor) for case in complete}
+    assert recorded == set(itertools.product(family.regimes, VENDORS))
 
 
 @every_family
 def test_fields_and_options_keep_the_places_that_bundles_hold_them_by(op):
-    family = FAMILIES[op]
-    for field in family.fields:
-        released = RELEASED_OPTIONS.get(
-            field.name, RELEASED_OPTIONS.get(f"{op} {field.name}", "")
-        ).split()
+    for field in FAMILIES[op].fields:
+        options = RELEASED_OPTIONS.get(field.name) or RELEASED_OPTIONS.get(f"{op} {field.name}", "")
+        released = options.split()
         assert [field.decode(code) for code in range(len(released))] == released
-    if (path := pins.FIXTURES / "home-v1" / "models" / "l40s" / f"{op}.npz").exists():
-        assert read_bundle(
-            path
-        ).regimes  # It would not fit a family that gained a field without `added`.
+    path = pins.FIXTURES / "home-v1" / "models" / "l40s" / f"{op}.npz"
+    if path.exists():
+        # The bundle would not fit a family that gained a field without `added`.
+        assert read_bundle(path).regimes
 
 
 @pytest.mark.parametrize("module", [module for module in pins.SOURCES if pins.constants(module)])
 def test_changing_any_one_constant_is_noticed(module):
+    constants = pins.constants(module)
     unnoticed = [
-        name
-        for name, place in pins.constants(module)
-        if not pins.first_difference(pins.mutated_families(module, place), pins.recorded())
+        str(constant)
+        for constant in constants
+        if not pins.first_difference(pins.mutated_families(module, constant), pins.recorded())
     ]
-    assert (
-        len(unnoticed)
-        == INERT.get(module.removeprefix("opperf_ml."), 0)
-        < len(pins.constants(module))
-    ), unnoticed
+    assert len(unnoticed) == INERT.get(module, 0) < len(constants), unnoticed
