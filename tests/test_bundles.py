@@ -1,3 +1,5 @@
+"""Saving and reading bundles, and what becomes of damaged and newer ones."""
+
 import csv
 import dataclasses
 import errno
@@ -24,10 +26,12 @@ def saved(training, home):
 
 
 def rewrite(path, change):
+    """Let `change(manifest, arrays)` alter a saved bundle."""
     arrays = dict(np.load(path))
     manifest = json.loads(arrays["manifest"].tobytes())
     change(manifest, arrays)
-    np.savez(path, **{**arrays, "manifest": np.frombuffer(json.dumps(manifest).encode(), np.uint8)})
+    arrays["manifest"] = np.frombuffer(json.dumps(manifest).encode(), np.uint8)
+    np.savez(path, **arrays)
 
 
 def test_format_1_bundles_give_the_predictions_that_they_gave():
@@ -39,16 +43,16 @@ def test_format_1_bundles_give_the_predictions_that_they_gave():
     }
     for row in rows:
         answer = predictors[row["hardware"]].estimate(row["op"], json.loads(row["shape"]))
-        if (
-            row["source"] == "model"
-        ):  # The rest may now be answered by a shipped model, or a better donor.
+        # The rest may now be answered by a shipped model, or a better donor.
+        if row["source"] == "model":
             assert answer.predicted_us == pytest.approx(float(row["predicted_us"]), rel=1e-3), row
 
 
 def test_a_bundle_keeps_its_provenance_range_and_error(saved, training):
     model = read_bundle(saved).regimes["bf16"]
     assert model.card == training.bundle.regimes["bf16"].card
-    assert (model.card["rows"], model.card["error"]["basis"]) == (150, "held-out")
+    assert model.card["rows"] == 150
+    assert model.card["error"]["basis"] == "held-out"
     assert model.measured_range[1, 0] == training.rows.codes[:, 0].max()
 
 
@@ -77,9 +81,8 @@ def test_a_damaged_bundle_is_named_and_takes_nothing_else_down(saved, damage, ho
         ("910b2", "gemm", GEMM_SHAPE),
         ("910-9372", "gemm", GEMM_SHAPE),
     ):
-        assert Predictor(chip).estimate(op, shape) == Predictor(chip, home=home / "empty").estimate(
-            op, shape
-        )
+        undamaged = Predictor(chip, home=home / "empty")
+        assert Predictor(chip).estimate(op, shape) == undamaged.estimate(op, shape)
     predictor.reload()
     assert run("predict", "--op", "mla", "deepseek-mtp").status == 0
 
@@ -119,8 +122,9 @@ def test_a_bundle_from_a_newer_release_asks_for_an_upgrade_and_is_left_as_it_is(
         BundleDirectory(saved.parents[1]).install(training.bundle)
     table = write_table(tmp_path / "rows.csv", gemm_rows(20))
     for words in (("train", "--data", table, "--force"), ("restore",)):
-        done = run(*words, "--op", "gemm", "--hardware", "910b3")
-        assert done.status == 2 and "upgrade" in done.err
+        outcome = run(*words, "--op", "gemm", "--hardware", "910b3")
+        assert outcome.status == 2
+        assert "upgrade" in outcome.err
     assert {path: path.read_bytes() for path in saved.parent.glob("*.npz")} == before
 
 
@@ -130,12 +134,14 @@ def test_a_bundle_from_a_newer_release_asks_for_an_upgrade_and_is_left_as_it_is(
         ("trees", "columns", lambda array: array + 1000),
         ("trees", "leaves", lambda array: array * np.nan),
         ("trend", "centres", lambda array: array[:, :2]),
+        ("trend", "origin", lambda array: array[1:]),
+        ("roofline", "gated", lambda array: array[1:]),
         ("roofline", "serial", lambda array: array.astype(object)),
     ],
 )
 def test_arrays_that_compiled_code_would_misread_are_refused(saved, part, name, change):
     def spoil(manifest, arrays):
-        key = manifest["regimes"]["bf16"]["layers"][0][part][name]["array"]
+        key = first_layer(manifest)[part][name]["array"]
         arrays[key] = change(arrays[key])
 
     rewrite(saved, spoil)
@@ -170,20 +176,10 @@ def test_installing_keeps_other_regimes_and_an_unreadable_file(saved, training, 
 def test_the_shipped_models_are_small_and_complete():
     directory = BundleDirectory.shipped()
     assert sum(path.stat().st_size for path in directory.folder.rglob("*")) < 14 * 10**6
-    assert set(directory.contents()["ascend-910b2"]) >= {
-        "gemm",
-        "attention",
-        "moe",
-        "mla",
-        "linear_attention",
-    }
-    assert set(directory.contents()["ascend-910-9392"]) == {
-        "collective",
-        "gemm",
-        "grouped_gemm",
-        "elementwise",
-    }
-    assert set(directory.contents()["h100-sxm"]) == set(FAMILIES) - {"grouped_gemm"}
+    ops = {chip: set(names) for chip, names in directory.contents().items()}
+    assert ops["ascend-910b2"] >= {"gemm", "attention", "moe", "mla", "linear_attention"}
+    assert ops["ascend-910-9392"] == {"collective", "gemm", "grouped_gemm", "elementwise"}
+    assert ops["h100-sxm"] == set(FAMILIES) - {"grouped_gemm"}
 
 
 @pytest.mark.parametrize("code", [errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP])

@@ -1,6 +1,8 @@
+"""`Predictor`, `predict` and `estimate`: what they take, what they refuse, and where they run."""
+
+import doctest
 import math
 import multiprocessing
-import os
 import pickle
 import subprocess
 import sys
@@ -8,6 +10,7 @@ import threading
 import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -28,6 +31,7 @@ from opperf_ml.hardware import find_profile
 from opperf_ml.query.bound_call import Binding
 
 SHAPE = (128, 4096, 7168)
+FIELDS = {"m": 128, "n": 4096, "k": 7168}
 
 
 @pytest.fixture(scope="module")
@@ -36,29 +40,32 @@ def shipped(tmp_path_factory):
 
 
 def install(home, training, hardware):
-    BundleDirectory(home / "models").install(
-        Bundle(training.bundle.family, find_profile(hardware), training.bundle.regimes)
-    )
+    bundle = Bundle(training.bundle.family, find_profile(hardware), training.bundle.regimes)
+    BundleDirectory(home / "models").install(bundle)
 
 
-def python(code, **environment):
-    done = subprocess.run(
-        [sys.executable, "-c", code], env=os.environ | environment, capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stderr
-    return done.stdout.strip()
+def output_of_python(code):
+    process = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert process.returncode == 0, process.stderr
+    return process.stdout.strip()
+
+
+def test_the_examples_in_the_docstrings_run():
+    # The package's attribute `predict` is the function, and not its module.
+    outcome = doctest.testmod(sys.modules["opperf_ml.predict"])
+    assert outcome.attempted > 0
+    assert outcome.failed == 0
 
 
 def test_every_way_of_giving_a_shape_agrees(shipped):
-    named = {"m": 128, "n": 4096, "k": 7168}
     ways = [
         list(SHAPE),
         np.array(SHAPE),
         (128.0, np.int32(4096), "7168"),
-        named,
-        {**named, "dtype": "BFloat16", "bias": None},
+        FIELDS,
+        {**FIELDS, "dtype": "BFloat16", "bias": None},
     ]
-    assert {shipped.predict("GEMM", each) for each in ways} == {shipped.predict("gemm", SHAPE)}
+    assert {shipped.predict("GEMM", shape) for shape in ways} == {shipped.predict("gemm", SHAPE)}
 
 
 @pytest.mark.parametrize(
@@ -110,6 +117,23 @@ def test_a_bad_shape_says_what_is_allowed(shipped, op, shape, message):
         shipped.predict(op, shape)
 
 
+def test_a_misspelt_keyword_to_bind_is_a_shape_error_and_a_type_error(shipped):
+    bound = shipped.bind("gemm", n=4096, k=7168)
+    for call in (partial(shipped.bind, "gemm"), partial(bound, 128)):
+        with pytest.raises(ShapeError, match="nearest: dtype") as misspelt:
+            call(dtpye="bf16")
+        assert isinstance(misspelt.value, TypeError)
+        with pytest.raises(ShapeError, match="one of bf16") as bad_value:
+            call(dtype="int4")
+        assert not isinstance(bad_value.value, TypeError)
+
+
+@pytest.mark.parametrize(("sizes", "named"), [((1, 2), {}), ((1,), {"m": 1}), ((1,), {"n": 8})])
+def test_a_bound_function_takes_each_free_field_once(shipped, sizes, named):
+    with pytest.raises(ShapeError, match=r"takes \(m\), each once"):
+        shipped.bind("gemm", n=4096, k=7168)(*sizes, **named)
+
+
 @pytest.mark.parametrize("quantile", [0, 1, 90, math.nan, "high"])
 def test_a_bad_quantile_is_refused(shipped, quantile):
     with pytest.raises(UsageError, match="quantile"):
@@ -117,19 +141,17 @@ def test_a_bad_quantile_is_refused(shipped, quantile):
 
 
 def test_quantiles_rise_through_the_prediction(shipped):
-    times = [
-        shipped.predict("gemm", SHAPE, quantile=q) for q in (0.001, 0.05, 0.5, 0.9, 0.95, 0.999)
-    ]
+    time_at = {
+        quantile: shipped.predict("gemm", SHAPE, quantile=quantile)
+        for quantile in (0.001, 0.05, 0.5, 0.9, 0.95, 0.999)
+    }
+    assert list(time_at.values()) == sorted(set(time_at.values()))
     answer = shipped.estimate("gemm", SHAPE)
-    assert times == sorted(set(times))
-    assert (times[1], times[2], times[4]) == pytest.approx(
-        (answer.low_us, answer.predicted_us, answer.high_us)
-    )
-    assert shipped.bind("gemm", n=4096, k=7168, quantile=0.9)(128) == times[3]
-    assert (
-        shipped.predict_many("gemm", dict(zip("mnk", SHAPE, strict=True)), quantile=0.9)[0]
-        == times[3]
-    )
+    assert time_at[0.05] == pytest.approx(answer.low_us)
+    assert time_at[0.5] == pytest.approx(answer.predicted_us)
+    assert time_at[0.95] == pytest.approx(answer.high_us)
+    assert shipped.bind("gemm", n=4096, k=7168, quantile=0.9)(128) == time_at[0.9]
+    assert shipped.predict_many("gemm", FIELDS, quantile=0.9).tolist() == [time_at[0.9]]
 
 
 def test_a_dataframe_with_blanks_and_other_columns(shipped):
@@ -143,9 +165,9 @@ def test_a_dataframe_with_blanks_and_other_columns(shipped):
             "note": "x",
         }
     )
-    expected = [{"m": 1, "dtype": "w8a8"}, {"m": 2}, {"m": 3, "batch": 4}]
+    rows = [{"m": 1, "dtype": "w8a8"}, {"m": 2}, {"m": 3, "batch": 4}]
     assert shipped.predict_many("gemm", frame).tolist() == [
-        shipped.predict("gemm", {"n": 512, "k": 512, **each}) for each in expected
+        shipped.predict("gemm", {"n": 512, "k": 512, **row}) for row in rows
     ]
     assert shipped.predict_many("gemm", frame[:0]).shape == (0,)
 
@@ -156,22 +178,21 @@ def test_a_dataframe_with_blanks_and_other_columns(shipped):
 def test_a_dataframes_titles_are_matched_as_a_files_are(shipped, titles):
     frame = pd.DataFrame([[9, "w8a8", True, 512, 512]], columns=[*titles, "n", "k"])
     shape = {"m": 9, "n": 512, "k": 512, "dtype": "w8a8", "trans_b": True}
-    assert shipped.predict_many("gemm", frame)[0] == shipped.predict("gemm", shape)
-    assert shipped.predict_many("gemm", frame.set_index(titles[1]))[0] == shipped.predict(
-        "gemm", shape
-    )
+    expected = [shipped.predict("gemm", shape)]
+    assert shipped.predict_many("gemm", frame).tolist() == expected
+    assert shipped.predict_many("gemm", frame.set_index(titles[1])).tolist() == expected
     with pytest.raises(ShapeError, match="several columns named k"):
         shipped.predict_many("gemm", frame.assign(K=1))
 
 
 @pytest.mark.parametrize("backend", ["numpy_nullable", "pyarrow"])
 def test_pandas_na_is_a_blank_in_every_kind_of_column(shipped, backend):
-    given = {"dtype": "w8a8", "batch": 4, "bias": True}
+    optional = {"dtype": "w8a8", "batch": 4, "bias": True}
     sizes = {"m": 9, "n": 512, "k": 512}
-    frame = pd.DataFrame([sizes | given, sizes]).convert_dtypes(dtype_backend=backend)
-    expected = [shipped.predict("gemm", sizes | given), shipped.predict("gemm", sizes)]
+    frame = pd.DataFrame([sizes | optional, sizes]).convert_dtypes(dtype_backend=backend)
+    expected = [shipped.predict("gemm", sizes | optional), shipped.predict("gemm", sizes)]
     assert shipped.predict_many("gemm", frame).tolist() == expected
-    assert shipped.predict("gemm", sizes | dict.fromkeys(given, pd.NA)) == expected[1]
+    assert shipped.predict("gemm", sizes | dict.fromkeys(optional, pd.NA)) == expected[1]
     with pytest.raises(ShapeError, match="m is"):
         shipped.predict("gemm", sizes | {"m": pd.NA})
 
@@ -217,19 +238,23 @@ def test_the_source_is_honest(chip, op, shape, source):
 def test_intervals_widen_with_distance_from_the_data(shipped):
     answers = [shipped.estimate("gemm", (4096, n, 4096)) for n in (4096, 32_768, 262_144)]
     answers.append(Predictor("mi300x").estimate("gemm", (4096, 4096, 4096)))
-    widths = [each.high_us / each.low_us for each in answers]
+    widths = [answer.high_us / answer.low_us for answer in answers]
     assert widths == sorted(set(widths))
 
 
 def test_unmeasured_answers_warn_once_or_raise(monkeypatch):
     monkeypatch.setattr("opperf_ml.query.checks.warned", set())
-    lenient, strict = Predictor("ascend-910b4"), Predictor("ascend-910b4", strict=True)
+    lenient = Predictor("ascend-910b4")
+    strict = Predictor("ascend-910b4", strict=True)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         for _ in range(3):
             lenient.predict("gemm", SHAPE)
-    assert [(each.category, each.filename) for each in caught] == [(UnmeasuredWarning, __file__)]
-    columns = dict(zip("mnk", SHAPE, strict=True))
+    (warning,) = caught
+    assert warning.category is UnmeasuredWarning
+    assert warning.filename == __file__
+    with pytest.raises(ShapeError, match="m is 0"):  # Having warned must not skip this.
+        lenient.predict("gemm", (0, 4096, 7168))
     for call in (
         strict.predict,
         strict.estimate,
@@ -237,7 +262,7 @@ def test_unmeasured_answers_warn_once_or_raise(monkeypatch):
         lambda op, _: strict.bind(op, n=1, k=1)(1),
     ):
         with pytest.raises(UnmeasuredError, match="transferred"):
-            call("gemm", columns)
+            call("gemm", FIELDS)
 
 
 def test_the_default_hardware(home, training, monkeypatch):
@@ -254,27 +279,24 @@ def test_the_default_hardware(home, training, monkeypatch):
 
 def test_the_home_wins_regime_by_regime(home, training, shipped):
     install(home, training, "ascend-910b2")
-    own, quantised = Predictor("ascend-910b2"), {"m": 128, "n": 4096, "k": 7168, "dtype": "w8a8"}
-    assert own.predict("gemm", SHAPE) != shipped.predict("gemm", SHAPE)
-    assert own.estimate("gemm", quantised) == shipped.estimate("gemm", quantised)
+    trained = Predictor("ascend-910b2")
+    quantised = {**FIELDS, "dtype": "w8a8"}
+    assert trained.predict("gemm", SHAPE) != shipped.predict("gemm", SHAPE)
+    assert trained.estimate("gemm", quantised) == shipped.estimate("gemm", quantised)
 
 
 def test_reload_while_other_threads_predict(home, training):
     predictor = Predictor("ascend-910b2")
-    bound, before, stop = (
-        predictor.bind("gemm", n=4096, k=7168),
-        predictor.predict("gemm", SHAPE),
-        threading.Event(),
-    )
+    bound = predictor.bind("gemm", n=4096, k=7168)
+    before = predictor.predict("gemm", SHAPE)
+    stop = threading.Event()
 
     def keep_asking():
         seen = set()
         while not stop.is_set():
-            seen |= {
-                predictor.predict("gemm", SHAPE),
-                bound(128),
-                *predictor.predict_many("gemm", {"m": [128] * 99, "n": 4096, "k": 7168}),
-            }
+            seen.add(predictor.predict("gemm", SHAPE))
+            seen.add(bound(128))
+            seen.update(predictor.predict_many("gemm", {**FIELDS, "m": [128] * 99}))
         return seen
 
     with ThreadPoolExecutor(3) as pool:
@@ -286,7 +308,8 @@ def test_reload_while_other_threads_predict(home, training):
             stop.set()
     after = Predictor("ascend-910b2").predict("gemm", SHAPE)
     assert bound(128) == predictor.predict("gemm", SHAPE) == after != before
-    assert set().union(*(each.result() for each in askers)) <= {before, after}
+    for asker in askers:
+        assert asker.result() <= {before, after}
 
 
 def test_a_failed_reload_keeps_the_loaded_models(home, training):
@@ -306,23 +329,23 @@ def test_after_fork_and_after_pickling(shipped):
     child = context.Process(target=lambda: setattr(answer, "value", shipped.predict("gemm", SHAPE)))
     child.start()
     child.join()
-    assert (
-        answer.value
-        == pickle.loads(pickle.dumps(shipped)).predict("gemm", SHAPE)
-        == shipped.predict("gemm", SHAPE)
-    )
+    expected = shipped.predict("gemm", SHAPE)
+    assert answer.value == expected
+    assert pickle.loads(pickle.dumps(shipped)).predict("gemm", SHAPE) == expected
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 @pytest.mark.parametrize("busy_with", ["reload", "bind"])
 def test_a_child_forked_while_bindings_change_can_bind(monkeypatch, busy_with):
-    predictor, inside, tabulate = Predictor("ascend-910b2"), threading.Event(), Binding.tabulate
+    predictor = Predictor("ascend-910b2")
+    inside = threading.Event()
+    tabulate = Binding.tabulate
     bound = predictor.bind("gemm", n=4096, k=7168)
 
-    def slowly(self, served):
+    def slowly(self, loaded):
         inside.set()
         time.sleep(0.3)
-        tabulate(self, served)
+        tabulate(self, loaded)
 
     def in_child():
         predictor.reload()
@@ -330,9 +353,10 @@ def test_a_child_forked_while_bindings_change_can_bind(monkeypatch, busy_with):
 
     monkeypatch.setattr(Binding, "tabulate", slowly)
     with ThreadPoolExecutor(1) as pool:
-        pool.submit(
-            predictor.reload if busy_with == "reload" else lambda: predictor.bind("gemm", n=1, k=1)
-        )
+        if busy_with == "reload":
+            pool.submit(predictor.reload)
+        else:
+            pool.submit(predictor.bind, "gemm", n=1, k=1)
         inside.wait()
         child = multiprocessing.get_context("fork").Process(target=in_child, daemon=True)
         child.start()
@@ -348,14 +372,16 @@ from numba.core import event
 from opperf_ml import Predictor, predict
 assert callable(predict)
 warnings.simplefilter("ignore")
-p = Predictor()
+predictor = Predictor()
 with event.install_recorder("numba:compile") as compiles:
-    p.predict("gemm", (1, 2, 3), quantile=0.9), p.estimate("mla", "deepseek-mtp"), p.bind("gemm", n=2, k=3)(1)
-    p.predict_many("collective", {"kind": "all_reduce", "bytes": [1, 2], "ranks": 2})
-heavy = {"pandas", "sklearn", "xgboost", "mlflow", "torch", "optuna", "ray", "filelock"} & set(sys.modules)
-print(len(compiles.buffer), threading.active_count(), heavy)
+    predictor.predict("gemm", (1, 2, 3), quantile=0.9)
+    predictor.estimate("mla", "deepseek-mtp")
+    predictor.bind("gemm", n=2, k=3)(1)
+    predictor.predict_many("collective", {"kind": "all_reduce", "bytes": [1, 2], "ranks": 2})
+heavy = {"pandas", "sklearn", "xgboost", "mlflow", "torch", "optuna", "ray", "filelock"}
+print(len(compiles.buffer), threading.active_count(), heavy & set(sys.modules))
 """
-    assert python(code) == "0 1 set()"
+    assert output_of_python(code) == "0 1 set()"
 
 
 def test_compiling_needs_no_writable_folder():
@@ -368,4 +394,4 @@ from opperf_ml.ops import FAMILIES
 compiled = kernel(FAMILIES["collective"])
 print(compiled.address > 0, compiled.cache_hits)
 """
-    assert python(code) == "True 0"
+    assert output_of_python(code) == "True 0"

@@ -14,11 +14,13 @@ from opperf_ml.query.catalogue import Catalogue
 
 pytestmark = pytest.mark.filterwarnings("ignore::opperf_ml.UnmeasuredWarning")
 
-A2, A3, H100 = "ascend-910b2", "ascend-910-9392", "h100-sxm"
+A2 = "ascend-910b2"
+A3 = "ascend-910-9392"
+H100 = "h100-sxm"
 
 
 @cache
-def on(chip, timing="measured"):
+def predictor(chip, timing="measured"):
     return Predictor(chip, timing=timing)
 
 
@@ -32,59 +34,77 @@ def covered(answers, measured_us):
 
 def test_weights_come_from_memory_in_serving_timing():
     """A real decode shows 24 us for this product, and a microbenchmark 15."""
-    assert on(A2).predict("gemm", (12, 5120, 2048)) < 17
-    answer = on(A2, "serving").estimate("gemm", (12, 5120, 2048))
-    assert answer.low_us < 24 < answer.high_us and answer.predicted_us == pytest.approx(24, rel=0.2)
+    assert predictor(A2).predict("gemm", (12, 5120, 2048)) < 17
+    answer = predictor(A2, "serving").estimate("gemm", (12, 5120, 2048))
+    assert answer.low_us < 24 < answer.high_us
+    assert answer.predicted_us == pytest.approx(24, rel=0.2)
 
 
 def test_an_unmeasured_alignment_widens_the_interval():
-    aligned, odd = (on(A2).estimate("gemm", (128, 4096, k)) for k in (4096, 4097))
-    assert (aligned.source, odd.source) == ("model", "extrapolated") and width(odd) > 1.1 * width(
-        aligned
-    )
+    aligned = predictor(A2).estimate("gemm", (128, 4096, 4096))
+    odd = predictor(A2).estimate("gemm", (128, 4096, 4097))
+    assert aligned.source == "model"
+    assert odd.source == "extrapolated"
+    assert width(odd) > 1.1 * width(aligned)
 
 
 def test_a_cached_prefix_gets_a_usable_interval():
     rng = np.random.default_rng(0)
-    q_len, cached = (np.rint(2 ** rng.uniform(1, most, 2000)) for most in (13, 16))
+    q_len = np.rint(2 ** rng.uniform(1, 13, 2000))
+    cached = np.rint(2 ** rng.uniform(1, 16, 2000))
     shapes = {"batch": rng.choice([1, 4, 32], 2000), "q_len": q_len, "kv_len": q_len + cached}
-    answers = on(A2).estimate_many(
+    answers = predictor(A2).estimate_many(
         "attention", {**shapes, "heads": 32, "kv_heads": 8, "head_dim": 128}
     )
     # The launch floor differs several times over between teams, so intervals on it are wider.
     # Measured: 1.7% of all answers are wider than 10, and the widest is 19.
     on_the_launch_floor = answers.predicted_us < 100
-    assert (width(answers)[~on_the_launch_floor] < 10).all() and (width(answers) > 10).mean() < 0.02
+    assert (width(answers)[~on_the_launch_floor] < 10).all()
+    assert (width(answers) > 10).mean() < 0.02
     assert width(answers).max() < 25
     assert np.median(width(answers)) < 4
+
+
+def valid_grid_shapes(family):
+    frame = pd.DataFrame(family.grid(np.random.default_rng(0), 600))
+    if "kv_heads" in frame:
+        frame = frame[frame.heads % frame.kv_heads == 0]
+    if "ep" in frame:
+        frame = frame[frame.ep <= 8]
+    return frame
+
+
+def bytes_moved(family, shape, profile):
+    _, moved = family.work(family.as_record(family.shape(shape, profile)))
+    return moved
+
+
+def most_bandwidth_share(chip, op):
+    """Only a model whose own rows beat the profile's bandwidth may do so."""
+    bundle = Catalogue(Home.find()).bundle(chip, op)
+    shares = [1.0]
+    if bundle:
+        for preferred in bundle.regimes.values():
+            shares += [model.bandwidth_share for model in preferred.by_timing]
+    return max(shares)
 
 
 @pytest.mark.parametrize("timing", ["measured", "serving"])
 @pytest.mark.parametrize("chip", [A2, A3, "ascend-910b4", "ascend-950pr-9599", H100, "h200-sxm"])
 @pytest.mark.parametrize("op", sorted(FAMILIES.keys() - {"collective"}))
 def test_no_answer_beats_the_bandwidth_past_the_cache(op, chip, timing):
-    family, profile = FAMILIES[op], find_profile(chip)
-    frame = pd.DataFrame(family.grid(np.random.default_rng(0), 600))
-    frame = frame[
-        (frame.get("heads", 1) % frame.get("kv_heads", 1) == 0)
-        & (frame.get("ep", frame.index * 0) <= 8)
-    ]
-    moved = np.array(
-        [
-            family.work(family.as_record(family.shape(s, profile)))[1]
-            for s in frame.to_dict("records")
-        ]
-    )
-    past = moved > 1.1 * profile.chip().l2_bytes
+    family = FAMILIES[op]
+    profile = find_profile(chip)
+    shapes = valid_grid_shapes(family)
+    moved = np.array([bytes_moved(family, shape, profile) for shape in shapes.to_dict("records")])
+    is_past_the_cache = moved > 1.1 * profile.chip().l2_bytes
     shares = (
-        moved / on(chip, timing).estimate_many(op, frame).low_us / profile.chip().memory_rate
-    )[past]
-    # Only a model whose own rows beat the profile may do so.
-    own = Catalogue(Home.find()).bundle(chip, op)
-    models = [each for model in own.regimes.values() for each in model.by_timing] if own else []
-    assert past.any() and shares.max() <= max([1.0, *(each.bandwidth_share for each in models)]) * (
-        1 + 1e-9
+        moved
+        / predictor(chip, timing).estimate_many(op, shapes).low_us
+        / profile.chip().memory_rate
     )
+    assert is_past_the_cache.any()
+    assert shares[is_past_the_cache].max() <= most_bandwidth_share(chip, op) * (1 + 1e-9)
 
 
 @pytest.mark.parametrize("chip", [A2, H100])
@@ -96,10 +116,9 @@ def test_no_jump_between_draft_tokens_and_a_short_prompt(chip, op, sizes):
     most = 1.8 if (chip, op) == (H100, "mla") else 1.6
     for batch in (1, 32):
         for kv_len in (1024, 32_768):
-            times = np.array(
-                [on(chip).predict(op, (batch, q_len, kv_len, *sizes)) for q_len in (8, 9)]
-            )
-            assert 0.9 < times[1] / times[0] < most, (batch, kv_len)
+            drafts_us = predictor(chip).predict(op, (batch, 8, kv_len, *sizes))
+            prompt_us = predictor(chip).predict(op, (batch, 9, kv_len, *sizes))
+            assert 0.9 < prompt_us / drafts_us < most, (batch, kv_len)
 
 
 def test_a_donor_is_of_the_same_generation_and_does_the_same_work():
@@ -119,9 +138,8 @@ def test_a_donor_is_of_the_same_generation_and_does_the_same_work():
 
 def test_narrower_weights_make_a_decode_faster():
     def time_us(op, sizes, dtype):
-        return on(A2, "serving").predict(
-            op, {**dict(zip(FAMILIES[op].required, sizes, strict=True)), "dtype": dtype}
-        )
+        shape = dict(zip(FAMILIES[op].required, sizes, strict=True))
+        return predictor(A2, "serving").predict(op, {**shape, "dtype": dtype})
 
     for op, sizes in (("gemm", (4, 16_384, 8192)), ("moe", (64, 4096, 2048, 64, 8))):
         assert (
@@ -132,7 +150,7 @@ def test_narrower_weights_make_a_decode_faster():
 
 def test_the_expert_intervals_hold_their_own_rows(shared):
     rows = pd.read_csv(shared / f"data/tables/{A2}/moe.csv").query("dtype == 'w8a8'")
-    assert covered(on(A2).estimate_many("moe", rows), rows.latency_us) > 0.85
+    assert covered(predictor(A2).estimate_many("moe", rows), rows.latency_us) > 0.85
 
 
 def test_a_model_of_one_head_size_is_unsure_of_another(shared, home, untracked):
@@ -149,15 +167,14 @@ def test_a_model_of_one_head_size_is_unsure_of_another(shared, home, untracked):
 
 def test_a_cold_cache_costs_a_long_prompt_only_one_read():
     shape = (1, 8192, 8192, 32, 8, 128)
-    assert on(A2, "serving").predict("attention", shape) < 1.05 * on(A2).predict("attention", shape)
+    assert predictor(A2, "serving").predict("attention", shape) < 1.05 * predictor(A2).predict(
+        "attention", shape
+    )
 
 
 def test_a_time_that_is_mostly_the_hosts_leaves_an_extrapolated_rest():
     shape = {"m": 1, "n": 256, "k": 256, "dtype": "fp8_block"}
-    measured, serving = (
-        on(H100, timing).estimate("gemm", shape) for timing in ("measured", "serving")
-    )
-    assert (measured.source, serving.source) == (
-        "model",
-        "extrapolated",
-    ) and serving.predicted_us < 15
+    assert predictor(H100, "measured").estimate("gemm", shape).source == "model"
+    serving = predictor(H100, "serving").estimate("gemm", shape)
+    assert serving.source == "extrapolated"
+    assert serving.predicted_us < 15

@@ -1,4 +1,4 @@
-"""A bundle: one op's regimes for one chip."""
+"""A bundle, which is the models of one op's regimes on one chip."""
 
 from dataclasses import dataclass
 
@@ -13,25 +13,40 @@ from opperf_ml.ops import Family
 
 @dataclass(frozen=True)
 class Bundle:
+    """What one training gives, and one file stores.
+
+    Attributes:
+        family: The op.
+        hardware: The chip's profile at the time of training.
+        regimes: The model of each regime that was measured, by the regime's name.
+    """
+
     family: Family
     hardware: Hardware
     regimes: dict[str, RegimeModel]
 
     def same_kernel(self, regime: str) -> str | None:
-        """Its regime of this name, or of a twin of that dtype."""
+        """Name the bundle's regime that runs the same device kernel as `regime`, if it has one.
+
+        That is `regime` itself, or else the same variant in a twin dtype, as fp16 is of bf16.
+        """
         wanted = self.family.regime_parts[regime]
-        names = (wanted._replace(dtype=twin).name for twin in twins(wanted.dtype))
-        return next((name for name in names if name in self.regimes), None)
+        for dtype in twins(wanted.dtype):
+            name = wanted._replace(dtype=dtype).name
+            if name in self.regimes:
+                return name
+        return None
 
     def has_seen(self, codes: np.ndarray, through_base: bool = False) -> np.ndarray:
-        """Which of these shapes the model that answers for them was fitted to."""
-        numbers, seen = (
-            describe(self.family, self.hardware, codes).regimes,
-            np.zeros(len(codes), bool),
-        )
-        for number in np.unique(numbers):
-            if name := self.same_kernel(self.family.regimes[number]):
-                seen[numbers == number] = self.regimes[name].has_seen(
-                    self.family, codes[numbers == number], through_base
-                )
+        """Say for each shape whether the model that answers for it was fitted to it.
+
+        With `through_base`, the shapes of the models that it was adapted from count too.
+        """
+        regime_numbers = describe(self.family, self.hardware, codes).regimes
+        seen = np.zeros(len(codes), bool)
+        for number in np.unique(regime_numbers):
+            name = self.same_kernel(self.family.regimes[number])
+            if name:
+                rows = regime_numbers == number
+                seen[rows] = self.regimes[name].has_seen(self.family, codes[rows], through_base)
         return seen

@@ -1,6 +1,7 @@
-"""Where bundles are kept: a home's `models` folder, and the shipped ones."""
+"""Where bundles are kept: in a home's `models` folder, or shipped with the package."""
 
 import shutil
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,28 +15,36 @@ from opperf_ml.ops import FAMILIES
 
 @dataclass(frozen=True)
 class BundleDirectory:
-    """`<hardware>/<op>.npz`, beside the model that it replaced and the last one that was kept aside."""
+    """A folder in which each model in use is `<hardware>/<op>.npz`.
+
+    Beside it may lie `<op>.<which>.npz`, such as the "previous" model, which it replaced, and the
+    last one that was kept aside.
+    """
 
     folder: Path
 
     @classmethod
     def shipped(cls) -> "BundleDirectory":
+        """Find the models that come with the package, in a wheel or else in a checkout."""
         package = Path(__file__).parents[1]
         in_wheel = package / "shipped"
         return cls(in_wheel if in_wheel.is_dir() else package.parent / "models")
 
     def path(self, hardware: str, op: str, which: str = "") -> Path:
-        return self.folder / hardware / (f"{op}.{which}.npz" if which else f"{op}.npz")
+        """Return the path of the model in use, or of the copy beside it that `which` names."""
+        name = f"{op}.{which}.npz" if which else f"{op}.npz"
+        return self.folder / hardware / name
 
     def contents(self) -> dict[str, list[str]]:
-        """The ops that have a model, by hardware."""
-        found: dict[str, list[str]] = {}
+        """List the ops that have a model, by hardware."""
+        ops_by_hardware: dict[str, list[str]] = {}
         for path in sorted(self.folder.glob("*/*.npz")):
             if path.stem in FAMILIES:
-                found.setdefault(path.parent.name, []).append(path.stem)
-        return found
+                ops_by_hardware.setdefault(path.parent.name, []).append(path.stem)
+        return ops_by_hardware
 
     def load(self, hardware: str, op: str) -> Bundle | None:
+        """Read the model in use, or return None if there is none."""
         path = self.path(hardware, op)
         if not path.exists():
             return None
@@ -45,7 +54,11 @@ class BundleDirectory:
         return bundle
 
     def load_replaceable(self, hardware: str, op: str) -> Bundle | None:
-        """None for a damaged model too. One from a newer release raises, because it must be left as it is."""
+        """Read a model that is about to be replaced. A damaged one counts as none.
+
+        Raises:
+            NewerBundleError: The model is from a newer release, so it must be left as it is.
+        """
         try:
             return self.load(hardware, op)
         except NewerBundleError as error:
@@ -56,35 +69,46 @@ class BundleDirectory:
             return None
 
     def install(self, bundle: Bundle) -> Path:
-        """Replace the regimes that `bundle` has, keep the others, and keep the whole earlier file for `restore`."""
-        hardware, op = bundle.hardware.name, bundle.family.name
+        """Replace the regimes that `bundle` has, keep the others, and return the model's path.
+
+        The whole earlier file is kept for `restore`.
+        """
+        hardware = bundle.hardware.name
+        op = bundle.family.name
         path = self.path(hardware, op)
-        with locked(
-            path.with_name(".lock")
-        ):  # Two trainings of different dtypes must not drop each other's regimes.
+        # Two trainings of different dtypes must not drop each other's regimes.
+        with _folder_lock(path):
             earlier = self.load_replaceable(hardware, op)
-            if path.exists():
+            regimes = bundle.regimes
+            if earlier:
+                _copy(path, self.path(hardware, op, "previous"))
+                regimes = earlier.regimes | bundle.regimes
+            elif path.exists():
                 # A damaged file must not displace a good previous model.
-                _copy(path, self.path(hardware, op, "previous" if earlier else "unreadable"))
-            regimes = {**(earlier.regimes if earlier else {}), **bundle.regimes}
+                _copy(path, self.path(hardware, op, "unreadable"))
             write_bundle(Bundle(bundle.family, bundle.hardware, regimes), path)
         return path
 
     def restore(self, hardware: str, op: str) -> Path:
         """Swap the model with the previous one, so that restoring twice undoes it."""
-        path, previous = self.path(hardware, op), self.path(hardware, op, "previous")
+        path = self.path(hardware, op)
+        previous = self.path(hardware, op, "previous")
+        displaced = self.path(hardware, op, "displaced")
         if not previous.exists():
             raise UsageError(f"there is no previous {op} model for {hardware} in {self.folder}")
-        with locked(path.with_name(".lock")):
-            self.load_replaceable(hardware, op)
-            read_bundle(previous)
-            displaced = self.path(hardware, op, "displaced")
+        with _folder_lock(path):
+            self.load_replaceable(hardware, op)  # Refuses to displace a newer release's model.
+            read_bundle(previous)  # Refuses to restore a damaged one.
             if path.exists():
                 _copy(path, displaced)
             _copy(previous, path)
             if displaced.exists():
                 displaced.replace(previous)
         return path
+
+
+def _folder_lock(model: Path) -> AbstractContextManager[object]:
+    return locked(model.with_name(".lock"))
 
 
 def _copy(source: Path, target: Path) -> None:

@@ -6,7 +6,11 @@ from opperf_ml.core.migrations import Document, Migration
 
 
 def _from_format_1(manifest: Document) -> Document:
-    """Format 1 names the terms and features once for the whole file, and knows of one timing and no base's shapes."""
+    """Give each regime and layer what format 2 added.
+
+    Format 1 names the terms and features once for the whole file. It knows of one timing, and does
+    not record the shapes of a model's base. The last column of its measured range is a feature's.
+    """
     formulas = {"terms": manifest.pop("terms"), "features": manifest.pop("features")}
     for regime in manifest["regimes"].values():
         regime["inherited"] = None if regime["card"].get("adapted_from") else np.zeros(0, np.uint32)

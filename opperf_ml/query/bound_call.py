@@ -1,105 +1,149 @@
-"""A prediction with most of its fields fixed."""
+"""A prediction with most of its fields fixed, as `Predictor.bind` makes it.
+
+With one size left free, a call takes the quickest of three ways that can answer it: a table of the
+first sizes, compiled code, or the predictor. Only the predictor ever warns or raises.
+"""
 
 import time
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from opperf_ml.core.errors import ShapeError
+from opperf_ml.core.errors import ShapeError, UnknownKeywordError
 from opperf_ml.core.fields import Size
-from opperf_ml.query import entry_points as calls
-from opperf_ml.query import records as layout
+from opperf_ml.ops import Family
+from opperf_ml.query import entry_points, records
 from opperf_ml.query.checks import notice_unmeasured
+from opperf_ml.query.entry_points import ALL_VALID, PREDICTION
 from opperf_ml.query.loaded_family import WHOLE_NUMBERS, LoadedFamily
 
 _MOST_TABULATED = 32768
-_TABULATING_S = 0.042
-_CHUNK = 256
+_TABULATING_S = 0.042  # This leaves the last chunk time to finish within the promised 50 ms.
+_CHUNK_SIZES = 256
+_EXACT_IN_A_DOUBLE = 2**53
+_ASK_THE_PREDICTOR = 0.0  # In place of a time. It is false, and no time is.
+
+
+class UnknownFieldError(ShapeError, UnknownKeywordError):
+    """A keyword that is no field of the op. It is a `TypeError` too, as any misspelt keyword is."""
+
+
+@dataclass(frozen=True, slots=True)
+class _Template:
+    """The codes on either side of the free size, with the models that they are meant for."""
+
+    loaded: LoadedFamily
+    before: tuple[float, ...]
+    after: tuple[float, ...]  # Padded as `entry_points.predict_one` needs.
 
 
 class Binding:
-    """Holds the answers for the first values of its one free size, and asks `predict` for anything else."""
+    """The state behind a bound function.
+
+    Attributes:
+        op: The name of the op.
+    """
 
     def __init__(
         self,
-        served: LoadedFamily,
-        fixed: Mapping[str, Any],
+        loaded: LoadedFamily,
+        fixed: Mapping[str, object],
         quantile: float | None,
         strict: bool,
         predict: Callable[..., float],
     ) -> None:
-        family = served.family
-        self.op, self._quantile, self._strict, self._predict = (
-            family.name,
-            quantile,
-            strict,
-            predict,
-        )
-        self._chosen = family.canonical(fixed)
-        self._free = tuple(name for name in family.required if name not in self._chosen)
-        self._predict_one = calls.predict_one()
-        self.table: list[
-            float
-        ] = []  # Indexed by the free size. 0 marks a value to ask the predictor about.
-        self._direct: tuple[LoadedFamily, tuple[float, ...], tuple[float, ...]] | None = None
-        self.tabulate(served)
+        """Bind the fields in `fixed`. `predict` is the predictor's method of that name."""
+        _refuse_unknown_fields(loaded.family, fixed)
+        self.op = loaded.family.name
+        self._family = loaded.family
+        self._fixed = self._family.canonical(fixed)
+        self._free = tuple(name for name in self._family.required if name not in self._fixed)
+        self._quantile = quantile
+        self._strict = strict
+        self._predict = predict
+        self._predict_one = entry_points.predict_one()
+        self._table: list[float] = []  # The times, indexed by the free size.
+        self._template: _Template | None = None
+        self.tabulate(loaded)
 
     def function(self) -> Callable[..., float]:
-        """A closure, because calling one is several times quicker than calling an object."""
+        """Make the bound function. A closure is several times quicker to call than an object."""
 
-        def bound(size: Any = None, /, *sizes: Any, **named: Any) -> float:
-            table = self.table
+        def bound(size: Any = None, /, *sizes: object, **named: object) -> float:
             if size.__class__ in WHOLE_NUMBERS and not (sizes or named):
-                return (table[size] if 0 < size < len(table) else self._compute(size)) or self._ask(
-                    (size,), named
-                )
-            return self._ask((size, *sizes) if size is not None else sizes, named)
+                table = self._table  # Read once, because a reload may replace it.
+                time_us = table[size] if 0 < size < len(table) else self._compute(size)
+                return time_us or self._ask_predictor((size,), named)
+            return self._ask_predictor(sizes if size is None else (size, *sizes), named)
 
         return bound
 
-    def tabulate(self, served: LoadedFamily) -> None:
-        deadline, family = time.perf_counter() + _TABULATING_S, served.family
-        table = [0.0]
-        if len(self._free) == 1 and isinstance(
-            family.fields[column := family.names.index(self._free[0])], Size
-        ):
-            chosen = self._chosen
-            template = family.as_record(
-                {**family.defaults(chosen, served.hardware), **chosen, self._free[0]: 1}
-            )
-            padding = (0.0,) * (layout.MOST_FIELDS - len(template))
-            self._direct = served, template[:column], template[column + 1 :] + padding
-            codes = np.tile(template, (_CHUNK, 1))
-            while len(table) <= _MOST_TABULATED and time.perf_counter() < deadline:
-                codes[:, column] = np.arange(len(table), len(table) + _CHUNK)
-                table += self._answers(served, codes, range(len(table), len(table) + _CHUNK))
-        self.table = table
+    def tabulate(self, loaded: LoadedFamily) -> None:
+        """Take up these models, and fill the table for as many sizes as time allows."""
+        deadline = time.perf_counter() + _TABULATING_S
+        column = self._free_size_column()
+        if column is None:
+            return
+        defaults = self._family.defaults(self._fixed, loaded.hardware)
+        record = self._family.as_record({**defaults, **self._fixed, self._free[0]: 1})
+        padding = (0.0,) * (records.MOST_FIELDS - len(record))
+        self._template = _Template(loaded, record[:column], record[column + 1 :] + padding)
 
-    def _answers(self, served: LoadedFamily, codes: np.ndarray, sizes: range) -> list[float]:
-        if not self._quantile:
-            out = np.empty(len(codes))
-            invalid, source = calls.predict_rows()(served.address, codes, out)
-            if invalid < 0 and (source < layout.TRANSFERRED or not self._strict):
-                notice_unmeasured(self.op, served.hardware.name, int(source), self._strict)
-                return out.tolist()
-        return [self._compute(size) for size in sizes]
+        codes = np.tile(record, (_CHUNK_SIZES, 1))
+        table = [_ASK_THE_PREDICTOR]  # For a size of 0.
+        while len(table) <= _MOST_TABULATED and time.perf_counter() < deadline:
+            sizes = range(len(table), len(table) + _CHUNK_SIZES)
+            codes[:, column] = np.arange(sizes.start, sizes.stop)
+            table += self._compute_batch(loaded, codes) or [self._compute(size) for size in sizes]
+        self._table = table
+
+    def _free_size_column(self) -> int | None:
+        """Return the place of the free field, if there is just one and it is a size."""
+        if len(self._free) != 1:
+            return None
+        column = self._family.names.index(self._free[0])
+        return column if isinstance(self._family.fields[column], Size) else None
+
+    def _compute_batch(self, loaded: LoadedFamily, codes: np.ndarray) -> list[float] | None:
+        """Return the times of all these rows at once, or None if they must go one by one."""
+        if self._quantile:
+            return None
+        times_us = np.empty(len(codes))
+        first_invalid, source = entry_points.predict_rows()(loaded.address, codes, times_us)
+        if first_invalid != ALL_VALID or (self._strict and source >= records.TRANSFERRED):
+            return None
+        notice_unmeasured(self.op, loaded.hardware.name, int(source), self._strict)
+        return times_us.tolist()
 
     def _compute(self, size: int) -> float:
-        """0 where the predictor has something to say: an invalid shape, or an answer that was never measured."""
-        if not self._direct or not 0 < size < 2**53:
-            return 0.0
-        served, before, after = self._direct
-        time_us = self._predict_one(served.address, self._quantile or 0.0, (*before, size, *after))
-        return time_us if time_us > 0 else 0.0
+        """Return one time from compiled code, unless the shape is invalid or was never measured."""
+        template = self._template
+        if template is None or not 0 < size < _EXACT_IN_A_DOUBLE:
+            return _ASK_THE_PREDICTOR
+        codes = (*template.before, size, *template.after)
+        signed_us = self._predict_one(template.loaded.address, self._quantile or PREDICTION, codes)
+        return signed_us if signed_us > 0 else _ASK_THE_PREDICTOR
 
-    def _ask(self, sizes: tuple[Any, ...], named: Mapping[str, Any]) -> float:
-        shape = {**self._chosen, **named}
+    def _ask_predictor(self, sizes: tuple[object, ...], named: Mapping[str, object]) -> float:
+        shape = {**self._fixed, **named}
         shape.update(zip(self._free, sizes, strict=False))
-        if len(sizes) > len(self._free) or len(shape) != len(self._chosen) + len(named) + len(
-            sizes
-        ):
+        # A value is lost if there are too many sizes, or if a field is given twice.
+        if len(shape) != len(self._fixed) + len(named) + len(sizes):
             raise ShapeError(
-                f"this bound {self.op} takes ({', '.join(self._free)}), each once; it got {sizes} {named}"
+                f"this bound {self.op} takes ({', '.join(self._free)}), each once; "
+                f"it got {sizes} {named}"
             )
-        return self._predict(self.op, shape, quantile=self._quantile)
+        try:
+            return self._predict(self.op, shape, quantile=self._quantile)
+        except ShapeError:
+            _refuse_unknown_fields(self._family, named)
+            raise
+
+
+def _refuse_unknown_fields(family: Family, keywords: Mapping[str, object]) -> None:
+    try:
+        family.named(keywords)
+    except ShapeError as error:
+        raise UnknownFieldError(str(error)) from None

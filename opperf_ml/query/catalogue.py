@@ -1,4 +1,4 @@
-"""Which chip is meant, and which model answers for each of its regimes."""
+"""Which chip a name means, and which stored models may answer for it."""
 
 import dataclasses
 import logging
@@ -10,6 +10,7 @@ from opperf_ml.bundle.bundle import Bundle
 from opperf_ml.bundle.directory import BundleDirectory
 from opperf_ml.bundle.timing import MEASURED
 from opperf_ml.core.errors import BundleError, HardwareError, nearest_name
+from opperf_ml.core.files import PathOrName
 from opperf_ml.core.home import Home
 from opperf_ml.hardware import Hardware, find_profile, known_profiles, product_line
 from opperf_ml.hardware.profile import canonical_name
@@ -27,89 +28,99 @@ class Catalogue:
 
     def __init__(self, home: Home, shipped: BundleDirectory | None = None) -> None:
         self.home = home
-        self._directories = (
-            shipped or BundleDirectory.shipped(),
-            BundleDirectory(home.models),
-        )  # The later one wins.
-        self._contents = [directory.contents() for directory in self._directories]
+        self._shipped = shipped or BundleDirectory.shipped()
+        self._trained = BundleDirectory(home.models)
+        self._shipped_ops = self._shipped.contents()
+        self._trained_ops = self._trained.contents()
         self._bundles: dict[Path, Bundle | None] = {}
 
-    def hardware(self, name: str | os.PathLike[str] | None = None) -> Hardware:
-        """Any chip with a profile or a model; with no name, the default one."""
+    def default_name(self) -> str:
+        """Name the chip that is meant when none is named.
+
+        That is OPPERF_ML_HARDWARE, or else the one accelerator that has a model in the home, or
+        else `DEFAULT_HARDWARE`.
+        """
+        if name := os.environ.get("OPPERF_ML_HARDWARE"):
+            return name
+        accelerators = sorted(set(self._trained_ops) - {"cpu"})
+        if len(accelerators) > 1:
+            raise HardwareError(
+                f"the home has models for {', '.join(accelerators)}: "
+                "name the hardware, or set OPPERF_ML_HARDWARE"
+            )
+        return accelerators[0] if accelerators else DEFAULT_HARDWARE
+
+    def hardware(self, name: PathOrName | None = None) -> Hardware:
+        """Find any chip that has a profile or a model. With no name, find the default one."""
         if name is None:
             name = self.default_name()
-        if profile := find_profile(name, self.home):
-            return profile
         canonical = canonical_name(str(name))
-        unreadable = []
-        for op in self._contents[-1].get(canonical, ()):
-            try:
-                if bundle := self.bundle(canonical, op):
-                    return dataclasses.replace(bundle.hardware, name=canonical)
-            except BundleError as error:
-                unreadable.append(error)
-        if unreadable:
-            raise unreadable[0]
+        if profile := find_profile(name, self.home) or self._profile_in_a_model(canonical):
+            return profile
         if line := product_line(canonical):
             raise HardwareError(f"hardware {str(name)!r} names no one chip. {line}")
-        nearest = nearest_name(canonical, [*known_profiles(self.home), *self._contents[-1]])
+        nearest = nearest_name(canonical, [*known_profiles(self.home), *self._trained_ops])
         raise HardwareError(
             f"hardware {str(name)!r} has neither a profile nor a model; did you mean {nearest!r}?"
         )
 
     def bundle(self, hardware: str, op: str) -> Bundle | None:
-        """The chip's own regimes: the home's, and the shipped ones that the home lacks."""
-        found = [
-            bundle
-            for directory in self._directories
-            if (bundle := self._load(directory, hardware, op))
-        ]
-        regimes = {name: model for bundle in found for name, model in bundle.regimes.items()}
-        return dataclasses.replace(found[-1], regimes=regimes) if found else None
+        """Gather the chip's own regimes: the home's, and the shipped ones that the home lacks."""
+        shipped = self._read(self._shipped, hardware, op)
+        trained = self._read(self._trained, hardware, op)
+        if shipped and trained:
+            return dataclasses.replace(trained, regimes=shipped.regimes | trained.regimes)
+        return trained or shipped
 
     def resolve(self, family: Family, hardware: Hardware) -> list[ResolvedModel]:
-        own, in_home = (
-            self.bundle(hardware.name, family.name),
-            self._load(self._directories[-1], hardware.name, family.name),
-        )
-        shipped = own.regimes.keys() - (in_home.regimes if in_home else ()) if own else ()
-        return resolve(family, hardware, own, list(self._relatives(family, hardware)), shipped)
+        """Choose the model that answers for each of the family's regimes on this chip."""
+        own = self.bundle(hardware.name, family.name)
+        shipped_regimes = set(own.regimes) if own else set()
+        if trained := self._read(self._trained, hardware.name, family.name):
+            shipped_regimes -= trained.regimes.keys()
+        relatives = list(self._relatives(family, hardware))
+        return resolve(family, hardware, own, relatives, shipped_regimes)
 
     def load(self, family: Family, hardware: Hardware, timing: str = MEASURED) -> LoadedFamily:
+        """Make the family ready to answer on this chip."""
         return LoadedFamily(family, hardware, self.resolve(family, hardware), timing)
 
-    def _load(self, directory: BundleDirectory, hardware: str, op: str) -> Bundle | None:
-        if (key := directory.path(hardware, op)) not in self._bundles:
-            self._bundles[key] = directory.load(hardware, op)
-        return self._bundles[key]
+    def _read(self, directory: BundleDirectory, hardware: str, op: str) -> Bundle | None:
+        path = directory.path(hardware, op)
+        if path not in self._bundles:
+            self._bundles[path] = directory.load(hardware, op)
+        return self._bundles[path]
+
+    def _profile_in_a_model(self, name: str) -> Hardware | None:
+        """Take the profile from the chip's first readable model. Raise if all are damaged."""
+        errors = []
+        for op in self._trained_ops.get(name, ()):
+            try:
+                if bundle := self.bundle(name, op):
+                    return dataclasses.replace(bundle.hardware, name=name)
+            except BundleError as error:
+                errors.append(error)
+        if errors:
+            raise errors[0]
+        return None
 
     def _relatives(self, family: Family, hardware: Hardware) -> Iterator[Bundle]:
-        """Models of the other chips that may lend theirs, nearest first."""
-        profiles = known_profiles(self.home)
-        names = {
-            name
-            for contents in self._contents
-            for name, ops in contents.items()
-            if family.name in ops
-        }
-        others = [profiles[name] for name in sorted(names & profiles.keys() - {hardware.name})]
-        for other in sorted(others, key=lambda each: kinship(each, hardware)):
+        """Yield the bundles of the other chips that may lend theirs, nearest first."""
+        lenders = [
+            profile
+            for name, profile in sorted(known_profiles(self.home).items())
+            if name != hardware.name and self._has_model(name, family.name)
+        ]
+        for lender in sorted(lenders, key=lambda lender: kinship(lender, hardware)):
+            if not may_lend(family, lender, hardware):
+                continue
             try:
-                if may_lend(family, other, hardware) and (
-                    bundle := self.bundle(other.name, family.name)
-                ):
+                if bundle := self.bundle(lender.name, family.name):
                     yield bundle
             except BundleError as error:
                 log.warning(
-                    "warning: %s borrows nothing from %s: %s", hardware.name, other.name, error
+                    "warning: %s borrows nothing from %s: %s", hardware.name, lender.name, error
                 )
 
-    def default_name(self) -> str:
-        if named := os.environ.get("OPPERF_ML_HARDWARE"):
-            return named
-        trained = sorted(set(self._contents[-1]) - {"cpu"})
-        if len(trained) > 1:
-            raise HardwareError(
-                f"the home has models for {', '.join(trained)}: name the hardware, or set OPPERF_ML_HARDWARE"
-            )
-        return trained[0] if trained else DEFAULT_HARDWARE
+    def _has_model(self, hardware: str, op: str) -> bool:
+        return op in self._shipped_ops.get(hardware, []) + self._trained_ops.get(hardware, [])

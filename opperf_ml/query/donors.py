@@ -1,8 +1,13 @@
-"""Which model answers for each regime of a family, and how far it can be trusted there."""
+"""Which model answers for each regime of a family, and how far it can be trusted there.
+
+A regime that was never measured on a chip borrows from a *donor*: a model of another dtype, of
+another kernel that does like work, or of a related chip. With no donor, the answer is analytical.
+"""
 
 import dataclasses
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from enum import IntEnum
 from typing import NamedTuple
 
 import numpy as np
@@ -10,8 +15,9 @@ import numpy as np
 from opperf_ml.bundle.bundle import Bundle
 from opperf_ml.bundle.calibration import MOST_GRID_VALUES, Calibration
 from opperf_ml.bundle.regime import Layer, RegimeModel
-from opperf_ml.bundle.roofline import DERIVED_FEATURES, Roofline
+from opperf_ml.bundle.roofline import Roofline
 from opperf_ml.bundle.timing import Timing
+from opperf_ml.core.constants import assumed
 from opperf_ml.core.dtypes import DTYPES, twins
 from opperf_ml.hardware import Hardware
 from opperf_ml.ops import Family
@@ -19,24 +25,64 @@ from opperf_ml.ops.family import Regime
 from opperf_ml.query import widening
 from opperf_ml.query.records import ANALYTICAL, EXTRAPOLATED, MODEL, TRANSFERRED
 
-_ROOFLINE_SCALE = 0.05  # A roofline's own error, before it is borrowed or assumed.
+_ROOFLINE_SCALE = assumed(
+    0.05,
+    "A roofline without its corrections is taken to be off by this mean log error, before the "
+    "widening for having borrowed it or for having no measurements.",
+)
+_COMPARED_FIGURES = assumed(
+    ("cores", "clock_mhz", "bandwidth_tb_s", "l2_mib", "l0c_kib", "l1_kib"),
+    "These figures of a profile shape a kernel's time the most, so the distance between two chips "
+    "is the sum of their log ratios, with equal weights.",
+)
 _UNKNOWN_FLOOR = dict.fromkeys(widening.FLOORS, 1.0)
-# How a donor's kernel differs from the wanted one, from the least to the most.
-_SAME, _TWIN, _OTHER_DTYPE, _OTHER_KERNEL = range(4)
+_REGIME_FIELDS = ("dtype", "kind")  # The fields whose value chooses a regime.
 
 
 class ResolvedModel(NamedTuple):
+    """The model that answers for one regime.
+
+    Attributes:
+        model: The model, already adapted to the chip if it is borrowed.
+        source: The code of its answers' source, for a shape within its measured range.
+        doubts: How far each cause in `widening` applies.
+        origin: Where it comes from, in words for a user.
+    """
+
     model: RegimeModel
     source: int
-    doubts: Mapping[str, float]  # How much of each cause in `widening` applies.
+    doubts: Mapping[str, float]
     origin: str
 
 
-class _Donor(NamedTuple):
+class _Difference(IntEnum):
+    """How a donor's kernel differs from the wanted one, from the least to the most."""
+
+    NONE = 0
+    TWIN_DTYPE = 1  # The same kernel in a like dtype, as fp16 is to bf16.
+    OTHER_DTYPE = 2
+    OTHER_KERNEL = 3
+
+
+@dataclasses.dataclass(frozen=True)
+class _Donor:
+    """A model that could answer for the regime `wanted`. It may be that regime's own."""
+
+    wanted: Regime
+    offered: Regime
     bundle: Bundle
-    regime: str
-    difference: int
-    is_own: bool  # Of the same chip.
+    difference: _Difference
+    is_same_chip: bool
+    is_users: bool  # Whether the user trained it on this very chip.
+
+    @property
+    def model(self) -> RegimeModel:
+        return self.bundle.regimes[self.offered.name]
+
+    @property
+    def lends_corrections(self) -> bool:
+        """Whether its trend and trees carry over. They hold only for the kernel that they saw."""
+        return self.difference <= _Difference.TWIN_DTYPE
 
 
 def resolve(
@@ -46,157 +92,216 @@ def resolve(
     relatives: Sequence[Bundle],
     shipped: Collection[str] = (),
 ) -> list[ResolvedModel]:
-    """One for each regime. `relatives` come nearest first. `shipped` are the regimes of `own` that others measured."""
-    bundles = [own, *relatives] if own else relatives
-    lent: dict[tuple[int, bool], RegimeModel] = {}  # Regimes that borrow alike share one copy.
-    found = []
+    """Choose the model that answers for each of the family's regimes.
+
+    Args:
+        family: The op.
+        hardware: The chip that is asked about.
+        own: That chip's bundle, if it has one.
+        relatives: The bundles of other chips that may lend, nearest first.
+        shipped: The regimes of `own` that were measured by others than the user.
+
+    Returns:
+        One model for each of `family.regimes`, in order.
+    """
+    copies: dict[tuple[int, bool], RegimeModel] = {}  # Regimes that borrow alike share one copy.
+    resolved = []
     for name, wanted in family.regime_parts.items():
-        donors = [
-            _Donor(bundle, regime, difference, bundle is own)
-            for bundle in bundles
-            for regime in bundle.regimes
-            if (difference := _difference(family, hardware, wanted, family.regime_parts[regime]))
-            is not None
-        ]
+        donors = list(_donors(family, hardware, wanted, own, relatives, shipped))
         if not donors:
-            found.append(analytical(family, hardware, name))
+            resolved.append(analytical(family, hardware, name))
             continue
-        donor = min(donors, key=lambda each: _rank(family, wanted, each, shipped))
-        model, corrected = donor.bundle.regimes[donor.regime], donor.difference <= _TWIN
-        if (source := _source(family, wanted, donor)) != MODEL:
-            if (key := (id(model), corrected)) not in lent:
-                lent[key] = _lent(family, model, None if donor.is_own else hardware, corrected)
-            model = lent[key]
-        origin = f"{donor.bundle.hardware.name} {donor.regime}".strip()
-        found.append(
-            ResolvedModel(model, source, _doubts(hardware, wanted, donor, shipped), origin)
-        )
-    return found
+        donor = min(donors, key=_rank)  # Of equals this keeps the first, the nearest chip's.
+        source = _source(family, donor)
+        model = donor.model
+        if source != MODEL:
+            key = (id(model), donor.lends_corrections)
+            if key not in copies:
+                copies[key] = _borrowed(model, donor, hardware)
+            model = copies[key]
+        origin = f"{donor.bundle.hardware.name} {donor.offered.name}".strip()
+        resolved.append(ResolvedModel(model, source, _doubts(donor, hardware), origin))
+    return resolved
 
 
 def analytical(family: Family, hardware: Hardware, regime: str) -> ResolvedModel:
+    """Make a regime's model from the chip's profile alone."""
     layer = Layer(hardware, family.formulas, Roofline.analytical(family, hardware, regime))
-    no_range, no_grid = (
-        np.zeros((2, len(family.fields))),
-        np.zeros((len(family.fields), MOST_GRID_VALUES)),
+    model = RegimeModel(
+        layers=(layer,),
+        calibration=Calibration.assumed(layer.input_count, _ROOFLINE_SCALE),
+        measured_range=np.zeros((2, len(family.fields))),
+        grid=np.zeros((len(family.fields), MOST_GRID_VALUES)),
+        timing=Timing(""),
     )
-    model = RegimeModel((layer,), _assumed(layer), no_range, no_grid, timing=Timing(""))
-    doubts = {
-        widening.ANALYTICAL if hardware.has_rates else widening.NO_PROFILE: 1.0,
-        **_UNKNOWN_FLOOR,
-    }
-    return ResolvedModel(model, ANALYTICAL, doubts, "the profile alone")
+    cause = widening.ANALYTICAL if hardware.has_rates else widening.NO_PROFILE
+    return ResolvedModel(model, ANALYTICAL, {cause: 1.0, **_UNKNOWN_FLOOR}, "the profile alone")
 
 
 def may_lend(family: Family, lender: Hardware, borrower: Hardware) -> bool:
-    """Another vendor's kernels say little. So do those for another design of core, and a mesh's links of a switch's."""
-    if family.name == "collective" and bool(lender.mesh_peers) != bool(borrower.mesh_peers):
+    """Say whether one chip's model of a family tells anything about another chip.
+
+    Another vendor's kernels say little, and so do those for another design of core. Nor do the
+    links of a mesh say much about those of a switch.
+    """
+    if family.across_devices and bool(lender.mesh_peers) != bool(borrower.mesh_peers):
         return False
-    designs = {lender.architecture, borrower.architecture} - {""}
-    return borrower.has_rates and borrower.vendor == lender.vendor != "other" and len(designs) < 2
+    is_same_vendor = borrower.vendor == lender.vendor != "other"
+    known_designs = {lender.architecture, borrower.architecture} - {""}
+    return borrower.has_rates and is_same_vendor and len(known_designs) < 2
 
 
-def kinship(one: Hardware, other: Hardware) -> tuple[bool, float]:
-    """Lower for a nearer relative. A generation shares its links as well as its cores."""
-    return one.generation != other.generation, profile_distance(one, other)
+def kinship(chip: Hardware, other: Hardware) -> tuple[bool, float]:
+    """Return a key that is lower for a nearer relative.
+
+    The generation comes first, because its chips share their links as well as their cores.
+    """
+    return chip.generation != other.generation, profile_distance(chip, other)
 
 
-def profile_distance(one: Hardware, other: Hardware) -> float:
-    figures = ("cores", "clock_mhz", "bandwidth_tb_s", "l2_mib", "l0c_kib", "l1_kib")
-    return sum(abs(math.log(getattr(one, figure) / getattr(other, figure))) for figure in figures)
+def profile_distance(chip: Hardware, other: Hardware) -> float:
+    """Sum the log ratios of two chips' main figures."""
+    ratios = [getattr(chip, figure) / getattr(other, figure) for figure in _COMPARED_FIGURES]
+    return sum(abs(math.log(ratio)) for ratio in ratios)
 
 
-def _difference(family: Family, hardware: Hardware, wanted: Regime, other: Regime) -> int | None:
-    """None for a kernel that does another sort of work: the profile says more, if it has rates to go by."""
-    if other.variant == wanted.variant:
-        return (
-            _SAME
-            if other == wanted
-            else _TWIN
-            if other.dtype in twins(wanted.dtype)
-            else _OTHER_DTYPE
-        )
-    return _OTHER_KERNEL if _alike(family, wanted, other) or not hardware.has_rates else None
+def _donors(
+    family: Family,
+    hardware: Hardware,
+    wanted: Regime,
+    own: Bundle | None,
+    relatives: Sequence[Bundle],
+    shipped: Collection[str],
+) -> Iterator[_Donor]:
+    """Yield every model that could answer for a regime, with the chip's own first."""
+    bundles = [own, *relatives] if own else relatives
+    for bundle in bundles:
+        for name in bundle.regimes:
+            offered = family.regime_parts[name]
+            # For another sort of work the profile says more, if it has rates to go by.
+            if hardware.has_rates and not _does_like_work(family, wanted, offered):
+                continue
+            yield _Donor(
+                wanted=wanted,
+                offered=offered,
+                bundle=bundle,
+                difference=_difference(wanted, offered),
+                is_same_chip=bundle is own,
+                is_users=bundle is own and name not in shipped,
+            )
 
 
-def _alike(family: Family, one: Regime, other: Regime) -> bool:
-    return any(one.variant in group and other.variant in group for group in family.alike)
+def _does_like_work(family: Family, wanted: Regime, offered: Regime) -> bool:
+    if wanted.variant == offered.variant:
+        return True
+    return any(wanted.variant in group and offered.variant in group for group in family.alike)
 
 
-def _rank(
-    family: Family, wanted: Regime, donor: _Donor, shipped: Collection[str]
-) -> tuple[object, ...]:
-    """Of equals, `min` keeps the first, which is the nearest chip's."""
-    other = family.regime_parts[donor.regime]
-    # A quantised twin has a kernel more or fewer, so a relative's exact one is better, unless the twin is the user's.
-    stands_in = donor.difference == _TWIN and (
-        donor.regime not in shipped or not DTYPES[wanted.dtype].quantised
+def _difference(wanted: Regime, offered: Regime) -> _Difference:
+    if offered == wanted:
+        return _Difference.NONE
+    if offered.variant != wanted.variant:
+        return _Difference.OTHER_KERNEL
+    if offered.dtype in twins(wanted.dtype):
+        return _Difference.TWIN_DTYPE
+    return _Difference.OTHER_DTYPE
+
+
+def _rank(donor: _Donor) -> tuple[bool, _Difference, bool, tuple[int, int]]:
+    """Return a key that is lower for a better donor."""
+    return (
+        not _is_first_choice(donor),
+        donor.difference,
+        not _does_like_work(donor.bundle.family, donor.wanted, donor.offered),
+        _bits_apart(donor.wanted, donor.offered),
     )
-    is_first_choice = donor.is_own and (donor.difference == _SAME or stands_in)
-    widths_apart = (0, 0)
-    if wanted.dtype:
-        one, two = DTYPES[wanted.dtype], DTYPES[other.dtype]
-        widths_apart = (
-            abs(one.activation_bits - two.activation_bits),
-            abs(one.weight_bits - two.weight_bits),
-        )
-    is_unlike = donor.difference == _OTHER_KERNEL and not _alike(family, wanted, other)
-    return not is_first_choice, donor.difference, is_unlike, widths_apart
 
 
-def _source(family: Family, wanted: Regime, donor: _Donor) -> int:
-    """Another phase is the same op at other sizes. Another kind is another op."""
-    kinds = {each.variant.split("-")[0] for each in (wanted, family.regime_parts[donor.regime])}
-    if not donor.is_own or ("kind" in family.names and len(kinds) > 1):
+def _is_first_choice(donor: _Donor) -> bool:
+    """Say whether the donor beats even a relative's model of the very regime."""
+    if not donor.is_same_chip:
+        return False
+    if donor.difference == _Difference.TWIN_DTYPE:
+        # A quantised twin has a kernel more or fewer, so a relative's exact model is better,
+        # unless the twin is the user's.
+        return donor.is_users or not DTYPES[donor.wanted.dtype].quantised
+    return donor.difference == _Difference.NONE
+
+
+def _bits_apart(wanted: Regime, offered: Regime) -> tuple[int, int]:
+    """Return how much the widths of the activations differ, and then those of the weights."""
+    if not wanted.dtype:
+        return 0, 0
+    wanted_dtype = DTYPES[wanted.dtype]
+    offered_dtype = DTYPES[offered.dtype]
+    return (
+        abs(wanted_dtype.activation_bits - offered_dtype.activation_bits),
+        abs(wanted_dtype.weight_bits - offered_dtype.weight_bits),
+    )
+
+
+def _source(family: Family, donor: _Donor) -> int:
+    """Return the code of the source that the donor's answers have.
+
+    Another phase, such as prefill for decode, is the same op at other sizes. Another kind, such as
+    rms_norm for softmax, is another op.
+    """
+    is_other_kind = "kind" in family.names and _kind(donor.wanted) != _kind(donor.offered)
+    if is_other_kind or not donor.is_same_chip:
         return TRANSFERRED
-    return MODEL if donor.difference == _SAME else EXTRAPOLATED
+    return MODEL if donor.difference == _Difference.NONE else EXTRAPOLATED
 
 
-def _doubts(
-    hardware: Hardware, wanted: Regime, donor: _Donor, shipped: Collection[str]
-) -> dict[str, float]:
+def _kind(regime: Regime) -> str:
+    """Read the kind from a variant's name, which is "KIND" or "KIND-PHASE"."""
+    kind, _, _ = regime.variant.partition("-")
+    return kind
+
+
+def _doubts(donor: _Donor, hardware: Hardware) -> dict[str, float]:
     doubts: dict[str, float] = {}
-    if not donor.is_own or donor.regime in shipped:
-        doubts |= {widening.TEAM: 1.0, **_UNKNOWN_FLOOR}
-    if not donor.is_own:
-        other_generation, distance = kinship(donor.bundle.hardware, hardware)
-        doubts |= {widening.OTHER_CHIP: float(other_generation), widening.CHIP_DISTANCE: distance}
-    if donor.difference == _TWIN and not DTYPES[wanted.dtype].quantised:
+    if not donor.is_users:
+        doubts[widening.TEAM] = 1.0
+        doubts |= _UNKNOWN_FLOOR
+    if not donor.is_same_chip:
+        is_other_generation, distance = kinship(donor.bundle.hardware, hardware)
+        doubts[widening.OTHER_CHIP] = 1.0 if is_other_generation else 0.0
+        doubts[widening.CHIP_DISTANCE] = distance
+    if donor.difference == _Difference.OTHER_KERNEL:
+        doubts[widening.OTHER_KERNEL] = 1.0
+    elif donor.difference == _Difference.TWIN_DTYPE and not DTYPES[donor.wanted.dtype].quantised:
         doubts[widening.TWIN] = 1.0
-    elif donor.difference != _SAME:
-        doubts[
-            widening.OTHER_KERNEL if donor.difference == _OTHER_KERNEL else widening.OTHER_DTYPE
-        ] = 1.0
+    elif donor.difference != _Difference.NONE:
+        doubts[widening.OTHER_DTYPE] = 1.0
     return doubts
 
 
-def _lent(
-    family: Family, model: RegimeModel, other_chip: Hardware | None, corrected: bool
-) -> RegimeModel:
-    """Terms are times at peak rates, so giving a roofline another chip's profile rescales it."""
+def _borrowed(model: RegimeModel, donor: _Donor, hardware: Hardware) -> RegimeModel:
+    """Adapt the donor's model, or one of its alternatives, to answer on `hardware`."""
     *inherited, last = model.layers
-    last = dataclasses.replace(last, hardware=other_chip or last.hardware)
-    layers = (
-        (*inherited, last) if corrected else (Layer(last.hardware, last.formulas, last.roofline),)
-    )
-    opened = (
-        model.measured_range.copy()
-    )  # The fields that choose the regime have doubts of their own.
-    for name in {"dtype", "kind"} & set(family.names):
-        opened[:, family.names.index(name)] = family.fields[family.names.index(name)].codes
+    if not donor.is_same_chip:
+        # Terms are times at peak rates, so giving a roofline another chip's profile rescales it.
+        last = dataclasses.replace(last, hardware=hardware)
+    if donor.lends_corrections:
+        layers = (*inherited, last)
+        calibration = model.calibration
+    else:
+        layers = (Layer(last.hardware, last.formulas, last.roofline),)
+        calibration = Calibration.assumed(last.input_count, _ROOFLINE_SCALE)
     return dataclasses.replace(
         model,
         layers=layers,
-        calibration=model.calibration if corrected else _assumed(last),
-        measured_range=opened,
-        bandwidth_share=1.0 if other_chip else model.bandwidth_share,
-        alternatives=tuple(
-            _lent(family, each, other_chip, corrected) for each in model.alternatives
-        ),
+        calibration=calibration,
+        measured_range=_open_to_any_regime(donor.bundle.family, model.measured_range),
+        bandwidth_share=model.bandwidth_share if donor.is_same_chip else 1.0,
+        alternatives=tuple(_borrowed(other, donor, hardware) for other in model.alternatives),
     )
 
 
-def _assumed(layer: Layer) -> Calibration:
-    return Calibration.assumed(
-        len(layer.formulas.features) + len(DERIVED_FEATURES), _ROOFLINE_SCALE
-    )
+def _open_to_any_regime(family: Family, measured_range: np.ndarray) -> np.ndarray:
+    """Admit every value of the fields that choose a regime, which have doubts of their own."""
+    opened = measured_range.copy()
+    for column, field in enumerate(family.fields):
+        if field.name in _REGIME_FIELDS:
+            opened[:, column] = field.codes
+    return opened

@@ -1,4 +1,4 @@
-"""One family on one chip, packed and ready to answer."""
+"""One family on one chip, packed and ready to answer. It is the face of the compiled code."""
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -10,20 +10,34 @@ from opperf_ml.bundle.timing import MEASURED, Timing
 from opperf_ml.core.fields import Choice
 from opperf_ml.hardware import Hardware
 from opperf_ml.ops import Family
-from opperf_ml.query import entry_points as calls
+from opperf_ml.ops.family import GivenShape
+from opperf_ml.query import entry_points
 from opperf_ml.query.answers import Answers
-from opperf_ml.query.columns import Columns
+from opperf_ml.query.columns import Columns, GivenColumns
 from opperf_ml.query.donors import ResolvedModel
-from opperf_ml.query.entry_points import ESTIMATE_COLUMNS
+from opperf_ml.query.entry_points import ALL_VALID, ESTIMATE_COLUMNS, PREDICTION
 from opperf_ml.query.pack import Packing
-from opperf_ml.query.records import MOST_FIELDS
+from opperf_ml.query.records import MODEL, MOST_FIELDS
 from opperf_ml.query.widening import Widening
 
-WHOLE_NUMBERS: Any = frozenset((int, np.int64, np.int32, np.uint32, np.uint64))
-_MOST_REMEMBERED = 512
+# The types of size that can go to compiled code as they are.
+WHOLE_NUMBERS: frozenset[object] = frozenset((int, np.int64, np.int32, np.uint32, np.uint64))
+_MOST_REMEMBERED_OPTIONS = 512
+
+_Options = tuple[tuple[str, object], ...]  # A shape's optional fields, as the caller gave them.
 
 
 class LoadedFamily:
+    """An op's models for one chip and one timing.
+
+    Attributes:
+        family: The op.
+        hardware: The chip.
+        resolved: The preferred model of each regime.
+        models: Every model that may answer, as `Answers.model_numbers` counts them.
+        address: Where compiled code finds the models. It is valid while this object lives.
+    """
+
     def __init__(
         self,
         family: Family,
@@ -32,95 +46,127 @@ class LoadedFamily:
         timing: str | Timing = MEASURED,
         amounts: Widening | None = None,
     ) -> None:
-        self.family, self.hardware, self.resolved = family, hardware, resolved
+        """Pack the models.
+
+        Args:
+            family: The op.
+            hardware: The chip.
+            resolved: One model for each of the family's regimes, from `donors.resolve`.
+            timing: "measured" or "serving". A `Timing` asks for answers as that method would
+                measure them.
+            amounts: How much each cause widens an interval, in place of the default amounts.
+        """
+        self.family = family
+        self.hardware = hardware
+        self.resolved = resolved
         self._packing = Packing(family, hardware, resolved, timing, amounts)
-        self.address, self.models = self._packing.address, self._packing.models
+        self.models = self._packing.models
+        self.address = self._packing.address
+
         self._required = family.required
         self._padding = (0.0,) * (MOST_FIELDS - len(family.fields))
-        lead = family.fields[0]
-        self._kinds = (
-            {name: code for code, name in enumerate(lead.options)}
-            if isinstance(lead, Choice)
-            else None
-        )
-        self._tails: dict[
-            tuple[Any, ...], tuple[float, ...]
-        ] = {}  # Optional fields as given -> their codes.
+        self._optional_codes: dict[_Options, tuple[float, ...]] = {}
+        # Some families' first field is no size but a kind, such as "all_reduce".
+        self._kind_codes: dict[str, int] = {}
+        first_field = family.fields[0]
+        if isinstance(first_field, Choice):
+            self._kind_codes = {kind: code for code, kind in enumerate(first_field.options)}
 
-    def codes(self, shape: Any) -> tuple[Any, ...]:
-        """The engine's argument. Sizes are passed unchecked, because the engine checks them faster."""
-        options: tuple[Any, ...]
+    def codes(self, shape: Any) -> tuple[float, ...]:
+        """Encode a caller's shape quickly, for `entry_points.predict_one`.
+
+        This runs for every prediction. Whole sizes pass unchecked, because the kernel checks them
+        faster, and optional fields are looked up. Anything unusual goes to `checked_codes`.
+        """
+        options: _Options
         try:
             if shape.__class__ is tuple:
-                sizes, options = shape, ()
+                sizes = shape
+                options = ()
             elif shape.__class__ is dict:
                 sizes = tuple([shape[name] for name in self._required])
-                options = tuple([each for each in shape.items() if each[0] not in self._required])
+                options = tuple([item for item in shape.items() if item[0] not in self._required])
             else:
                 return self.checked_codes(shape)
-            if self._kinds:
-                sizes = (self._kinds[sizes[0]], *sizes[1:])
+            if self._kind_codes:
+                sizes = (self._kind_codes[sizes[0]], *sizes[1:])
             for size in sizes:
                 if size.__class__ not in WHOLE_NUMBERS:
                     return self.checked_codes(shape)
-            codes = sizes + (self._tails.get(options) or self._remember(options, shape))
+            codes = sizes + (self._optional_codes.get(options) or self._remember(options, shape))
         except (KeyError, IndexError, TypeError):
             codes = ()
         return codes if len(codes) == MOST_FIELDS else self.checked_codes(shape)
 
-    def checked_codes(self, shape: Any) -> tuple[float, ...]:
-        return (*self.family.as_record(self.family.shape(shape, self.hardware)), *self._padding)
+    def checked_codes(self, shape: GivenShape) -> tuple[float, ...]:
+        """Encode a caller's shape, padded to MOST_FIELDS. A bad one raises `ShapeError`."""
+        record = self.family.as_record(self.family.shape(shape, self.hardware))
+        return (*record, *self._padding)
 
-    def _remember(self, options: tuple[Any, ...], shape: Any) -> tuple[float, ...]:
-        if len(self._tails) >= _MOST_REMEMBERED:
-            self._tails.clear()
-        tail = self._tails[options] = self.checked_codes(shape)[len(self._required) :]
-        return tail
+    def _remember(self, options: _Options, shape: GivenShape) -> tuple[float, ...]:
+        """Encode the fields after the required ones, and keep that for the next such shape."""
+        if len(self._optional_codes) >= _MOST_REMEMBERED_OPTIONS:
+            self._optional_codes.clear()
+        codes = self.checked_codes(shape)[len(self._required) :]
+        self._optional_codes[options] = codes
+        return codes
 
-    def answers(self, codes: np.ndarray, quantile: float = 0.0) -> Answers:
+    def answer_shape(self, shape: GivenShape) -> Answers:
+        """Answer for one shape as a caller gives it. A bad one raises `ShapeError`."""
+        return self.answers(np.array([self.checked_codes(shape)]))
+
+    def answers(self, codes: np.ndarray, quantile: float = PREDICTION) -> Answers:
         """Answer for rows of codes, [shapes, fields], that are known to be valid."""
         return Answers.from_table(self.estimate_codes(codes, quantile))
 
-    def answer_columns(self, shapes: Any, quantile: float = 0.0, threads: int = 1) -> Answers:
+    def answer_columns(
+        self, shapes: GivenColumns, quantile: float = PREDICTION, threads: int = 1
+    ) -> Answers:
         """Answer for a DataFrame or a dict of columns. A bad row raises `ShapeError`."""
         return Answers.from_table(self.estimate_columns(shapes, quantile, threads))
 
-    # TEMPORARY ALIAS: `answers` replaces it.
-    def estimate_codes(self, codes: np.ndarray, quantile: float = 0.0) -> np.ndarray:
-        """[rows, ESTIMATE_COLUMNS] for rows that are known to be valid."""
-        out = np.full((len(codes), ESTIMATE_COLUMNS), np.nan)
-        calls.estimate_rows()(self.address, quantile, np.array(codes, np.float64, order="C"), out)
-        return out
-
-    # TEMPORARY ALIAS: `answer_columns` replaces it.
-    def estimate_columns(self, given: Any, quantile: float, threads: int) -> np.ndarray:
-        columns = Columns(self.family, self.hardware, given)
-        out = np.empty((columns.rows, ESTIMATE_COLUMNS))
+    def predict_columns(self, shapes: GivenColumns, threads: int) -> tuple[np.ndarray, int]:
+        """Return the times alone, which is quicker, and their regimes' least trusted source."""
+        columns = Columns(self.family, self.hardware, shapes)
+        times_us = np.empty(columns.row_count)
+        source_codes = {MODEL}
+        predict_rows = entry_points.predict_rows()
 
         def fill(rows: slice) -> int:
-            return calls.estimate_rows()(self.address, quantile, columns.codes(rows), out[rows])
+            first_invalid, source = predict_rows(self.address, columns.codes(rows), times_us[rows])
+            source_codes.add(int(source))
+            return first_invalid
 
         _fill_chunks(columns, fill, threads)
-        return out
+        return times_us, max(source_codes)
 
-    def predict_columns(self, given: Any, threads: int) -> tuple[np.ndarray, int]:
-        """The times, and the least trusted source among their regimes."""
-        columns = Columns(self.family, self.hardware, given)
-        out, sources = np.empty(columns.rows), {0}
+    # TEMPORARY ALIAS: `answers` replaces it, and then takes its body.
+    def estimate_codes(self, codes: np.ndarray, quantile: float = PREDICTION) -> np.ndarray:
+        table = np.full((len(codes), ESTIMATE_COLUMNS), np.nan)
+        contiguous = np.array(codes, np.float64, order="C")
+        entry_points.estimate_rows()(self.address, quantile, contiguous, table)
+        return table
+
+    # TEMPORARY ALIAS: `answer_columns` replaces it, and then takes its body.
+    def estimate_columns(self, shapes: GivenColumns, quantile: float, threads: int) -> np.ndarray:
+        columns = Columns(self.family, self.hardware, shapes)
+        table = np.empty((columns.row_count, ESTIMATE_COLUMNS))
+        estimate_rows = entry_points.estimate_rows()
 
         def fill(rows: slice) -> int:
-            invalid, source = calls.predict_rows()(self.address, columns.codes(rows), out[rows])
-            sources.add(int(source))
-            return invalid
+            return estimate_rows(self.address, quantile, columns.codes(rows), table[rows])
 
         _fill_chunks(columns, fill, threads)
-        return out, max(sources)
+        return table
 
 
 def _fill_chunks(columns: Columns, fill: Callable[[slice], int], threads: int) -> None:
+    """Call `fill` on each chunk of rows, and raise for the first invalid row that it returns."""
+
     def fill_or_refuse(rows: slice) -> None:
-        if (invalid := fill(rows)) >= 0:
-            raise columns.refusal(rows.start + invalid)
+        first_invalid = fill(rows)
+        if first_invalid != ALL_VALID:
+            raise columns.refusal(rows.start + first_invalid)
 
     if threads == 1:
         for rows in columns.chunks():

@@ -1,23 +1,23 @@
-"""Lay a family's models out in memory for the engine."""
+"""Laying a family's models out in memory, as the records that compiled code reads."""
 
 from collections.abc import Sequence
 from itertools import accumulate
-from typing import Any
+from typing import NamedTuple, cast
 
 import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
 
+from opperf_ml import features
 from opperf_ml.bundle.regime import Layer, RegimeModel
 from opperf_ml.bundle.roofline import Roofline
 from opperf_ml.bundle.timing import MEASURED, SERVING, Timing
 from opperf_ml.bundle.trend import Trend
 from opperf_ml.compiled.vectors import LANES
-from opperf_ml.core.fields import Size
-from opperf_ml.features import kernel, places
+from opperf_ml.core.fields import Field, Size
+from opperf_ml.core.rounding import ceil_div
 from opperf_ml.hardware import Hardware
 from opperf_ml.ops import Family
-from opperf_ml.query import entry_points as calls
-from opperf_ml.query import records as layout
-from opperf_ml.query import widening
+from opperf_ml.query import entry_points, records, widening
 from opperf_ml.query.donors import ResolvedModel, analytical
 from opperf_ml.query.records import (
     MOST_INPUTS,
@@ -28,11 +28,49 @@ from opperf_ml.query.records import (
     RangedFeature,
 )
 
-_ALIGNMENT_BYTES = 64
+_CACHE_LINE_BYTES = 64
+_NULL = 0  # The address of nothing.
+
+
+class _Doubts(NamedTuple):
+    """What widens all of a model's intervals. The floors' doubts matter only to short times."""
+
+    general: float
+    lower_floor: float
+    higher_floor: float
+
+
+class _Arena:
+    """Owns the arrays whose addresses are in the records, and so keeps them alive."""
+
+    def __init__(self) -> None:
+        self._arrays: list[np.ndarray] = []
+
+    def keep(self, values: ArrayLike, dtype: DTypeLike = np.float64) -> int:
+        """Copy `values`, and return the copy's address."""
+        array = np.array(values, dtype=dtype, order="C")
+        self._arrays.append(array)
+        return array.ctypes.data
+
+    def keep_aligned(self, values: np.ndarray) -> int:
+        """Copy flat `values`, in single precision, to the start of a cache line."""
+        item_bytes = np.dtype(np.float32).itemsize
+        padded = np.zeros(len(values) + _CACHE_LINE_BYTES // item_bytes, np.float32)
+        bytes_to_next_line = -padded.ctypes.data % _CACHE_LINE_BYTES
+        aligned = padded[bytes_to_next_line // item_bytes :]
+        aligned[: len(values)] = values
+        self._arrays.append(aligned)
+        return aligned.ctypes.data
 
 
 class Packing:
-    """`address` is valid for as long as this object lives."""
+    """One family's models in memory.
+
+    Attributes:
+        address: That of the `PackedFamily`. It is valid for as long as this object lives.
+        models: The models, by the number that compiled code returns. A regime has one for each of
+            its timings.
+    """
 
     def __init__(
         self,
@@ -42,182 +80,226 @@ class Packing:
         timing: str | Timing = MEASURED,
         amounts: widening.Widening | None = None,
     ) -> None:
-        """`resolved` has one entry for each regime. A `Timing` asks for answers as that method would measure them."""
-        self._family, self._hardware = family, hardware
-        self._amounts = amounts = widening.default_widening() if amounts is None else amounts
-        self._arrays: list[np.ndarray] = []
-        self._chips: dict[Hardware, int] = {}
-        self._layers: dict[int, PackedLayer] = {}
-        self._serving = timing == SERVING or (isinstance(timing, Timing) and timing.in_model)
-        candidates = [self._candidates(each.model, timing) for each in resolved]
-        # By the number that the engine returns.
-        self.models = [
-            each._replace(model=model)
-            for each, own in zip(resolved, candidates, strict=True)
-            for model in own
-        ]
-        regimes = [name for name, own in zip(family.regimes, candidates, strict=True) for _ in own]
-        packed = [self._model(name, each) for name, each in zip(regimes, self.models, strict=True)]
-        self._analytical = None
-        if any(each.bridged for each in packed):
-            unmeasured = [analytical(family, hardware, name) for name in family.regimes]
-            self._analytical = Packing(family, hardware, unmeasured, timing)
-        settings, chip = [not isinstance(each, Size) for each in family.fields], hardware.chip()
-        outside = [
-            amounts.get(widening.SETTING, 0.0)
-            if is_setting
-            else widening.outside(amounts, family.name, name)
-            for name, is_setting in zip(family.names, settings, strict=True)
-        ]
-        self.address: int = self._keep(
-            PackedFamily(
-                answer_at=calls.engine().address,
-                kernel_at=kernel(family).address,
-                fields=len(family.fields),
-                chip_at=self._chip(
-                    min(resolved, key=lambda each: each.source).model.layers[0].hardware
-                ),
-                allowed_at=self._keep(np.transpose([each.codes for each in family.fields])),
-                settings_at=self._keep(settings),
-                first_models_at=self._keep([0, *accumulate(map(len, candidates))], np.int32),
-                models_at=self._keep(packed),
-                analytical_at=self._analytical.address if self._analytical else 0,
-                cache_bytes=chip.l2_bytes,
-                memory_rate=chip.memory_rate,
-                outside_at=self._keep(outside),
-                gap=amounts.get(widening.GAP, 0.0),
-                bridge=amounts.get(widening.BRIDGE, 0.0),
-                conversion=amounts.get(widening.CONVERSION, 0.0),
-            )
+        """Pack the models. The arguments are those of `LoadedFamily`."""
+        self._family = family
+        self._hardware = hardware
+        self._timing = timing
+        self._is_serving = timing.in_model if isinstance(timing, Timing) else timing == SERVING
+        self._amounts = widening.default_widening() if amounts is None else amounts
+        self._arena = _Arena()
+        self._chip_addresses: dict[Hardware, int] = {}
+        self._layers_by_id: dict[int, PackedLayer] = {}
+        self._analytical: Packing | None = None
+
+        self.models: list[ResolvedModel] = []
+        packed_models = []
+        model_counts = []
+        for regime, preferred in zip(family.regimes, resolved, strict=True):
+            candidates = self._candidates(preferred.model)
+            model_counts.append(len(candidates))
+            for model in candidates:
+                candidate = preferred._replace(model=model)
+                self.models.append(candidate)
+                packed_models.append(self._pack_model(regime, candidate))
+        self.address = self._arena.keep(self._pack_family(resolved, packed_models, model_counts))
+
+    def _candidates(self, preferred: RegimeModel) -> Sequence[RegimeModel]:
+        """List a regime's models that may answer, in the order in which they are preferred."""
+        models = preferred.by_timing
+        if isinstance(self._timing, Timing):
+            # By name, because a stored model keeps its own release's reading of that name.
+            name = self._timing.name
+            timed_alike = [model for model in models if model.timing and model.timing.name == name]
+            if timed_alike:
+                return timed_alike
+        return sorted(models, key=_distance_from_serving) if self._is_serving else models
+
+    def _pack_family(
+        self,
+        resolved: Sequence[ResolvedModel],
+        models: Sequence[PackedModel],
+        model_counts: Sequence[int],
+    ) -> PackedFamily:
+        keep = self._arena.keep
+        fields = self._family.fields
+        chip = self._hardware.chip()
+        # The kernel describes a shape again for each other chip, so it starts with the likeliest.
+        most_trusted = min(resolved, key=lambda regime: regime.source).model
+        needs_analytical = any(model.bridges_chunks for model in models)
+        return PackedFamily(
+            answer_at=cast(int, entry_points.compiled_answer().address),
+            describe_at=features.kernel(self._family).address,
+            field_count=len(fields),
+            chip_at=self._pack_chip(most_trusted.layers[0].hardware),
+            allowed_at=keep(np.transpose([field.codes for field in fields])),
+            is_setting_at=keep([not isinstance(field, Size) for field in fields]),
+            first_models_at=keep([0, *accumulate(model_counts)], np.int32),
+            models_at=keep(models),
+            analytical_at=self._pack_analytical() if needs_analytical else _NULL,
+            cache_bytes=chip.l2_bytes,
+            memory_rate=chip.memory_rate,
+            outside_doubts_at=keep([self._outside_doubt(field) for field in fields]),
+            gap_doubt=self._amounts.get(widening.GAP, 0.0),
+            bridge_doubt=self._amounts.get(widening.BRIDGE, 0.0),
+            conversion_doubt=self._amounts.get(widening.CONVERSION, 0.0),
         )
 
-    def _candidates(self, model: RegimeModel, timing: str | Timing) -> Sequence[RegimeModel]:
-        """The regime's timings, in the order in which they are preferred."""
-        if own := [each for each in model.by_timing if each.timing == timing]:
-            return own
-        if not self._serving:
-            return model.by_timing
-        return sorted(
-            model.by_timing,
-            key=lambda each: each.timing.distance_from_serving if each.timing else (),
-        )
+    def _pack_analytical(self) -> int:
+        """Pack the same family with no measurements, and return its address."""
+        family = self._family
+        unmeasured = [analytical(family, self._hardware, regime) for regime in family.regimes]
+        self._analytical = Packing(family, self._hardware, unmeasured, self._timing)
+        return self._analytical.address
 
-    def _keep(self, values: Any, dtype: Any = np.float64) -> int:
-        array = np.array(values, dtype=dtype, order="C")
-        self._arrays.append(array)
-        return array.ctypes.data
+    def _outside_doubt(self, field: Field) -> float:
+        if isinstance(field, Size):
+            return widening.outside(self._amounts, self._family.name, field.name)
+        return self._amounts.get(widening.SETTING, 0.0)
 
-    def _chip(self, hardware: Hardware) -> int:
-        if hardware not in self._chips:
-            self._chips[hardware] = self._keep(hardware.chip())
-        return self._chips[hardware]
-
-    def _model(self, regime: str, resolved: ResolvedModel) -> PackedModel:
-        family, hardware, model, amounts = (
-            self._family,
-            self._hardware,
-            resolved.model,
-            self._amounts,
-        )
-        for layer in model.layers:
-            if id(layer) not in self._layers:
-                self._layers[id(layer)] = self._layer(layer)
-        last, timing, calibration = model.layers[-1], model.timing, model.calibration
-        features, dtype = last.formulas.features, family.regime_parts[regime].dtype or "bf16"
-        ranged = [
-            RangedFeature(
-                features.index(name), least, most, widening.outside(amounts, family.name, name)
-            )
-            for name, (least, most) in model.feature_range.items()
-            if name in features
-        ]
-        doubts = {
-            cause: share * widening.amount(amounts, hardware.vendor, cause)
-            for cause, share in resolved.doubts.items()
-        }
-        lower_floor, higher_floor, kernel_floor = (
-            doubts.pop(cause, 0.0) for cause in widening.FLOORS
-        )
-        has_floors, fixed_at = bool(timing) and hardware.has_rates, self._layers[id(last)].fixed_at
-        if timing and timing.host:
-            fixed_at = self._fixed(last.roofline.without_host(model.most_fixed_us))
+    def _pack_model(self, regime: str, resolved: ResolvedModel) -> PackedModel:
+        keep = self._arena.keep
+        model = resolved.model
+        calibration = model.calibration
+        ranged = self._ranged_features(model)
+        doubts = self._doubts(resolved)
+        has_bandwidth_floor = model.timing is not None and self._hardware.has_rates
+        was_timed_cold = model.timing is not None and model.timing.cold
+        streamed_terms = self._family.streamed if has_bandwidth_floor else ()
         return PackedModel(
-            layers_at=self._keep([self._layers[id(layer)] for layer in model.layers]),
-            layers=len(model.layers),
+            layers_at=keep([self._packed_layer(layer) for layer in model.layers]),
+            layer_count=len(model.layers),
             source=resolved.source,
-            # The profile that a model was trained with may know of a higher peak.
-            peak_flops_per_us=max(
-                each.ceiling_flops_per_us(dtype) for each in (hardware, last.hardware)
-            ),
-            bandwidth_share=model.bandwidth_share if has_floors else 0,
-            bridged=bool(
-                family.chunked
-                and timing
-                and not model.has_chunks
-                and resolved.source != layout.ANALYTICAL
-            ),
-            range_at=self._keep(model.measured_range),
-            ranged=len(ranged),
-            ranged_at=self._keep(ranged),
-            grid_at=self._keep(model.grid),
-            converted=self._serving,
-            cold=family.streams_cold and not (timing and timing.cold),
-            streamed_at=self._keep(
-                [has_floors and name in family.streamed for name in last.formulas.terms]
-            ),
-            fixed_at=fixed_at,
-            lower_floor_doubt=kernel_floor if self._serving else lower_floor,
-            higher_floor_doubt=kernel_floor if self._serving else higher_floor,
-            doubt=sum(doubts.values()),
-            slopes_at=self._keep(calibration.slopes),
+            peak_flops_per_us=self._peak_flops_per_us(regime, model),
+            bandwidth_share=model.bandwidth_share if has_bandwidth_floor else 0,
+            bridges_chunks=self._bridges_chunks(resolved),
+            range_at=keep(model.measured_range),
+            ranged_count=len(ranged),
+            ranged_at=keep(ranged),
+            grid_at=keep(model.grid),
+            converts_to_serving=self._is_serving,
+            charges_cold=self._family.streams_cold and not was_timed_cold,
+            streamed_at=keep([term in streamed_terms for term in model.layers[-1].formulas.terms]),
+            serving_fixed_at=self._pack_serving_fixed(model),
+            doubt=doubts.general,
+            lower_floor_doubt=doubts.lower_floor,
+            higher_floor_doubt=doubts.higher_floor,
+            slopes_at=keep(calibration.slopes),
             level=calibration.level,
             least=calibration.least,
             most=calibration.most,
             thinness=calibration.thinness,
             least_distance=calibration.least_distance,
-            quantiles_at=self._keep(calibration.quantiles),
+            quantiles_at=keep(calibration.quantiles),
         )
 
-    def _fixed(self, roofline: Roofline) -> int:
-        return self._keep(FixedCosts(roofline.floor_us, roofline.launch_us, roofline.host_us))
+    def _peak_flops_per_us(self, regime: str, model: RegimeModel) -> float:
+        """Take the higher of the chip's peak and the one that the model was trained with."""
+        dtype = self._family.regime_parts[regime].dtype or "bf16"
+        profiles = (self._hardware, model.layers[-1].hardware)
+        return max(profile.ceiling_flops_per_us(dtype) for profile in profiles)
 
-    def _layer(self, layer: Layer) -> PackedLayer:
-        roofline, trend, trees = layer.roofline, layer.trend, layer.trees
-        terms, features = places(self._family, layer.formulas)
+    def _bridges_chunks(self, resolved: ResolvedModel) -> bool:
+        return (
+            self._family.chunked
+            and resolved.model.timing is not None
+            and not resolved.model.has_chunks
+            and resolved.source != records.ANALYTICAL
+        )
+
+    def _ranged_features(self, model: RegimeModel) -> list[RangedFeature]:
+        names = model.layers[-1].formulas.features
+        return [
+            RangedFeature(
+                input_index=names.index(name),
+                least=least,
+                most=most,
+                outside_doubt=widening.outside(self._amounts, self._family.name, name),
+            )
+            for name, (least, most) in model.feature_range.items()
+            if name in names
+        ]
+
+    def _doubts(self, resolved: ResolvedModel) -> _Doubts:
+        by_cause = {
+            cause: extent * widening.amount(self._amounts, self._hardware.vendor, cause)
+            for cause, extent in resolved.doubts.items()
+        }
+        general = sum(doubt for cause, doubt in by_cause.items() if cause not in widening.FLOORS)
+        if self._is_serving:
+            kernel_floor = by_cause.get(widening.KERNEL_FLOOR, 0.0)
+            return _Doubts(general, lower_floor=kernel_floor, higher_floor=kernel_floor)
+        return _Doubts(
+            general,
+            lower_floor=by_cause.get(widening.LOWER_FLOOR, 0.0),
+            higher_floor=by_cause.get(widening.HIGHER_FLOOR, 0.0),
+        )
+
+    def _pack_serving_fixed(self, model: RegimeModel) -> float:
+        """Return the address of the fixed costs without the host's part.
+
+        Where there is no such part it is the last layer's own record, which the kernel tests for.
+        """
+        last = model.layers[-1]
+        if model.timing and model.timing.host:
+            return self._pack_fixed(last.roofline.without_host(model.most_fixed_us))
+        return self._packed_layer(last).fixed_at
+
+    def _pack_fixed(self, roofline: Roofline) -> int:
+        return self._arena.keep(FixedCosts(roofline.floor_us, roofline.launch_us, roofline.host_us))
+
+    def _pack_chip(self, hardware: Hardware) -> int:
+        """Give equal profiles one address, which is how the kernel sees that they are equal."""
+        if hardware not in self._chip_addresses:
+            self._chip_addresses[hardware] = self._arena.keep(hardware.chip())
+        return self._chip_addresses[hardware]
+
+    def _packed_layer(self, layer: Layer) -> PackedLayer:
+        """Pack a layer once, however many regimes share it."""
+        if id(layer) not in self._layers_by_id:
+            self._layers_by_id[id(layer)] = self._pack_layer(layer)
+        return self._layers_by_id[id(layer)]
+
+    def _pack_layer(self, layer: Layer) -> PackedLayer:
+        keep = self._arena.keep
+        roofline = layer.roofline
+        trend = layer.trend
+        term_places, feature_places = features.places(self._family, layer.formulas)
+        padded_places = np.pad(feature_places, (0, MOST_INPUTS - len(feature_places)), "edge")
+        centre_blocks = ceil_div(len(trend.weights), LANES)
         return PackedLayer(
-            chip_at=self._chip(layer.hardware),
-            terms=len(terms),
-            features=len(features),
-            term_places_at=self._keep(terms, np.int32),
-            feature_places_at=self._keep(
-                np.pad(features, (0, MOST_INPUTS - len(features)), "edge"), np.int32
-            ),
-            weights_at=self._keep([roofline.overlapped, roofline.serial, roofline.gated]),
-            fixed_at=self._fixed(roofline),
+            chip_at=self._pack_chip(layer.hardware),
+            term_count=len(term_places),
+            feature_count=len(feature_places),
+            term_places_at=keep(term_places, np.int32),
+            feature_places_at=keep(padded_places, np.int32),
+            weights_at=keep([roofline.overlapped, roofline.serial, roofline.gated]),
+            fixed_at=self._pack_fixed(roofline),
             power=roofline.power,
-            negligible=1e-8 ** (1 / roofline.power),
+            negligible_share=records.NEGLIGIBLE ** (1 / roofline.power),
             cliff=roofline.cliff,
             steepness=roofline.steepness,
-            origin_at=self._keep(trend.origin, np.float32),
-            projection_at=self._keep(trend.projection, np.float32),
+            origin_at=keep(trend.origin, np.float32),
+            projection_at=keep(trend.projection, np.float32),
             envelope_slope=trend.envelope_slope,
-            centre_blocks=-(-len(trend.weights) // LANES),
-            centres_at=self._centres(trend) if len(trend.weights) else 0,
-            trees=len(trees.leaves),
-            tree_columns_at=self._keep(trees.columns, np.int32),
-            thresholds_at=self._keep(trees.thresholds, np.float32),
-            leaves_at=self._keep(trees.leaves, np.float32),
+            centre_blocks=centre_blocks,
+            centres_at=self._arena.keep_aligned(_in_blocks(trend)) if centre_blocks else _NULL,
+            tree_count=len(layer.trees.leaves),
+            tree_columns_at=keep(layer.trees.columns, np.int32),
+            thresholds_at=keep(layer.trees.thresholds, np.float32),
+            leaves_at=keep(layer.trees.leaves, np.float32),
         )
 
-    def _centres(self, trend: Trend) -> int:
-        padding = -len(trend.weights) % LANES  # Copies of the last centre, with no weight.
-        centres = np.pad(trend.centres.astype(np.float64), ((0, padding), (0, 0)), "edge")
-        rows = np.column_stack(
-            [-2 * centres, np.square(centres).sum(axis=1), np.pad(trend.weights, (0, padding))]
-        )
-        blocks = rows.reshape(-1, LANES, rows.shape[1]).transpose(0, 2, 1).ravel()
-        spare = _ALIGNMENT_BYTES // 4
-        start = self._keep(np.zeros(len(blocks) + spare), np.float32)
-        skipped = -start % _ALIGNMENT_BYTES // 4
-        self._arrays[-1][skipped : skipped + len(blocks)] = blocks
-        return start + 4 * skipped
+
+def _distance_from_serving(model: RegimeModel) -> tuple[bool, ...]:
+    return model.timing.distance_from_serving if model.timing else ()
+
+
+def _in_blocks(trend: Trend) -> np.ndarray:
+    """Arrange a trend's centres as `vectors.kernel_sum` takes them, LANES centres to a block."""
+    # The last block is filled with copies of the last centre, which have no weight.
+    padding = -len(trend.weights) % LANES
+    centres = np.pad(trend.centres.astype(np.float64), ((0, padding), (0, 0)), "edge")
+    weights = np.pad(trend.weights, (0, padding))
+    rows = np.column_stack([-2 * centres, np.square(centres).sum(axis=1), weights])
+    blocks = rows.reshape(-1, LANES, rows.shape[1])
+    return blocks.swapaxes(1, 2).ravel()

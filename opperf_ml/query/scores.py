@@ -11,7 +11,6 @@ from opperf_ml.data.rows import Rows
 from opperf_ml.features import describe
 from opperf_ml.hardware import Hardware
 from opperf_ml.ops import Family
-from opperf_ml.query import entry_points as calls
 from opperf_ml.query.answers import Answers
 from opperf_ml.query.donors import resolve
 from opperf_ml.query.loaded_family import LoadedFamily
@@ -19,62 +18,77 @@ from opperf_ml.query.loaded_family import LoadedFamily
 
 @dataclass(frozen=True)
 class Scores:
-    basis: str  # "held-out", "cross-validated", "estimated" or "fresh"
+    """A model's answers for some measured rows. Every array has one entry for each row.
+
+    Attributes:
+        basis: How the rows stand to the model: "held-out", "cross-validated", "estimated" or
+            "fresh".
+        family: The op.
+        rows: The measurements.
+        regimes: The name of each row's regime.
+        predicted_us: The predictions.
+        low_us: The lower ends of their 90% intervals.
+        high_us: The upper ends.
+        baselines_us: The predictions of simpler models, by name.
+        optimism: By regime, how many times larger the errors are taken to be on shapes that no base
+            model has seen.
+    """
+
+    basis: str
     family: Family
     rows: Rows
-    regimes: np.ndarray  # Names.
+    regimes: np.ndarray
     predicted_us: np.ndarray
     low_us: np.ndarray
     high_us: np.ndarray
     baselines_us: dict[str, np.ndarray] = field(default_factory=dict)
-    # By regime: how many times larger the errors are taken to be on shapes that no base model has seen.
     optimism: dict[str, float] = field(default_factory=dict)
 
     def __getitem__(self, chosen: np.ndarray) -> "Scores":
-        by_row = {
-            name: getattr(self, name)[chosen]
-            for name in ("rows", "regimes", "predicted_us", "low_us", "high_us")
-        }
-        baselines = {name: us[chosen] for name, us in self.baselines_us.items()}
-        return replace(self, **by_row, baselines_us=baselines)
+        return replace(
+            self,
+            rows=self.rows[chosen],
+            regimes=self.regimes[chosen],
+            predicted_us=self.predicted_us[chosen],
+            low_us=self.low_us[chosen],
+            high_us=self.high_us[chosen],
+            baselines_us={name: times_us[chosen] for name, times_us in self.baselines_us.items()},
+        )
 
     def errors_pct(self) -> np.ndarray:
-        return self._factors() * errors_pct(self.predicted_us, self.rows.latency_us)
+        """Return each row's error, scaled up by its regime's optimism."""
+        return self._optimism_by_row() * errors_pct(self.predicted_us, self.rows.latency_us)
 
-    def _factors(self) -> np.ndarray:
-        return np.array([self.optimism.get(name, 1.0) for name in self.regimes.tolist()])
+    def _optimism_by_row(self) -> np.ndarray:
+        return np.array([self.optimism.get(regime, 1.0) for regime in self.regimes.tolist()])
 
     def figures(self, regime: str | None = None) -> dict[str, float]:
-        chosen = self.regimes == regime if regime is not None else slice(None)
-        measured, low, high = (
-            self.rows.latency_us[chosen],
-            self.low_us[chosen],
-            self.high_us[chosen],
-        )
-        errors = self.errors_pct()[chosen]
-        baselines = {
-            f"{name}_mape_pct": errors_pct(us[chosen], measured).mean()
-            for name, us in self.baselines_us.items()
-        }
+        """Sum up the errors and the intervals of all rows, or of one regime's."""
+        if regime is not None:
+            return self[self.regimes == regime].figures()
+        measured_us = self.rows.latency_us
+        errors = self.errors_pct()
+        is_covered = (self.low_us <= measured_us) & (measured_us <= self.high_us)
+        widths = self._optimism_by_row() * (self.high_us - self.low_us) / self.predicted_us
         figures = {
             "mape_pct": errors.mean(),
             "median_pct": np.median(errors),
             "p90_pct": np.quantile(errors, 0.9),
             "worst_pct": errors.max(),
-            "coverage_pct": 100 * ((low <= measured) & (measured <= high)).mean(),
-            "width_pct": 100
-            * np.median(self._factors()[chosen] * (high - low) / self.predicted_us[chosen]),
-            **baselines,
+            "coverage_pct": 100 * is_covered.mean(),
+            "width_pct": 100 * np.median(widths),
         }
-        return {
-            **{name: round(float(value), 3) for name, value in figures.items()},
-            "rows": len(errors),
-        }
+        for name, times_us in self.baselines_us.items():
+            figures[f"{name}_mape_pct"] = errors_pct(times_us, measured_us).mean()
+        rounded = {name: round(float(value), 3) for name, value in figures.items()}
+        return {**rounded, "rows": len(errors)}
 
     def by_regime(self) -> dict[str, dict[str, float]]:
-        return {name: self.figures(name) for name in np.unique(self.regimes).tolist()}
+        """Return the figures of each regime, by its name."""
+        return {regime: self.figures(regime) for regime in np.unique(self.regimes).tolist()}
 
     def by_timing(self) -> dict[str, dict[str, float]]:
+        """Return the figures of each way in which the rows were timed, by its name."""
         timed_by = self.rows.timed_by
         return {
             self.rows.timing[index]: self[timed_by == index].figures()
@@ -82,60 +96,79 @@ class Scores:
         }
 
     def summary(self) -> dict[str, object]:
-        parts = {"by_regime": self.by_regime(), "by_timing": self.by_timing()}
-        return {"basis": self.basis, "digest": self.rows.digest(), **self.figures(), **parts}
-
-
-def errors_pct(predicted_us: np.ndarray, measured_us: np.ndarray) -> np.ndarray:
-    return 100 * np.abs(predicted_us / measured_us - 1)
-
-
-def load_alone(bundle: Bundle) -> LoadedFamily:
-    """The bundle with no shipped or other model behind it."""
-    return LoadedFamily(
-        bundle.family, bundle.hardware, resolve(bundle.family, bundle.hardware, bundle, [])
-    )
-
-
-def score(served: LoadedFamily, rows: Rows, basis: str) -> Scores:
-    answers = answer_as_timed(served, rows)[:, [calls.TIME, calls.LOW, calls.HIGH]]
-    return Scores(
-        basis, served.family, rows, regime_names(served.family, served.hardware, rows), *answers.T
-    )
-
-
-def answers_as_timed(loaded: LoadedFamily, rows: Rows) -> Answers:
-    """Answer each row under its own timing if the model has that."""
-    return Answers.from_table(answer_as_timed(loaded, rows))
-
-
-# TEMPORARY ALIAS: `answers_as_timed` replaces it.
-def answer_as_timed(served: LoadedFamily, rows: Rows) -> np.ndarray:
-    """Each row under its own timing if the model has that, and a profile's in serving timing.
-
-    It goes through the compiled path, so that what is scored is what is served.
-    """
-    answers = np.empty((len(rows), calls.ESTIMATE_COLUMNS))
-    for index, name in enumerate(rows.timing):
-        timed = LoadedFamily(
-            served.family, served.hardware, served.resolved, Timing.named(name, served.hardware)
-        )
-        answers[rows.timed_by == index] = timed.estimate_codes(rows.codes[rows.timed_by == index])
-    return answers
-
-
-def regime_names(family: Family, hardware: Hardware, rows: Rows) -> np.ndarray:
-    return np.array(family.regimes)[describe(family, hardware, rows.codes).regimes]
+        """Return every figure, as a model's card and the JSON output hold them."""
+        return {
+            "basis": self.basis,
+            "digest": self.rows.digest(),
+            **self.figures(),
+            "by_regime": self.by_regime(),
+            "by_timing": self.by_timing(),
+        }
 
 
 class Scored:
-    error: dict[str, Any]  # Every figure, overall and by regime, and their `basis`.
+    """The base of the results that have an error.
+
+    Attributes:
+        error: Every figure, overall, by regime and by timing, and their `basis`.
+    """
+
+    error: dict[str, Any]
 
     @property
     def mape_pct(self) -> float:
+        """The mean absolute error of the scored rows, in percent."""
         return float(self.error["mape_pct"])
 
     @property
     def coverage_pct(self) -> float:
-        """The share of the scored rows that lie inside their 90% interval."""
+        """The share of the scored rows that lie inside their 90% interval, in percent."""
         return float(self.error["coverage_pct"])
+
+
+def errors_pct(predicted_us: np.ndarray, measured_us: np.ndarray) -> np.ndarray:
+    """Return each prediction's absolute error, in percent of its measurement."""
+    return 100 * np.abs(predicted_us / measured_us - 1)
+
+
+def load_alone(bundle: Bundle) -> LoadedFamily:
+    """Load a bundle with no shipped or other model behind it."""
+    resolved = resolve(bundle.family, bundle.hardware, own=bundle, relatives=[])
+    return LoadedFamily(bundle.family, bundle.hardware, resolved)
+
+
+def score(loaded: LoadedFamily, rows: Rows, basis: str) -> Scores:
+    """Set the models' answers beside these measurements."""
+    answers = answers_as_timed(loaded, rows)
+    return Scores(
+        basis=basis,
+        family=loaded.family,
+        rows=rows,
+        regimes=regime_names(loaded.family, loaded.hardware, rows),
+        predicted_us=answers.predicted_us,
+        low_us=answers.low_us,
+        high_us=answers.high_us,
+    )
+
+
+def answers_as_timed(loaded: LoadedFamily, rows: Rows) -> Answers:
+    """Answer each row under its own timing if the model has that, and a profile's as in serving.
+
+    This goes through the compiled path, so that what is scored is what users get.
+    """
+    answers = Answers.blank(len(rows))
+    for index, name in enumerate(rows.timing):
+        timing = Timing.named(name, loaded.hardware)
+        timed = LoadedFamily(loaded.family, loaded.hardware, loaded.resolved, timing)
+        chosen = rows.timed_by == index
+        answers[chosen] = timed.answers(rows.codes[chosen])
+    return answers
+
+
+def answer_as_timed(loaded: LoadedFamily, rows: Rows) -> np.ndarray:  # TEMPORARY ALIAS
+    return np.column_stack(list(vars(answers_as_timed(loaded, rows)).values()))
+
+
+def regime_names(family: Family, hardware: Hardware, rows: Rows) -> np.ndarray:
+    """Return the name of each row's regime."""
+    return np.array(family.regimes)[describe(family, hardware, rows.codes).regimes]

@@ -1,124 +1,173 @@
-"""How far off an answer may be, compiled: the model's own calibration, and what widens it."""
+"""How far off an answer may be. This is compiled.
+
+An interval has two parts, which add in squares. One is the model's own scale, from its
+`Calibration`. The other is the widening, whose square is the sum of the *doubts* in `widening`.
+"""
 
 import math
-from typing import Any
 
 from opperf_ml.bundle.calibration import LEAST_TAIL, LEVELS, MOST_GRID_VALUES, NEAR
-from opperf_ml.bundle.roofline import DERIVED_FEATURES
 from opperf_ml.compiled.jit import jitable
-from opperf_ml.compiled.pointers import doubles, load
-from opperf_ml.query import records as layout
-from opperf_ml.query.records import PackedFamily, PackedLayer, PackedModel, RangedFeature
-from opperf_ml.query.widening import FLOOR_US
+from opperf_ml.compiled.pointers import doubles, floats, load
+from opperf_ml.core.constants import assumed
+from opperf_ml.query import records, widening
+from opperf_ml.query.records import (
+    PackedFamily,
+    PackedModel,
+    Pointer,
+    RangedFeature,
+    input_count,
+    last_layer,
+)
 
-MOST_SCALE = 0.7
-_SETTING_DISTANCE = 1.5  # In choosing a timing, what a flag that it never measured counts as.
-_MOSTLY_HOST = math.log(
-    1 / 4
-)  # What is left of a measured time below this is assumed rather than measured.
-_DERIVED = len(DERIVED_FEATURES)
-_STEPS = len(LEVELS) - 1
+MOST_SCALE = assumed(
+    0.7,
+    "Neither a model's own scale nor its widening may exceed this mean absolute log error, at "
+    "which a 90% interval already spans a factor of five each way.",
+)
+_SETTING_DISTANCE = assumed(
+    1.5,
+    "In choosing among a regime's timings, a flag or an option that one never measured counts as "
+    "much as a size that is this far outside its range, in natural logarithms.",
+)
+_LEAST_DEVICE_SHARE = assumed(
+    0.25,
+    "Where serving timing leaves less than this share of a measured time, most of it was the "
+    "host's, so the rest counts as extrapolated.",
+)
+_MOSTLY_HOST = math.log(_LEAST_DEVICE_SHARE)
+_LEVEL_STEPS = len(LEVELS) - 1
+_MEDIAN = 0.5
 
 
 @jitable
-def time_at(family: PackedFamily, number: int, exchange: Any, quantile: float) -> float:
-    """The time at a quantile, from an exchange area filled under WANT_SCALE; for quantile 0, the prediction."""
-    time_us = exchange[layout.TIME_US]
+def time_at(family: PackedFamily, number: int, exchange: Pointer, quantile: float) -> float:
+    """Return the time at a quantile, from an exchange that model `number` filled.
+
+    Quantile 0 stands for the prediction itself. Any other needs an exchange with the interval.
+    """
+    time_us = exchange[records.TIME_US]
     if quantile > 0:
-        quantiles = doubles(load(PackedModel, family.models_at, number).quantiles_at, 0)
-        step = min(int(quantile * _STEPS), _STEPS - 1)
-        between = quantile * _STEPS - step
-        own = exchange[layout.SCALE] * (
-            quantiles[step] * (1 - between) + quantiles[step + 1] * between
-        )
-        widening = exchange[layout.HIGH_WIDENING if quantile > 0.5 else layout.LOW_WIDENING]
-        widened = widening * math.log(2 * max(min(quantile, 1 - quantile), LEAST_TAIL))
-        time_us *= math.exp(math.copysign(math.sqrt(own * own + widened * widened), quantile - 0.5))
-    return max(time_us, exchange[layout.FLOOR_US])
+        model = load(PackedModel, family.models_at, number)
+        model_error = exchange[records.SCALE] * _model_quantile(model, quantile)
+        side = records.HIGH_WIDENING if quantile > _MEDIAN else records.LOW_WIDENING
+        tail = max(min(quantile, 1 - quantile), LEAST_TAIL)
+        added_error = exchange[side] * math.log(2 * tail)  # Laplace's quantile, but for its sign.
+        log_error = math.sqrt(model_error * model_error + added_error * added_error)
+        time_us *= math.exp(math.copysign(log_error, quantile - _MEDIAN))
+    return max(time_us, exchange[records.FLOOR_US])
 
 
 @jitable
-def distance_outside(family: PackedFamily, model: PackedModel, codes: Any) -> float:
-    """How far the shape is from the measured range, in natural logarithms summed over its fields."""
-    distance = 0.0
-    for index in range(int(family.fields)):
-        apart = _apart(family, model, codes, index)
-        distance += _SETTING_DISTANCE * apart if doubles(family.settings_at, 0)[index] else apart
-    return distance
+def _model_quantile(model: PackedModel, quantile: float) -> float:
+    """Interpolate between the quantiles that the model stores."""
+    quantiles = doubles(model.quantiles_at, 0)
+    below = min(int(quantile * _LEVEL_STEPS), _LEVEL_STEPS - 1)
+    fraction = quantile * _LEVEL_STEPS - below
+    return quantiles[below] * (1 - fraction) + quantiles[below + 1] * fraction
+
+
+@jitable
+def distance_outside(family: PackedFamily, model: PackedModel, codes: Pointer) -> float:
+    """Sum, over the fields, the shape's distance from the model's measured range."""
+    is_setting = doubles(family.is_setting_at, 0)
+    total = 0.0
+    for index in range(int(family.field_count)):
+        distance = _field_distance(family, model, codes, index)
+        total += _SETTING_DISTANCE * distance if is_setting[index] else distance
+    return total
 
 
 @jitable
 def fill_interval(
     family: PackedFamily,
     model: PackedModel,
-    codes: Any,
-    inputs: Any,
-    nearest: float,
-    converted: float,
-    exchange: Any,
+    codes: Pointer,
+    centre_distance: float,
+    conversion: float,
+    exchange: Pointer,
 ) -> None:
-    """`nearest` is the distance to the trend's nearest centre, and `converted` the log change to serving timing."""
-    floor = math.log1p(FLOOR_US / exchange[layout.TIME_US])
-    doubt = model.doubt + family.conversion * converted * converted
-    if model.source != layout.ANALYTICAL:
-        distance = 0.0
-        for index in range(int(family.fields)):
-            apart = _apart(family, model, codes, index)
-            distance, doubt = distance + apart, doubt + apart * doubles(family.outside_at, 0)[index]
-        for index in range(int(model.ranged)):
-            ranged = load(RangedFeature, model.ranged_at, index)
-            apart = max(
-                ranged.least - inputs[int(ranged.input)],
-                inputs[int(ranged.input)] - ranged.most,
-                0.0,
-            )
-            distance, doubt = distance + apart, doubt + apart * ranged.outside
-        doubt += family.gap * _distance_off_grid(family, model, codes)
-        if distance > 0 or converted < _MOSTLY_HOST:
-            exchange[layout.SOURCE] = max(model.source, layout.EXTRAPOLATED)
-    exchange[layout.SCALE] = min(_own_scale(model, inputs, nearest), MOST_SCALE)
-    exchange[layout.LOW_WIDENING] = min(
-        math.sqrt(doubt + model.lower_floor_doubt * floor * floor), MOST_SCALE
-    )
-    exchange[layout.HIGH_WIDENING] = min(
-        math.sqrt(doubt + model.higher_floor_doubt * floor * floor), MOST_SCALE
-    )
+    """Add the scale and the widenings to an exchange that has its time and its inputs.
+
+    This also marks the answer as extrapolated, if it is. `centre_distance` is the distance to the
+    trend's nearest centre, and `conversion` is the log change from measured to serving timing.
+    """
+    inputs = floats(doubles(exchange, records.INPUTS), 0)
+    doubt = model.doubt + family.conversion_doubt * conversion * conversion
+    if model.source != records.ANALYTICAL:
+        doubt, is_outside = _add_range_doubts(family, model, codes, inputs, doubt)
+        doubt += family.gap_doubt * _distance_off_grid(family, model, codes)
+        if is_outside or conversion < _MOSTLY_HOST:
+            exchange[records.SOURCE] = max(model.source, records.EXTRAPOLATED)
+
+    # Another team's launch cost matters the more, the shorter the time is.
+    shortness = math.log1p(widening.FLOOR_US / exchange[records.TIME_US])
+    low_doubt = doubt + model.lower_floor_doubt * shortness * shortness
+    high_doubt = doubt + model.higher_floor_doubt * shortness * shortness
+    exchange[records.SCALE] = min(_model_scale(model, inputs, centre_distance), MOST_SCALE)
+    exchange[records.LOW_WIDENING] = min(math.sqrt(low_doubt), MOST_SCALE)
+    exchange[records.HIGH_WIDENING] = min(math.sqrt(high_doubt), MOST_SCALE)
 
 
 @jitable
-def _apart(family: PackedFamily, model: PackedModel, codes: Any, index: int) -> float:
-    """One field's log distance from its measured range. A flag, or a size of zero, is 1 away."""
-    code, ends = codes[index], doubles(model.range_at, index)
-    edge = min(max(code, ends[0]), ends[int(family.fields)])
-    if edge == code:
+def _add_range_doubts(
+    family: PackedFamily, model: PackedModel, codes: Pointer, inputs: Pointer, doubt: float
+) -> tuple[float, bool]:
+    """Add to `doubt` for each field and feature outside its measured range. Say whether any is."""
+    outside_doubts = doubles(family.outside_doubts_at, 0)
+    total_distance = 0.0
+    for index in range(int(family.field_count)):
+        distance = _field_distance(family, model, codes, index)
+        total_distance += distance
+        doubt += distance * outside_doubts[index]
+    for index in range(int(model.ranged_count)):
+        feature = load(RangedFeature, model.ranged_at, index)
+        value = inputs[int(feature.input_index)]
+        distance = max(feature.least - value, value - feature.most, 0.0)
+        total_distance += distance
+        doubt += distance * feature.outside_doubt
+    return doubt, total_distance > 0
+
+
+@jitable
+def _field_distance(family: PackedFamily, model: PackedModel, codes: Pointer, index: int) -> float:
+    """Return one field's distance from its measured range, in natural logarithms.
+
+    A setting has no logarithm, and nor has a size of zero, so those are 1 away.
+    """
+    least = doubles(model.range_at, 0)
+    most = doubles(model.range_at, int(family.field_count))
+    code = codes[index]
+    nearest = min(max(code, least[index]), most[index])
+    if nearest == code:
         return 0.0
-    return (
-        1.0
-        if doubles(family.settings_at, 0)[index] or not edge * code
-        else abs(math.log(code / edge))
-    )
+    if doubles(family.is_setting_at, 0)[index] or nearest == 0 or code == 0:
+        return 1.0
+    return abs(math.log(code / nearest))
 
 
 @jitable
-def _own_scale(model: PackedModel, inputs: Any, nearest: float) -> float:
-    slopes, level = doubles(model.slopes_at, 0), model.level
-    for index in range(
-        int(load(PackedLayer, model.layers_at, int(model.layers) - 1).features) + _DERIVED
-    ):
+def _model_scale(model: PackedModel, inputs: Pointer, centre_distance: float) -> float:
+    """Compute the scale by the formula of `Calibration`."""
+    slopes = doubles(model.slopes_at, 0)
+    level = model.level
+    for index in range(input_count(last_layer(model))):
         level += slopes[index] * inputs[index]
-    thin = math.log(NEAR + max(nearest, model.least_distance))
-    return math.exp(min(max(level, model.least), model.most) + model.thinness * thin)
+    level = min(max(level, model.least), model.most)
+    log_distance = math.log(NEAR + max(centre_distance, model.least_distance))
+    return math.exp(level + model.thinness * log_distance)
 
 
 @jitable
-def _distance_off_grid(family: PackedFamily, model: PackedModel, codes: Any) -> float:
-    """How far the sizes are from the nearest values of a coarse grid that they lie within."""
+def _distance_off_grid(family: PackedFamily, model: PackedModel, codes: Pointer) -> float:
+    """Sum the log distance to the nearest measured value, for each size inside a coarse grid."""
     ratio = 1.0
-    for index in range(int(family.fields)):
-        code, values = codes[index], doubles(model.grid_at, index * MOST_GRID_VALUES)
-        if 0 < values[0] < code < values[MOST_GRID_VALUES - 1]:
+    for index in range(int(family.field_count)):
+        size = codes[index]
+        grid = doubles(model.grid_at, index * MOST_GRID_VALUES)
+        if 0 < grid[0] < size < grid[MOST_GRID_VALUES - 1]:
             above = 1
-            while values[above] < code:
+            while grid[above] < size:
                 above += 1
-            ratio *= min(values[above] / code, code / values[above - 1])
+            ratio *= min(grid[above] / size, size / grid[above - 1])
     return math.log(ratio)

@@ -23,13 +23,14 @@ def old_store(tmp_path):
     return store.Store(tmp_path / shutil.copy(HOME / "measurements.sqlite", tmp_path))
 
 
+def step_model():
+    return StepModel(CONFIG, "ascend-910b3", tp=2, ep=1, dtype="w8a8", home=HOME)
+
+
 def test_a_store_is_migrated_once_and_whole(old_store, monkeypatch):
     rows = old_store.measurements("ascend-910b3", "gemm")
-    monkeypatch.setattr(
-        store,
-        "MIGRATIONS",
-        (*store.MIGRATIONS, ("ALTER TABLE measurements ADD COLUMN later TEXT",)),
-    )
+    migration = ("ALTER TABLE measurements ADD COLUMN later TEXT",)
+    monkeypatch.setattr(store, "MIGRATIONS", (*store.MIGRATIONS, migration))
     for _ in range(2):
         assert old_store.measurements("ascend-910b3", "gemm") == rows
     with closing(sqlite3.connect(old_store.path)) as database:
@@ -39,9 +40,8 @@ def test_a_store_is_migrated_once_and_whole(old_store, monkeypatch):
 
 def test_a_failed_migration_leaves_the_store_as_it_was(old_store, monkeypatch):
     before = old_store.path.read_bytes()
-    monkeypatch.setattr(
-        store, "MIGRATIONS", (*store.MIGRATIONS, ("DELETE FROM measurements", "NOT SQL"))
-    )
+    migration = ("DELETE FROM measurements", "NOT SQL")
+    monkeypatch.setattr(store, "MIGRATIONS", (*store.MIGRATIONS, migration))
     with pytest.raises(StoreError):
         old_store.contents()
     assert old_store.path.read_bytes() == before
@@ -49,41 +49,37 @@ def test_a_failed_migration_leaves_the_store_as_it_was(old_store, monkeypatch):
 
 def test_a_bundle_goes_through_each_migration_that_it_lacks(tmp_path, monkeypatch):
     def rename(manifest):
-        return {
-            **manifest,
-            "hardware": {**manifest["hardware"], "name": manifest["hardware"]["name"] + "-later"},
-        }
+        manifest["hardware"]["name"] += "-later"
+        return manifest
 
     monkeypatch.setattr(bundle_file, "MIGRATIONS", (*bundle_file.MIGRATIONS, rename))
-    bundle_file.write_bundle(
-        bundle_file.read_bundle(HOME / "models" / "rack-7" / "gemm.npz"), tmp_path / "gemm.npz"
-    )
+    bundle = bundle_file.read_bundle(HOME / "models" / "rack-7" / "gemm.npz")
+    bundle_file.write_bundle(bundle, tmp_path / "gemm.npz")
     assert bundle_file.read_bundle(tmp_path / "gemm.npz").hardware.name == "rack-7-later"
 
 
 def test_a_correction_goes_through_each_migration_that_it_lacks(tmp_path, monkeypatch):
-    step, path = (
-        StepModel(CONFIG, "ascend-910b3", 2, 1, "w8a8", home=HOME),
-        tmp_path / "correction.json",
-    )
+    def add_an_observation(old):
+        return {**old, "observations": old["observations"] + 1}
+
+    step = step_model()
+    path = tmp_path / "correction.json"
+    migrations = (*correction_file.MIGRATIONS, add_an_observation)
     with monkeypatch.context() as later:
-        migrations = (
-            *correction_file.MIGRATIONS,
-            lambda old: {**old, "observations": old["observations"] + 1},
-        )
         later.setattr(correction_file, "MIGRATIONS", migrations)
         step.load_correction(HOME / "correction.json")
         expected = step.predict(BATCHES[0])
         step.save_correction(path)
         step.load_correction(path)
-        assert (step.observations, step.predict(BATCHES[0])) == (61, expected)
+        assert step.observations == 61
+        assert step.predict(BATCHES[0]) == expected
     assert json.loads(path.read_bytes())["version"] == len(migrations) + 1
     with pytest.raises(BundleError, match="upgrade"):
         step.load_correction(path)
 
 
 def test_a_correction_that_cannot_be_saved_says_where(tmp_path):
-    step = StepModel(CONFIG, "ascend-910b3", 2, 1, "w8a8", home=HOME)
+    step = step_model()
     (tmp_path / "file").touch()
     for path in (
         tmp_path,
@@ -97,13 +93,15 @@ def test_a_correction_that_cannot_be_saved_says_where(tmp_path):
     ):
         with pytest.raises(OpperfError, match=r"cannot save|must be a path"):
             step.save_correction(path)
-    assert [each.name for each in tmp_path.iterdir()] == ["file"]
+    assert [entry.name for entry in tmp_path.iterdir()] == ["file"]
 
 
 def test_a_damaged_store_never_gives_a_traceback(run, home, monkeypatch):
     monkeypatch.setattr("opperf_ml.workflows._status._models", lambda *_: ())
     home.mkdir()
-    sound, rng, refused = (HOME / "measurements.sqlite").read_bytes(), random.Random(0), 0
+    sound = (HOME / "measurements.sqlite").read_bytes()
+    rng = random.Random(0)
+    refused = 0
     for _ in range(150):
         damaged = bytearray(sound)
         for _ in range(rng.choice((1, 5, 50))):
@@ -114,7 +112,8 @@ def test_a_damaged_store_never_gives_a_traceback(run, home, monkeypatch):
             ("export", "--op", "gemm", "--hardware", "910b3"),
             ("export", "--op", "attention"),
         ):
-            done = run(*words)
-            assert (done.status, len(done.err.splitlines())) in ((0, 0), (2, 1))
-            refused += done.status == 2
+            outcome = run(*words)
+            assert (outcome.status, len(outcome.err.splitlines())) in ((0, 0), (2, 1))
+            if outcome.status == 2:
+                refused += 1
     assert refused > 50
