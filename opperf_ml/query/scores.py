@@ -165,10 +165,6 @@ def answers_as_timed(loaded: LoadedFamily, rows: Rows) -> Answers:
     return answers
 
 
-def answer_as_timed(loaded: LoadedFamily, rows: Rows) -> np.ndarray:  # TEMPORARY ALIAS
-    return np.column_stack(list(vars(answers_as_timed(loaded, rows)).values()))
-
-
 def regime_names(family: Family, hardware: Hardware, rows: Rows) -> np.ndarray:
     """Return the name of each row's regime."""
     return np.array(family.regimes)[describe(family, hardware, rows.codes).regimes]
