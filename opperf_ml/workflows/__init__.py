@@ -6,19 +6,21 @@ table is taken, it may be a path or a DataFrame. Progress goes to the `opperf_ml
 
 from opperf_ml.workflows._audit import Audited, AuditedKernel, Padding, audit
 from opperf_ml.workflows._compare.entry import ChangedShape, Compared, ComparedGroup, compare
-from opperf_ml.workflows._doctor import doctor
+from opperf_ml.workflows._doctor import Diagnosis, doctor
 from opperf_ml.workflows._evaluate import Evaluated, evaluate
 from opperf_ml.workflows._evaluate_steps import EvaluatedSteps
 from opperf_ml.workflows._explain import ExplainedStage, Explanation, WorkTerm, explain
 from opperf_ml.workflows._export import ExportedDatabase, ExportedRows, ExportedSteps, export
 from opperf_ml.workflows._import import AssumedRows, Imported, SkippedRows, TakenRows, import_files
-from opperf_ml.workflows._plan import plan
+from opperf_ml.workflows._plan import Candidate, Plan, plan
 from opperf_ml.workflows._predict_table import Answered, predict_table
 from opperf_ml.workflows._restore import Restored, restore
-from opperf_ml.workflows._sample import sample
+from opperf_ml.workflows._sample import DryRun, Sampled, StoppedEarly, sample
 from opperf_ml.workflows._status import Status, StoredModel, StoredRows, status
 from opperf_ml.workflows._sweep import Swept, sweep
+from opperf_ml.workflows._train.deployment import DeploymentOp, TrainedDeployment
 from opperf_ml.workflows._train.entry import train
+from opperf_ml.workflows._train.one_op import Trained
 from opperf_ml.workflows._warmup import warmup
 
 __all__ = [
@@ -26,9 +28,13 @@ __all__ = [
     "AssumedRows",
     "Audited",
     "AuditedKernel",
+    "Candidate",
     "ChangedShape",
     "Compared",
     "ComparedGroup",
+    "DeploymentOp",
+    "Diagnosis",
+    "DryRun",
     "Evaluated",
     "EvaluatedSteps",
     "ExplainedStage",
@@ -38,13 +44,18 @@ __all__ = [
     "ExportedSteps",
     "Imported",
     "Padding",
+    "Plan",
     "Restored",
+    "Sampled",
     "SkippedRows",
     "Status",
+    "StoppedEarly",
     "StoredModel",
     "StoredRows",
     "Swept",
     "TakenRows",
+    "Trained",
+    "TrainedDeployment",
     "WorkTerm",
     "audit",
     "compare",

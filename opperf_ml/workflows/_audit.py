@@ -308,7 +308,7 @@ def _faster_padding(loaded: LoadedFamily, shape: Shape, expected_us: float) -> P
     all_sizes = product(*(_padded_sizes(shape[name]) for name in names))
     shapes = [shape | dict(zip(names, sizes, strict=True)) for sizes in all_sizes]
     times_us = loaded.answers(loaded.family.encode(shapes)).predicted_us
-    fastest = int(np.nanargmin(times_us))  # A size that is padded past its limit has no answer.
+    fastest = int(np.nanargmin(times_us))  # A shape that breaks one of the op's rules is NaN.
     share = times_us[fastest] / times_us[0]  # The first shape is the unpadded one.
     if share < _WORTH_PADDING:
         return Padding(shape=shapes[fastest], expected_us=float(share * expected_us))
