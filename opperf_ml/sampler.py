@@ -1,35 +1,47 @@
 """Which shapes to measure next. Choosing (`ask`) is kept apart from measuring (`tell`)."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-from opperf_ml.features import Description, describe
+from opperf_ml.core.constants import assumed
 from opperf_ml.hardware import Hardware
 from opperf_ml.ops import Family, Shape
+from opperf_ml.sampling.adaptive import AdaptiveStrategy
+from opperf_ml.sampling.candidates import Candidates
+from opperf_ml.sampling.history import History
+from opperf_ml.sampling.random import RandomStrategy
+from opperf_ml.sampling.spread import SpreadStrategy
+from opperf_ml.sampling.strategy import Strategy
 
-if TYPE_CHECKING:
-    from opperf_ml.fitting.smooth import Smooth
+_STRATEGY_CLASSES: dict[str, type[Strategy]] = {
+    "adaptive": AdaptiveStrategy,
+    "spread": SpreadStrategy,
+    "random": RandomStrategy,
+}
+STRATEGIES = tuple(_STRATEGY_CLASSES)
 
-STRATEGIES = ("adaptive", "spread", "random")
-
-_FIRST_SHARE = 0.5  # Of the budget, spread out before any latency is used.
-_MOST_FIRST = 200
-_FIRST_PER_REGIME = (
-    35  # With fewer, a regime's trend is too unsure of its length scales to steer by.
+_LEAST_FRESH_SHAPES = assumed(
+    30, "A mean of fewer than 30 errors is too uncertain for a run to stop on."
 )
-_ROUND_GROWTH = 0.3
-_LEAST_ROUND = 16
-_LEAST_POOL = 4000
-_MOST_SPREAD_AT_ONCE = 1000
-_EDGE_SHARE = 0.15
-_FRESH_WINDOW = 30
-_FRESH_CHECK_EVERY = 10
+_LEAST_SHAPES_BETWEEN_CHECKS = 10
 
 
 class Sampler:
-    """Picks among `candidates`, and never offers one twice. It knows only the latencies that it is told."""
+    """Picks among candidates, and never offers one twice. It knows only the times it is told.
+
+    Args:
+        family: The op.
+        hardware: The chip.
+        candidates: The complete shapes to pick from.
+        budget: How many shapes the whole run is expected to measure.
+        seed: The seed of every random choice.
+        strategy: One of `STRATEGIES`.
+        importance: For each candidate, how much its error matters. By default all are equal.
+        cost_s: For each candidate, the seconds that it takes to measure. Give it when device time
+            is what runs out, and not the count of shapes.
+        last_resort: A mask of the candidates to offer only once the others are gone.
+    """
 
     def __init__(
         self,
@@ -44,147 +56,62 @@ class Sampler:
         cost_s: Sequence[float] | None = None,
         last_resort: np.ndarray | None = None,
     ) -> None:
-        """`budget` is the expected total of shapes. The other lists have one value per candidate.
-
-        Give `cost_s` when device time, not the count of shapes, is what runs out. Candidates that `last_resort` marks
-        are offered only once the others are gone.
-        """
-        self._family, self._hardware, self._candidates = family, hardware, candidates
-        self._budget, self._seed, self._strategy = budget, seed, strategy
-        self._weights = (
-            np.ones(len(candidates)) if importance is None else np.maximum(importance, 1e-9)
+        self._candidates = Candidates(
+            family,
+            hardware,
+            candidates,
+            seed=seed,
+            importance=importance,
+            cost_s=cost_s,
+            last_resort=last_resort,
         )
-        self._cost = np.ones(len(candidates)) if cost_s is None else np.maximum(cost_s, 1e-9)
-        self._places = {family.key(shape): place for place, shape in enumerate(candidates)}
-        self._open = np.zeros(len(candidates), bool)
-        self._open[list(self._places.values())] = True
-        self._held_back = self._open & (False if last_resort is None else last_resort)
-        self._open &= ~self._held_back
-        draws = np.random.default_rng(seed).exponential(size=len(candidates)) / self._weights
-        self._order = np.lexsort((draws, self._held_back))
-        self._pending: dict[tuple[object, ...], Shape] = {}
-        self._measured: list[Shape] = []
-        self._latency_us: list[float] = []
-        self._fresh: tuple[int, float | None] = (0, None)
-        self._described: tuple[np.ndarray, Description] | None = None
+        self._history = History(family, hardware)
+        strategy_class = _STRATEGY_CLASSES[strategy]
+        self._strategy = strategy_class(self._candidates, self._history, budget=budget, seed=seed)
+        self._fresh_error_pct: float | None = None
+        self._measured_at_last_check = 0
 
     def ask(self, most: int) -> list[Shape]:
-        """Up to `most` shapes. It may give fewer, to hear their results first; none means no candidate is left."""
-        if not self._open.any():
-            self._open, self._held_back = self._held_back, self._open
-        if most <= 0 or not self._open.any():
-            return []
-        if self._strategy == "random" or self._open.sum() <= most:
-            places = self._order[self._open[self._order]][:most].tolist()
-        else:
-            from threadpoolctl import threadpool_limits
+        """Up to `most` shapes to measure.
 
-            with threadpool_limits(
-                1
-            ):  # The same choices on any machine, and no contest with a measuring worker.
-                places = self._choose(most)
-        self._open[places] = False
-        shapes = [self._candidates[place] for place in places]
-        self._pending.update((self._family.key(shape), shape) for shape in shapes)
+        There may be fewer, when the strategy wants to hear their results first. There are none
+        only when no candidate is left.
+        """
+        if not self._candidates.open_count:
+            self._candidates.open_last_resorts()
+        if most <= 0:
+            return []
+        if self._candidates.open_count <= most:
+            places = self._candidates.open_at_random(most)
+        else:
+            places = self._strategy.choose(most)
+        shapes = [self._candidates.shapes[place] for place in places]
+        for shape in shapes:
+            self._candidates.close(shape)
+            self._history.add_pending(shape)
         return shapes
 
     def tell(self, shape: Shape, latency_us: float | None) -> None:
-        """Report a result, None for a failure. On resuming, tell the stored rows, in order, before asking."""
-        key = self._family.key(shape)
-        self._pending.pop(key, None)
-        if key in self._places:
-            self._open[self._places[key]] = self._held_back[self._places[key]] = False
-        if latency_us is not None:
-            self._measured.append(shape)
-            self._latency_us.append(latency_us)
+        """Report a shape's time, or None for a failure.
+
+        To resume a run, tell the stored rows in their order before asking.
+        """
+        self._candidates.close(shape)
+        self._history.add_result(shape, latency_us)
 
     def fresh_error_pct(self) -> float | None:
-        """The MAPE, plus one standard error, on the latest shapes as predicted from the earlier ones alone."""
-        count = len(self._measured)
-        if count >= 2 * _FRESH_WINDOW and count >= self._fresh[0] + max(
-            _FRESH_CHECK_EVERY, count // 10
-        ):
-            from threadpoolctl import threadpool_limits
+        """The error on the latest fifth of the shapes, as predicted from the earlier ones alone.
 
-            earlier = count - max(_FRESH_WINDOW, count // 5)
-            fresh, errors = self._describe(self._measured[earlier:]), np.ones(count - earlier)
-            with threadpool_limits(1):
-                fits = self._fit(earlier)
-            for number in fits.keys() & set(fresh.regimes.tolist()):
-                own = fresh.regimes == number
-                predicted_us = fits[number].predict_us(self._family, fresh[own])
-                errors[own] = np.abs(predicted_us / np.array(self._latency_us[earlier:])[own] - 1)
-            self._fresh = count, float(100 * (errors.mean() + errors.std() / np.sqrt(len(errors))))
-        return self._fresh[1]
-
-    def _choose(self, most: int) -> list[int]:
-        from opperf_ml.sampling.adaptive import most_informative
-
-        places, pool = self._pool()
-        taken = len(self._measured) + len(self._pending)
-        first = self._budget
-        if self._strategy == "adaptive":
-            least = _FIRST_PER_REGIME * len(np.unique(pool.regimes))
-            first = min(
-                max(min(round(_FIRST_SHARE * self._budget), _MOST_FIRST), least), self._budget
-            )
-        count = min(
-            most,
-            first - taken if taken < first else max(_LEAST_ROUND, round(_ROUND_GROWTH * taken)),
-        )
-        chosen: list[int] = []
-        if self._strategy == "adaptive" and taken >= first and self._measured:
-            pending, rng = (
-                self._describe(list(self._pending.values())),
-                np.random.default_rng([self._seed, taken]),
-            )
-            arrays = self._weights[places], self._cost[places], self._open[places]
-            chosen = most_informative(
-                self._fit(len(self._measured)), pool, pending, *arrays, count, rng
-            )
-        return places[
-            chosen or self._spread(places, pool, min(count, _MOST_SPREAD_AT_ONCE))
-        ].tolist()
-
-    def _spread(self, places: np.ndarray, pool: Description, count: int) -> list[int]:
-        from opperf_ml.sampling.spread import edges, spread, standardise
-
-        taken = self._describe([*self._measured, *self._pending.values()])
-        points, taken_points = np.split(standardise(pool + taken), [len(pool)])
-        allowed, cost = self._open[places], self._cost[places]
-        outermost = [
-            row for row in edges(pool, cost)[: int(_EDGE_SHARE * self._budget)] if allowed[row]
-        ][:count]
-        allowed[outermost] = False
-        if len(outermost) == count:
-            return outermost
-        weights = self._weights[places] / np.sqrt(cost)
-        taken_points = np.vstack([taken_points, points[outermost]])
-        return outermost + spread(
-            points, weights, taken_points, allowed, count - len(outermost), self._seed
-        )
-
-    def _pool(self) -> tuple[np.ndarray, Description]:
-        """A random part of the candidates, which bounds the cost of choosing. It grows when it runs low."""
-        size = len(self._described[0]) if self._described else 0
-        if not size or (
-            size < len(self._order) and self._open[self._order[:size]].sum() < size / 2
-        ):
-            size = max(2 * size, _LEAST_POOL, 4 * int((~self._open & ~self._held_back).sum()))
-            self._described = (
-                self._order[:size],
-                self._describe([self._candidates[at] for at in self._order[:size]]),
-            )
-        assert self._described
-        return self._described
-
-    def _describe(self, shapes: Sequence[Shape]) -> Description:
-        return describe(self._family, self._hardware, self._family.encode(shapes))
-
-    def _fit(self, rows: int) -> "dict[int, Smooth]":
-        from opperf_ml.fitting.smooth import Start, fit_smooth
-
-        shapes = self._describe(self._measured[:rows])
-        start, latency_us = Start(self._family, self._hardware), np.array(self._latency_us[:rows])
-        fits = fit_smooth(start, shapes, latency_us, np.zeros(rows, np.intp))
-        return {group.regime: smooth for group, smooth in fits.items()}
+        It is their MAPE plus one standard error, or None while there are too few. It takes a fit,
+        so it is found anew only when a tenth of the shapes have come since the last time.
+        """
+        measured = len(self._history.measured)
+        unchecked = measured - self._measured_at_last_check
+        is_due = unchecked >= max(_LEAST_SHAPES_BETWEEN_CHECKS, measured // 10)
+        if is_due and measured >= 2 * _LEAST_FRESH_SHAPES:
+            fresh = max(_LEAST_FRESH_SHAPES, measured // 5)
+            errors = self._history.errors_after(measured - fresh)
+            standard_error = errors.std() / np.sqrt(len(errors))
+            self._fresh_error_pct = float(100 * (errors.mean() + standard_error))
+            self._measured_at_last_check = measured
+        return self._fresh_error_pct

@@ -1,24 +1,23 @@
-"""Measurements to a model bundle."""
+"""Training: from measured rows to a bundle, which holds a model for each regime, and its scores."""
 
-import dataclasses
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime, timezone
 
 import numpy as np
 from threadpoolctl import threadpool_limits
 
 from opperf_ml.bundle.bundle import Bundle
-from opperf_ml.bundle.roofline import Roofline
 from opperf_ml.bundle.timing import Timing
 from opperf_ml.core.errors import DataError
 from opperf_ml.data.rows import Rows
 from opperf_ml.features import describe
 from opperf_ml.fitting.assemble import assemble
-from opperf_ml.fitting.baselines import interpolate_us
-from opperf_ml.fitting.folds import FOLDS, CrossValidation
-from opperf_ml.fitting.smooth import Start
-from opperf_ml.fitting.transfer import Judged, base_models, judge
+from opperf_ml.fitting.baselines import cross_validated_baselines, held_out_baselines
+from opperf_ml.fitting.folds import CrossValidation
+from opperf_ml.fitting.groups import StartingPoint
+from opperf_ml.fitting.judging import Judged, judge
+from opperf_ml.fitting.transfer import base_models
 from opperf_ml.fitting.tuning import Trial, tune
 from opperf_ml.hardware import Hardware
 from opperf_ml.ops import Family
@@ -27,15 +26,27 @@ from opperf_ml.version import __version__
 
 log = logging.getLogger(__name__)
 
-LEAST_ROWS, MOST_ROWS = 10, 200_000
+LEAST_ROWS = 10
+MOST_ROWS = 200_000
 DEFAULT_TRIALS = 8
 
 
 @dataclass(frozen=True)
 class Training:
+    """A trained bundle, and how well it does.
+
+    Attributes:
+        bundle: The models.
+        rows: The rows that they were fitted to.
+        scores: The scores on the held-out rows if there were any, or else `validation`.
+        validation: The cross-validated scores.
+        chosen: The trial whose settings were used.
+        trials: Every trial, of which the first has the default settings.
+    """
+
     bundle: Bundle
     rows: Rows
-    scores: Scores  # On the held-out rows if there were any, else `validation`.
+    scores: Scores
     validation: Scores
     chosen: Trial
     trials: list[Trial]
@@ -53,88 +64,116 @@ def train(
     baselines: bool = True,
     least_rows: int = LEAST_ROWS,
 ) -> Training:
-    """Fit on every one of `rows`. `holdout` is read only once the model is final; `base` is a model to adapt."""
+    """Fit, tune, calibrate and score a model of one op on one chip.
+
+    Args:
+        family: The op.
+        hardware: The chip.
+        rows: The measurements. The model is fitted to every one of them.
+        holdout: Measurements to score it on. They are read only once the model is final.
+        base: A model to adapt.
+        seed: The seed of the folds, the search and the trees.
+        trials: How many choices of settings to try.
+        baselines: Whether to score the bare roofline and interpolation too.
+        least_rows: The fewest rows to accept.
+
+    Raises:
+        DataError: There are too few or too many rows.
+    """
+    _check_count(family, rows, least_rows)
+    _announce(family, hardware, rows)
+    with threadpool_limits(1):  # Threads in BLAS would make the last digits depend on the machine.
+        validation = _cross_validate(family, hardware, rows, base, seed)
+        tuning = tune(validation, trials)
+        regime_names = np.array(family.regimes)[validation.shapes.regimes]
+        judged = judge(base, rows, regime_names, tuning.predicted_us)
+        assembly = assemble(validation, tuning, judged)
+    bundle = Bundle(family, hardware, assembly.models)
+
+    out_of_fold = Scores(
+        basis="cross-validated",
+        family=family,
+        rows=rows,
+        regimes=regime_names,
+        predicted_us=tuning.predicted_us,
+        low_us=assembly.low_us,
+        high_us=assembly.high_us,
+    )
+    if baselines and holdout is None:
+        out_of_fold = _with_fold_baselines(out_of_fold, validation)
+    scores = validated = _as_judged(out_of_fold, judged)
+    if holdout is not None:
+        scores = _score_held_out(bundle, holdout, out_of_fold, base=base, baselines=baselines)
+
+    training = Training(bundle, rows, scores, validated, tuning.chosen, tuning.trials)
+    _write_cards(training, regime_names, seed, base)
+    return training
+
+
+def _check_count(family: Family, rows: Rows, least_rows: int) -> None:
     if not least_rows <= len(rows) <= MOST_ROWS:
         raise DataError(
-            f"training {family.name} takes {least_rows} to {MOST_ROWS:,} distinct shapes, and there are {len(rows):,}"
+            f"training {family.name} takes {least_rows} to {MOST_ROWS:,} distinct shapes, "
+            f"and there are {len(rows):,}"
         )
-    shapes = describe(family, hardware, rows.codes)
+
+
+def _announce(family: Family, hardware: Hardware, rows: Rows) -> None:
     log.info("fitting %s for %s on %d shapes", family.name, hardware.name, len(rows))
-    for index, name in enumerate(rows.timing if len(rows.timing) > 1 else ()):
-        log.info("  %d timed by %s", (rows.timed_by == index).sum(), name)
-    names = np.array(family.regimes)[shapes.regimes]
-    start = Start(
-        family, hardware, base_models(base), [Timing.named(name, hardware) for name in rows.timing]
-    )
-    with threadpool_limits(1):  # Threads in BLAS would make the last digits depend on the machine.
-        validation = CrossValidation(start, shapes, rows, seed)
-        chosen, predicted_us, history = tune(validation, rows.latency_us, trials, seed)
-        judged = judge(base, rows, names, predicted_us)
-        models, bounds_us = assemble(
-            start, shapes, rows, validation, chosen.settings, predicted_us, judged, seed
-        )
-    bundle = Bundle(family, hardware, models)
-    validated = Scores("cross-validated", family, rows, names, predicted_us, *bounds_us)
-    if baselines and holdout is None:
-        validated = dataclasses.replace(
-            validated, baselines_us=_fold_baselines(validation, validated)
-        )
-    scores = validated = _as_judged(validated, judged)
-    if holdout is not None:
-        scores = score(load_alone(bundle), holdout, "held-out")
-        if baselines:
-            scores = dataclasses.replace(
-                scores, baselines_us=_held_out_baselines(bundle, rows, names, scores)
-            )
-        scores = _as_judged(scores, judge(base, holdout, scores.regimes, scores.predicted_us))
-    card = {
-        "trained_at": datetime.now(timezone.utc).isoformat(timespec="seconds"),
-        "version": __version__,
-        "timing": list(rows.timing),
-        "seed": seed,
-        "settings": chosen.settings,
-        "adapted_from": base.hardware.name if base else None,
-    }
-    for name, model in models.items():
-        scored = scores if name in scores.regimes else validated
-        error = {"basis": scored.basis, "digest": scored.rows.digest(), **scored.figures(name)}
-        own = rows[names == name]
-        model.card.update(card, rows=len(own), rows_digest=own.digest(), error=error)
-    return Training(bundle, rows, scores, validated, chosen, history)
+    if len(rows.timing) > 1:
+        for index, name in enumerate(rows.timing):
+            log.info("  %d timed by %s", (rows.timed_by == index).sum(), name)
+
+
+def _cross_validate(
+    family: Family, hardware: Hardware, rows: Rows, base: Bundle | None, seed: int
+) -> CrossValidation:
+    timings = [Timing.named(name, hardware) for name in rows.timing]
+    start = StartingPoint(family, hardware, base_models(base), timings)
+    return CrossValidation(start, describe(family, hardware, rows.codes), rows, seed)
+
+
+def _with_fold_baselines(out_of_fold: Scores, validation: CrossValidation) -> Scores:
+    baselines_us = cross_validated_baselines(out_of_fold, validation.folds, validation.roofline_us)
+    return replace(out_of_fold, baselines_us=baselines_us)
+
+
+def _score_held_out(
+    bundle: Bundle, holdout: Rows, out_of_fold: Scores, *, base: Bundle | None, baselines: bool
+) -> Scores:
+    held = score(load_alone(bundle), holdout, "held-out")
+    if baselines:
+        held = replace(held, baselines_us=held_out_baselines(bundle, out_of_fold, held))
+    return _as_judged(held, judge(base, holdout, held.regimes, held.predicted_us))
 
 
 def _as_judged(scores: Scores, judged: Judged) -> Scores:
-    if left_out := int((~judged.rows).sum()):
+    """The scores of the judged rows alone. With an optimism, they are only an estimate."""
+    unjudged = int((~judged.rows).sum())
+    if unjudged:
         log.info(
             "%d %s shapes are not scored, because the base model was trained on them",
-            left_out,
+            unjudged,
             scores.basis,
         )
     basis = "estimated" if judged.optimism else scores.basis
-    return dataclasses.replace(scores[judged.rows], basis=basis, optimism=judged.optimism)
+    return replace(scores[judged.rows], basis=basis, optimism=judged.optimism)
 
 
-def _held_out_baselines(
-    bundle: Bundle, rows: Rows, regimes: np.ndarray, held: Scores
-) -> dict[str, np.ndarray]:
-    shapes = describe(bundle.family, bundle.hardware, held.rows.codes)
-    roofline_us = Roofline.analytical(bundle.family, bundle.hardware).time_us(shapes)
-    timings = np.array(held.rows.timing)[held.rows.timed_by]
-    for name, model in bundle.regimes.items():
-        for each in model.by_timing:
-            own = (held.regimes == name) & (
-                (each is model) | (timings == (each.timing and each.timing.name))
-            )
-            roofline_us[own] = each.layers[-1].roofline.time_us(shapes[own])
-    interpolated_us = interpolate_us(rows, regimes, held.rows.codes, held.regimes)
-    return {"roofline": roofline_us, "interpolation": interpolated_us}
-
-
-def _fold_baselines(validation: CrossValidation, scores: Scores) -> dict[str, np.ndarray]:
-    rows, regimes, interpolated_us = scores.rows, scores.regimes, np.empty(len(scores.rows))
-    for fold in range(FOLDS):
-        out = validation.folds == fold
-        interpolated_us[out] = interpolate_us(
-            rows[~out], regimes[~out], rows.codes[out], regimes[out]
-        )
-    return {"roofline": validation.roofline_us, "interpolation": interpolated_us}
+def _write_cards(
+    training: Training, regime_names: np.ndarray, seed: int, base: Bundle | None
+) -> None:
+    """Record in each regime's model how it was made, and its error."""
+    provenance = {
+        "trained_at": datetime.now(timezone.utc).isoformat(timespec="seconds"),
+        "version": __version__,
+        "timing": list(training.rows.timing),
+        "seed": seed,
+        "settings": training.chosen.settings,
+        "adapted_from": base.hardware.name if base else None,
+    }
+    for regime, model in training.bundle.regimes.items():
+        scores = training.scores if regime in training.scores.regimes else training.validation
+        error = {"basis": scores.basis, "digest": scores.rows.digest(), **scores.figures(regime)}
+        rows = training.rows[regime_names == regime]
+        model.card.update(provenance, rows=len(rows), rows_digest=rows.digest(), error=error)

@@ -15,7 +15,9 @@ from tests.made_up import CHIP, GEMM, gemm_rows
 
 # Each shape has a quirk of its own, which a base can only learn by heart.
 TABLE = gemm_rows(900, noise=0.08)
-KNOWN, NEW, TEST = (TABLE[np.arange(900) % 3 == part] for part in range(3))
+KNOWN = TABLE[0::3]  # The base is trained on these.
+NEW = TABLE[1::3]
+TEST = TABLE[2::3]
 
 
 @pytest.fixture(scope="module")
@@ -24,9 +26,18 @@ def base():
 
 
 def upgraded(*tables, dtype="bf16"):
-    codes = np.vstack([each.codes for each in tables])
-    codes[:, GEMM.names.index("dtype")] = GEMM.fields[GEMM.names.index("dtype")].encode(dtype)
-    return Rows(codes, 1.2 * np.concatenate([each.latency_us for each in tables]))
+    """The tables' shapes in this dtype, as if new software had made them a fifth slower."""
+    column = GEMM.names.index("dtype")
+    codes = np.vstack([table.codes for table in tables])
+    codes[:, column] = GEMM.fields[column].encode(dtype)
+    return Rows(codes, 1.2 * np.concatenate([table.latency_us for table in tables]))
+
+
+def as_frame(rows, scatter=0.0):
+    """The rows as a DataFrame. `scatter` slows each by a random share."""
+    noise = np.exp(np.random.default_rng(0).normal(0, scatter, len(rows)))
+    shapes = pd.DataFrame(map(GEMM.decode, rows.codes))
+    return shapes.assign(latency_us=rows.latency_us * (1 + np.abs(noise - 1)))
 
 
 @pytest.mark.parametrize(
@@ -40,57 +51,48 @@ def upgraded(*tables, dtype="bf16"):
 def test_the_reported_error_and_the_intervals_hold_on_new_shapes(
     base, known, new, dtype, basis, scored
 ):
-    adapted = train(
-        GEMM, CHIP, upgraded(KNOWN[:known], NEW[:new], dtype=dtype), base=base, trials=1
-    )
-    reported, truth = (
-        adapted.scores.figures(),
-        score(load_alone(adapted.bundle), upgraded(TEST, dtype=dtype), "").figures(),
-    )
-    assert (adapted.scores.basis, reported["rows"]) == (basis, scored)
+    rows = upgraded(KNOWN[:known], NEW[:new], dtype=dtype)
+    adapted = train(GEMM, CHIP, rows, base=base, trials=1)
+    reported = adapted.scores.figures()
+    truth = score(load_alone(adapted.bundle), upgraded(TEST, dtype=dtype), "").figures()
+    assert adapted.scores.basis == basis
+    assert reported["rows"] == scored
     assert 0.75 < reported["mape_pct"] / truth["mape_pct"] < 1.4
     assert truth["coverage_pct"] > 82
     assert adapted.bundle.has_seen(upgraded(KNOWN, dtype=dtype).codes, through_base=True).all()
 
 
 def test_held_out_rows_that_the_base_saw_are_not_scored(base):
-    rows = upgraded(NEW[:30])
-    mixed, fair, unfair = (
-        train(GEMM, CHIP, rows, holdout=upgraded(*held), base=base, trials=1).scores
-        for held in ((KNOWN, TEST), (TEST,), (KNOWN,))
-    )
-    assert mixed.summary() == fair.summary()
-    assert (
-        unfair.basis == "estimated"
-        and unfair.figures()["mape_pct"] > 0.9 * fair.figures()["mape_pct"]
-    )
+    def scores_on(*tables):
+        holdout = upgraded(*tables)
+        return train(GEMM, CHIP, upgraded(NEW[:30]), holdout=holdout, base=base, trials=1).scores
+
+    fair = scores_on(TEST)
+    assert scores_on(KNOWN, TEST).summary() == fair.summary()
+    unfair = scores_on(KNOWN)
+    assert unfair.basis == "estimated"
+    assert unfair.figures()["mape_pct"] > 0.9 * fair.figures()["mape_pct"]
 
 
 def test_an_adapted_model_is_defended_and_evaluated_on_its_bases_shapes(
     base, home, untracked, caplog
 ):
     BundleDirectory(home / "models").install(base)
-    chip, few = "ascend-910-9372", frame(KNOWN[100:112])
-    workflows.import_files(frame(KNOWN[:60]), hardware=chip)
+    chip = "ascend-910-9372"
+    workflows.import_files(as_frame(KNOWN[:60]), hardware=chip)
     workflows.train("gemm", hardware=chip, base=CHIP.name, trials=1)
-    assert workflows.train(
-        "gemm", hardware=chip, data=frame(KNOWN[100:112], 0.5), trials=1
-    ).kept_aside
-    workflows.import_files(few, hardware=chip)
-    scored = workflows.evaluate("gemm", hardware=chip)
-    assert (scored.error["rows"], scored.trained_on) == (
-        12,
-        0,
-    ) and "base may have been trained on 12" in caplog.text
+
+    few = KNOWN[100:112]
+    worse = workflows.train("gemm", hardware=chip, data=as_frame(few, scatter=0.5), trials=1)
+    assert worse.kept_aside
+
+    workflows.import_files(as_frame(few), hardware=chip)
+    evaluated = workflows.evaluate("gemm", hardware=chip)
+    assert evaluated.error["rows"] == 12
+    assert evaluated.trained_on == 0
+    assert "base may have been trained on 12" in caplog.text
 
 
 def test_a_base_that_an_older_release_adapted_may_have_seen_anything():
     old = read_bundle(FIXTURES / "home-6e7dc00" / "models" / "rack-7" / "gemm.npz")
     assert train(GEMM, CHIP, NEW[:30], base=old, trials=1).scores.basis == "estimated"
-
-
-def frame(rows, scatter=0.0):
-    noise = np.exp(np.random.default_rng(0).normal(0, scatter, len(rows)))
-    return pd.DataFrame(map(GEMM.decode, rows.codes)).assign(
-        latency_us=rows.latency_us * (1 + np.abs(noise - 1))
-    )

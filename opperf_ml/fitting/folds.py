@@ -1,118 +1,134 @@
-"""Cross-validation. Each fold refits every part, so that no part has seen the rows that it is scored on."""
+"""Cross-validation. Each fold refits every part, so that none has seen the rows it is scored on.
 
-from collections.abc import Callable, Iterable, Mapping
+Rooflines and trends have no settings, so they are fitted once. Only the trees are fitted again for
+each choice of settings.
+"""
+
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import TypeVar
 
 import numpy as np
 from sklearn.model_selection import KFold
 
-from opperf_ml.bundle.regime import Layer
 from opperf_ml.bundle.roofline import Roofline
+from opperf_ml.core.constants import assumed
 from opperf_ml.data.rows import Rows
 from opperf_ml.features import Description
-from opperf_ml.fitting import trees
-from opperf_ml.fitting.smooth import LEAST_CORRECTED_ROWS, Smooth, Start, fit_smooth, groups
+from opperf_ml.fitting.groups import Group, StartingPoint, group_members
+from opperf_ml.fitting.layers import LayerSettings, boost_remainder
+from opperf_ml.fitting.smooth import SmoothFit, fit_smooth
 from opperf_ml.hardware.host import host_profile
 
-FOLDS = 5
+FOLDS = assumed(5, "Five folds are the customary balance between time and rows left to fit on.")
 
-Settings = Mapping[str, float]
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 
 def side_by_side(work: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
+    """Map over threads. There are enough for every fold and the fit to all rows."""
     with ThreadPoolExecutor(min(host_profile().cores, FOLDS + 1)) as pool:
         return list(pool.map(work, items))
 
 
-def final_layer(start: Start, smooth: Smooth, settings: Settings, seed: int) -> Layer:
-    layer = Layer(start.hardware, start.family.formulas, smooth.roofline, smooth.fitted.trend)
-    layer, booster = layer.scaled(settings["trend_share"]), boost_residual(smooth, settings, seed)
-    if not booster:
-        return layer
-    flat = trees.flatten(booster)
-    return replace(layer, trees=flat.with_first_input_zero() if smooth.borrows else flat)
-
-
-def boost_residual(smooth: Smooth, settings: Settings, seed: int) -> "trees.xgboost.Booster | None":
-    """The trees learn what the trend misses on rows that it has not seen, which is what it will miss in use."""
-    if len(smooth.residuals) < LEAST_CORRECTED_ROWS:
-        return None
-    target = smooth.residuals - settings["trend_share"] * smooth.fitted.left_out
-    return trees.boost(smooth.taught, target, settings, seed)
-
-
 @dataclass(frozen=True)
-class _Part:
+class _LeftOut:
     """One group's rows in one fold, with all that does not depend on the settings."""
 
-    rows: np.ndarray
-    smooth: Smooth
-    inputs: np.ndarray  # As the booster takes them.
-    trend: np.ndarray
+    rows: np.ndarray  # Indexes into all of the rows.
+    smooth: SmoothFit  # Fitted without them.
+    tree_inputs: np.ndarray
+    trend: np.ndarray  # The trend's whole correction of each.
 
 
 class CrossValidation:
-    def __init__(self, start: Start, shapes: Description, rows: Rows, seed: int) -> None:
-        self._seed, family = seed, start.family
-        self.folds = _assign_folds(shapes, seed)
-        chosen = [self.folds != fold for fold in range(FOLDS + 1)]  # The last leaves nothing out.
-        *fits, self.whole = side_by_side(
-            lambda kept: fit_smooth(
-                start, shapes[kept], rows.latency_us[kept], rows.timed_by[kept]
-            ),
-            chosen,
-        )
-        # A regime's only row has nothing to learn from when it is left out, and keeps the analytical answer.
-        self.roofline_us = Roofline.analytical(family, start.hardware).time_us(shapes)
-        self._base_log_us = np.log(self.roofline_us)
-        self._parts = []
-        for fold, fit in enumerate(fits):
-            for group, own in groups(shapes.regimes, rows.timed_by).items():
-                smooth = fit.get(group) or next(
-                    (fit[other] for other in fit if other.regime == group.regime), None
-                )
-                if smooth and len(out := np.flatnonzero((self.folds == fold) & own)):
-                    inputs = smooth.roofline.inputs(shapes[out])
-                    self.roofline_us[out] = smooth.roofline.time_us(shapes[out])
-                    self._base_log_us[out] = smooth.base_log_us(family, shapes[out])
-                    marked = np.pad(inputs, ((0, 0), (1, 0))) if smooth.borrows else inputs
-                    self._parts.append(
-                        _Part(out, smooth, marked, smooth.fitted.trend.predict(inputs))
-                    )
+    """A training's rows in folds, with the smooth fits that leave out each fold.
 
-    def predict_us(self, settings: Settings) -> np.ndarray:
+    Attributes:
+        members: A mask of each group's rows.
+        folds: Each row's fold.
+        whole: Each group's fit to all of its rows.
+        roofline_us: Each row's prediction by the roofline that was fitted without its fold.
+    """
+
+    def __init__(self, start: StartingPoint, shapes: Description, rows: Rows, seed: int) -> None:
+        self.start = start
+        self.shapes = shapes
+        self.rows = rows
+        self.seed = seed
+        self.members = group_members(shapes.regimes, rows.timed_by)
+        self.folds = _assign_folds(shapes, seed)
+        # No row is in the last of these folds, so its fit leaves nothing out.
+        *fold_fits, self.whole = side_by_side(self._fit_without, range(FOLDS + 1))
+
+        # A regime's only row has nothing to learn from when it is left out, and keeps this answer.
+        self.roofline_us = Roofline.analytical(start.family, start.hardware).time_us(shapes)
+        self._backbone_log_us = np.log(self.roofline_us)
+        self._left_out: list[_LeftOut] = []
+        for fold, fits in enumerate(fold_fits):
+            for group, in_group in self.members.items():
+                smooth = _fit_for(group, fits)
+                left_out = np.flatnonzero((self.folds == fold) & in_group)
+                if smooth and len(left_out):
+                    self._predict_smoothly(left_out, smooth)
+
+    def predict_us(self, settings: LayerSettings) -> np.ndarray:
         """Each row's prediction by the model that was fitted without its fold."""
 
-        def correction(part: _Part) -> np.ndarray:
-            booster = boost_residual(part.smooth, settings, self._seed)
-            return settings["trend_share"] * part.trend + (
-                booster.inplace_predict(part.inputs) if booster else 0
-            )
+        def correction_of(left_out: _LeftOut) -> np.ndarray:
+            by_trend = settings["trend_share"] * left_out.trend
+            booster = boost_remainder(left_out.smooth, settings, self.seed)
+            if booster is None:
+                return by_trend
+            return by_trend + booster.inplace_predict(left_out.tree_inputs)
 
-        log_us = self._base_log_us.copy()
-        for part, corrected in zip(self._parts, side_by_side(correction, self._parts), strict=True):
-            log_us[part.rows] += corrected
+        corrections = side_by_side(correction_of, self._left_out)
+        log_us = self._backbone_log_us.copy()
+        for left_out, correction in zip(self._left_out, corrections, strict=True):
+            log_us[left_out.rows] += correction
         return np.exp(log_us)
+
+    def _fit_without(self, fold: int) -> dict[Group, SmoothFit]:
+        kept = self.folds != fold
+        rows = self.rows[kept]
+        return fit_smooth(self.start, self.shapes[kept], rows.latency_us, rows.timed_by)
+
+    def _predict_smoothly(self, rows: np.ndarray, smooth: SmoothFit) -> None:
+        """Record what a fit that has not seen these rows makes of them."""
+        shapes = self.shapes[rows]
+        inputs = smooth.roofline.inputs(shapes)
+        self.roofline_us[rows] = smooth.roofline.time_us(shapes)
+        self._backbone_log_us[rows] = smooth.backbone.log_us(self.start.family, shapes)
+        trend = smooth.trend_fit.trend.predict(inputs)
+        self._left_out.append(_LeftOut(rows, smooth, smooth.like_examples(inputs), trend))
+
+
+def _fit_for(group: Group, fits: dict[Group, SmoothFit]) -> SmoothFit | None:
+    """The group's fit; or, if all its rows were left out, that of its regime's largest group."""
+    if group in fits:
+        return fits[group]
+    return next((fit for other, fit in fits.items() if other.regime == group.regime), None)
 
 
 def _assign_folds(shapes: Description, seed: int) -> np.ndarray:
-    """By shape, so that no timing's row of a shape helps to predict another's."""
-    firsts: dict[bytes, int] = {}
-    twin_of = np.array(
-        [firsts.setdefault(bytes(codes), row) for row, codes in enumerate(shapes.codes)]
-    )
-    folds, distinct = np.empty(len(shapes), np.intp), twin_of == np.arange(len(shapes))
-    for number in np.unique(shapes.regimes):
-        rows = np.flatnonzero((shapes.regimes == number) & distinct)
+    """Each row's fold. Rows of one shape share it, so that no timing helps to predict another."""
+    first_row_of = _first_rows(shapes.codes)
+    is_first = first_row_of == np.arange(len(shapes))
+    folds = np.empty(len(shapes), np.intp)
+    for regime in np.unique(shapes.regimes):
+        rows = np.flatnonzero((shapes.regimes == regime) & is_first)
         if len(rows) < FOLDS:
-            folds[rows] = (number + np.arange(len(rows))) % FOLDS
+            folds[rows] = (regime + np.arange(len(rows))) % FOLDS
             continue
-        for fold, (_, left_out) in enumerate(
-            KFold(FOLDS, shuffle=True, random_state=seed).split(rows)
-        ):
+        splits = KFold(FOLDS, shuffle=True, random_state=seed).split(rows)
+        for fold, (_, left_out) in enumerate(splits):
             folds[rows[left_out]] = fold
-    return folds[twin_of]
+    return folds[first_row_of]
+
+
+def _first_rows(codes: np.ndarray) -> np.ndarray:
+    """For each row, the first row that has the same shape."""
+    firsts: dict[bytes, int] = {}
+    return np.array([firsts.setdefault(bytes(shape), row) for row, shape in enumerate(codes)])

@@ -1,235 +1,220 @@
-"""Fit a Gaussian process to the roofline's log residual.
+"""Fitting the trend: a Gaussian process on what the roofline gets wrong, in logarithms.
 
-Each input has its own length scale, the noise varies with the shape, and outliers are down-weighted as under a
-Student-t likelihood.
-
-    Symbol                    Name here           Meaning
-    x [rows, inputs]          standard            The inputs, standardised
-    y [rows]                  residuals           log(measured / roofline)
-    s [inputs]                scales              Inverse length scales
-    d = |s (x - x')|          distance
-    k(d) = (1 + 8d)/(1 + d)^8 similarity          A scale mixture of Matern 3/2 kernels
-    a                         amplitude           The prior variance
-    f                         fixed_share         The share of a shape's time that is launch cost
-    e = exp(b f)              envelope            b is `envelope_slope`
-    v = exp(2 (c + g . x))    noise               A row's noise variance; g is `noise_slopes`
-    u                         inflation           The Student-t weight on an outlier's variance
-    K = a e e' k(d) + u v I                       The covariance of y
-    L = (y' K^-1 y + log|K|) / 2                  The negative log marginal likelihood
-    K^-1 - K^-1 y y' K^-1     by_covariance       2 dL/dK. Each `by_z` is a derivative of L by z
+A roofline misses in ways that change smoothly with the shape, so measured neighbours can correct
+it. Each input has its own length scale, the noise varies with the shape, and outliers are
+down-weighted as under a Student-t likelihood. The result is a weighted sum of kernels around a
+bounded number of rows, the centres. `gaussian_process` defines the symbols.
 """
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
-from scipy.linalg import lapack
-from scipy.optimize import minimize
 
 from opperf_ml.bundle.roofline import fixed_share_of
-from opperf_ml.bundle.trend import (
-    DECAY_POWER,
-    MOST_CENTRES,
-    Trend,
-    distances,
-    eighth_power,
-    similarity,
-)
+from opperf_ml.bundle.trend import MOST_CENTRES, Trend, distances, similarity
 from opperf_ml.compiled.vectors import DIMENSIONS
-from opperf_ml.core.errors import DataError
+from opperf_ml.core.constants import assumed, fitted
+from opperf_ml.fitting.gaussian_process import (
+    LEAST_NOISE,
+    Covariance,
+    Evidence,
+    Observations,
+    invert,
+)
 
-PRIOR_SCALE = 0.05  # Of a standardised input.
-PRIOR_WIDTH = 0.8
-NOISE_SLOPE_WIDTH = 0.05
-_DEGREES_OF_FREEDOM = 4
+NOISE_SLOPE_WIDTH = fitted(
+    0.05,
+    "The prior's width on how far an ordinary input changes the log noise, chosen while the "
+    "method was developed on the public tables.",
+)
+NOISY_INPUT_SLOPE_WIDTH = fitted(
+    0.5,
+    "The prior's width on how far an input that is known to predict scatter changes the log "
+    "noise, chosen while the method was developed on the public tables.",
+)
+_DEGREES_OF_FREEDOM = assumed(
+    4, "Four degrees of freedom are the customary choice for robust Student-t regression."
+)
+LEAST_SPREAD = assumed(
+    0.1,
+    "An input whose logarithm varies by less than 0.1 is not stretched further when it is "
+    "standardised, so that tiny differences stay tiny.",
+)
+_CONSTANT_SPREAD = 1e-3  # An input that varies less than this is left out.
+# The search's iterations in each round. The second round no longer bends to the outliers.
+_ITERATIONS_BY_ROUND = (25, 12)
+_REWEIGHTINGS = 3
 _MOST_TUNING_ROWS = 512
 _MOST_CENTRE_CANDIDATES = 4000
-_LEAST_NOISE = 1e-5  # A variance. It also keeps the weights small enough for single precision.
-_LOG_NOISE_RANGE = (-12, 1)  # Of a standard deviation.
-_KERNEL_SLOPE = -DECAY_POWER * (DECAY_POWER - 1)  # k'(d) / d is this over (1 + d)^9.
-_JITTERS = (0.0, 1e-12, 1e-10, 1e-8, 1e-6, 1e-4)  # Shares of the diagonal.
+_MOST_LEVERAGE = 0.99
+_NEGLIGIBLE_VARIANCE = 1e-6  # As a share of the amplitude.
 
 
 class FittedTrend(NamedTuple):
+    """A trend, and what the trees and the adaptive sampler need to know of its fit."""
+
     trend: Trend
     left_out: np.ndarray  # Each row's prediction from the other rows.
-    amplitude: float  # Prior variance.
+    amplitude: float  # The prior variance.
     noise: np.ndarray  # Each row's noise variance.
+
+    @classmethod
+    def none(cls, rows: int, noise: float = 0.0) -> "FittedTrend":
+        """A trend that corrects nothing."""
+        return cls(Trend.none(), np.zeros(rows), amplitude=0.0, noise=np.full(rows, noise))
+
+
+class _Scaling(NamedTuple):
+    """How inputs are standardised."""
+
+    origin: np.ndarray  # Of every input.
+    columns: np.ndarray  # The inputs that vary.
+    spread: np.ndarray  # Of those.
+
+    @classmethod
+    def of(cls, inputs: np.ndarray) -> "_Scaling":
+        origin = inputs.mean(axis=0, dtype=np.float64)
+        spread = inputs.std(axis=0, dtype=np.float64)
+        columns = np.flatnonzero(spread > _CONSTANT_SPREAD)
+        return cls(origin, columns, np.maximum(spread[columns], LEAST_SPREAD))
+
+    def standardise(self, inputs: np.ndarray) -> np.ndarray:
+        return (inputs - self.origin)[:, self.columns] / self.spread
+
+
+class _Kernels(NamedTuple):
+    """Where the kernels stand."""
+
+    axes: np.ndarray  # [columns, DIMENSIONS]: the space that distances are taken in
+    centres: np.ndarray  # [centres, DIMENSIONS]
+    basis: np.ndarray  # [rows, centres]: each kernel's value at each row
+
+
+class _Posterior(NamedTuple):
+    weights: np.ndarray  # Of the centres.
+    left_out: np.ndarray  # Each row's prediction from the other rows.
+    inflation: np.ndarray
 
 
 def fit_trend(inputs: np.ndarray, residuals: np.ndarray, noisy_columns: list[int]) -> FittedTrend:
-    """`noisy_columns` are the inputs that are expected to say how noisy a row is."""
-    origin, spread = inputs.mean(axis=0, dtype=np.float64), inputs.std(axis=0, dtype=np.float64)
-    columns = np.flatnonzero(spread > 1e-3)
-    if not len(columns):
-        return FittedTrend(
-            Trend.none(), np.zeros(len(inputs)), 0.0, np.full(len(inputs), _LEAST_NOISE)
-        )
-    spread = np.maximum(spread[columns], 0.1)
-    standard = (inputs - origin)[:, columns] / spread
-    slope_widths = np.where(np.isin(columns, noisy_columns), 0.5, NOISE_SLOPE_WIDTH)
-    order = np.random.default_rng(0).permutation(len(inputs))
-    tuning = order[:_MOST_TUNING_ROWS]
+    """Fit a trend. `noisy_columns` are the inputs that are expected to say how noisy a row is."""
+    scaling = _Scaling.of(inputs)
+    if not len(scaling.columns):
+        return FittedTrend.none(len(inputs), noise=LEAST_NOISE)
+    rows = Observations(
+        standard=scaling.standardise(inputs),
+        residuals=residuals,
+        fixed_share=fixed_share_of(inputs),
+        inflation=np.ones(len(inputs)),
+    )
+    noise_slope_widths = np.where(
+        np.isin(scaling.columns, noisy_columns), NOISY_INPUT_SLOPE_WIDTH, NOISE_SLOPE_WIDTH
+    )
+    shuffled = np.random.default_rng(0).permutation(len(inputs))
 
-    fixed_share = fixed_share_of(inputs)
-    inflation, logs = np.ones(len(inputs)), None
-    for iterations in (25, 12):  # The second round no longer bends to the outliers.
-        evidence = _Evidence(
-            standard[tuning],
-            residuals[tuning],
-            inflation[tuning],
-            slope_widths,
-            fixed_share[tuning],
-        )
+    logs = None
+    for iterations in _ITERATIONS_BY_ROUND:
+        evidence = Evidence(rows[shuffled[:_MOST_TUNING_ROWS]], noise_slope_widths)
         logs = evidence.maximise(logs, iterations)
-        scales, amplitude, noise, envelope_slope = _unpack(logs, standard)
-        envelope = np.exp(envelope_slope * fixed_share)
-        axes = _principal_axes(standard * scales)
-        points = standard * scales @ axes
-        centres = points[_representatives(points, order)]
-        basis = similarity(distances(points, centres))
-        for _ in range(3):
-            variance = noise * inflation + _LEAST_NOISE
-            weights, leverage = _regress(
-                basis, centres, amplitude, variance / envelope**2, residuals / envelope
-            )
-            misfit = residuals - envelope * (basis @ weights)
-            inflation = (_DEGREES_OF_FREEDOM + (misfit**2 + leverage * variance) / noise) / (
-                _DEGREES_OF_FREEDOM + 1
-            )
-    projection: np.ndarray = np.zeros((inputs.shape[1], DIMENSIONS))
-    projection[columns] = (scales / spread)[:, None] * axes
-    origin, projection, centres, weights = (
-        each.astype(np.float32) for each in (origin, projection, centres, weights)
+        covariance = Covariance.from_logs(logs, rows)
+        kernels = _place_kernels(rows.standard * covariance.scales, shuffled)
+        posterior = _robust_posterior(rows, covariance, kernels)
+        rows = replace(rows, inflation=posterior.inflation)
+
+    return FittedTrend(
+        trend=_as_stored(scaling, covariance, kernels, posterior.weights),
+        left_out=posterior.left_out,
+        amplitude=covariance.amplitude,
+        noise=covariance.noise + LEAST_NOISE,
     )
-    trend = Trend(origin, projection, centres, weights, envelope_slope)
-    return FittedTrend(trend, residuals - misfit / (1 - leverage), amplitude, noise + _LEAST_NOISE)
 
 
-def invert(matrix: np.ndarray) -> tuple[np.ndarray, float]:
-    """The inverse of a positive definite matrix, and half of its log determinant.
-
-    Near-duplicate shapes can leave it indefinite by rounding, which the least jitter that works repairs.
-    """
-    for jitter in _JITTERS if np.isfinite(matrix).all() else ():
-        factor, failed = lapack.dpotrf(
-            matrix + np.diag(jitter * np.diag(matrix)) if jitter else matrix, lower=1
-        )
-        if not failed:
-            lower, failed = lapack.dpotri(factor, lower=1)
-        if not failed:
-            return lower + np.tril(lower, -1).T, np.log(np.diag(factor)).sum()
-    raise DataError(
-        "the trend cannot be fitted to these rows: their covariance is not positive definite"
-    )
+def _place_kernels(scaled: np.ndarray, shuffled: np.ndarray) -> _Kernels:
+    axes = _principal_axes(scaled)
+    points = scaled @ axes
+    centres = points[_rows_for_centres(points, shuffled)]
+    return _Kernels(axes, centres, basis=similarity(distances(points, centres)))
 
 
 def _principal_axes(points: np.ndarray) -> np.ndarray:
-    """[columns, DIMENSIONS]. Many features are products of others, so their logarithms span few directions."""
-    axes = np.linalg.eigh(points.T @ points)[1][:, ::-1][:, :DIMENSIONS]
+    """The directions in which the points spread most, as [columns, DIMENSIONS].
+
+    Many features are products of others, so their logarithms span few directions.
+    """
+    _, narrowest_first = np.linalg.eigh(points.T @ points)
+    axes = narrowest_first[:, ::-1][:, :DIMENSIONS]
     return np.pad(axes, ((0, 0), (0, DIMENSIONS - axes.shape[1])))
 
 
-def _regress(
-    basis: np.ndarray,
-    centres: np.ndarray,
-    amplitude: float,
-    variance: np.ndarray,
-    residuals: np.ndarray,
-) -> tuple[np.ndarray, np.ndarray]:
-    """The centres' weights, and each row's leverage. Exact while every row is a centre."""
-    if len(centres) == len(basis):
-        inverse, _ = invert(amplitude * basis + np.diag(variance))
-        return amplitude * inverse @ residuals, 1 - variance * np.diag(inverse)
-    prior = (similarity(distances(centres, centres)) + 1e-6 * np.eye(len(centres))) / amplitude
-    weighted = basis / variance[:, None]
-    inverse, _ = invert(basis.T @ weighted + prior)
-    leverage = np.clip(np.einsum("ij,ij->i", basis @ inverse, weighted), 0, 0.99)
-    return inverse @ (weighted.T @ residuals), leverage
-
-
-def _representatives(points: np.ndarray, order: np.ndarray) -> np.ndarray:
+def _rows_for_centres(points: np.ndarray, shuffled: np.ndarray) -> np.ndarray:
     """Every row, or those that a pivoted Cholesky factorisation finds hardest to do without."""
     if len(points) <= MOST_CENTRES:
         return np.arange(len(points))
-    pool = order[:_MOST_CENTRE_CANDIDATES]
-    factor, unexplained, chosen = np.zeros((MOST_CENTRES, len(pool))), np.ones(len(pool)), []
+    pool = shuffled[:_MOST_CENTRE_CANDIDATES]
+    factor = np.zeros((MOST_CENTRES, len(pool)))
+    unexplained = np.ones(len(pool))  # Each row's variance, given the centres so far.
+    pivots = []
     for step in range(MOST_CENTRES):
         pivot = int(unexplained.argmax())
-        if unexplained[pivot] < 1e-6:
+        if unexplained[pivot] < _NEGLIGIBLE_VARIANCE:
             break
-        row = similarity(distances(points[pool[[pivot]]], points[pool]))[0]
-        factor[step] = (row - factor[:step, pivot] @ factor[:step]) / np.sqrt(unexplained[pivot])
+        (to_pivot,) = similarity(distances(points[pool[[pivot]]], points[pool]))
+        explained = factor[:step, pivot] @ factor[:step]
+        factor[step] = (to_pivot - explained) / np.sqrt(unexplained[pivot])
         unexplained -= factor[step] ** 2
-        chosen.append(pivot)
-    return pool[chosen]
+        pivots.append(pivot)
+    return pool[pivots]
 
 
-def _unpack(logs: np.ndarray, standard: np.ndarray) -> tuple[np.ndarray, float, np.ndarray, float]:
-    """(s, a, v, b), from log s, g, b, half of log a, and c."""
-    *per_input, envelope_slope, log_deviation, log_noise = logs
-    log_scales, noise_slopes = np.split(np.array(per_input), 2)
-    noise = np.exp(2 * np.clip(log_noise + standard @ noise_slopes, *_LOG_NOISE_RANGE))
-    return np.exp(log_scales), float(np.exp(2 * log_deviation)), noise, float(envelope_slope)
-
-
-class _Evidence:
-    """The negative log marginal likelihood plus a prior, with its gradient."""
-
-    def __init__(
-        self,
-        standard: np.ndarray,
-        residuals: np.ndarray,
-        inflation: np.ndarray,
-        slope_widths: np.ndarray,
-        fixed_share: np.ndarray,
-    ) -> None:
-        self.standard, self.residuals, self.inflation = standard, residuals, inflation
-        self.fixed_share = fixed_share
-        size, ones = max(float(residuals.std()), 0.01), np.ones(standard.shape[1])
-        self.centre = np.concatenate(
-            [np.log(PRIOR_SCALE) * ones, 0 * ones, [0.0], np.log([size, size / 3])]
+def _robust_posterior(rows: Observations, covariance: Covariance, kernels: _Kernels) -> _Posterior:
+    """Fit the weights several times, each time inflating the noise of the rows that fit badly."""
+    envelope = covariance.envelope
+    inflation = rows.inflation
+    for _ in range(_REWEIGHTINGS):
+        variance = covariance.noise * inflation + LEAST_NOISE
+        weights, leverage = _regress(
+            kernels,
+            covariance.amplitude,
+            variance=variance / envelope**2,
+            targets=rows.residuals / envelope,
         )
-        self.widths = np.concatenate([PRIOR_WIDTH * ones, slope_widths, np.ones(3)])
+        misfit = rows.residuals - envelope * (kernels.basis @ weights)
+        surprise = (misfit**2 + leverage * variance) / covariance.noise
+        inflation = (_DEGREES_OF_FREEDOM + surprise) / (_DEGREES_OF_FREEDOM + 1)
+    left_out = rows.residuals - misfit / (1 - leverage)
+    return _Posterior(weights, left_out, inflation)
 
-    def maximise(self, start: np.ndarray | None, iterations: int) -> np.ndarray:
-        # Searched in units of the prior's widths, which conditions the problem.
-        first = np.zeros(len(self.centre)) if start is None else (start - self.centre) / self.widths
-        options = {"maxiter": iterations, "ftol": 1e-4}
-        found = minimize(
-            self._loss,
-            first,
-            jac=True,
-            method="L-BFGS-B",
-            bounds=[(-5, 5)] * len(first),
-            options=options,
-        )
-        return self.centre + found.x * self.widths
 
-    def _loss(self, steps: np.ndarray) -> tuple[float, np.ndarray]:
-        scales, amplitude, noise, envelope_slope = _unpack(
-            self.centre + steps * self.widths, self.standard
-        )
-        points, noise = self.standard * scales, noise * self.inflation
-        distance = distances(points, points)
-        reciprocal = 1 / (1 + distance)
-        envelope = np.exp(envelope_slope * self.fixed_share)
-        decay = amplitude * np.outer(envelope, envelope) * eighth_power(reciprocal)
-        covariance = (1 + DECAY_POWER * distance) * decay
-        inverse, half_log_determinant = invert(covariance + np.diag(noise + _LEAST_NOISE))
-        solved = inverse @ self.residuals
-        by_covariance = inverse - np.outer(solved, solved)
-        by_distance = _KERNEL_SLOPE * by_covariance * decay * reciprocal
-        by_scale = np.square(points).T @ by_distance.sum(axis=1) - (
-            points * (by_distance @ points)
-        ).sum(axis=0)
-        by_noise = np.diag(by_covariance) * noise
-        by_size = (by_covariance * covariance).sum(axis=1)
-        gradient = np.concatenate(
-            [
-                by_scale,
-                self.standard.T @ by_noise,
-                [by_size @ self.fixed_share, by_size.sum(), by_noise.sum()],
-            ]
-        )
-        loss = 0.5 * self.residuals @ solved + half_log_determinant + 0.5 * steps @ steps
-        return loss, gradient * self.widths + steps
+def _regress(
+    kernels: _Kernels, amplitude: float, *, variance: np.ndarray, targets: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """The centres' weights, and each row's leverage: its share in its own prediction.
+
+    This is the exact process while every row is a centre, and a subset of regressors beyond that.
+    """
+    _, centres, basis = kernels
+    if len(centres) == len(basis):
+        inverse, _ = invert(amplitude * basis + np.diag(variance))
+        return amplitude * inverse @ targets, 1 - variance * np.diag(inverse)
+    jitter = _NEGLIGIBLE_VARIANCE * np.eye(len(centres))
+    prior_precision = (similarity(distances(centres, centres)) + jitter) / amplitude
+    weighted = basis / variance[:, None]
+    inverse, _ = invert(basis.T @ weighted + prior_precision)
+    leverage = np.clip(np.einsum("ij,ij->i", basis @ inverse, weighted), 0, _MOST_LEVERAGE)
+    return inverse @ (weighted.T @ targets), leverage
+
+
+def _as_stored(
+    scaling: _Scaling, covariance: Covariance, kernels: _Kernels, weights: np.ndarray
+) -> Trend:
+    """The trend in single precision, with one matrix that standardises, scales and projects."""
+    projection = np.zeros((len(scaling.origin), DIMENSIONS))
+    projection[scaling.columns] = (covariance.scales / scaling.spread)[:, None] * kernels.axes
+    return Trend(
+        origin=scaling.origin.astype(np.float32),
+        projection=projection.astype(np.float32),
+        centres=kernels.centres.astype(np.float32),
+        weights=weights.astype(np.float32),
+        envelope_slope=covariance.envelope_slope,
+    )

@@ -5,60 +5,91 @@ from typing import NamedTuple
 
 import numpy as np
 import optuna
+from optuna.distributions import BaseDistribution, FloatDistribution
 
+from opperf_ml.core.constants import assumed, fitted
 from opperf_ml.fitting import trees
 from opperf_ml.fitting.folds import CrossValidation
+from opperf_ml.query.scores import errors_pct
 
 log = logging.getLogger(__name__)
 
-DEFAULTS = {"trend_share": 0.7, **trees.DEFAULTS}
-_SPACE = {  # name: (least, most, searched on a log scale)
-    "trend_share": (0.2, 1.0, False),
-    "eta": (0.01, 0.15, True),
-    "subsample": (0.5, 0.95, False),
-    "colsample_bynode": (0.15, 0.7, True),
-    "min_child_weight": (0.3, 4.0, True),
-    "reg_lambda": (1.0, 10.0, True),
-    "huber_slope": (0.02, 0.15, True),
+TREND_SHARE = fitted(
+    0.7,
+    "The share of the trend's correction that is kept unless tuning finds a clearly better one, "
+    "chosen while the method was developed on the public tables.",
+)
+_WINNING_MARGIN = assumed(
+    2,
+    "On few rows the best of several trials is mostly luck, so a trial must beat the defaults by "
+    "two standard errors.",
+)
+DEFAULTS = {"trend_share": TREND_SHARE, **trees.DEFAULTS}
+_SEARCH_SPACE: dict[str, BaseDistribution] = {
+    "trend_share": FloatDistribution(0.2, 1.0),
+    "eta": FloatDistribution(0.01, 0.15, log=True),
+    "subsample": FloatDistribution(0.5, 0.95),
+    "colsample_bynode": FloatDistribution(0.15, 0.7, log=True),
+    "min_child_weight": FloatDistribution(0.3, 4.0, log=True),
+    "reg_lambda": FloatDistribution(1.0, 10.0, log=True),
+    "huber_slope": FloatDistribution(0.02, 0.15, log=True),
 }
 _RANDOM_TRIALS = 4
 
 
 class Trial(NamedTuple):
+    """One choice of settings, and its cross-validated error."""
+
     settings: dict[str, float]
     mape_pct: float
 
 
-def tune(
-    validation: CrossValidation, latency_us: np.ndarray, trials: int, seed: int
-) -> tuple[Trial, np.ndarray, list[Trial]]:
-    """The chosen trial, its out-of-fold predictions, and all trials. The first trial is the defaults."""
+class Tuning(NamedTuple):
+    chosen: Trial
+    predicted_us: np.ndarray  # Each row's out-of-fold prediction under the chosen settings.
+    trials: list[Trial]
+
+
+class _Outcome(NamedTuple):
+    trial: Trial
+    predicted_us: np.ndarray
+    errors_pct: np.ndarray
+
+
+def tune(validation: CrossValidation, trials: int) -> Tuning:
+    """Try the defaults and then other settings. Keep the defaults unless one is clearly better."""
+    trials = max(trials, 1)
+    study = _study_from_defaults(validation.seed)
+    defaults = best = _run_trial(study, validation, 1, trials)
+    history = [defaults.trial]
+    for number in range(2, trials + 1):
+        outcome = _run_trial(study, validation, number, trials)
+        history.append(outcome.trial)
+        if outcome.trial.mape_pct < best.trial.mape_pct and _clearly_beats(outcome, defaults):
+            best = outcome
+    return Tuning(best.trial, best.predicted_us, history)
+
+
+def _study_from_defaults(seed: int) -> optuna.Study:
     optuna.logging.set_verbosity(optuna.logging.WARNING)
-    study = optuna.create_study(
-        sampler=optuna.samplers.TPESampler(seed=seed, n_startup_trials=_RANDOM_TRIALS)
-    )
+    sampler = optuna.samplers.TPESampler(seed=seed, n_startup_trials=_RANDOM_TRIALS)
+    study = optuna.create_study(sampler=sampler)
     study.enqueue_trial(DEFAULTS)
-    history: list[Trial] = []
-    for number in range(max(trials, 1)):
-        asked = study.ask()
-        settings = {
-            name: asked.suggest_float(name, low, high, log=scale)
-            for name, (low, high, scale) in _SPACE.items()
-        }
-        predicted_us = validation.predict_us(settings)
-        errors = 100 * np.abs(predicted_us / latency_us - 1)
-        trial = Trial(settings, float(errors.mean()))
-        study.tell(asked, trial.mape_pct)
-        history.append(trial)
-        log.info("  trial %d of %d: %.2f%%", number + 1, max(trials, 1), trial.mape_pct)
-        if not number:
-            default_errors, chosen = errors, (trial, predicted_us)
-        elif trial.mape_pct < chosen[0].mape_pct and _clearly_better(errors, default_errors):
-            chosen = (trial, predicted_us)
-    return *chosen, history
+    return study
 
 
-def _clearly_better(errors: np.ndarray, default_errors: np.ndarray) -> bool:
-    """On few rows the best of several trials is mostly luck, so a trial must win by two standard errors."""
-    gains = default_errors - errors
-    return bool(gains.mean() > 2 * gains.std() / np.sqrt(len(gains)))
+def _run_trial(
+    study: optuna.Study, validation: CrossValidation, number: int, trials: int
+) -> _Outcome:
+    asked = study.ask(_SEARCH_SPACE)
+    predicted_us = validation.predict_us(asked.params)
+    errors = errors_pct(predicted_us, validation.rows.latency_us)
+    trial = Trial(asked.params, float(errors.mean()))
+    study.tell(asked, trial.mape_pct)
+    log.info("  trial %d of %d: %.2f%%", number, trials, trial.mape_pct)
+    return _Outcome(trial, predicted_us, errors)
+
+
+def _clearly_beats(outcome: _Outcome, defaults: _Outcome) -> bool:
+    gains = defaults.errors_pct - outcome.errors_pct
+    return bool(gains.mean() > _WINNING_MARGIN * gains.std() / np.sqrt(len(gains)))

@@ -1,23 +1,15 @@
-"""Plots that a user asks for by name: a sweep, and a comparison."""
+"""Plots that a user asks for by name: a sweep along one field, and a comparison of two sides."""
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-from matplotlib.figure import Figure
+from matplotlib.axes import Axes
 
-from opperf_ml.core.files import replacing
+from opperf_ml.plots.figures import GRID_OPACITY, as_text, new_figure, save
 
-
-def save(figure: Figure, path: Path) -> None:
-    with replacing(path) as scratch:
-        figure.savefig(scratch, dpi=100, format=path.suffix.lower()[1:])
-
-
-def _as_text(label: str) -> str:
-    """Matplotlib reads what lies between two dollar signs as mathematics."""
-    return label.replace("$", r"\$")
+_WIDEST_LINEAR_RANGE = 20  # The greatest size over the least.
+_TIMING_MARKERS = "ox+^sv"
 
 
 def draw_sweep(
@@ -27,26 +19,42 @@ def draw_sweep(
     title: str,
     path: Path,
 ) -> None:
-    """`measured` holds each timing's [2, shapes]: sizes and times."""
-    figure, sizes = Figure(figsize=(9, 5.5), layout="constrained"), table[field]
-    scale = "log" if sizes.min() > 0 and sizes.max() > 20 * sizes.min() else "linear"
+    """Draw predicted times and their intervals along one field, with any measurements.
+
+    Args:
+        field: The name of the swept field.
+        table: The columns `field`, `predicted_us`, `low_us`, `high_us` and `source`.
+        measured: For each timing, its sizes and its times, as [2, shapes].
+        title: The plot's title.
+        path: Where to write it.
+    """
+    sizes = table[field]
+    is_wide = sizes.min() > 0 and sizes.max() > _WIDEST_LINEAR_RANGE * sizes.min()
+    scale = "log" if is_wide else "linear"
+    figure = new_figure()
     axes = figure.add_subplot(
-        xscale=scale, yscale=scale, xlabel=field, ylabel="us", title=_as_text(title)
+        xscale=scale, yscale=scale, xlabel=field, ylabel="us", title=as_text(title)
     )
+    _draw_predictions(axes, sizes, table)
+    for (timing, points), marker in zip(measured.items(), _TIMING_MARKERS, strict=False):
+        measured_sizes, measured_us = points
+        label = as_text(f"measured: {timing:.60}")
+        axes.plot(measured_sizes, measured_us, marker, color="black", markersize=4, label=label)
+    axes.grid(alpha=GRID_OPACITY)
+    axes.legend(loc="upper left", fontsize="small")
+    save(figure, path)
+
+
+def _draw_predictions(axes: Axes, sizes: np.ndarray, table: Mapping[str, np.ndarray]) -> None:
+    """Each source gets a colour. A dotted line bridges the gaps where the source changes."""
     axes.fill_between(
         sizes, table["low_us"], table["high_us"], alpha=0.2, linewidth=0, label="90% interval"
     )
     axes.plot(sizes, table["predicted_us"], color="C0", linestyle=":", linewidth=1)
     for number, source in enumerate(dict.fromkeys(table["source"].tolist())):
-        own = np.where(table["source"] == source, table["predicted_us"], np.nan)
-        axes.plot(sizes, own, ".-", markersize=2, color=f"C{number}", label=f"predicted ({source})")
-    for (name, points), marker in zip(measured.items(), "ox+^sv", strict=False):
-        axes.plot(
-            *points, marker, color="black", markersize=4, label=_as_text(f"measured: {name:.60}")
-        )
-    axes.grid(alpha=0.25)
-    axes.legend(loc="upper left", fontsize="small")
-    save(figure, path)
+        times_us = np.where(table["source"] == source, table["predicted_us"], np.nan)
+        label = f"predicted ({source})"
+        axes.plot(sizes, times_us, ".-", markersize=2, color=f"C{number}", label=label)
 
 
 def draw_comparison(
@@ -57,19 +65,35 @@ def draw_comparison(
     changed: np.ndarray,
     path: Path,
 ) -> None:
-    figure = Figure(figsize=(9, 5.5), layout="constrained")
-    first, second = (_as_text(f"{name:.40}") for name in names)
+    """Draw each shape's time on side B over that on side A.
+
+    Args:
+        names: The names of the two sides.
+        a_us: Each shape's time on side A.
+        b_us: Each shape's time on side B.
+        regimes: The name of each shape's regime.
+        changed: A mask of the shapes that differ by more than their noise, which get a ring.
+        path: Where to write it.
+    """
+    a_name, b_name = (as_text(f"{name:.40}") for name in names)
+    figure = new_figure()
     axes = figure.add_subplot(
-        xscale="log", yscale="log", xlabel=f"{first} (us)", ylabel=f"{second} / {first}"
+        xscale="log", yscale="log", xlabel=f"{a_name} (us)", ylabel=f"{b_name} / {a_name}"
     )
     axes.axhline(1, color="black", linewidth=0.8)
+    ratios = b_us / a_us
     for regime in np.unique(regimes):
-        own = regimes == regime
-        axes.scatter(
-            a_us[own], b_us[own] / a_us[own], s=12, alpha=0.6, linewidths=0, label=regime or "all"
-        )
-    ring: dict[str, Any] = {"s": 40, "facecolors": "none", "edgecolors": "red", "linewidths": 0.7}
-    axes.scatter(a_us[changed], b_us[changed] / a_us[changed], **ring, label="beyond noise")
-    axes.grid(alpha=0.25, which="both")
+        rows = regimes == regime
+        axes.scatter(a_us[rows], ratios[rows], s=12, alpha=0.6, linewidths=0, label=regime or "all")
+    axes.scatter(
+        a_us[changed],
+        ratios[changed],
+        s=40,
+        facecolors="none",
+        edgecolors="red",
+        linewidths=0.7,
+        label="beyond noise",
+    )
+    axes.grid(alpha=GRID_OPACITY, which="both")
     axes.legend(fontsize="small")
     save(figure, path)

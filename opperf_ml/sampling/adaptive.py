@@ -1,111 +1,58 @@
-"""Choosing by the error that a measurement is expected to remove from all the other shapes, per unit of cost."""
+"""The `adaptive` strategy, which steers by the latencies that it has been told.
 
-from collections.abc import Mapping
+It spreads out a first round. In each later round it refits the roofline and the trend, and takes
+the shapes whose measurement should most lower the error on all others (`information_gain`).
+"""
 
 import numpy as np
 
-from opperf_ml.bundle.trend import distances, similarity
-from opperf_ml.features import Description
-from opperf_ml.fitting.smooth import Smooth
-from opperf_ml.fitting.trend import invert
+from opperf_ml.core.constants import fitted
+from opperf_ml.sampling.candidates import Pool
+from opperf_ml.sampling.history import one_thread
+from opperf_ml.sampling.spread import SpreadStrategy
 
-_MOST_CANDIDATES = 1200  # In each regime and round.
-_MOST_TARGETS = 500
-_MOST_KNOWN = 1500
+_FIRST_ROUND_SHARE = fitted(
+    0.5,
+    "The share of a budget that is spread out before any latency is used, chosen while the method "
+    "was developed on the public tables.",
+)
+_LARGEST_FIRST_ROUND = fitted(
+    200,
+    "The most shapes that are spread out before any latency is used, chosen while the method was "
+    "developed on the public tables.",
+)
+_FIRST_ROUND_PER_REGIME = fitted(
+    35,
+    "With fewer shapes, a regime's trend was too unsure of its length scales to steer by while "
+    "the method was developed on the public tables.",
+)
 
 
-class _Regime:
-    """The trend's posterior covariance between candidates and targets, updated as shapes are picked."""
+class AdaptiveStrategy(SpreadStrategy):
+    """Takes the most informative shapes for their cost, and spreads out while it has no trend."""
 
-    def __init__(
-        self,
-        smooth: Smooth,
-        pool: Description,
-        rows: np.ndarray,
-        pending: Description,
-        weights: np.ndarray,
-    ) -> None:
-        fitted = smooth.fitted
-        self.rows, self._amplitude = rows, fitted.amplitude
-        self._points = fitted.trend.points(smooth.roofline.inputs(pool[rows]))
-        known = fitted.trend.points(np.vstack([smooth.inputs, smooth.roofline.inputs(pending)]))[
-            -_MOST_KNOWN:
-        ]
-        self._noise = float(np.mean(fitted.noise))
-        inverse, _ = invert(self._covariance(known, known) + self._noise * np.eye(len(known)))
-        self._to_known = self._covariance(self._points, known)
-        self._solved = self._to_known @ inverse
-        self._variance = np.maximum(
-            self._amplitude - np.einsum("ij,ij->i", self._solved, self._to_known), 0
+    def choose(self, most: int) -> list[int]:
+        with one_thread():
+            pool = self.candidates.pool()
+            first_round = self._first_round(pool)
+            count = min(most, self.round_size(first_round))
+            rows = []
+            if self.history.taken_count >= first_round and self.history.measured:
+                rows = self._most_informative(pool, count)
+            return pool.places[rows or self.spread_out(pool, count)].tolist()
+
+    def _first_round(self, pool: Pool) -> int:
+        usual = min(round(_FIRST_ROUND_SHARE * self.budget), _LARGEST_FIRST_ROUND)
+        least = _FIRST_ROUND_PER_REGIME * len(np.unique(pool.shapes.regimes))
+        return min(max(usual, least), self.budget)
+
+    def _most_informative(self, pool: Pool, count: int) -> list[int]:
+        from opperf_ml.sampling.information_gain import most_informative
+
+        return most_informative(
+            self.history.fit(),
+            pool,
+            pending=self.history.describe(self.history.pending),
+            count=count,
+            rng=np.random.default_rng([self.seed, self.history.taken_count]),
         )
-        targets = slice(_MOST_TARGETS)
-        covariance = (
-            self._covariance(self._points, self._points[targets])
-            - self._solved @ self._to_known[targets].T
-        )
-        self._to_targets = covariance.astype(np.float32)
-        self._target_weights = weights[rows][targets] / weights[rows][targets].sum()
-        self._updates = np.empty((0, len(rows)))
-
-    def _covariance(self, points: np.ndarray, others: np.ndarray) -> np.ndarray:
-        return self._amplitude * similarity(distances(points, others))
-
-    def gains(self) -> np.ndarray:
-        """For each candidate, the fall in the targets' mean standard deviation, which is what MAPE follows."""
-        slopes = self._target_weights / np.sqrt(self._variance[:_MOST_TARGETS] + self._noise)
-        return (
-            np.square(self._to_targets) @ slopes.astype(np.float32) / (self._variance + self._noise)
-        )
-
-    def pick(self, index: int) -> None:
-        column = (
-            self._covariance(self._points, self._points[[index]])[:, 0]
-            - self._solved @ self._to_known[index]
-        )
-        column -= self._updates.T @ self._updates[:, index]
-        column /= np.sqrt(self._variance[index] + self._noise)
-        self._updates = np.vstack([self._updates, column])
-        self._variance = np.maximum(self._variance - column**2, 0)
-        single = column.astype(np.float32)
-        self._to_targets -= np.outer(single, single[:_MOST_TARGETS])
-
-
-def most_informative(
-    fits: Mapping[int, Smooth],
-    pool: Description,
-    pending: Description,
-    weights: np.ndarray,
-    cost: np.ndarray,
-    allowed: np.ndarray,
-    count: int,
-    rng: np.random.Generator,
-) -> list[int]:
-    """Up to `count` rows of `pool`, from the regimes that have a trend. `pending` are being measured already."""
-    regimes, shares = [], []
-    for number, smooth in fits.items():
-        rows = np.flatnonzero((pool.regimes == number) & allowed)
-        if len(rows) and smooth.fitted.amplitude:
-            # Important shapes are the likelier to be among the candidates and the targets.
-            rows = rows[np.argsort(rng.exponential(size=len(rows)) / weights[rows])][
-                :_MOST_CANDIDATES
-            ]
-            regimes.append(
-                _Regime(smooth, pool, rows, pending[pending.regimes == number], np.sqrt(weights))
-            )
-            shares.append(weights[pool.regimes == number].sum())
-    chosen: list[int] = []
-    unpicked = allowed.copy()
-
-    def worth(place: int) -> np.ndarray:
-        rows = regimes[place].rows
-        return np.where(unpicked[rows], shares[place] * regimes[place].gains() / cost[rows], -1)
-
-    worths = [worth(place) for place in range(len(regimes))]
-    for _ in range(min(count, sum(map(len, worths)))):
-        place = int(np.argmax([each.max() for each in worths]))
-        index = int(worths[place].argmax())
-        chosen.append(int(regimes[place].rows[index]))
-        unpicked[chosen[-1]] = False
-        regimes[place].pick(index)
-        worths[place] = worth(place)
-    return chosen

@@ -1,1 +1,4 @@
-"""MLflow: the runs, their plots, and the UI."""
+"""MLflow: logging runs and their models, finding them again, and serving its UI.
+
+Only `pyfunc` is public.
+"""
