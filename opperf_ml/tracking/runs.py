@@ -163,7 +163,7 @@ def _milliseconds(seconds: float | None) -> int | None:
 def _log_metrics_and_parameters(client: "MlflowClient", run_id: str, run: Run) -> None:
     from mlflow.entities import Metric, Param
 
-    now_ms = _milliseconds(time.time())
+    now_ms = int(1000 * time.time())
     metrics = [Metric(name, float(value), now_ms, step=0) for name, value in run.metrics.items()]
     for name, curve in run.curves().items():
         metrics += [Metric(name, value, now_ms, step) for step, value in curve.items()]
