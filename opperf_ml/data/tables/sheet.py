@@ -251,7 +251,7 @@ def _holds_data(row: list[str], titles: list[str]) -> bool:
     if not any(map(str.strip, row)):
         return False
     is_total = row[0].lower() in _TOTAL_LABELS
-    is_remark = len(row) < len(titles) and row[0].startswith("#")
+    is_remark = row[0].startswith("#") and len(row) < len(titles)
     return not (is_total or is_remark or row == titles)
 
 
