@@ -8,6 +8,7 @@ import shutil
 import typing
 from pathlib import Path
 
+import numpy
 import pandas
 import pytest
 
@@ -110,8 +111,8 @@ def fields(cls):
 
 
 def is_or_holds_any(hint):
-    """Tell whether a type says nothing. A JSON-like record, dict[str, Any], says enough."""
-    if hint == dict[str, typing.Any]:
+    """Tell whether a type says nothing. A JSON-like record says enough, as does an array."""
+    if hint == dict[str, typing.Any] or typing.get_origin(hint) is numpy.ndarray:
         return False
     return hint is typing.Any or any(map(is_or_holds_any, typing.get_args(hint)))
 
@@ -207,10 +208,10 @@ def valid_arguments(tmp_path_factory):
 @pytest.mark.filterwarnings("ignore::opperf_ml.UnmeasuredWarning")
 @pytest.mark.parametrize("name", CALLS)
 def test_a_misspelt_keyword_is_a_type_error_that_names_it(name, valid_arguments):
-    required = {
-        parameter.name: valid_arguments.get(parameter.name)
-        for parameter in inspect.signature(CALLS[name]).parameters.values()
-        if parameter.default is parameter.empty and parameter.kind is not parameter.VAR_KEYWORD
-    }
+    keywords = {"hardwear": "ascend-910b2"}
+    for parameter in inspect.signature(CALLS[name]).parameters.values():
+        if parameter.name in valid_arguments:
+            keywords[parameter.name] = valid_arguments[parameter.name]
+    # Python itself reports an unknown keyword before a missing argument.
     with pytest.raises(TypeError, match="hardwear"):
-        CALLS[name](**required, hardwear="ascend-910b2")
+        CALLS[name](**keywords)

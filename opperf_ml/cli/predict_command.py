@@ -62,7 +62,7 @@ def _predict_shape(args: argparse.Namespace) -> None:
     predictor = OnDemand(args.hardware, home=args.home, strict=args.strict, timing=args.timing)
     estimate = predictor.estimate(family.name, shape)
 
-    result = {"op": family.name, "hardware": predictor.hardware, "shape": shape}
+    result: dict[str, object] = {"op": family.name, "hardware": predictor.hardware, "shape": shape}
     result |= dataclasses.asdict(estimate)
     text = (
         f"{estimate.predicted_us:,.2f} us on {predictor.hardware}"
@@ -70,7 +70,7 @@ def _predict_shape(args: argparse.Namespace) -> None:
     )
     if args.quantile is not None:
         quantile_us = predictor.predict(family.name, shape, quantile=args.quantile)
-        result |= {"quantile_us": quantile_us}
+        result["quantile_us"] = quantile_us
         text += f"\n{quantile_us:,.2f} us at quantile {args.quantile:g}"
     report(args, result, text)
 
