@@ -1,21 +1,24 @@
-"""`opperf-ml step`: a whole step's time, operator by operator."""
+"""`opperf-ml step`: a whole step's time, part by part."""
 
 import argparse
 import logging
 import re
 from collections import defaultdict
-from dataclasses import asdict
+from typing import Any
 
 from opperf_ml.bundle.calibration import HIGH_LEVEL, LOW_LEVEL
-from opperf_ml.cli.shared import columns, report
+from opperf_ml.cli.printing import columns, paragraphs, report
 from opperf_ml.cli.step_options import add_chip_arguments, add_step_arguments, step_model_of
 from opperf_ml.core.errors import UsageError
 from opperf_ml.hardware.profile import GIB
-from opperf_ml.llm.memory import shortfall
+from opperf_ml.llm.memory import Memory, shortfall
+from opperf_ml.step.breakdown import StepPart
 
 log = logging.getLogger(__name__)
 
-_REQUESTS = re.compile(r"(?:(\d{1,9})[x*])?(\d{1,9})(?:\+(\d{1,9}))?", re.IGNORECASE)
+_REQUESTS = re.compile(
+    r"(?:(?P<count>\d{1,9})[x*])?(?P<new>\d{1,9})(?:\+(?P<cached>\d{1,9}))?", re.IGNORECASE
+)
 _MOST_REQUESTS = 100_000
 
 
@@ -24,7 +27,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "requests",
         nargs="+",
         metavar="[COUNTx]NEW[+CACHED]",
-        help="the batch, in tokens: 32x1+1535 is 32 decodes at context 1,536, and 512 is a new prompt",
+        help="the batch, in tokens: 32x1+1535 is 32 decodes at context 1,536,"
+        " and 512 is a new prompt",
     )
     add_step_arguments(parser)
     add_chip_arguments(parser)
@@ -34,57 +38,84 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    batch, step = _batch(args.requests), step_model_of(args)
-    tp, ep, memory = args.tp or 1, args.ep or 1, step.memory()
+    batch = _batch(args.requests)
+    step = step_model_of(args)
+    memory = step.memory()
     if not memory.fits:
         log.warning("warning: %s", shortfall(memory, step.hardware))
-    parts, predicted_us = step.breakdown(batch), step.predict(batch)
-    low_us, high_us = (step.predict(batch, quantile=level) for level in (LOW_LEVEL, HIGH_LEVEL))
-    sources: dict[str, float] = defaultdict(float)
-    for part in parts:
-        sources[part.source] += part.share
+    parts = step.breakdown(batch)
     result = {
         "hardware": step.hardware,
-        "tp": tp,
-        "ep": ep,
+        "tp": args.tp or 1,
+        "ep": args.ep or 1,
         "dtype": step.dtype,
-        "predicted_us": predicted_us,
-        "low_us": low_us,
-        "high_us": high_us,
-        "sources": sources,
+        "predicted_us": step.predict(batch),
+        "low_us": step.predict(batch, quantile=LOW_LEVEL),
+        "high_us": step.predict(batch, quantile=HIGH_LEVEL),
+        "sources": _shares_by_source(parts),
         "memory": memory,
         "assumptions": step.assumptions,
-        "operators": [asdict(part) for part in parts],
+        "operators": parts,
     }
-    rows = [(p.name, p.op, p.calls, f"{p.time_us:,.1f}", f"{p.share:.1%}", p.source) for p in parts]
-    lines = [
-        f"{predicted_us:,.0f} us on {step.hardware} (tp {tp}, ep {ep}, {step.dtype});"
-        f" 90% interval {low_us:,.0f} to {high_us:,.0f} us",
-        columns([("operator", "op", "calls", "time_us", "share", "source"), *rows]),
-        "By source: "
-        + ", ".join(f"{share:.0%} {source}" for source, share in sources.items())
-        + f"\nOn each device: {memory.weights_bytes / GIB:,.1f} GiB of weights, and room for"
-        f" {memory.kv_capacity_tokens:,} tokens of {memory.kv_bytes_per_token:,} bytes",
-    ]
     if args.quantile is not None:
-        result.update(
-            quantile=args.quantile, quantile_us=step.predict(batch, quantile=args.quantile)
-        )
-        lines[0] += f"; quantile {args.quantile:g} is {result['quantile_us']:,.0f} us"
-    report(args, result, "\n\n".join(lines))
+        result["quantile"] = args.quantile
+        result["quantile_us"] = step.predict(batch, quantile=args.quantile)
+    notes = [_sources_line(parts), _memory_line(memory)]
+    notes += [f"Assumed: {assumption}" for assumption in step.assumptions]
+    report(args, result, paragraphs(_headline(result), _parts_table(parts), "\n".join(notes)))
 
 
 def _batch(words: list[str]) -> list[tuple[int, int]]:
     batch: list[tuple[int, int]] = []
     for word in words:
-        if not (match := _REQUESTS.fullmatch("".join(word.split()))):
+        requests = _REQUESTS.fullmatch("".join(word.split()))
+        if not requests:
             raise UsageError(
                 f"{word!r:.60} is not of the form [COUNTx]NEW[+CACHED], as in 32x1+1535 or 512"
             )
-        count, new, cached = int(match[1] or 1), int(match[2]), int(match[3] or 0)
+        count = int(requests["count"] or 1)
         if not 1 <= count <= _MOST_REQUESTS - len(batch):
             raise UsageError(
-                f"{word!r}: a count is at least 1, and a batch has at most {_MOST_REQUESTS:,} requests"
+                f"{word!r}: a count is at least 1,"
+                f" and a batch has at most {_MOST_REQUESTS:,} requests"
             )
-        batch += [(new, cached)] * count
+        batch += [(int(requests["new"]), int(requests["cached"] or 0))] * count
     return batch
+
+
+def _shares_by_source(parts: list[StepPart]) -> dict[str, float]:
+    shares: dict[str, float] = defaultdict(float)
+    for part in parts:
+        shares[part.source] += part.share
+    return shares
+
+
+def _headline(result: dict[str, Any]) -> str:
+    template = (
+        "{predicted_us:,.0f} us on {hardware} (tp {tp}, ep {ep}, {dtype});"
+        " 90% interval {low_us:,.0f} to {high_us:,.0f} us"
+    )
+    if "quantile" in result:
+        template += "; quantile {quantile:g} is {quantile_us:,.0f} us"
+    return template.format_map(result)
+
+
+def _parts_table(parts: list[StepPart]) -> str:
+    header = ("operator", "op", "calls", "time_us", "share", "source")
+    rows = [
+        (part.name, part.op, part.calls, f"{part.time_us:,.1f}", f"{part.share:.1%}", part.source)
+        for part in parts
+    ]
+    return columns([header, *rows])
+
+
+def _sources_line(parts: list[StepPart]) -> str:
+    shares = [f"{share:.0%} {source}" for source, share in _shares_by_source(parts).items()]
+    return f"By source: {', '.join(shares)}"
+
+
+def _memory_line(memory: Memory) -> str:
+    return (
+        f"On each device: {memory.weights_bytes / GIB:,.1f} GiB of weights, and room for"
+        f" {memory.kv_capacity_tokens:,} tokens of {memory.kv_bytes_per_token:,} bytes"
+    )

@@ -1,63 +1,50 @@
-"""The flags that describe a deployment."""
+"""The flags that describe a deployment. Each field of `DeploymentOptions` gets one."""
 
 import argparse
+from collections.abc import Collection
+from dataclasses import fields
 from typing import Any
 
-from opperf_ml.cli.shared import natural_int, positive_int
-from opperf_ml.llm.deployment import DRAFTS
-from opperf_ml.llm.engine import ENGINES
+from opperf_ml.cli.parsing import natural_int, positive_int
+from opperf_ml.llm.options import OPERATOR_OPTION_NAMES, OPTION_NAMES, DeploymentOptions
 from opperf_ml.step.step_model import StepModel
 from opperf_ml.workflows._arguments import STEP_OPTIONS, step_model
 
+# Some commands lack these, or mean more by them: `plan` tries every split, and `train` takes a
+# dtype with no model.
+_SPLIT = ("tp", "ep")
+_DTYPE = ("dtype",)
+
+
+def _token_counts(text: str) -> list[int]:
+    return [positive_int(word) for word in text.replace(",", " ").split()]
+
+
+# How a flag is read, by its option's type.
+_READING: dict[object, dict[str, Any]] = {
+    bool: {"action": "store_true", "default": None},
+    int: {"type": natural_int, "metavar": "N"},
+    str | None: {"metavar": "NAME"},
+    tuple[int, ...] | None: {"type": _token_counts, "metavar": "N,N,..."},
+}
+
 
 def add_layer_arguments(parser: argparse._ActionsContainer) -> None:
-    """Those that decide which operators run."""
-    add = parser.add_argument
-    add("--model", metavar="CONFIG", help="a Hugging Face config.json, or the folder that holds it")
-    add("--kv-dtype", help="the KV cache's type: int8 or fp8 (default: the checkpoint's)")
-    add(
-        "--speculative-tokens",
-        type=natural_int,
-        metavar="K",
-        help="draft tokens verified in each decode",
-    )
-    add(
-        "--draft",
-        choices=DRAFTS,
-        type=str.lower,
-        help="default: mtp where the model has that layer, else eagle3",
-    )
-    add(
-        "--approximate",
-        action="store_true",
-        default=None,
-        help="price an unknown architecture as the nearest",
-    )
+    """Add the model, and the options that decide which operators run."""
+    _add_model(parser)
+    _add_options(parser, set(OPERATOR_OPTION_NAMES).difference(_SPLIT, _DTYPE))
 
 
 def add_model_arguments(parser: argparse.ArgumentParser) -> None:
-    add_layer_arguments(parser)
-    add = parser.add_argument
-    add(
-        "--engine",
-        choices=ENGINES,
-        type=str.lower,
-        help="add this engine's host time and graph sizes",
-    )
-    add(
-        "--capture-sizes",
-        type=_sizes,
-        metavar="N,N,...",
-        help="the token counts that have a captured graph",
-    )
+    """Add those, and the engine's options."""
+    _add_model(parser)
+    _add_options(parser, set(OPTION_NAMES).difference(_SPLIT, _DTYPE))
 
 
 def add_step_arguments(parser: argparse.ArgumentParser) -> None:
+    """Add those, the split and a saved correction."""
     add_model_arguments(parser)
-    parser.add_argument("--tp", type=positive_int, help="devices in tensor parallel (default: 1)")
-    parser.add_argument(
-        "--ep", type=positive_int, help="devices that share out the experts (default: 1)"
-    )
+    _add_options(parser, _SPLIT)
     parser.add_argument(
         "--correction", metavar="FILE", help="a correction saved by StepModel.save_correction"
     )
@@ -65,15 +52,22 @@ def add_step_arguments(parser: argparse.ArgumentParser) -> None:
 
 def add_chip_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--hardware", help="a chip's name or profile (default: as in `predict`)")
-    parser.add_argument("--dtype", help="the weights' type (default: the checkpoint's)")
+    _add_options(parser, _DTYPE)
 
 
 def step_model_of(args: argparse.Namespace) -> StepModel:
-    given: dict[str, Any] = {
-        name: value for name in STEP_OPTIONS if (value := getattr(args, name)) is not None
-    }
-    return step_model(args.model, args.hardware, args.home, given)
+    options = {name: getattr(args, name) for name in STEP_OPTIONS}
+    return step_model(args.model, args.hardware, args.home, options)
 
 
-def _sizes(text: str) -> list[int]:
-    return [positive_int(word) for word in text.replace(",", " ").split()]
+def _add_model(parser: argparse._ActionsContainer) -> None:
+    parser.add_argument(
+        "--model", metavar="CONFIG", help="a Hugging Face config.json, or the folder that holds it"
+    )
+
+
+def _add_options(parser: argparse._ActionsContainer, names: Collection[str]) -> None:
+    for option in fields(DeploymentOptions):
+        if option.name in names:
+            flag = "--" + option.name.replace("_", "-")
+            parser.add_argument(flag, help=option.metadata["meaning"], **_READING[option.type])

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from opperf_ml.core.errors import ConfigError
-from opperf_ml.llm.architectures import architecture
+from opperf_ml.llm.architectures import read_architecture
 from opperf_ml.llm.config import DESCRIPTION, read_config
-from opperf_ml.llm.engine import MOST_CAPTURED
+from opperf_ml.llm.options import MOST_CAPTURED_TOKENS
 from opperf_ml.step.step_model import StepModel
 
 log = logging.getLogger(__name__)
@@ -39,7 +39,7 @@ def step_model(config: Any, hardware: str) -> StepModel:
     is_described = any(
         settings.get(name) for name in (DESCRIPTION, "quantization_config", "quantize")
     )
-    has_experts = bool(architecture(settings, approximate=True).experts)
+    has_experts = bool(read_architecture(settings, approximate=True).experts)
     shares_experts = has_experts and (
         parallel.enable_expert_parallel or parallel.data_parallel_size > 1
     )
@@ -60,7 +60,7 @@ def step_model(config: Any, hardware: str) -> StepModel:
             speculative_tokens=speculative.num_speculative_tokens if speculative else 0,
             draft=_draft(speculative.method or "") if speculative else None,
             engine="vllm",
-            capture_sizes=[each for each in sizes if each <= MOST_CAPTURED],
+            capture_sizes=[each for each in sizes if each <= MOST_CAPTURED_TOKENS],
             approximate=True,
         )
     for notice in notices:

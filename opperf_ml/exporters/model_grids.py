@@ -1,116 +1,170 @@
-"""One model's own shapes, dense along what a scheduler varies, for another tool's database."""
+"""One model's own shapes, dense along what a scheduler varies, for another tool's database.
+
+Those tools price kernels one by one, so fused ones are taken apart here.
+"""
 
 import logging
 from collections import defaultdict
 from collections.abc import Collection, Iterator
-from typing import Any
+from itertools import chain
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from opperf_ml.exporters.dense_grid import Columns, dense_grid, requests
-from opperf_ml.llm.architectures.parts import GroupedAttention, LatentAttention
+from opperf_ml.core.fields import Shape
+from opperf_ml.exporters.dense_grid import dense_grid, requests
 from opperf_ml.llm.deployment import Deployment
 from opperf_ml.llm.drivers import EACH_REQUEST
-from opperf_ml.llm.operators import Load, operators
+from opperf_ml.llm.forward import operators
+from opperf_ml.llm.layers.base import Mixer
+from opperf_ml.llm.layers.grouped_attention import GroupedAttention
+from opperf_ml.llm.layers.latent_attention import LatentAttention
+from opperf_ml.llm.operator import Load, Operator
 from opperf_ml.ops import axes
+from opperf_ml.ops.family import Columns
 
 log = logging.getLogger(__name__)
 
-Row = dict[str, Any]
+OpAndDtype = tuple[str, str]
+_QUANTISING_GEMM = ("gemm", "w8a8")
+
+
+class _Row(NamedTuple):
+    op: str
+    shape: Shape
+
+    @property
+    def table(self) -> OpAndDtype:
+        return self.op, self.shape.get("dtype", "")
 
 
 def model_grids(
-    on: Deployment, expressible: Collection[tuple[str, str]]
-) -> dict[tuple[str, str], Columns]:
-    """By op and dtype. Those tools price kernels one by one, so fused ones are taken apart."""
-    found = defaultdict[tuple[str, str], dict[tuple[Any, ...], Row]](dict)
-    for op, row in (*_operators(on), *_unfused(on), *_experts(on)):
-        parts = [(op, row)]
-        if op == "gemm" and row["dtype"] == "w8a8" and (op, "w8a8") not in expressible:
-            parts = [(op, {**row, "dtype": "int8"}), _vector(on, "quant", row["m"], row["k"])]
-        for own_op, own in parts:
-            fields = {name: value for name, value in own.items() if name != "dtype"}
-            found[own_op, own.get("dtype", "")][tuple(fields.values())] = fields
-    ops = {op for op, _ in expressible}
-    runs = {(each.family.name, each.shape.get("dtype", "")) for each in operators(on)} - {
-        ("gemm", "w8a8")
-    }
-    if len(ops) > 1 and (lost := sorted(runs - set(expressible))):
-        log.warning(
-            "warning: this format has no place for the model's %s",
-            ", ".join(f"{op} in {d}" for op, d in lost),
-        )
-    rows = {key: list(found[key].values()) for key in expressible if key in found}
-    return {
-        key: {name: np.array([row[name] for row in own]) for name in own[0]}
-        for key, own in rows.items()
-    }
+    deployment: Deployment, expressible: Collection[OpAndDtype]
+) -> dict[OpAndDtype, Columns]:
+    """The distinct shapes of each op and dtype that the format can express."""
+    rows = chain(_step_rows(deployment), _unfused_rows(deployment), _expert_rows(deployment))
+    if _QUANTISING_GEMM not in expressible:
+        rows = chain.from_iterable(_with_quantising_apart(deployment, row) for row in rows)
+    tables: dict[OpAndDtype, dict[tuple[Any, ...], Shape]] = defaultdict(dict)
+    for row in rows:
+        sizes = {name: value for name, value in row.shape.items() if name != "dtype"}
+        tables[row.table][tuple(sizes.values())] = sizes
+    _warn_of_inexpressible(deployment, expressible)
+    return {key: _as_columns(list(tables[key].values())) for key in expressible if key in tables}
 
 
-def _operators(on: Deployment) -> Iterator[tuple[str, Row]]:
-    grid = requests(("decode", "prefill"))
-    each_request = Load(
-        *np.array([grid["batch"], grid["q_len"], grid["kv_len"] - grid["q_len"]], np.float64)
-    )
-    for operator in operators(on):
+def _as_columns(shapes: list[Shape]) -> Columns:
+    return {name: np.array([shape[name] for shape in shapes]) for name in shapes[0]}
+
+
+def _warn_of_inexpressible(deployment: Deployment, expressible: Collection[OpAndDtype]) -> None:
+    is_for_one_op = len({op for op, _ in expressible}) <= 1
+    tables = {
+        _Row(operator.family.name, operator.shape).table for operator in operators(deployment)
+    }
+    lost = sorted(tables - {_QUANTISING_GEMM, *expressible})
+    if lost and not is_for_one_op:
+        names = ", ".join(f"{op} in {dtype}" for op, dtype in lost)
+        log.warning("warning: this format has no place for the model's %s", names)
+
+
+def _with_quantising_apart(deployment: Deployment, row: _Row) -> list[_Row]:
+    if row.table != _QUANTISING_GEMM:
+        return [row]
+    product = _Row(row.op, row.shape | {"dtype": "int8"})
+    return [product, _vector_row(deployment, "quant", row.shape["m"], row.shape["k"])]
+
+
+def _step_rows(deployment: Deployment) -> Iterator[_Row]:
+    for operator in operators(deployment):
         op = operator.family.name
-        codes, worth = operator.sized(
-            each_request if operator.driver == EACH_REQUEST else Load.counted(axes.GEMM_ROWS)
-        )
-        for shape in map(operator.family.decode, np.unique(codes[worth > 0], axis=0)):
-            if op == "gemm" and shape["batch"] == 1:
-                yield op, {name: shape[name] for name in ("m", "n", "k", "dtype")}
-            elif op == "elementwise" and shape["kind"] != "rope":
-                yield op, {**shape, "kv_heads": 0, "head_dim": 0}
-            elif op in ("attention", "collective") or (op == "mla" and shape["q_len"] == 1):
-                yield op, shape
-        if op == "collective":  # They interpolate over sizes.
-            yield from (
-                (op, {**operator.shape, "bytes": size})
-                for size in np.unique(dense_grid(op)["bytes"]).tolist()
-            )
+        for shape in _shapes_over_loads(operator):
+            if known := _as_the_tools_know_it(op, shape):
+                yield _Row(op, known)
+        if operator.family.across_devices:  # The tools interpolate over sizes.
+            for size in np.unique(dense_grid(op)["bytes"]).tolist():
+                yield _Row(op, operator.shape | {"bytes": size})
 
 
-def _unfused(on: Deployment) -> Iterator[tuple[str, Row]]:
-    for mixer, tokens in (
-        (block.mixer, tokens) for block in on.model.blocks for tokens in axes.GEMM_ROWS
-    ):
-        heads = on.share(mixer.heads)
-        yield _vector(on, "rms_norm", tokens, on.model.hidden)
-        yield _vector(on, "add", tokens, on.model.hidden)
-        if isinstance(mixer, GroupedAttention):
-            kv_heads, width = on.share(mixer.kv_heads), mixer.head_dim
-            yield _vector(on, "rope", tokens, (heads + kv_heads) * width, kv_heads, width)
-            yield from (
-                _vector(on, "rms_norm", tokens * count, width)
-                for count in (heads, kv_heads)
-                if mixer.qk_norm
-            )
-        elif isinstance(mixer, LatentAttention):
-            yield _vector(on, "rope", tokens, (heads + 1) * mixer.rope_dim, 1, mixer.rope_dim)
-            yield _vector(on, "rms_norm", tokens, mixer.kv_rank)
+def _shapes_over_loads(operator: Operator) -> list[Shape]:
+    if operator.driver == EACH_REQUEST:
+        grid = requests(("decode", "prefill"))
+        lengths = [grid["batch"], grid["q_len"], grid["kv_len"] - grid["q_len"]]
+        load = Load(*np.array(lengths, np.float64))
+    else:
+        load = Load.counted(axes.GEMM_ROWS)
+    sized = operator.sized(load)
+    return [operator.family.decode(codes) for codes in np.unique(sized.codes[sized.runs], axis=0)]
 
 
-def _experts(on: Deployment) -> Iterator[tuple[str, Row]]:
+def _as_the_tools_know_it(op: str, shape: Shape) -> Shape | None:
+    """None for a kernel that they lack, or that they need in another form than the step's."""
+    if op == "gemm" and shape["batch"] == 1:
+        return {name: shape[name] for name in ("m", "n", "k", "dtype")}
+    if op == "elementwise" and shape["kind"] != "rope":
+        return shape | {"kv_heads": 0, "head_dim": 0}
+    is_latent_decode = op == "mla" and shape["q_len"] == 1
+    return shape if is_latent_decode or op in ("attention", "collective") else None
+
+
+def _unfused_rows(deployment: Deployment) -> Iterator[_Row]:
+    hidden = deployment.model.hidden
+    for layer in deployment.model.layer_counts:
+        for tokens in axes.GEMM_ROWS:
+            yield _vector_row(deployment, "rms_norm", tokens, hidden)
+            yield _vector_row(deployment, "add", tokens, hidden)
+            yield from _rope_and_norm_rows(deployment, layer.mixer, tokens)
+
+
+def _rope_and_norm_rows(deployment: Deployment, mixer: Mixer, tokens: int) -> Iterator[_Row]:
+    """The tools know these two kinds of attention."""
+    if isinstance(mixer, GroupedAttention):
+        heads = deployment.share(mixer.heads)
+        kv_heads = deployment.share(mixer.kv_heads)
+        width = (heads + kv_heads) * mixer.head_dim
+        yield _vector_row(deployment, "rope", tokens, width, kv_heads, mixer.head_dim)
+        if mixer.qk_norm:
+            yield _vector_row(deployment, "rms_norm", tokens * heads, mixer.head_dim)
+            yield _vector_row(deployment, "rms_norm", tokens * kv_heads, mixer.head_dim)
+    elif isinstance(mixer, LatentAttention):
+        width = (deployment.share(mixer.heads) + 1) * mixer.rope_dim
+        yield _vector_row(deployment, "rope", tokens, width, 1, mixer.rope_dim)
+        yield _vector_row(deployment, "rms_norm", tokens, mixer.kv_rank)
+
+
+def _expert_rows(deployment: Deployment) -> Iterator[_Row]:
     """The whole layer, as AIConfigurator asks for it."""
-    if experts := on.model.experts:
-        tp = max(on.tp // on.ep, 1)
-        layer = {
-            "hidden": on.model.hidden,
-            "intermediate": -(-experts.intermediate // tp),
-            "experts": experts.count,
-        }
-        layer |= {"topk": experts.topk, "ep": on.ep, "tp": tp}
-        dtypes = {each.shape["dtype"] for each in operators(on) if each.family.name == "moe"}
-        yield from (
-            ("moe", {**layer, "tokens": n, "dtype": dtype})
-            for dtype in dtypes
-            for n in axes.EXPERT_TOKENS
-        )
+    experts = deployment.model.experts
+    if not experts:
+        return
+    layer = {
+        "hidden": deployment.model.hidden,
+        "intermediate": experts.local_width(deployment.tp, deployment.ep),
+        "experts": experts.count,
+        "topk": experts.topk,
+        "ep": deployment.ep,
+        "tp": max(deployment.tp // deployment.ep, 1),
+    }
+    shapes = [operator.shape for operator in operators(deployment) if operator.family.name == "moe"]
+    for dtype in {shape["dtype"] for shape in shapes}:
+        for tokens in axes.EXPERT_TOKENS:
+            yield _Row("moe", layer | {"tokens": tokens, "dtype": dtype})
 
 
-def _vector(
-    on: Deployment, kind: str, tokens: int, hidden: int, kv_heads: int = 0, head_dim: int = 0
-) -> tuple[str, Row]:
-    shape = {"kind": kind, "tokens": tokens, "hidden": hidden, "dtype": on.precision.activations}
-    return "elementwise", {**shape, "kv_heads": kv_heads, "head_dim": head_dim}
+def _vector_row(
+    deployment: Deployment,
+    kind: str,
+    tokens: int,
+    hidden: int,
+    kv_heads: int = 0,
+    head_dim: int = 0,
+) -> _Row:
+    shape = {
+        "kind": kind,
+        "tokens": tokens,
+        "hidden": hidden,
+        "dtype": deployment.precision.activations,
+        "kv_heads": kv_heads,
+        "head_dim": head_dim,
+    }
+    return _Row("elementwise", shape)

@@ -2,96 +2,114 @@
 
 from dataclasses import dataclass
 
+from opperf_ml.core.constants import assumed, documented
 from opperf_ml.core.dtypes import DTYPES
 from opperf_ml.hardware.profile import GIB
-from opperf_ml.llm.architectures.parts import GroupedAttention, LatentAttention, LinearAttention
 from opperf_ml.llm.deployment import Deployment
-from opperf_ml.llm.operators import Operator, draft_block, operators
-from opperf_ml.llm.operators.mixers import indexer_type
+from opperf_ml.llm.forward import draft_layer, operators
+from opperf_ml.llm.layers.base import Cache
 
-MEMORY_SHARE = 0.9  # As vLLM's `gpu_memory_utilization`.
-RESERVE_BYTES = 3 * GIB  # Assumed, for activations, graphs and communication buffers.
-_STATE_BYTES = 4
+MEMORY_SHARE = documented(0.9, "vLLM's long-standing default for gpu_memory_utilization.")
+RESERVE_BYTES = assumed(3 * GIB, "Room for activations, graphs and communication buffers.")
 
 
 @dataclass(frozen=True)
 class Memory:
-    """For one device."""
+    """One device's weights, and its room for the KV cache.
+
+    Attributes:
+        weights_bytes: The model's weights on the device.
+        kv_bytes_per_token: What a token takes in all the layers, while no window has passed it.
+        kv_capacity_tokens: How many such tokens fit, or 0 if the weights do not.
+        kv_bytes: What is left for caches and states. It is negative if the weights do not fit.
+        state_bytes_per_request: What linear attention keeps for a request of any length.
+        windows: Each sliding window's length, and its layers' part of `kv_bytes_per_token`.
+    """
 
     weights_bytes: int
-    kv_bytes_per_token: int  # In every layer, as for a request that is shorter than any window.
-    kv_capacity_tokens: int  # 0 if the weights do not fit.
-    kv_bytes: int  # What is left for caches and states. Negative if the weights do not fit.
-    state_bytes_per_request: int  # Of linear attention.
-    windows: tuple[
-        tuple[int, int], ...
-    ]  # Each window's length, and its layers' part of `kv_bytes_per_token`.
+    kv_bytes_per_token: int
+    kv_capacity_tokens: int
+    kv_bytes: int
+    state_bytes_per_request: int
+    windows: tuple[tuple[int, int], ...]
 
     @property
     def fits(self) -> bool:
+        """Whether the weights leave any room for the cache."""
         return self.kv_capacity_tokens > 0
 
     def request_bytes(self, *lengths: float) -> float:
-        """What requests of these lengths hold."""
-        held = len(lengths) * self.state_bytes_per_request + sum(lengths) * self.kv_bytes_per_token
+        """Add up the cache that some requests hold.
+
+        Args:
+            *lengths: Each request's tokens.
+
+        Returns:
+            Their bytes on the device.
+        """
+        held: float = len(lengths) * self.state_bytes_per_request
+        held += sum(lengths) * self.kv_bytes_per_token
         for window, token_bytes in self.windows:
-            held -= token_bytes * sum([length - window for length in lengths if length > window])
+            passed_tokens = sum([length - window for length in lengths if length > window])
+            held -= token_bytes * passed_tokens
         return held
 
 
 def memory_of(
-    on: Deployment, memory_share: float = MEMORY_SHARE, reserve_bytes: float = RESERVE_BYTES
+    deployment: Deployment, memory_share: float = MEMORY_SHARE, reserve_bytes: float = RESERVE_BYTES
 ) -> Memory:
-    model, precision = on.model, on.precision
-    activation_bytes, cache_bytes = (
-        DTYPES[each].weight_bits // 8 for each in (precision.activations, precision.cache)
-    )
-    embedding = (
-        0 if model.tied_embeddings else on.share(model.vocabulary) * model.hidden * activation_bytes
-    )
-    weights = embedding + sum(
-        _weight_bytes(each, precision.scale_bits) for each in operators(on) if each.owns_weights
-    )
-    per_token, state, windows = 0, 0, []
-    for block in filter(None, (*model.blocks, draft_block(on))):
-        match mixer := block.mixer:
-            case GroupedAttention():
-                own = block.count * 2 * on.share(mixer.kv_heads) * mixer.head_dim * cache_bytes
-                per_token += own
-                windows += [(mixer.window, own)] if mixer.window else []
-            case LatentAttention():  # Every TP rank holds all of it.
-                per_token += block.count * (mixer.kv_rank + mixer.rope_dim) * cache_bytes
-                if mixer.indexer:
-                    per_token += (
-                        block.count
-                        * mixer.indexer.head_dim
-                        * DTYPES[indexer_type(on)].weight_bits
-                        // 8
-                    )
-            case LinearAttention():  # With draft tokens, one state is kept for each.
-                recurrent = on.share(mixer.heads) * mixer.key_dim * mixer.value_dim * _STATE_BYTES
-                convolution = on.share(mixer.channels) * (mixer.convolution - 1) * activation_bytes
-                state += block.count * (recurrent + convolution) * on.decode_tokens
-    left = int(on.hardware.memory_gib * GIB * memory_share - reserve_bytes) - weights
+    weights_bytes = _embedding_bytes(deployment) + _matrix_bytes(deployment)
+    usable_bytes = int(deployment.hardware.memory_gib * GIB * memory_share - reserve_bytes)
+    kv_bytes = usable_bytes - weights_bytes
+    caches = _caches(deployment)
+    token_bytes = sum(cache.token_bytes for cache in caches)
+    state_bytes = sum(cache.state_bytes for cache in caches)
     return Memory(
-        weights, per_token, max(left - state, 0) // max(per_token, 1), left, state, tuple(windows)
+        weights_bytes=weights_bytes,
+        kv_bytes_per_token=token_bytes,
+        kv_capacity_tokens=max(kv_bytes - state_bytes, 0) // max(token_bytes, 1),
+        kv_bytes=kv_bytes,
+        state_bytes_per_request=state_bytes,
+        windows=tuple((cache.window, cache.token_bytes) for cache in caches if cache.window),
     )
 
 
 def shortfall(memory: Memory, hardware: str) -> str:
+    """Why a model does not fit, in words."""
+    weights_gib = memory.weights_bytes / GIB
+    usable_gib = (memory.weights_bytes + memory.kv_bytes) / GIB
     return (
-        f"the model does not fit on {hardware}: each device's weights take {memory.weights_bytes / GIB:,.1f} GiB,"
-        f" of {(memory.weights_bytes + memory.kv_bytes) / GIB:,.1f} that are usable"
+        f"the model does not fit on {hardware}: each device's weights take {weights_gib:,.1f} GiB,"
+        f" of {usable_gib:,.1f} that are usable"
     )
 
 
-def _weight_bytes(operator: Operator, scale_bits: float) -> int:
-    s = operator.shape
-    if operator.family.name == "gemm":
-        count = s["batch"] * s["n"] * s["k"]
-    elif operator.family.name == "moe":
-        count = 3 * -(-s["experts"] // s["ep"]) * s["hidden"] * s["intermediate"]
-    else:
+def _embedding_bytes(deployment: Deployment) -> int:
+    model = deployment.model
+    if model.tied_embeddings:  # They are the LM head's weights.
         return 0
-    dtype = DTYPES[s["dtype"]]
-    return int(operator.calls * count * (dtype.weight_bits + scale_bits * dtype.quantised) / 8)
+    element_bytes = DTYPES[deployment.precision.activations].weight_bits // 8
+    return deployment.share(model.vocabulary) * model.hidden * element_bytes
+
+
+def _matrix_bytes(deployment: Deployment) -> int:
+    total = 0
+    for operator in operators(deployment):
+        count = operator.family.weight_count(operator.shape)
+        if count and operator.owns_weights:
+            dtype = DTYPES[operator.shape["dtype"]]
+            scale_bits = deployment.precision.scale_bits if dtype.quantised else 0.0
+            total += int(operator.calls * count * (dtype.weight_bits + scale_bits) / 8)
+    return total
+
+
+def _caches(deployment: Deployment) -> list[Cache]:
+    """One for each distinct layer, with the bytes of all that are like it."""
+    layer_counts = list(deployment.model.layer_counts.items())
+    if draft := draft_layer(deployment):
+        layer_counts.append((draft, 1))
+    caches = []
+    for layer, count in layer_counts:
+        cache = layer.mixer.cache(deployment)
+        caches.append(Cache(count * cache.token_bytes, cache.window, count * cache.state_bytes))
+    return caches

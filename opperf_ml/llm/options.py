@@ -1,9 +1,11 @@
 """The options of a deployment. Each is a keyword of `StepModel` and a flag of the command."""
 
+import inspect
+import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, fields
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from opperf_ml.core import arguments
 from opperf_ml.core.errors import ShapeError, UsageError
@@ -15,6 +17,7 @@ MOST_CAPTURED_TOKENS = 4096
 _MOST_SPECULATIVE_TOKENS = 64
 
 Check = Callable[[str, Any], Any]  # From an option's name and value to the value's plain form.
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def _ranks(name: str, value: Any) -> int:
@@ -47,7 +50,12 @@ def _option(default: Any, check: Check, meaning: str, *, of_engine: bool = False
 
 @dataclass(frozen=True)
 class DeploymentOptions:
-    """How a model is split, in which types it runs, and under which engine."""
+    """How a model is split, in which types it runs, and under which engine.
+
+    A new field here becomes a keyword of `StepModel` and of the workflows, a flag of the commands,
+    and a part of what a saved correction was learned for. Its default must be what deployments did
+    before it existed.
+    """
 
     tp: int = _option(1, _ranks, "devices in tensor parallel (default: 1)")
     ep: int = _option(1, _ranks, "devices that share out the experts (default: 1)")
@@ -68,7 +76,7 @@ class DeploymentOptions:
     engine: str | None = _option(
         None,
         _text,
-        "add the host time and graph sizes of this engine: vllm, sglang or trtllm",
+        "the engine, such as vllm, sglang or trtllm, whose host time and graphs are added",
         of_engine=True,
     )
     capture_sizes: tuple[int, ...] | None = _option(
@@ -100,3 +108,31 @@ OPTION_NAMES = tuple(option.name for option in fields(DeploymentOptions))
 OPERATOR_OPTION_NAMES = tuple(
     option.name for option in fields(DeploymentOptions) if not option.metadata["of_engine"]
 )
+
+
+def spells_out_options(function: Function) -> Function:
+    """Make `help` show each option by name, in place of the `**options` that collects them."""
+    signature = inspect.signature(function)
+    *named, _ = signature.parameters.values()
+    collected = [
+        option for option in fields(DeploymentOptions) if option.name not in signature.parameters
+    ]
+    keywords = [
+        inspect.Parameter(
+            option.name,
+            inspect.Parameter.KEYWORD_ONLY,
+            default=option.default,
+            annotation=option.type,
+        )
+        for option in collected
+    ]
+    vars(function)["__signature__"] = signature.replace(parameters=named + keywords)
+
+    def documented(line: re.Match[str]) -> str:
+        indent = line[1]
+        return "\n".join(
+            f"{indent}{option.name}: {option.metadata['meaning']}." for option in collected
+        )
+
+    function.__doc__ = re.sub(r"( +)\*\*options: .*", documented, function.__doc__ or "")
+    return function

@@ -6,31 +6,38 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-from opperf_ml.core.errors import ConfigError
 from opperf_ml.llm.config import DESCRIPTION, ModelConfig
+from opperf_ml.llm.refusals import NotCoveredError
 
-STATIC = (
-    "w8a8_static"  # Activations have a fixed scale, so a norm can quantise them on its way out.
-)
+STATIC_W8A8 = "w8a8_static"  # Activations have a fixed scale, so a norm can quantise them.
 PLAIN = ""  # Not quantised.
 NAME_A_DTYPE = "say what it runs in with `dtype=`, such as bf16 or w8a8"
 
-# The kinds of layer, each with a pattern of its weights' names. The first that matches counts.
-EXPERTS, SHARED_UP, SHARED_DOWN, UP, DOWN = "experts", "shared up", "shared down", "up", "down"
-MIXER_IN, MIXER_OUT, LINEAR_IN, LINEAR_OUT, HEAD = (
-    "mixer in",
-    "mixer out",
-    "linear in",
-    "linear out",
-    "head",
-)
-_WEIGHTS = re.compile(
-    r"(?P<shared_down>shared_experts?\.down_proj)|(?P<shared_up>shared_experts?\.(gate_up|up)_proj)"
-    r"|(?P<experts>\.experts\.)|(?P<down>\.down_proj)|(?P<up>\.(gate_up|up)_proj)"
-    r"|(?P<linear_out>linear_attn\.out_proj)|(?P<linear_in>linear_attn\.in_proj_qkv)"
-    r"|(?P<mixer_out>\.o_proj)|(?P<mixer_in>\.(q|k|v|qkv|q_a|q_b|kv_a)_proj)|(?P<head>lm_head)"
-)
-_MODULES = {  # A typical name of each kind.
+# The kinds of matrix that a checkpoint may quantise.
+EXPERTS = "experts"
+SHARED_UP = "shared up"
+SHARED_DOWN = "shared down"
+UP = "up"
+DOWN = "down"
+MIXER_IN = "mixer in"
+MIXER_OUT = "mixer out"
+LINEAR_IN = "linear in"
+LINEAR_OUT = "linear out"
+HEAD = "head"
+
+_NAME_PATTERNS = {  # The first that matches a weight's name gives its kind.
+    SHARED_DOWN: re.compile(r"shared_experts?\.down_proj"),
+    SHARED_UP: re.compile(r"shared_experts?\.(gate_up|up)_proj"),
+    EXPERTS: re.compile(r"\.experts\."),
+    DOWN: re.compile(r"\.down_proj"),
+    UP: re.compile(r"\.(gate_up|up)_proj"),
+    LINEAR_OUT: re.compile(r"linear_attn\.out_proj"),
+    LINEAR_IN: re.compile(r"linear_attn\.in_proj_qkv"),
+    MIXER_OUT: re.compile(r"\.o_proj"),
+    MIXER_IN: re.compile(r"\.(q|k|v|qkv|q_a|q_b|kv_a)_proj"),
+    HEAD: re.compile(r"lm_head"),
+}
+_TYPICAL_NAMES = {
     UP: "mlp.up_proj",
     DOWN: "mlp.down_proj",
     EXPERTS: "mlp.experts.0.up_proj",
@@ -41,124 +48,141 @@ _MODULES = {  # A typical name of each kind.
     LINEAR_IN: "linear_attn.in_proj_qkv",
     LINEAR_OUT: "linear_attn.out_proj",
 }
-_LABELS = {
+_DTYPE_OF_LABEL = {
     "float": PLAIN,
-    **dict.fromkeys(("w8a8", "w8a8s", "w8a8sc"), STATIC),
-    **dict.fromkeys(("w8a8_dynamic", "w8a8_mix"), "w8a8"),
-    **dict.fromkeys(("w4a8", "w4a8_dynamic"), "w4a8"),
+    "w8a8": STATIC_W8A8,
+    "w8a8s": STATIC_W8A8,
+    "w8a8sc": STATIC_W8A8,
+    "w8a8_dynamic": "w8a8",
+    "w8a8_mix": "w8a8",
+    "w4a8": "w4a8",
+    "w4a8_dynamic": "w4a8",
     "w8a8_mxfp8": "fp8_block",
     "w8a16": "w8a16",
     "w4a16": "w4a16",
 }
+_MALFORMED = (AttributeError, KeyError, StopIteration, TypeError)
 
 
-def described_types(settings: ModelConfig) -> dict[str, Counter[str]]:
-    """For each kind of layer that msModelSlim's description lists, how many of its weights have each type."""
-    found: dict[str, Counter[str]] = defaultdict(Counter)
-    for name, label in _description(settings).items():
-        is_language_weight = (
-            name.endswith((".weight", "_proj")) and "vis" not in name.partition(".layers.")[0]
-        )
-        if is_language_weight and (match := _WEIGHTS.search(name)):
-            found[str(match.lastgroup).replace("_", " ")][
-                _labelled(label, f"{DESCRIPTION} gives {name:.80}")
-            ] += 1
-    return dict(found)
+def described_dtypes(config: ModelConfig) -> dict[str, Counter[str]]:
+    """For each kind of matrix in msModelSlim's description, how many have each type."""
+    counts: dict[str, Counter[str]] = defaultdict(Counter)
+    for name, label in _description(config).items():
+        if matrix := _kind_of_weight(name):
+            counts[matrix][_labelled(label, f"{DESCRIPTION} gives {name:.80}")] += 1
+    return dict(counts)
 
 
-def ignored_kinds(settings: ModelConfig) -> list[str]:
-    """Those that compressed-tensors leaves unquantised in every layer."""
-    ignored = _scheme(settings).get("ignore")
-    patterns = [
-        each[3:]
-        for each in map(str, ignored if isinstance(ignored, list) else ())
-        if each.startswith("re:")
-    ]
+def ignored_matrices(config: ModelConfig) -> list[str]:
+    """The kinds that compressed-tensors leaves unquantised in every layer."""
+    ignored = _scheme(config).get("ignore")
+    entries = map(str, ignored) if isinstance(ignored, list) else ()
+    patterns = [entry.removeprefix("re:") for entry in entries if entry.startswith("re:")]
+
+    def is_ignored(layer: int, name: str) -> bool:
+        return any(re.match(pattern, f"model.layers.{layer}.{name}") for pattern in patterns)
+
     try:
         return [
-            kind
-            for kind, module in _MODULES.items()
-            if all(
-                any(re.match(each, f"model.layers.{layer}.{module}") for each in patterns)
-                for layer in (0, 10)
-            )
+            matrix
+            for matrix, name in _TYPICAL_NAMES.items()
+            if is_ignored(0, name) and is_ignored(10, name)
         ]
     except re.error as error:
-        raise ConfigError(
-            f"quantization_config ignores a bad pattern ({error}); {NAME_A_DTYPE}"
-        ) from None
+        reason = f"quantization_config ignores a bad pattern ({error})"
+        raise NotCoveredError(reason, NAME_A_DTYPE) from None
 
 
-def cache_type(settings: ModelConfig) -> str:
-    """Or PLAIN."""
-    description, scheme = _description(settings), _scheme(settings).get("kv_cache_scheme")
+def cache_dtype(config: ModelConfig) -> str:
+    """The KV cache's type, or `PLAIN`."""
+    scheme = _scheme(config).get("kv_cache_scheme")
     if isinstance(scheme, Mapping):
         return "fp8" if scheme.get("type") == "float" else "int8"
-    is_int8 = description.get("fa_quant_type") or "C8" in map(
-        description.get, ("kv_cache_type", "kv_quant_type")
-    )
-    return "int8" if is_int8 else PLAIN
+    description = _description(config)
+    labels = (description.get("kv_cache_type"), description.get("kv_quant_type"))
+    return "int8" if description.get("fa_quant_type") or "C8" in labels else PLAIN
 
 
-def scale_bits(settings: ModelConfig) -> float:
-    """What the scales of groups of weights add to each quantised one."""
-    scheme = _scheme(settings)
+def scale_bits(config: ModelConfig) -> float:
+    """What the scales of groups of weights add to each quantised weight."""
+    scheme = _scheme(config)
     if scheme.get("quant_method") == "mxfp4":
         return 8 / 32
-    with suppress(AttributeError, KeyError, StopIteration, TypeError):
-        scheme = {**next(iter(scheme["config_groups"].values()))["weights"]}
-    return 16 / size if isinstance(size := scheme.get("group_size"), int) and size > 0 else 0.0
+    with suppress(*_MALFORMED):
+        scheme = dict(_first_group(scheme)["weights"])
+    group_size = scheme.get("group_size")
+    return 16 / group_size if isinstance(group_size, int) and group_size > 0 else 0.0
 
 
-def declared_type(settings: ModelConfig) -> str:
-    """The one type that the checkpoint names for itself, or PLAIN."""
-    if label := _description(settings).get("model_quant_type"):
+def declared_dtype(config: ModelConfig) -> str:
+    """The one type that the checkpoint names for itself, or `PLAIN`."""
+    if label := _description(config).get("model_quant_type"):
         return _labelled(label, f"{DESCRIPTION} gives the model")
-    if label := settings.get("quantize"):  # It does not tell a static scale from a dynamic one.
-        return _labelled(label, "quantize gives the model").replace(STATIC, "w8a8")
-    if not (scheme := settings.get("quantization_config")):
+    if label := config.get("quantize"):  # It does not tell a static scale from a dynamic one.
+        dtype = _labelled(label, "quantize gives the model")
+        return "w8a8" if dtype == STATIC_W8A8 else dtype
+    scheme = config.get("quantization_config")
+    if not scheme:
         return PLAIN
+    if scheme_dtype := _dtype_of_scheme(_scheme(config)):
+        return scheme_dtype
     method = scheme.get("quant_method") if isinstance(scheme, Mapping) else scheme
-    if isinstance(scheme, Mapping) and (found := _of_scheme(method, scheme)):
-        return found
-    raise ConfigError(f"the step model does not cover quant_method {method!r:.60}; {NAME_A_DTYPE}")
+    reason = f"the step model does not cover quant_method {method!r:.60}"
+    raise NotCoveredError(reason, NAME_A_DTYPE)
 
 
-def _of_scheme(method: Any, scheme: Mapping[str, Any]) -> str | None:
+def _kind_of_weight(name: str) -> str | None:
+    is_of_vision_tower = "vis" in name.partition(".layers.")[0]
+    if is_of_vision_tower or not name.endswith((".weight", "_proj")):
+        return None
+    return next((kind for kind, pattern in _NAME_PATTERNS.items() if pattern.search(name)), None)
+
+
+def _dtype_of_scheme(scheme: Mapping[str, Any]) -> str | None:
+    method = scheme.get("quant_method")
     if method == "fp8":
         return "fp8_block" if scheme.get("weight_block_size") else "fp8"
     if method == "mxfp4":
         return "w4a16"
     if method in ("awq", "gptq"):
-        return _LABELS.get(f"w{scheme.get('bits')}a16")
+        return _DTYPE_OF_LABEL.get(f"w{scheme.get('bits')}a16")
     try:
-        group = next(iter(scheme["config_groups"].values()))  # compressed-tensors
-        weights, inputs = group["weights"], group.get("input_activations")
-        if not inputs:
-            return _LABELS.get(f"w{weights['num_bits']}a16")
-        if weights["type"] == "float":
-            in_blocks = weights.get("strategy") == "block"
-            return None if weights["num_bits"] != 8 else "fp8_block" if in_blocks else "fp8"
-        return _LABELS.get(
-            f"w{weights['num_bits']}a{inputs['num_bits']}{'_dynamic' if inputs['dynamic'] else ''}"
-        )
-    except (AttributeError, KeyError, StopIteration, TypeError):
+        return _dtype_of_group(_first_group(scheme))
+    except _MALFORMED:
         return None
 
 
-def _scheme(settings: ModelConfig) -> Mapping[str, Any]:
-    scheme = settings.get("quantization_config")
+def _dtype_of_group(group: Mapping[str, Any]) -> str | None:
+    """For a group of compressed-tensors."""
+    weights = group["weights"]
+    inputs = group.get("input_activations")
+    if not inputs:
+        return _DTYPE_OF_LABEL.get(f"w{weights['num_bits']}a16")
+    if weights["type"] == "float":
+        if weights["num_bits"] != 8:
+            return None
+        return "fp8_block" if weights.get("strategy") == "block" else "fp8"
+    scaling = "_dynamic" if inputs["dynamic"] else ""
+    return _DTYPE_OF_LABEL.get(f"w{weights['num_bits']}a{inputs['num_bits']}{scaling}")
+
+
+def _first_group(scheme: Mapping[str, Any]) -> Mapping[str, Any]:
+    return next(iter(scheme["config_groups"].values()))
+
+
+def _scheme(config: ModelConfig) -> Mapping[str, Any]:
+    scheme = config.get("quantization_config")
     return scheme if isinstance(scheme, Mapping) else {}
 
 
-def _description(settings: ModelConfig) -> Mapping[str, Any]:
-    description = settings.get(DESCRIPTION)
+def _description(config: ModelConfig) -> Mapping[str, Any]:
+    description = config.get(DESCRIPTION)
     return description if isinstance(description, Mapping) else {}
 
 
-def _labelled(label: Any, where: str) -> str:
-    if (found := _LABELS.get(str(label).strip().lower())) is None:
-        raise ConfigError(
-            f"{where} the type {label!r:.60}, which the step model does not cover; {NAME_A_DTYPE}"
-        )
-    return found
+def _labelled(label: object, where: str) -> str:
+    dtype = _DTYPE_OF_LABEL.get(str(label).strip().lower())
+    if dtype is None:
+        reason = f"{where} the type {label!r:.60}, which the step model does not cover"
+        raise NotCoveredError(reason, NAME_A_DTYPE)
+    return dtype

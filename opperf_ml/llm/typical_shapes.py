@@ -1,4 +1,4 @@
-"""The operator shapes that a batch gives rise to."""
+"""The operator shapes that a batch gives rise to, and those of a deployment's typical batches."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
@@ -8,18 +8,19 @@ from itertools import product
 import numpy as np
 
 from opperf_ml.core.fields import Shape
-from opperf_ml.llm.deployment import MODEL_KERNELS, Deployment
+from opperf_ml.llm.deployment import Deployment
 from opperf_ml.llm.drivers import EACH_REQUEST, LOGITS, MEAN_TOKENS, REQUESTS, TOKENS
-from opperf_ml.llm.operators import Load, operators
+from opperf_ml.llm.forward import operators
+from opperf_ml.llm.operator import Load, Operator
 from opperf_ml.ops import Family
 
-Requests = Sequence[tuple[int, int]]
+Requests = Sequence[tuple[int, int]]  # Each request's new and cached tokens.
 
-_DECODES = (1, 2, 4, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256)
+_DECODE_COUNTS = (1, 2, 4, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256)
 _CONTEXTS = (64, 256, 1024, 2048, 4096, 8192, 32768)
 _CHUNKS = (16, 32, 64, 128, 256, 384, 512, 768, 1024, 1536, 2048, 4096, 8192)
 _PREFIXES = (0, 256, 2048, 8192)
-_PROMPTS = ((4, 256), (8, 1024), (32, 128))
+_PROMPTS_AND_LENGTHS = ((4, 256), (8, 1024), (32, 128))
 
 
 @dataclass(frozen=True)
@@ -31,66 +32,78 @@ class Demand:
 
 
 def demands(deployments: Sequence[Deployment]) -> dict[str, Demand]:
-    """By op. On Ascend, with the kernels of vLLM-Ascend's own that have a workload."""
-    runs = [(replace(on, kernels=MODEL_KERNELS) if on.on_ascend else on) for on in deployments]
-    steps = [
-        (listed, loads(on, batch))
-        for on in runs
-        for listed in [operators(on)]
-        for batch in typical_batches(on)
-    ]
-    calls = defaultdict[Family, dict[tuple[float, ...], np.ndarray]](dict)
-    for place, (listed, sized_by) in enumerate(steps):
-        for operator in listed:
-            codes, worth = operator.sized(sized_by[operator.driver])
-            for row in map(tuple, codes[worth > 0].tolist()):
-                calls[operator.family].setdefault(row, np.zeros(len(steps)))[place] += (
-                    operator.calls
-                )
+    """What there is to measure, by op. It includes the backend's own kernels."""
+    steps = [step for deployment in deployments for step in _typical_steps(deployment)]
+    calls: dict[Family, dict[tuple[float, ...], np.ndarray]] = defaultdict(dict)
+    for step_number, step in enumerate(steps):
+        for operator, load in step:
+            sized = operator.sized(load)
+            for codes in sized.codes[sized.runs].tolist():
+                by_step = calls[operator.family].setdefault(tuple(codes), np.zeros(len(steps)))
+                by_step[step_number] += operator.calls
     return {
-        family.name: Demand(list(map(family.decode, own)), np.column_stack(list(own.values())))
-        for family, own in calls.items()
+        family.name: Demand(
+            shapes=[family.decode(codes) for codes in by_shape],
+            calls=np.column_stack(list(by_shape.values())),
+        )
+        for family, by_shape in calls.items()
     }
 
 
-def typical_batches(on: Deployment) -> Iterator[Requests]:
-    for count, context in product(_DECODES, _CONTEXTS):
-        yield [(on.decode_tokens, max(context - on.decode_tokens, 0))] * count
-    for new, cached in product(_CHUNKS, _PREFIXES):
-        yield [(new, cached)]
-    for count, new in _PROMPTS:
-        yield [(new, 0)] * count
-
-
-def counts(on: Deployment, batch: Requests, others: Sequence[Requests] = ()) -> dict[int, float]:
-    """The count behind each column of the table."""
-    ranks = [batch, *others]
-    tokens = [sum(new for new, _ in each) for each in ranks]
+def driver_counts(
+    deployment: Deployment, batch: Requests, others: Sequence[Requests] = ()
+) -> dict[int, float]:
+    """Each driver's count. A data-parallel rank that is not among `others` runs `batch` too."""
+    batches = [batch, *others]
+    tokens = [sum(new for new, _ in requests) for requests in batches]
+    unlisted_ranks = deployment.replicas - len(batches)
+    all_tokens = sum(tokens) + tokens[0] * unlisted_ranks
     return {
         TOKENS: max(tokens),
-        MEAN_TOKENS: np.ceil((sum(tokens) + tokens[0] * (on.replicas - len(ranks))) / on.replicas),
-        REQUESTS: max(map(len, ranks)),
-        LOGITS: max(
-            sum(new if new <= on.decode_tokens else 1 for new, _ in each) for each in ranks
-        ),
+        MEAN_TOKENS: np.ceil(all_tokens / deployment.replicas),
+        REQUESTS: max(map(len, batches)),
+        LOGITS: max(_logit_count(deployment, requests) for requests in batches),
     }
 
 
-def loads(on: Deployment, batch: Requests, others: Sequence[Requests] = ()) -> dict[int, Load]:
-    """By driver. Attention has one uniform batch for each distinct request."""
-    found = {
-        driver: Load.counted(padded(on, driver, np.array([count])))
-        for driver, count in counts(on, batch, others).items()
-    }
-    alike = np.array(
-        [(count, *request) for request, count in sorted(Counter(batch).items())], np.float64
-    )
-    return {**found, EACH_REQUEST: Load(*alike.reshape(-1, 3).T)}
+def driver_loads(
+    deployment: Deployment, batch: Requests, others: Sequence[Requests] = ()
+) -> dict[int, Load]:
+    """What sizes each driver's operators. Attention gets a batch for each distinct request."""
+    loads = {}
+    for driver, count in driver_counts(deployment, batch, others).items():
+        loads[driver] = Load.counted(padded(deployment, driver, np.array([count])))
+    alike = [(count, new, cached) for (new, cached), count in sorted(Counter(batch).items())]
+    requests, new, cached = np.array(alike, np.float64).reshape(-1, 3).T
+    loads[EACH_REQUEST] = Load(requests, new, cached)
+    return loads
 
 
-def padded(on: Deployment, driver: int, counts: np.ndarray) -> np.ndarray:
-    """A step's tokens go up to the next captured size."""
-    sizes = (
-        np.array([0, *on.engine.capture_sizes]) if driver in (TOKENS, MEAN_TOKENS) else np.zeros(1)
-    )
-    return np.maximum(sizes[np.searchsorted(sizes, counts).clip(max=len(sizes) - 1)], counts)
+def padded(deployment: Deployment, driver: int, counts: np.ndarray) -> np.ndarray:
+    """A step's tokens go up to the next size that has a captured graph, if there is one."""
+    if driver not in (TOKENS, MEAN_TOKENS):
+        return counts
+    sizes = np.array([0, *deployment.capture_sizes])
+    next_size = sizes[np.searchsorted(sizes, counts).clip(max=len(sizes) - 1)]
+    return np.maximum(next_size, counts)
+
+
+def _typical_steps(deployment: Deployment) -> Iterator[list[tuple[Operator, Load]]]:
+    own_kernels = deployment.backend.kernels.own_kernels
+    listed = operators(replace(deployment, measured_kernels=own_kernels))
+    for batch in _typical_batches(deployment.decode_tokens):
+        loads = driver_loads(deployment, batch)
+        yield [(operator, loads[operator.driver]) for operator in listed]
+
+
+def _typical_batches(decode_tokens: int) -> Iterator[Requests]:
+    for count, context in product(_DECODE_COUNTS, _CONTEXTS):
+        yield [(decode_tokens, max(context - decode_tokens, 0))] * count
+    for new, cached in product(_CHUNKS, _PREFIXES):
+        yield [(new, cached)]
+    for count, length in _PROMPTS_AND_LENGTHS:
+        yield [(length, 0)] * count
+
+
+def _logit_count(deployment: Deployment, batch: Requests) -> int:
+    return sum(new if new <= deployment.decode_tokens else 1 for new, _ in batch)

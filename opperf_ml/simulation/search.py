@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from opperf_ml.core.errors import UsageError
-from opperf_ml.llm.architectures.parts import Architecture
+from opperf_ml.llm.architecture import Architecture
 from opperf_ml.llm.deployment import check_split
 from opperf_ml.llm.memory import Memory
 from opperf_ml.simulation.run import Simulation

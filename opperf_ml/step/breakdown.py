@@ -1,22 +1,44 @@
-"""A step's time, operator by operator."""
+"""A step's time, part by part."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
 from opperf_ml.core.fields import Shape
+from opperf_ml.llm.backends import HostCosts
 from opperf_ml.llm.drivers import EACH_REQUEST
-from opperf_ml.llm.typical_shapes import Requests, counts, loads
-from opperf_ml.query import entry_points as calls
-from opperf_ml.query.records import SOURCES
-from opperf_ml.step import kernel as kernels
-from opperf_ml.step.packed_step import Pricing
+from opperf_ml.llm.operator import Load, Operator
+from opperf_ml.llm.typical_shapes import Requests, driver_counts, driver_loads
+from opperf_ml.query.records import SOURCES, TRANSFERRED
+from opperf_ml.step.correction.apply import StepTimes
+from opperf_ml.step.pricer import StepPricer
+
+# Beside an operator's own sources, a part may have one of these.
+ASSUMED = "assumed"
+ENGINE = "engine"
+OBSERVED = "observed"
+UNMEASURED_SOURCES = (*SOURCES[TRANSFERRED:], ASSUMED)
 
 
 @dataclass(frozen=True)
 class StepPart:
-    """One operator's part of a step. For attention, `shapes` has one entry for each distinct request."""
+    """One part of a step's time.
+
+    Attributes:
+        name: What the part does, such as "qkv projection".
+        op: Its op family. It is empty for the engine's parts and for the correction.
+        calls: How often it runs in the step.
+        time_us: The time of all its calls.
+        share: That time over the whole step's.
+        source: What the time rests on. An operator's is that of its prediction: "model",
+            "extrapolated", "transferred" or "analytical". "engine" is host time that was fitted to
+            published runs, "observed" is what `observe` learned, and "assumed" is a time that an
+            assumed constant sets.
+        shapes: The operator's shape. Attention has one for each distinct request.
+    """
 
     name: str
     op: str
@@ -27,46 +49,93 @@ class StepPart:
     shapes: tuple[Shape, ...]
 
 
-def device_parts(
-    pricing: Pricing, batch: Requests, others: Sequence[Requests] = ()
-) -> list[tuple[StepPart, float]]:
-    """Each with the high end of its interval over its prediction. The shares are left at 0.
+class DevicePart(NamedTuple):
+    """An operator's part, with what its family's model says of it."""
 
-    Tables even the operators' times out, so those of each driver are scaled to add up to what the step is charged.
-    """
-    on, slowest = (
-        pricing.deployment,
-        max([batch, *others], key=lambda each: pricing.work(each).attention_us),
-    )
-    sized_by = {**loads(on, batch, others), EACH_REQUEST: loads(on, slowest)[EACH_REQUEST]}
-    charged_us = {EACH_REQUEST: pricing.work(slowest).attention_us}
-    for driver, count in counts(on, batch, others).items():
-        row, anchor = kernels.table_row(count)
-        charged_us[driver] = pricing.table[row, driver] * count / max(anchor, 1)
-    found, summed_us = [], dict.fromkeys(charged_us, 0.0)
-    for operator in pricing.operators:
-        load = sized_by[operator.driver]
-        codes, worth = operator.sized(load)
-        if not worth.any():
-            continue
-        # A request's part is what it would cost in a batch as large, of requests like it.
-        whole = load._replace(requests=np.full(len(worth), load.requests.sum()))
-        time_us = float(pricing.time_us(operator, whole) @ load.requests / load.requests.sum())
-        estimates = pricing.estimates(operator, codes[worth > 0])
-        source = SOURCES[int(estimates[:, calls.SOURCE].max())]
-        shapes = tuple(map(operator.family.decode, codes[worth > 0]))
-        part = StepPart(
-            operator.name, operator.family.name, operator.calls, time_us, 0.0, source, shapes
-        )
-        found.append(
-            (
-                part,
-                operator.driver,
-                float((estimates[:, calls.HIGH] / estimates[:, calls.TIME]).mean()),
-            )
-        )
-        summed_us[operator.driver] += time_us
-    return [
-        (replace(part, time_us=float(part.time_us * charged_us[driver] / summed_us[driver])), high)
-        for part, driver, high in found
+    part: StepPart
+    driver: int
+    source_code: int
+    high_over_predicted: float  # The high end of its interval, as a factor.
+
+
+def device_parts(
+    pricer: StepPricer, batch: Requests, others: Sequence[Requests] = ()
+) -> list[DevicePart]:
+    """The operators that run, with their shares left at 0."""
+    deployment = pricer.deployment
+    slowest = max([batch, *others], key=lambda requests: pricer.work(requests).attention_us)
+    loads = driver_loads(deployment, batch, others)
+    loads[EACH_REQUEST] = driver_loads(deployment, slowest)[EACH_REQUEST]
+    charged_us = {
+        driver: pricer.tabulated_us(driver, count)
+        for driver, count in driver_counts(deployment, batch, others).items()
+    }
+    charged_us[EACH_REQUEST] = pricer.work(slowest).attention_us
+    parts = [
+        _device_part(pricer, operator, loads[operator.driver]) for operator in pricer.operators
     ]
+    return _scaled([part for part in parts if part], charged_us)
+
+
+def engine_parts(pricer: StepPricer, times: StepTimes) -> list[StepPart]:
+    """The time that the device waits for the host, and the host's time between steps."""
+    backend = pricer.deployment.backend
+    fitted = HostCosts(**backend.fitted_host_costs)  # Any cost that is only assumed is 0 here.
+    fitted_floor_us = fitted.hidden_request_us * times.requests
+    fitted_floor_us += fitted.kernels_us(pricer.kernel_count, pricer.launches(times))
+    fitted_host_us = fitted.step_us + fitted.request_us * times.requests
+    waiting_us = times.floor_us - times.counted_us - times.attention_us
+    parts = [
+        _host_part("waiting for launches", waiting_us, fitted_floor_us > times.floor_us / 2),
+        _host_part("host", times.host_us, fitted_host_us > times.host_us / 2),
+    ]
+    return [part for part in parts if part.time_us > 0]
+
+
+def correction_part(time_us: float) -> StepPart:
+    return StepPart("correction", "", 1, time_us, share=0.0, source=OBSERVED, shapes=())
+
+
+def _host_part(name: str, time_us: float, is_mostly_fitted: bool) -> StepPart:
+    source = ENGINE if is_mostly_fitted else ASSUMED
+    return StepPart(name, "", 1, time_us, share=0.0, source=source, shapes=())
+
+
+def _device_part(pricer: StepPricer, operator: Operator, load: Load) -> DevicePart | None:
+    sized = operator.sized(load)
+    if not sized.runs.any():
+        return None
+    codes = sized.codes[sized.runs]
+    answers = pricer.operator_times.answers(operator, codes)
+    is_assumed = (pricer.operator_times.least_us(operator, codes) > answers.predicted_us).any()
+    part = StepPart(
+        name=operator.name,
+        op=operator.family.name,
+        calls=operator.calls,
+        time_us=_unscaled_us(pricer, operator, load),
+        share=0.0,
+        source=ASSUMED if is_assumed else SOURCES[answers.least_trusted_code],
+        shapes=tuple(map(operator.family.decode, codes)),
+    )
+    high_over_predicted = float((answers.high_us / answers.predicted_us).mean())
+    return DevicePart(part, operator.driver, answers.least_trusted_code, high_over_predicted)
+
+
+def _unscaled_us(pricer: StepPricer, operator: Operator, load: Load) -> float:
+    """A request costs what it would in a batch as large, of requests like it."""
+    all_requests = load.requests.sum()
+    uniform = load._replace(requests=np.full(len(load.requests), all_requests))
+    return float(pricer.operator_times.time_us(operator, uniform) @ load.requests / all_requests)
+
+
+def _scaled(parts: list[DevicePart], charged_us: dict[int, float]) -> list[DevicePart]:
+    """The tables even the times out, so each driver's parts are scaled to what it is charged."""
+    summed_us: dict[int, float] = defaultdict(float)
+    for device_part in parts:
+        summed_us[device_part.driver] += device_part.part.time_us
+    scaled = []
+    for device_part in parts:
+        driver = device_part.driver
+        time_us = device_part.part.time_us * charged_us[driver] / summed_us[driver]
+        scaled.append(device_part._replace(part=replace(device_part.part, time_us=time_us)))
+    return scaled

@@ -1,13 +1,12 @@
-"""Sizing a step's prefill to a latency target. The vLLM adapter and `simulate` share it."""
+"""Sizing a step's prefill to a latency target. The vLLM adapter and `simulate` share this."""
 
 from collections.abc import Iterable
 
 from opperf_ml.step.step_model import StepModel
 
 DEFAULT_QUANTILE = 0.95
-LEAST_CHUNK = (
-    16  # Below this, a prompt would hardly move while every step still paid to read the weights.
-)
+# Below this, a prompt would hardly move while every step still paid to read the weights.
+LEAST_CHUNK = 16
 
 
 def prompt_budget(
@@ -19,21 +18,22 @@ def prompt_budget(
     most_tokens: int,
     align: int = 1,
 ) -> int | None:
-    """How many prompt tokens fit beside `running`, or None if the target leaves no useful room for any.
+    """How many prompt tokens fit beside `running`, or None if too few do to be of use.
 
-    `prompts` are (tokens to go, cached tokens), in the order in which the scheduler serves them. They are read only as
-    far as needed.
+    `prompts` are (tokens to go, cached tokens), in the order in which the scheduler serves them.
+    They are read only as far as needed.
     """
-    batch, given = list(running), 0
+    batch = list(running)
+    budget = 0
     for remaining, cached in prompts:
-        limit = min(remaining, most_tokens - given)
+        limit = min(remaining, most_tokens - budget)
         chunk = step.max_tokens_within(
             target_us, batch, limit=limit, cached=cached, align=align, quantile=quantile
         )
-        if not given and chunk < min(limit, LEAST_CHUNK):
+        if not budget and chunk < min(limit, LEAST_CHUNK):
             return None
-        given += chunk
-        if chunk < remaining or given == most_tokens:
+        budget += chunk
+        if chunk < remaining or budget == most_tokens:
             break
         batch.append((chunk, cached))
-    return given
+    return budget

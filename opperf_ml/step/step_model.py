@@ -1,9 +1,9 @@
-"""The time of a whole step, the largest chunk that fits a budget, and learning from measured steps."""
+"""The time of a whole step, the largest chunk that fits a budget, and learning from real steps."""
 
 import math
 import warnings
 from collections.abc import Iterable
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import partial
 from numbers import Real
 from typing import Any
@@ -16,30 +16,47 @@ from opperf_ml.core.home import Home
 from opperf_ml.llm.config import GivenConfig, read_config
 from opperf_ml.llm.deployment import Deployment
 from opperf_ml.llm.memory import MEMORY_SHARE, RESERVE_BYTES, Memory, memory_of
-from opperf_ml.llm.options import DeploymentOptions
+from opperf_ml.llm.options import DeploymentOptions, spells_out_options
 from opperf_ml.query.catalogue import Catalogue
 from opperf_ml.query.checks import checked_quantile, notice_unmeasured
-from opperf_ml.query.records import SOURCES
-from opperf_ml.step.batch import Batch, checked_batch, checked_others, packed_batch, refusal
-from opperf_ml.step.breakdown import StepPart, device_parts
-from opperf_ml.step.correction import prior as intervals
-from opperf_ml.step.correction.apply import Step
+from opperf_ml.step.batch import Batch, checked_batch, checked_others
+from opperf_ml.step.breakdown import (
+    DevicePart,
+    StepPart,
+    correction_part,
+    device_parts,
+    engine_parts,
+)
 from opperf_ml.step.correction.file import read_correction, write_correction
-from opperf_ml.step.correction.kalman import Correction
-from opperf_ml.step.packed_step import Pricing, measured_kernels, room_for
+from opperf_ml.step.correction.kalman import NO_MARGINS, Correction, Margins
+from opperf_ml.step.correction.prior import prior_scale
+from opperf_ml.step.operator_times import measured_kernels
+from opperf_ml.step.pricer import StepPricer
 
-_LIMIT, _CACHED, _ALIGN = Size("limit", least=0, most=2**63), Size("cached", least=0), Size("align")
-_IMPOSSIBLY_FAST = 100
-_PROMPT_TOKENS = 1 + Step._fields.index("prompt_tokens")  # Its place in what the kernel returns.
+_LIMIT = Size("limit", least=0, most=2**63)
+_CACHED = Size("cached", least=0)
+_ALIGN = Size("align")
+_IMPOSSIBLE_SPEED_UP = 100
+_MOST_CREDITED_SLOWDOWN = 10
 
 
 class StepModel:
-    """One model on one chip. Loading does all the compiling, and any thread may then call it.
+    """The time of one model's steps on one chip.
 
-    A batch is a list of (new tokens, cached tokens), one pair for each request. `others` are the batches of the other
-    data-parallel ranks that share the experts; a rank that is not given is taken to run a batch like this one.
+    A step is one forward pass over a batch. A batch is a list with a pair for each request: its new
+    tokens, and the tokens that it already has in the KV cache. Loading does all the compiling, and
+    any thread may then call the model.
+
+    Example:
+        >>> step = StepModel("examples/small-model", "ascend-910b2", tp=2, engine="vllm")
+        >>> decodes = [(1, 1535)] * 32
+        >>> step.predict(decodes) < step.predict([*decodes, (512, 0)])
+        True
+        >>> step.max_tokens_within(1_000_000, decodes, limit=3000)
+        3000
     """
 
+    @spells_out_options
     def __init__(
         self,
         config: GivenConfig,
@@ -48,85 +65,92 @@ class StepModel:
         ep: int = 1,
         dtype: str | None = None,
         *,
-        kv_dtype: str | None = None,
-        speculative_tokens: int = 0,
-        draft: str | None = None,
-        engine: str | None = None,
-        capture_sizes: Iterable[int] | None = None,
-        approximate: bool = False,
         home: PathOrName | None = None,
         strict: bool = False,
+        **options: Any,
     ) -> None:
-        """`config` is a Hugging Face config.json, its folder or its contents. Without an `engine`, times are the
-        device's alone. With `strict`, loading raises if an operator would be transferred or analytical."""
-        self._settings, self._home, self._strict = read_config(config), Home.find(home), strict
+        """Load the operators' models, and tabulate the deployment's steps.
+
+        Args:
+            config: A Hugging Face `config.json`, its folder, or a dict of its contents.
+            hardware: A chip's name, or the path of a profile. The default is `Predictor`'s.
+            tp: The devices in tensor parallel.
+            ep: The devices that share out the experts. Above `tp`, it spans `ep / tp`
+                data-parallel ranks.
+            dtype: The weights' type. The default is the checkpoint's.
+            home: The folder of your measurements and models.
+            strict: Raise `UnmeasuredError` if an operator is transferred or analytical.
+            **options: The other fields of `DeploymentOptions`.
+
+        Raises:
+            ConfigError: The config cannot be read, or describes work that is not covered.
+            UsageError: The model cannot be run with these options.
+        """
+        given = DeploymentOptions.from_keywords({"tp": tp, "ep": ep, "dtype": dtype, **options})
+        self._config = read_config(config)
+        self._home = Home.find(home)
+        self._strict = strict
         catalogue = Catalogue(self._home)
         profile = catalogue.hardware(hardware)
-        self._given = hardware or profile.name
-        self._options: dict[str, Any] = {
-            **{
-                "tp": tp,
-                "ep": ep,
-                "dtype": dtype,
-                "kv_dtype": kv_dtype,
-                "engine": engine,
-                "draft": draft,
-            },
-            **{"speculative_tokens": speculative_tokens, "approximate": approximate},
-        }
-        on = Deployment.of(
-            self._settings,
-            profile,
-            DeploymentOptions.from_keywords({**self._options, "capture_sizes": capture_sizes}),
-        )
-        if on.model.assumptions:
-            warnings.warn(
-                f"steps are approximate: {'; '.join(on.model.assumptions)}",
-                UnmeasuredWarning,
-                stacklevel=2,
-            )
-        self._load(on, catalogue)
+        self._given_hardware = hardware or profile.name
+        deployment = Deployment.of(self._config, profile, given)
+        if guesses := deployment.model.assumptions:
+            message = f"steps are approximate: {'; '.join(guesses)}"
+            warnings.warn(message, UnmeasuredWarning, stacklevel=2)
+        self._load(deployment, catalogue)
         self._correction = Correction()
 
     @property
     def hardware(self) -> str:
-        return self._pricing.deployment.hardware.name
+        """The chip's name."""
+        return self._deployment.hardware.name
 
     @property
     def dtype(self) -> str:
-        return self._pricing.deployment.precision.name
+        """The type of most of the weights."""
+        return self._deployment.precision.name
 
     @property
     def speculative_tokens(self) -> int:
-        return self._pricing.deployment.speculative_tokens
+        """The draft tokens that each decode verifies."""
+        return self._deployment.speculative_tokens
 
     @property
     def replicas(self) -> int:
         """The data-parallel ranks that share its experts, this one included."""
-        return self._pricing.deployment.replicas
+        return self._deployment.replicas
 
     @property
     def assumptions(self) -> tuple[str, ...]:
-        """What `approximate=True` had to assume."""
-        return self._pricing.deployment.model.assumptions
+        """What had to be assumed of the model or of the engine, in words."""
+        return self._deployment.assumptions
 
     @property
     def observations(self) -> int:
+        """How many measured steps it has learned from."""
         return self._correction.observations
 
     def predict(
-        self, batch: Batch, *, quantile: float | None = None, others: Iterable[Batch] | None = None
+        self,
+        batch: Batch,
+        *,
+        quantile: float | None = None,
+        others: Iterable[Batch] | None = None,
     ) -> float:
-        """Microseconds. An empty batch takes none, unless it waits for `others`."""
-        # Each is read once: that keeps its memory alive while another thread reloads or observes.
-        pricing, correction = self._pricing, self._correction
-        decode_margin, prompt_margin = self._margins(correction, quantile)
-        priced = pricing.price(correction, batch, others)
-        return (
-            priced[0] * (prompt_margin if priced[_PROMPT_TOKENS] else decode_margin)
-            if priced
-            else 0.0
-        )
+        """Predict the time of one step.
+
+        Args:
+            batch: Each request's new and cached tokens.
+            quantile: Give the time that this share of such steps stays under, such as 0.9.
+            others: The batches of the other data-parallel ranks that share the experts. A rank
+                that is not given is taken to run a batch like this one.
+
+        Returns:
+            Microseconds. An empty batch takes none, unless it waits for `others`.
+        """
+        # Reading it once keeps its memory alive while another thread observes.
+        correction = self._correction
+        return self._pricer.time_us(correction, self._margins(correction, quantile), batch, others)
 
     def max_tokens_within(
         self,
@@ -139,140 +163,188 @@ class StepModel:
         quantile: float | None = None,
         others: Iterable[Batch] | None = None,
     ) -> int:
-        """The most new tokens, for one more request with `cached` done and `limit` to go, whose step beside
-        `running` takes at most `budget_us`. It is a multiple of `align`, or `limit` itself; 0 if nothing fits."""
-        pricing, correction = self._pricing, self._correction
-        margins, ranks = self._margins(correction, quantile), pricing.ranks(others)
-        if not (isinstance(budget_us, Real) and budget_us == budget_us):
+        """Find the largest chunk of one more request that keeps a step within a budget.
+
+        Args:
+            budget_us: The most that the step may take.
+            running: The rest of the batch.
+            limit: The tokens that the request has still to compute.
+            cached: The tokens that it has in the cache.
+            align: The chunk is a multiple of this, unless it is `limit` itself.
+            quantile: Keep this share of such steps within the budget.
+            others: As in `predict`.
+
+        Returns:
+            The chunk's tokens, or 0 if nothing fits.
+        """
+        correction = self._correction
+        margins = self._margins(correction, quantile)
+        if not isinstance(budget_us, Real) or math.isnan(budget_us):
             raise UsageError(f"budget_us is {budget_us!r:.60}; it must be a number of microseconds")
-        cached, align = _CACHED.encode(cached), _ALIGN.encode(align)
-        limit, room = _LIMIT.encode(limit), LARGEST_SIZE - cached
-        packed = packed_batch(running)
-        address, length = packed.buffer_info()
-        chunk = pricing.kernels.largest_chunk(
-            *(
-                pricing.address,
-                correction.address,
-                ranks.address,
-                address,
-                length // 2,
-                room_for(length),
-                *margins,
-            ),
-            *(
-                float(budget_us),
-                limit if limit <= room else room // align * align,
-                float(cached),
-                align,
-            ),
+        cached = _CACHED.encode(cached)
+        align = _ALIGN.encode(align)
+        limit = _LIMIT.encode(limit)
+        room = LARGEST_SIZE - cached
+        if limit > room:
+            limit = room // align * align
+        return self._pricer.largest_chunk(
+            correction,
+            margins,
+            running,
+            others,
+            budget_us=float(budget_us),
+            limit=limit,
+            cached=cached,
+            align=align,
         )
-        if chunk < 0:
-            raise refusal(packed)
-        return chunk
 
     def observe(
         self, batch: Batch, measured_us: float, *, others: Iterable[Batch] | None = None
     ) -> None:
-        """Learn from one measured step. Of two calls at the same moment, one may go unlearned."""
+        """Learn from one measured step. Of two calls at the same moment, one may go unlearned.
+
+        Args:
+            batch: The step's batch.
+            measured_us: The time that it took.
+            others: As in `predict`.
+        """
         if not (isinstance(measured_us, Real) and 0 < float(measured_us) < math.inf):
             raise UsageError(
                 f"measured_us is {measured_us!r:.60}; it must be a positive number of microseconds"
             )
-        pricing, correction = self._pricing, self._correction
-        if not (priced := pricing.price(correction, batch, others)):
+        pricer = self._pricer
+        correction = self._correction
+        priced = pricer.time_and_parts(correction, batch, others)
+        if not priced:
             return
-        step = Step(*priced[1:])
-        device_us = step.other_us + step.attention_us
-        # What has been learned counts only so far, or a slow start would shut out every normal step.
-        if float(measured_us) * _IMPOSSIBLY_FAST < min(priced[0], 10 * device_us):
-            message = "steps are over 100 times faster than predicted, and are ignored. Is measured_us in microseconds?"
-            warnings.warn(message, RuntimeWarning, stacklevel=2)
+        predicted_us, times = priced
+        # What has been learned counts only so far, or a slow start would shut out normal steps.
+        expected_us = min(predicted_us, _MOST_CREDITED_SLOWDOWN * times.device_us)
+        if float(measured_us) * _IMPOSSIBLE_SPEED_UP < expected_us:
+            warnings.warn(
+                f"steps are over {_IMPOSSIBLE_SPEED_UP} times faster than predicted, and are"
+                " ignored. Is measured_us in microseconds?",
+                RuntimeWarning,
+                stacklevel=2,
+            )
             return
-        self._correction = correction.after(step, float(measured_us), pricing.decode_us)
+        self._correction = correction.after(times, float(measured_us), pricer.one_token_us)
 
     def breakdown(self, batch: Batch, *, others: Iterable[Batch] | None = None) -> list[StepPart]:
-        """The parts that `predict` sums, in the order they run. The engine's and what `observe` learned come last."""
-        pricing, requests = self._pricing, checked_batch(batch)
-        theirs = [
-            checked_batch(each) for each in checked_others(others, pricing.deployment.replicas)
-        ]
-        if not (priced := pricing.price(self._correction, requests, theirs)):
+        """List the parts whose times add up to the step's.
+
+        Args:
+            batch: Each request's new and cached tokens.
+            others: As in `predict`.
+
+        Returns:
+            The operators in the order they run, then the engine's parts, then what was learned.
+        """
+        pricer = self._pricer
+        correction = self._correction
+        ours = checked_batch(batch)
+        theirs = [checked_batch(other) for other in checked_others(others, self.replicas)]
+        priced = pricer.time_and_parts(correction, ours, theirs)
+        if not priced:
             return []
-        step_us, step = priced[0], Step(*priced[1:])
-        parts = [part for part, _ in device_parts(pricing, requests, theirs)]
-        waiting_us = step.floor_us - step.other_us - step.attention_us
-        for name, time_us in (("waiting for launches", waiting_us), ("host", step.host_us)):
-            parts += [StepPart(name, "", 1, time_us, 0.0, "engine", ())] if time_us > 0 else []
-        if self.observations:
-            learned_us = step_us - sum(part.time_us for part in parts)
-            parts.append(StepPart("correction", "", 1, learned_us, 0.0, "observed", ()))
+        step_us, times = priced
+        parts = [device_part.part for device_part in device_parts(pricer, ours, theirs)]
+        parts += engine_parts(pricer, times)
+        if correction.observations:
+            parts.append(correction_part(step_us - sum(part.time_us for part in parts)))
         return [replace(part, share=part.time_us / step_us) for part in parts]
 
     def memory(
         self, *, memory_share: float = MEMORY_SHARE, reserve_bytes: int = RESERVE_BYTES
     ) -> Memory:
-        """One device's weights and KV cache, when the engine takes `memory_share` of it and keeps a reserve."""
-        share = arguments.positive("memory_share", memory_share, most=1)
+        """Work out what one device holds.
+
+        Args:
+            memory_share: The share of the device's memory that the engine takes.
+            reserve_bytes: What it keeps back for activations, graphs and buffers.
+
+        Returns:
+            The weights, and the room that is left for the KV cache.
+        """
         return memory_of(
-            self._pricing.deployment,
-            share,
+            self._deployment,
+            arguments.positive("memory_share", memory_share, most=1),
             arguments.whole("reserve_bytes", reserve_bytes, least=0),
         )
 
     def save_correction(self, path: PathOrName) -> None:
-        write_correction(arguments.path("path", path), self._correction, self._pricing.deployment)
+        """Save what `observe` has learned.
+
+        Args:
+            path: The JSON file to write.
+        """
+        write_correction(arguments.path("path", path), self._correction, self._deployment)
 
     def load_correction(self, path: PathOrName) -> None:
-        """Go on from a correction that was saved for the same model, chip, split and dtype."""
-        self._correction = read_correction(arguments.path("path", path), self._pricing.deployment)
+        """Go on from a saved correction.
+
+        Args:
+            path: A file that `save_correction` wrote.
+
+        Raises:
+            BundleError: It is damaged, or is for another model, chip, split, type or engine.
+        """
+        self._correction = read_correction(arguments.path("path", path), self._deployment)
 
     def reload(self) -> None:
-        """Take up retrained models, and keep the correction. If this fails, the loaded ones stay."""
+        """Take up retrained models, and keep the correction. If this fails, the old ones stay."""
         catalogue = Catalogue(self._home)
-        self._load(
-            replace(self._pricing.deployment, hardware=catalogue.hardware(self._given)), catalogue
-        )
+        hardware = catalogue.hardware(self._given_hardware)
+        self._load(replace(self._deployment, hardware=hardware), catalogue)
 
     def __copy__(self) -> "StepModel":
-        """Shares the tables, and learns apart."""
+        """A copy shares the tables, and learns apart."""
         twin = object.__new__(StepModel)
         vars(twin).update(vars(self))
         return twin
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A copy loads the models afresh: addresses mean nothing in another process."""
-        sizes = self._pricing.deployment.engine.capture_sizes
-        make = partial(
-            StepModel,
-            **self._options,
-            capture_sizes=sizes,
-            home=self._home.root,
-            strict=self._strict,
-        )
-        return make, (self._settings, self._given), {"_correction": self._correction}
+        """A pickled copy loads the models afresh, as addresses mean nothing in another process."""
+        options = asdict(self._deployment.options)
+        make = partial(StepModel, home=self._home.root, strict=self._strict, **options)
+        return make, (self._config, self._given_hardware), {"_correction": self._correction}
 
     def __repr__(self) -> str:
-        on = self._pricing.deployment
-        return f"<StepModel of {on.model.layers} layers on {self.hardware}, tp={on.tp}, ep={on.ep}, {self.dtype}>"
-
-    def _margins(self, correction: Correction, quantile: float | None) -> tuple[float, float]:
+        deployment = self._deployment
         return (
-            (1.0, 1.0)
-            if quantile is None
-            else correction.margins(checked_quantile(quantile), self._prior_scale)
+            f"<StepModel of {len(deployment.model.layers)} layers on {self.hardware},"
+            f" tp={deployment.tp}, ep={deployment.ep}, {self.dtype}>"
         )
 
-    def _load(self, on: Deployment, catalogue: Catalogue) -> None:
-        on = replace(on, kernels=measured_kernels(on, catalogue))
-        pricing, decodes = Pricing(on, catalogue), [(on.decode_tokens, 1000)] * 8
-        parts = [
-            each
-            for batch in (decodes, [*decodes, (1024, 128)])
-            for each in device_parts(pricing, batch)
-        ]
-        for part, _ in parts:
-            notice_unmeasured(part.op, on.hardware.name, SOURCES.index(part.source), self._strict)
-        high = sum(part.time_us * high for part, high in parts) / sum(
-            part.time_us for part, _ in parts
-        )
-        self._pricing, self._prior_scale = pricing, intervals.prior_scale(on, high)
+    @property
+    def _deployment(self) -> Deployment:
+        return self._pricer.deployment
+
+    def _margins(self, correction: Correction, quantile: float | None) -> Margins:
+        if quantile is None:
+            return NO_MARGINS
+        return correction.margins(checked_quantile(quantile), self._prior_scale)
+
+    def _load(self, deployment: Deployment, catalogue: Catalogue) -> None:
+        deployment = replace(deployment, measured_kernels=measured_kernels(deployment, catalogue))
+        pricer = StepPricer(deployment, catalogue)
+        parts = _typical_parts(pricer)
+        for device_part in parts:
+            op = device_part.part.op
+            notice_unmeasured(op, deployment.hardware.name, device_part.source_code, self._strict)
+        self._prior_scale = prior_scale(deployment, _high_over_predicted(parts))
+        self._pricer = pricer
+
+
+def _typical_parts(pricer: StepPricer) -> list[DevicePart]:
+    """The operators of a small decode, and of that decode beside a prompt."""
+    decodes = [(pricer.deployment.decode_tokens, 1000)] * 8
+    return device_parts(pricer, decodes) + device_parts(pricer, [*decodes, (1024, 128)])
+
+
+def _high_over_predicted(parts: list[DevicePart]) -> float:
+    predicted_us = sum(device_part.part.time_us for device_part in parts)
+    high_us = sum(
+        device_part.part.time_us * device_part.high_over_predicted for device_part in parts
+    )
+    return high_us / predicted_us

@@ -1,66 +1,81 @@
-"""A trace: JSON lines of {"batch": [[new, cached], ...], "measured_us": ...}."""
+"""A trace of measured steps: JSON lines of {"batch": [[new, cached], ...], "measured_us": ...}."""
 
 import json
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple, TextIO
 
 from opperf_ml.core.errors import DataError, OpperfError
 from opperf_ml.step.batch import checked_batch
 
 MOST_BYTES = 64 * 2**20
 _LONGEST_LINE = 2**22
+_LONGEST_STEP_US = 1e15
+
+
+class TracedStep(NamedTuple):
+    batch: list[tuple[int, int]]
+    measured_us: float
 
 
 class TraceWriter:
-    """A full file becomes NAME.1, in place of the one before."""
+    """Appends to a trace. A full file becomes NAME.1, in place of the one before."""
 
     def __init__(self, path: Path) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
-        self._path, self._file = path, path.open("a", encoding="utf-8", buffering=1)
+        self._path = path
+        self._file = self._open()
         if self._file.tell():
             self._file.write("\n")  # A killed writer may have left half a line.
 
     def write(self, batch: list[tuple[int, int]], measured_us: float) -> None:
         if self._file.tell() >= MOST_BYTES:
-            self._file.close()
-            self._path.replace(self._path.with_name(f"{self._path.name}.1"))
-            self._file = self._path.open("a", encoding="utf-8", buffering=1)
-        self._file.write(
-            json.dumps(
-                {"batch": batch, "measured_us": round(measured_us, 1)}, separators=(",", ":")
-            )
-            + "\n"
-        )
+            self._start_new_file()
+        step = {"batch": batch, "measured_us": round(measured_us, 1)}
+        self._file.write(json.dumps(step, separators=(",", ":")) + "\n")
 
     def close(self) -> None:
         self._file.close()
 
+    def _open(self) -> TextIO:
+        return self._path.open("a", encoding="utf-8", buffering=1)
 
-def read_trace(path: Path, unusable: list[str]) -> Iterator[tuple[list[tuple[int, int]], float]]:
-    """A line that is no step is described in `unusable`."""
+    def _start_new_file(self) -> None:
+        self._file.close()
+        self._path.replace(self._path.with_name(f"{self._path.name}.1"))
+        self._file = self._open()
+
+
+def read_trace(path: Path, unusable: list[str]) -> Iterator[TracedStep]:
+    """Its steps. A line that is no step is described in `unusable`."""
+    for number, line in enumerate(_lines(path), start=1):
+        if not line.strip():
+            continue
+        try:
+            step = _parsed(line)
+        except (OpperfError, ValueError, RecursionError) as error:
+            unusable.append(f"{path}, line {number}: {error}")
+            continue
+        if step.batch:
+            yield step
+
+
+def _lines(path: Path) -> Iterator[str]:
     try:
         with path.open(encoding="utf-8-sig") as file:
-            for number, line in enumerate(iter(lambda: file.readline(_LONGEST_LINE), ""), 1):
-                try:
-                    yield from _step(line)
-                except (OpperfError, ValueError, RecursionError) as error:
-                    unusable.append(f"{path}, line {number}: {error}")
+            while line := file.readline(_LONGEST_LINE):
+                yield line
     except (OSError, UnicodeDecodeError) as error:
         raise DataError(f"cannot read the trace {path} as UTF-8 text: {error}") from error
 
 
-def _step(line: str) -> Iterator[tuple[list[tuple[int, int]], float]]:
-    if not line.strip():
-        return
+def _parsed(line: str) -> TracedStep:
     step = json.loads(line)
-    fields = (
-        {name.strip().lower(): value for name, value in step.items()}
-        if isinstance(step, dict)
-        else {}
-    )
-    if not {"batch", "measured_us"} <= fields.keys():
+    items = step.items() if isinstance(step, dict) else ()
+    fields = {name.strip().lower(): value for name, value in items}
+    if "batch" not in fields or "measured_us" not in fields:
         raise DataError('a step is {"batch": [[new, cached], ...], "measured_us": ...}')
-    if type(time_us := fields["measured_us"]) not in (int, float) or not 0 < time_us < 1e15:
-        raise DataError(f"measured_us is {time_us!r:.60}; it must be a positive number")
-    if batch := checked_batch(fields["batch"]):
-        yield batch, float(time_us)
+    measured_us = fields["measured_us"]
+    if type(measured_us) not in (int, float) or not 0 < measured_us < _LONGEST_STEP_US:
+        raise DataError(f"measured_us is {measured_us!r:.60}; it must be a positive number")
+    return TracedStep(checked_batch(fields["batch"]), float(measured_us))

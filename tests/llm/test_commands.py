@@ -123,7 +123,8 @@ def test_a_trace_is_bounded_and_survives_a_torn_line(tmp_path, monkeypatch):
     monkeypatch.setattr(trace, "MOST_BYTES", 1000)
     path = tmp_path / "steps.jsonl"
     path.write_text('{"batch": [[1,')
-    writer, unusable = trace.TraceWriter(path), []
+    writer = trace.TraceWriter(path)
+    unusable = []
     writer.write([(1, 0)], 5.0)
     assert list(trace.read_trace(path, unusable)) == [([(1, 0)], 5.0)] and len(unusable) == 1
     for cached in range(500):

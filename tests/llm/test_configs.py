@@ -7,7 +7,7 @@ from opperf_ml.hardware import find_profile
 from opperf_ml.llm import architectures
 from opperf_ml.llm.config import DESCRIPTION, read_config
 from opperf_ml.llm.deployment import Deployment
-from opperf_ml.llm.operators import operators
+from opperf_ml.llm.forward import operators
 from opperf_ml.llm.options import DeploymentOptions
 from tests.llm.configs import ARCHITECTURES, DENSE, HYBRID, LATENT, MOE, SPARSE, WINDOWED
 
@@ -37,7 +37,7 @@ def test_every_published_config_loads_and_a_prompt_costs_more_than_a_decode(shar
 
 
 def test_the_made_up_models_cover_every_reader():
-    by_class = {name: read for (name, _), read in architectures._READERS.items()}
+    by_class = {covered.class_name: covered.read for covered in architectures.COVERED}
     used = {
         by_class[each["architectures"][0].removesuffix("ForCausalLM")]
         for each in ARCHITECTURES.values()
@@ -51,7 +51,9 @@ def test_the_language_model_is_read_from_text_config():
         "hidden_size": 1,
         "text_config": DENSE,
     }
-    assert architectures.architecture(read_config(wrapped)) == architectures.architecture(DENSE)
+    assert architectures.read_architecture(read_config(wrapped)) == architectures.read_architecture(
+        DENSE
+    )
 
 
 def test_linear_attention_runs_in_three_layers_of_four():
@@ -164,7 +166,8 @@ def test_an_ascend_checkpoint_is_read_layer_kind_by_layer_kind(tmp_path):
 
 
 def test_the_shared_ascend_checkpoint_is_faster_than_bf16(shared):
-    folder, batch = shared / "data/made-up/ascend-w8a8-model", [(1, 1000)] * 8
+    folder = shared / "data/made-up/ascend-w8a8-model"
+    batch = [(1, 1000)] * 8
     # Measured: 0.802. Only the projections gain, and they are 62% of this small model's bf16 step.
     assert StepModel(folder).predict(batch) < 0.82 * StepModel(folder, dtype="bf16").predict(batch)
 

@@ -5,14 +5,16 @@ import pytest
 
 from opperf_ml import UsageError
 from opperf_ml.hardware import find_profile
-from opperf_ml.llm.architectures import architecture
+from opperf_ml.llm.architectures import read_architecture
 from opperf_ml.llm.deployment import Deployment
-from opperf_ml.llm.operators import Load, operators
+from opperf_ml.llm.forward import operators
+from opperf_ml.llm.operator import Load
 from opperf_ml.llm.options import DeploymentOptions
 from tests.llm.configs import ARCHITECTURES, MOE
 
-A2, A3 = "ascend-910b2", "ascend-910-9392"
-WITH_EXPERTS = [name for name, config in ARCHITECTURES.items() if architecture(config).experts]
+A2 = "ascend-910b2"
+A3 = "ascend-910-9392"
+WITH_EXPERTS = [name for name, config in ARCHITECTURES.items() if read_architecture(config).experts]
 
 
 def times(step, batch, **more):
@@ -48,13 +50,15 @@ def test_tokens_reach_their_experts_as_vllm_ascend_sends_them(hardware, tp, ep, 
     running = {
         each.name
         for each in listed
-        if each.family.name == "collective" and each.sized(Load.counted(tokens))[1]
+        if each.family.name == "collective" and each.sized(Load.counted(tokens)).runs
     }
     assert running - {"all-reduce", "logits all-gather"} == expected
 
 
 def test_a_rank_waits_for_the_others(make):
-    step, own, prompt = make("moe", A3, ep=8), [(1, 500)] * 4, [(4096, 0)]
+    step = make("moe", A3, ep=8)
+    own = [(1, 500)] * 4
+    prompt = [(4096, 0)]
     assert step.predict(own, others=[own] * 3) == step.predict(own)
     assert (
         step.predict(own)
@@ -91,7 +95,9 @@ def test_a_step_is_padded_to_a_captured_size(make):
 
 
 def test_an_eager_step_waits_for_the_host(make):
-    device, served, prompt = make(), make(engine="vllm"), [(600, 0)]
+    device = make()
+    served = make(engine="vllm")
+    prompt = [(600, 0)]
     assert "waiting for launches" in times(served, prompt) and "host" not in times(device, prompt)
     assert served.predict(prompt) > 2 * device.predict(prompt)
     assert served.predict([(32_768, 0)]) == pytest.approx(device.predict([(32_768, 0)]), rel=0.01)

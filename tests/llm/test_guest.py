@@ -51,7 +51,8 @@ def test_memory_does_not_grow(make):
 def test_threads_predict_while_another_reloads(tmp_path):
     profile = tmp_path / "chip.json"
     profile.write_text(json.dumps({"like": "mi210"}))
-    step, done = StepModel(DENSE, profile), threading.Event()
+    step = StepModel(DENSE, profile)
+    done = threading.Event()
 
     def answers():
         return step.predict(BATCH), step.max_tokens_within(30_000, BATCH, limit=9000)
@@ -92,7 +93,8 @@ def test_threads_observe_while_others_predict(make):
 
 
 def test_a_forked_child_answers_as_its_parent(make):
-    step, context = make(), multiprocessing.get_context("fork")
+    step = make()
+    context = multiprocessing.get_context("fork")
     receiver, sender = context.Pipe(duplex=False)
     child = context.Process(target=lambda: sender.send(exercise(step)))
     child.start()

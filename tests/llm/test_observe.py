@@ -74,7 +74,8 @@ def test_an_outlier_is_shrugged_off(make, engine, factor):
 
 
 def test_a_warm_up_step_teaches_nothing(make):
-    step, batch = make(), [(512, 0)]
+    step = make()
+    batch = [(512, 0)]
     step.observe(batch, 30 * step.predict(batch))
     assert step.predict(batch) == make().predict(batch)
 
@@ -89,7 +90,8 @@ def test_drift_is_followed(make, engine, factor, steps):
 
 @pytest.mark.parametrize("level_us", [2_000, 99_000, 5e6])
 def test_any_steady_level_is_learned(make, level_us):
-    step, batch = make(), [(1, 500)] * 4
+    step = make()
+    batch = [(1, 500)] * 4
     for _ in range(30):
         step.observe(batch, level_us)
     assert [step.predict(batch), step.predict(batch, quantile=0.99)] == pytest.approx(
@@ -107,7 +109,8 @@ def test_an_eager_floor_is_learned(make, engine):
 
 
 def test_slow_warm_up_steps_are_soon_forgotten(make, engine):
-    step, running = make(), [(1, 1000)] * 10
+    step = make()
+    running = [(1, 1000)] * 10
     teach(step, lambda batch: 100 * engine(batch), 3)
     teach(step, engine, 17, seed=1)
     assert (
@@ -127,7 +130,9 @@ def test_milliseconds_are_noticed_and_ignored(make, engine):
 
 
 def test_rare_noisy_mixed_steps_have_quantiles_of_their_own(make, engine):
-    step, rng, covered = make(), random.Random(0), []
+    step = make()
+    rng = random.Random(0)
+    covered = []
     for number in range(4000):
         batch = [(1, rng.randint(100, 4000))] * 20 + [(rng.randint(100, 900), 0)] * (
             number % 10 == 0
@@ -139,7 +144,9 @@ def test_rare_noisy_mixed_steps_have_quantiles_of_their_own(make, engine):
 
 
 def test_more_cache_is_never_learned_to_be_faster(make):
-    step, operators, rng = make(), make().predict, random.Random(0)
+    step = make()
+    operators = make().predict
+    rng = random.Random(0)
     for _ in range(500):
         batch = [(1, rng.randint(500, 16_000))] * 64
         step.observe(batch, 2 * operators([(1, 4000)] * 64) - 0.2 * batch[0][1])
@@ -155,7 +162,8 @@ def test_a_bad_measurement_is_refused_and_changes_nothing(make, measured):
 
 
 def test_a_saved_correction_goes_on_as_if_never_stopped(make, engine, tmp_path):
-    step, restored = make(), make()
+    step = make()
+    restored = make()
     teach(step, engine, 60)
     step.save_correction(tmp_path / "new" / "correction.json")
     restored.load_correction(tmp_path / "new" / "correction.json")

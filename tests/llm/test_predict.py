@@ -6,8 +6,8 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from opperf_ml import Predictor, ShapeError, StepModel, UnmeasuredError, UsageError
-from opperf_ml.step import kernel as kernels
-from tests.llm.configs import ARCHITECTURES, CONFIGS, DENSE
+from opperf_ml.step import kernel, tables
+from tests.llm.configs import ARCHITECTURES, CONFIGS, DENSE, WINDOWED
 
 new_tokens = st.one_of(st.integers(1, 10), st.integers(1, 200), st.integers(1, 9000))
 requests = st.tuples(new_tokens, st.integers(0, 2000) | st.integers(0, 200_000))
@@ -20,36 +20,66 @@ def part(step, batch, name):
 
 @pytest.mark.parametrize("hardware", ["ascend-910b2", "h100-sxm"])
 @pytest.mark.parametrize("name", CONFIGS)
-def test_the_breakdown_sums_to_the_prediction(make, name, hardware):
+def test_a_step_is_the_sum_of_its_breakdown(make, name, hardware):
     step = make(name, hardware)
 
     @given(batches)
     @settings(max_examples=15)
     def check(batch):
-        assert sum(each.share for each in step.breakdown(batch)) == pytest.approx(1, rel=1e-9)
-        assert step.predict(batch[::-1]) == pytest.approx(step.predict(batch), rel=1e-6)
+        parts_us = sum(part.time_us for part in step.breakdown(batch))
+        assert parts_us == pytest.approx(step.predict(batch), rel=1e-9)
+        assert step.predict(batch[::-1]) == step.predict(batch)
 
     check()
 
 
-@pytest.mark.parametrize("request_", [(1, 1535), (4, 700), (100, 0), (512, 3001)])
-def test_a_uniform_batch_is_near_the_sum_of_its_operators(make, request_):
-    step, predictor, batch = make("windowed"), Predictor(timing="serving"), [request_] * 6
-    shape = part(step, batch, "attention").shapes[0]
-    assert (shape["batch"], shape["q_len"], shape["kv_len"]) == (6, request_[0], sum(request_))
-    assert part(step, batch, "window attention").shapes == ({**shape, "window": 1024},)
-    assert [part(step, batch, name).shapes[0]["m"] for name in ("LM head", "mlp down")] == [
-        6,
-        6 * request_[0],
-    ]
-    expected = sum(
-        each.calls * predictor.predict(each.op, *each.shapes) for each in step.breakdown(batch)
+def test_so_it_is_with_an_engine_other_ranks_and_a_correction(make):
+    step = make("moe", "ascend-910-9392", ep=8, engine="vllm")
+    step.observe([(1, 500)] * 4, 30_000)
+
+    @given(batches, batches)
+    @settings(max_examples=15)
+    def check(batch, other):
+        parts_us = sum(part.time_us for part in step.breakdown(batch, others=[other]))
+        assert parts_us == pytest.approx(step.predict(batch, others=[other]), rel=1e-9)
+
+    check()
+
+
+def operators_us(step, batch):
+    predictor = Predictor(timing="serving")
+    return sum(
+        part.calls * predictor.predict(part.op, *part.shapes) for part in step.breakdown(batch)
     )
-    assert step.predict(batch) == pytest.approx(expected, rel=0.05)
+
+
+def test_but_for_evening_out_a_uniform_batch_is_the_sum_of_its_operators(monkeypatch):
+    monkeypatch.setattr(tables, "_rising", lambda times, axis: times)
+    step = StepModel(WINDOWED, tp=2)
+    for request in [(1, 1535), (1, 4095), (512, 0), (2048, 0)]:  # On the grid of curves.
+        batch = [request] * 6
+        # The attention time is rounded to a nanosecond, and some trees are summed in fp32.
+        assert step.predict(batch) == pytest.approx(operators_us(step, batch), rel=1e-6)
+
+
+@pytest.mark.parametrize("request_", [(1, 1535), (4, 700), (100, 0), (512, 3001)])
+def test_evening_out_keeps_a_uniform_batch_near_that_sum(make, request_):
+    step = make("windowed")
+    batch = [request_] * 6
+    new, cached = request_
+    shape = part(step, batch, "attention").shapes[0]
+    assert (shape["batch"], shape["q_len"], shape["kv_len"]) == (6, new, new + cached)
+    assert part(step, batch, "window attention").shapes == ({**shape, "window": 1024},)
+    assert part(step, batch, "LM head").shapes[0]["m"] == 6
+    assert part(step, batch, "mlp down").shapes[0]["m"] == 6 * new
+    # A dip in the operators' times is filled in, and attention is interpolated between curves.
+    assert step.predict(batch) == pytest.approx(operators_us(step, batch), rel=0.05)
 
 
 def test_a_mixed_batch_pays_one_attention_launch(make):
-    step, decodes, prompt = make(), [(1, 2000)] * 64, [(2048, 0)]
+    step = make()
+    decodes = [(1, 2000)] * 64
+    prompt = [(2048, 0)]
     apart = [part(step, batch, "attention").time_us for batch in (decodes, prompt)]
     launch_us = part(step, [(1, 127)], "attention").time_us
     together_us = part(step, decodes + prompt, "attention").time_us
@@ -86,7 +116,7 @@ def test_mla_absorbs_for_decodes_and_expands_for_prefills(make):
 
 def test_every_token_count_has_an_anchor_just_above_it():
     for tokens in (*range(4090, 4200), 8191, 8192, 8193, 500_001, 2**20):
-        assert tokens <= kernels.table_row(float(tokens))[1] <= tokens * (1 + 1 / 128)
+        assert tokens <= kernel.table_row(float(tokens))[1] <= tokens * (1 + 1 / 128)
 
 
 @pytest.mark.parametrize("name", CONFIGS)
@@ -115,7 +145,8 @@ def test_quantiles_rise(make):
 
 
 def test_a_batch_may_come_in_any_form(make):
-    step, batch = make(), [(1, 1535), (512, 0)]
+    step = make()
+    batch = [(1, 1535), (512, 0)]
     forms = (
         tuple(batch),
         iter(batch),

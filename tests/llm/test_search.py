@@ -31,12 +31,15 @@ def teach_a_jagged_correction(step, rng):
 @pytest.mark.parametrize(("hardware", "engine"), [("ascend-910-9392", "vllm"), ("h100-sxm", None)])
 @pytest.mark.parametrize("name", ARCHITECTURES)
 def test_the_search_agrees_with_trying_every_chunk(make, name, hardware, engine, observed):
-    step, rng, falls = make(name, hardware, engine=engine), random.Random(name), 0
+    step = make(name, hardware, engine=engine)
+    rng = random.Random(name)
+    falls = 0
     if observed:
         teach_a_jagged_correction(step, rng)
     for running in RUNNING:
         for limit, align in ((1500, 1), (20_000, 16), (3000, 128)):
-            cached, quantile = rng.choice((0, 900, 60_000)), rng.choice((None, 0.2, 0.9, 0.93))
+            cached = rng.choice((0, 900, 60_000))
+            quantile = rng.choice((None, 0.2, 0.9, 0.93))
             chunks, times = times_by_chunk(step, running, limit, cached, align, quantile)
             falls += (np.diff(times) < 0).sum()
             met = [*rng.choices(times, k=12), *times[:10], times.min(), times.max()]
@@ -51,7 +54,8 @@ def test_the_search_agrees_with_trying_every_chunk(make, name, hardware, engine,
 
 
 def test_the_search_allows_for_other_ranks_and_draft_tokens(make):
-    step, running = make("moe", ep=8, engine="vllm", speculative_tokens=2), [(3, 900)] * 20
+    step = make("moe", ep=8, engine="vllm", speculative_tokens=2)
+    running = [(3, 900)] * 20
     others = [[(3, 5000)] * 60, [(700, 0)]]
     times = np.array([step.predict([*running, (n, 64)], others=others) for n in range(1, 2001)])
     for budget in times[::97]:

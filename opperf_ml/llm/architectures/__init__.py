@@ -1,93 +1,106 @@
-"""The architectures that the step model covers: one file for each, and a table from name to reader."""
+"""The architectures that the step model covers: a file for each, and a table of their names."""
+
+from collections.abc import Callable
+from typing import NamedTuple
 
 from opperf_ml.core.errors import ConfigError
-from opperf_ml.llm.architectures import (
-    deepseek,
-    glm4,
-    llama,
-    llama4,
-    minimax,
-    mixtral,
-    nearest,
-    qwen,
-    qwen3_next,
-)
-from opperf_ml.llm.architectures.parts import Architecture
+from opperf_ml.llm.architecture import Architecture
+from opperf_ml.llm.architectures import deepseek, llama, minimax, nearest, qwen, qwen3_next
 from opperf_ml.llm.config import ModelConfig
+from opperf_ml.llm.refusals import NotCoveredError, reason_of
 
-_READERS = {  # By the class in `architectures` less its ending, and the `model_type`.
-    ("Llama", "llama"): llama.read,
-    ("Llama4", "llama4"): llama4.read,
-    ("Mistral", "mistral"): llama.read,
-    ("Mixtral", "mixtral"): mixtral.read,
-    ("GptOss", "gpt_oss"): mixtral.read,
-    ("Qwen2", "qwen2"): qwen.read_qwen2,
-    ("Qwen2Moe", "qwen2_moe"): qwen.read_qwen2,
-    ("Qwen3", "qwen3"): qwen.read_qwen3,
-    ("Qwen3Moe", "qwen3_moe"): qwen.read_qwen3_moe,
-    ("Qwen3VL", "qwen3_vl"): qwen.read_qwen3,
-    ("Qwen3VLMoe", "qwen3_vl_moe"): qwen.read_qwen3_moe,
-    ("Qwen3Next", "qwen3_next"): qwen3_next.read,
-    ("Qwen3_5", "qwen3_5"): qwen3_next.read,
-    ("Qwen3_5Moe", "qwen3_5_moe"): qwen3_next.read,
-    ("Glm4Moe", "glm4_moe"): glm4.read,
-    ("GlmMoeDsa", "glm_moe_dsa"): deepseek.read_sparse,
-    ("DeepseekV2", "deepseek_v2"): deepseek.read,
-    ("DeepseekV3", "deepseek_v3"): deepseek.read,
-    ("DeepseekV32", "deepseek_v32"): deepseek.read_sparse,
-    ("KimiK2", "kimi_k2"): deepseek.read,
-    ("KimiK25", "kimi_k25"): deepseek.read,
-    ("MiniMaxM2", "minimax_m2"): minimax.read,
-}
-# Each of these changes the work in a way that only the readers beside it reflect.
-_SPECIAL = {
-    "attention_chunk_size": (llama4.read,),
+Reader = Callable[[ModelConfig], Architecture]
+
+
+class Covered(NamedTuple):
+    class_name: str  # As in a config's `architectures`, less its ending.
+    model_type: str
+    read: Reader
+
+
+COVERED = (
+    Covered("Llama", "llama", llama.read),
+    Covered("Llama4", "llama4", llama.read_llama4),
+    Covered("Mistral", "mistral", llama.read),
+    Covered("Mixtral", "mixtral", llama.read_mixtral),
+    Covered("GptOss", "gpt_oss", llama.read_mixtral),
+    Covered("Qwen2", "qwen2", qwen.read_qwen2),
+    Covered("Qwen2Moe", "qwen2_moe", qwen.read_qwen2),
+    Covered("Qwen3", "qwen3", qwen.read_qwen3),
+    Covered("Qwen3Moe", "qwen3_moe", qwen.read_qwen3_moe),
+    Covered("Qwen3VL", "qwen3_vl", qwen.read_qwen3),
+    Covered("Qwen3VLMoe", "qwen3_vl_moe", qwen.read_qwen3_moe),
+    Covered("Qwen3Next", "qwen3_next", qwen3_next.read),
+    Covered("Qwen3_5", "qwen3_5", qwen3_next.read),
+    Covered("Qwen3_5Moe", "qwen3_5_moe", qwen3_next.read),
+    Covered("Glm4Moe", "glm4_moe", deepseek.read_glm4_moe),
+    Covered("GlmMoeDsa", "glm_moe_dsa", deepseek.read_sparse),
+    Covered("DeepseekV2", "deepseek_v2", deepseek.read),
+    Covered("DeepseekV3", "deepseek_v3", deepseek.read),
+    Covered("DeepseekV32", "deepseek_v32", deepseek.read_sparse),
+    Covered("KimiK2", "kimi_k2", deepseek.read),
+    Covered("KimiK25", "kimi_k25", deepseek.read),
+    Covered("MiniMaxM2", "minimax_m2", minimax.read),
+)
+# Each of these settings changes the work in a way that only the readers beside it follow.
+_SPECIAL_SETTINGS: dict[str, tuple[Reader, ...]] = {
+    "attention_chunk_size": (llama.read_llama4,),
     "attn_logit_softcapping": (),
     "dual_chunk_attention_config": (),
     "linear_attn_config": (),
 }
+_NAME_ENDINGS = ("ForCausalLM", "ForConditionalGeneration", "_text")
 _EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
 _OR_APPROXIMATE = "`approximate=True` prices the nearest that it has"
 
 
-def architecture(settings: ModelConfig, approximate: bool = False) -> Architecture:
-    """With `approximate`, what is not covered becomes the nearest blocks that are."""
+def read_architecture(config: ModelConfig, approximate: bool = False) -> Architecture:
+    """With `approximate`, what is not covered becomes the nearest layers that are."""
     try:
-        return _covered(settings)
+        name = _architecture_name(config)
+        read = _reader(name)
+        _check_settings(config, name, read)
+        return read(config)
     except ConfigError as refusal:
         if not approximate:
             raise
-        return nearest.read(settings, str(refusal).partition(";")[0])
+        return nearest.read(config, reason_of(refusal))
 
 
-def _covered(settings: ModelConfig) -> Architecture:
-    named = settings.get("architectures") or settings.get("model_type")
-    if not named:
-        raise ConfigError(
-            "the config has neither architectures nor model_type; give a Hugging Face config.json"
+def _architecture_name(config: ModelConfig) -> str:
+    names = config.get("architectures") or config.get("model_type")
+    if not names:
+        raise NotCoveredError(
+            "the config has neither architectures nor model_type",
+            "give a Hugging Face config.json",
         )
-    name = str(named[0] if isinstance(named, list | tuple) else named)
-    stem = (
-        name.removesuffix("ForCausalLM")
-        .removesuffix("ForConditionalGeneration")
-        .removesuffix("_text")
+    return str(names[0] if isinstance(names, list | tuple) else names)
+
+
+def _reader(name: str) -> Reader:
+    stem = name
+    for ending in _NAME_ENDINGS:
+        stem = stem.removesuffix(ending)
+    for covered in COVERED:
+        if stem in (covered.class_name, covered.model_type):
+            return covered.read
+    class_names = ", ".join(covered.class_name for covered in COVERED)
+    raise NotCoveredError(
+        f"the step model does not cover {name:.80}",
+        f"{_OR_APPROXIMATE}. It covers {class_names}",
     )
-    if not (read := next((read for names, read in _READERS.items() if stem in names), None)):
-        covered = ", ".join(class_name for class_name, _ in _READERS)
-        raise ConfigError(
-            f"the step model does not cover {name:.80}; {_OR_APPROXIMATE}. It covers {covered}"
-        )
-    for setting, readers in _SPECIAL.items():
-        if settings.get(setting) and read not in readers:
-            raise ConfigError(
-                f"the config sets {setting}, which the step model does not cover; {_OR_APPROXIMATE}"
-            )
-    if (activation := settings.get("hidden_act", "silu")) not in ("silu", "swish"):
-        raise ConfigError(
-            f"hidden_act is {activation!r:.60}, and the step model covers only silu; {_OR_APPROXIMATE}"
-        )
-    if "moe" in stem.lower() and all(settings.get(each) is None for each in _EXPERT_COUNTS):
+
+
+def _check_settings(config: ModelConfig, name: str, read: Reader) -> None:
+    for setting, readers in _SPECIAL_SETTINGS.items():
+        if config.get(setting) and read not in readers:
+            reason = f"the config sets {setting}, which the step model does not cover"
+            raise NotCoveredError(reason, _OR_APPROXIMATE)
+    activation = config.get("hidden_act", "silu")
+    if activation not in ("silu", "swish"):
+        reason = f"hidden_act is {activation!r:.60}, and the step model covers only silu"
+        raise NotCoveredError(reason, _OR_APPROXIMATE)
+    if "moe" in name.lower() and all(config.get(count) is None for count in _EXPERT_COUNTS):
         raise ConfigError(
             f"the config is of a {name:.80}, but does not say whether it has any experts"
         )
-    return read(settings)

@@ -1,23 +1,21 @@
-"""The nearest blocks to an architecture that is not covered, from its config's sizes alone."""
+"""The nearest layers to an architecture that is not covered, from its config's sizes alone."""
 
+from collections import Counter
 from dataclasses import replace
+from itertools import chain
+from typing import Any
 
+from opperf_ml.core.constants import assumed
+from opperf_ml.llm.architecture import Architecture
 from opperf_ml.llm.architectures import deepseek
-from opperf_ml.llm.architectures.decoder import decoder, grouped_attention, layers
-from opperf_ml.llm.architectures.parts import (
-    Architecture,
-    DenseMlp,
-    Experts,
-    GroupedAttention,
-    Indexer,
-    LatentAttention,
-    LinearAttention,
-    Mixer,
-    Mlp,
-)
+from opperf_ml.llm.architectures.decoder import decoder, grouped_attention, layer_count
 from opperf_ml.llm.config import ModelConfig, listed, size
+from opperf_ml.llm.layers.base import Mixer
+from opperf_ml.llm.layers.grouped_attention import GroupedAttention
+from opperf_ml.llm.layers.latent_attention import Indexer, LatentAttention
+from opperf_ml.llm.layers.linear_attention import LinearAttention
 
-_SPELLINGS = {  # Ours, then other configs'.
+_OTHER_SPELLINGS = {
     "hidden_size": ("d_model", "n_embd", "model_dim"),
     "num_hidden_layers": ("num_layers", "n_layer", "n_layers"),
     "num_attention_heads": ("n_head", "n_heads", "num_heads"),
@@ -36,87 +34,81 @@ _SPELLINGS = {  # Ours, then other configs'.
     "n_shared_experts": ("num_shared_experts", "moe_num_shared_experts"),
 }
 _NOT_FOLLOWED = ("compress_ratios", "expert_dtype")
-_LATENT_WIDTH = 512  # One KV head this wide is a latent cache in all but name.
-_HEAD_DIM = 128
+_RECURRENT_WORDS = ("linear", "mamba", "conv")
+_LATENT_WIDTH = assumed(512, "DeepSeek's. One KV head this wide is taken for a latent cache.")
+_HEAD_DIM = assumed(128, "The commonest head size, for an approximated config that gives none.")
 
 
 def read(given: ModelConfig, reason: str) -> Architecture:
-    settings = {"intermediate_size": None, **given}
-    for name, others in _SPELLINGS.items():
-        values = (settings.get(each) for each in (name, *others))
-        settings[name] = next(
-            (value for value in values if isinstance(value, int) and value > 0), None
-        )
-    assumed, hidden = [reason], size(settings, "hidden_size")
-    settings["intermediate_size"] = settings["intermediate_size"] or 8 * hidden // 3
-    settings["moe_intermediate_size"] = (
-        settings["moe_intermediate_size"] or settings["intermediate_size"]
-    )
-    settings["num_attention_heads"] = settings["num_attention_heads"] or max(hidden // _HEAD_DIM, 1)
-    mlps = deepseek.mlps({**settings, "moe_layer_freq": 1})
-    model = decoder(settings, _mixers(settings), mlps)
-    for part in dict.fromkeys(each for block in model.blocks for each in (block.mixer, block.mlp)):
-        count = sum(block.count for block in model.blocks if part in (block.mixer, block.mlp))
-        assumed.append(f"{count} layers are taken to have {_described(part)}")
-    if ignored := [name for name in _NOT_FOLLOWED if settings.get(name)]:
-        assumed.append(f"{' and '.join(ignored)} are not followed")
-    return replace(model, assumptions=tuple(assumed))
+    """`reason` says why the architecture is not covered."""
+    config = _with_usual_sizes(_in_our_spelling(given))
+    mlps = deepseek.mlps(config | {"moe_layer_freq": 1})
+    model = decoder(config, _mixers(config), mlps)
+    assumptions = [reason]
+    for sublayer, count in Counter(chain.from_iterable(model.layers)).items():
+        assumptions.append(f"{count} layers are taken to have {sublayer.describe()}")
+    if ignored := [name for name in _NOT_FOLLOWED if config.get(name)]:
+        assumptions.append(f"{' and '.join(ignored)} are not followed")
+    return replace(model, assumptions=tuple(assumptions))
 
 
-def _mixers(settings: ModelConfig) -> list[Mixer]:
-    count, heads = len(layers(settings)), size(settings, "num_attention_heads")
-    is_one_wide_head = (
-        settings["num_key_value_heads"] == 1 and size(settings, "head_dim", 0) >= _LATENT_WIDTH
-    )
-    attention: Mixer = (
-        _latent(settings)
-        if settings.get("kv_lora_rank") or is_one_wide_head
-        else grouped_attention(settings)
-    )
-    by_word: dict[str, Mixer] = dict.fromkeys(
-        ("linear", "mamba", "conv"),
-        LinearAttention(heads, heads, _HEAD_DIM, _HEAD_DIM, convolution=4),
-    )
-    if isinstance(attention, GroupedAttention):
-        by_word["sliding"] = replace(attention, window=size(settings, "sliding_window", 0))
-    types = [str(each) for each in listed(settings, "layer_types")] + [""] * count
-    return [
-        next((mixer for word, mixer in by_word.items() if word in each), attention)
-        for each in types[:count]
-    ]
+def _in_our_spelling(given: ModelConfig) -> dict[str, Any]:
+    """A size that has no spelling in the config becomes None."""
+    config = dict(given)
+    for name, other_names in _OTHER_SPELLINGS.items():
+        values = [config.get(spelling) for spelling in (name, *other_names)]
+        sizes = [value for value in values if isinstance(value, int) and value > 0]
+        config[name] = sizes[0] if sizes else None
+    return config
 
 
-def _latent(settings: ModelConfig) -> LatentAttention:
-    heads, topk = size(settings, "num_attention_heads"), size(settings, "index_topk", 0)
-    return LatentAttention(
+def _with_usual_sizes(config: dict[str, Any]) -> dict[str, Any]:
+    hidden = size(config, "hidden_size")
+    intermediate = config["intermediate_size"] or 8 * hidden // 3
+    return config | {
+        "intermediate_size": intermediate,
+        "moe_intermediate_size": config["moe_intermediate_size"] or intermediate,
+        "num_attention_heads": config["num_attention_heads"] or max(hidden // _HEAD_DIM, 1),
+    }
+
+
+def _mixers(config: ModelConfig) -> list[Mixer]:
+    count = layer_count(config)
+    attention = _latent_attention(config) if _is_latent(config) else grouped_attention(config)
+    types = [str(layer_type) for layer_type in listed(config, "layer_types")] + [""] * count
+    return [_mixer_of_type(config, layer_type, attention) for layer_type in types[:count]]
+
+
+def _mixer_of_type(config: ModelConfig, layer_type: str, attention: Mixer) -> Mixer:
+    if any(word in layer_type for word in _RECURRENT_WORDS):
+        heads = size(config, "num_attention_heads")
+        return LinearAttention(heads, heads, _HEAD_DIM, _HEAD_DIM, convolution=4)
+    if "sliding" in layer_type and isinstance(attention, GroupedAttention):
+        return replace(attention, window=size(config, "sliding_window", 0))
+    return attention
+
+
+def _is_latent(config: ModelConfig) -> bool:
+    if config.get("kv_lora_rank"):
+        return True
+    return config["num_key_value_heads"] == 1 and size(config, "head_dim", 0) >= _LATENT_WIDTH
+
+
+def _latent_attention(config: ModelConfig) -> LatentAttention:
+    heads = size(config, "num_attention_heads")
+    dense = LatentAttention(
         heads=heads,
-        q_rank=size(settings, "q_lora_rank", 0),
-        kv_rank=size(settings, "kv_lora_rank", _LATENT_WIDTH),
-        nope_dim=size(settings, "qk_nope_head_dim", _HEAD_DIM),
-        rope_dim=size(settings, "qk_rope_head_dim", 0) or _HEAD_DIM // 2,
-        value_dim=size(settings, "v_head_dim", _HEAD_DIM),
-        topk=topk,
-        indexer=Indexer(
-            size(settings, "index_n_heads", heads), size(settings, "index_head_dim", _HEAD_DIM)
-        )
-        if topk
-        else None,
+        q_rank=size(config, "q_lora_rank", 0),
+        kv_rank=size(config, "kv_lora_rank", _LATENT_WIDTH),
+        nope_dim=size(config, "qk_nope_head_dim", _HEAD_DIM),
+        rope_dim=size(config, "qk_rope_head_dim", 0) or _HEAD_DIM // 2,
+        value_dim=size(config, "v_head_dim", _HEAD_DIM),
     )
-
-
-def _described(part: Mixer | Mlp) -> str:
-    match part:
-        case GroupedAttention():
-            keys = f"a window of {part.window}" if part.window else "every key"
-            return f"attention over {keys}, with {part.kv_heads} KV heads of {part.head_dim}"
-        case LatentAttention():
-            keys = (
-                f"the {part.topk} keys that an indexer picks from all" if part.topk else "every key"
-            )
-            return f"latent attention of rank {part.kv_rank} over {keys}"
-        case LinearAttention():
-            return f"linear attention with {part.heads} heads of {part.value_dim}"
-        case DenseMlp():
-            return f"a SwiGLU MLP of width {part.intermediate}"
-        case Experts():
-            return f"{part.topk} of {part.count} SwiGLU experts of width {part.intermediate}"
+    topk = size(config, "index_topk", 0)
+    if not topk:
+        return dense
+    indexer = Indexer(
+        heads=size(config, "index_n_heads", heads),
+        head_dim=size(config, "index_head_dim", _HEAD_DIM),
+    )
+    return replace(dense, topk=topk, indexer=indexer)

@@ -1,53 +1,56 @@
-"""A step's times to its corrected time. Compiled; `correction` learns the figures."""
+"""From a step's times to its corrected time. This is compiled; `kalman` learns the figures."""
 
 from typing import Any, NamedTuple
 
 from opperf_ml.compiled.jit import jitable
 
-# A correction: these figures, then a gain at each knot for steps that only decode, then those for other steps.
-# PROMPT_US is for any step with a prompt. The attention gains are also for those two kinds of step.
-LEAST_GAIN, HOST_US, REQUEST_US, PROMPT_US, ATTENTION_GAINS = range(5)
-GAINS = ATTENTION_GAINS + 2
-KNOTS = (
-    1.0,
-    4.0,
-    16.0,
-    32.0,
-    64.0,
-    96.0,
-    128.0,
-    192.0,
-    256.0,
-    384.0,
-    512.0,
-    768.0,
-    1024.0,
-    2048.0,
-    4096.0,
-    16384.0,
-)
+# The token counts at which a gain is learned. Between them it is interpolated.
+_KNOT_TOKENS = (1, 4, 16, 32, 64, 96, 128, 192, 256, 384, 512, 768, 1024, 2048, 4096, 16384)
+KNOTS = tuple(map(float, _KNOT_TOKENS))
+
+# There are two kinds of step, and each has gains of its own.
+DECODE_STEP = 0
+PROMPT_STEP = 1
+
+# A correction is an array of figures, in these places.
+HOST_US = 0  # For every step.
+REQUEST_US = 1  # For each request.
+PROMPT_US = 2  # For a step with a prompt.
+ATTENTION_GAINS = 3  # One for each kind of step.
+KNOT_GAINS = ATTENTION_GAINS + 2  # For each kind of step, one at each knot.
+FIGURES = KNOT_GAINS + 2 * len(KNOTS)
+LEAST_GAIN = FIGURES  # It is not learned, but kept after the rest for the search's bounds.
 
 
-class Step(NamedTuple):
-    """A batch as the operator model sees it."""
+class StepTimes(NamedTuple):
+    """A batch's counts, and its times before any correction."""
 
     tokens: float
     requests: float
     prompt_tokens: float
-    other_us: float
+    counted_us: float  # In the operators that a count drives.
     attention_us: float
     host_us: float
-    floor_us: float  # The step takes no less on the device, which waits for the host to launch its kernels.
+    floor_us: float  # The device takes no less, since it waits for the host to launch its kernels.
+
+    @property
+    def device_us(self) -> float:
+        return self.counted_us + self.attention_us
 
 
 @jitable
-def knot_of(step: Step) -> tuple[int, float]:
+def kind_of(step: StepTimes) -> int:
+    return PROMPT_STEP if step.prompt_tokens > 0 else DECODE_STEP
+
+
+@jitable
+def gain_place(step: StepTimes) -> tuple[int, float]:
     """The first of the two gains that a step lies between, and how far it is towards the second."""
     knot = 0
     while knot < len(KNOTS) - 2 and step.tokens >= KNOTS[knot + 1]:
         knot += 1
     between = min((step.tokens - KNOTS[knot]) / (KNOTS[knot + 1] - KNOTS[knot]), 1.0)
-    return knot + len(KNOTS) * (step.prompt_tokens > 0), between
+    return KNOT_GAINS + len(KNOTS) * kind_of(step) + knot, between
 
 
 @jitable
@@ -56,17 +59,13 @@ def least_gain(correction: Any) -> float:
 
 
 @jitable
-def corrected_us(correction: Any, step: Step) -> float:
+def corrected_us(correction: Any, step: StepTimes) -> float:
     """It never falls as the attention time rises, which keeps the search's lower bounds safe."""
-    knot, between = knot_of(step)
-    gain = correction[GAINS + knot] + between * (
-        correction[GAINS + knot + 1] - correction[GAINS + knot]
-    )
-    has_prompt = step.prompt_tokens > 0
-    device_us = gain * step.other_us + correction[ATTENTION_GAINS + has_prompt] * step.attention_us
-    overhead_us = (
-        correction[HOST_US]
-        + correction[REQUEST_US] * step.requests
-        + correction[PROMPT_US] * has_prompt
-    )
+    place, between = gain_place(step)
+    gain = correction[place] + between * (correction[place + 1] - correction[place])
+    attention_gain = correction[ATTENTION_GAINS + kind_of(step)]
+    device_us = gain * step.counted_us + attention_gain * step.attention_us
+    overhead_us = correction[HOST_US] + correction[REQUEST_US] * step.requests
+    if kind_of(step) == PROMPT_STEP:
+        overhead_us += correction[PROMPT_US]
     return overhead_us + gain * step.host_us + max(device_us, gain * step.floor_us)

@@ -1,6 +1,7 @@
 """A correction as a JSON file."""
 
 import json
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
@@ -8,59 +9,69 @@ import numpy as np
 
 from opperf_ml.core.errors import BundleError, WriteError
 from opperf_ml.core.files import replacing
-from opperf_ml.core.migrations import Migration, NewerFormat, latest_version, migrated
+from opperf_ml.core.migrations import Document, Migration, NewerFormat, latest_version, migrated
 from opperf_ml.llm.deployment import Deployment
-from opperf_ml.step.correction.kalman import STATES, Correction, Kind
-from opperf_ml.step.correction.residuals import KEPT, Pace, Residuals
+from opperf_ml.llm.options import DeploymentOptions
+from opperf_ml.step.correction.apply import FIGURES
+from opperf_ml.step.correction.kalman import Correction, Errors
+from opperf_ml.step.correction.residuals import MOST_RESIDUALS, Pace, Residuals
 
 FORMAT = "opperf-ml step correction"
 _MOST_BYTES = 2**20
-_ADDED_IN_2 = ("engine", "kv_dtype", "speculative_tokens")  # An older file suits any.
-_TRIANGLE = np.tril_indices(STATES)
+_MOST_LOG_PACE = 10
+_FIGURES_IN_FORMAT_1 = 35
+_UNSTATED_IN_FORMAT_1 = ("engine", "kv_dtype", "speculative_tokens")  # Such a file suits any.
+# A correction carries over to a deployment that differs only in these.
+_FREE_OPTIONS = ("draft", "capture_sizes", "approximate")
 
 
-def _tell_kinds_apart(contents: dict[str, Any]) -> dict[str, Any]:
-    """1 to 2. Overheads go from units of 1,000 and 10 us to microseconds, and steps with a prompt gain an overhead,
-    an attention gain and errors of their own."""
-    old, count = _numbers(contents["state"]), 35
-    if len(old) != count:
+def _tell_kinds_apart(contents: Document) -> Document:
+    """Format 1 to 2.
+
+    Overheads go from units of 1,000 and 10 us to microseconds. Steps with a prompt gain an
+    overhead, an attention gain and errors of their own.
+    """
+    old_state = _numbers(contents["state"])
+    if len(old_state) != _FIGURES_IN_FORMAT_1:
         raise ValueError("a list has the wrong length")
-    mapping, covariance = (
-        np.eye(count)[[0, 1, 0, 2, *range(2, count)]],
-        _symmetric(contents["covariance"], count),
-    )
+    old_covariance = _symmetric(contents["covariance"], _FIGURES_IN_FORMAT_1)
+    # The new figures: two overheads, a prompt's of 0, the attention gain twice, and the others.
+    old_places = [0, 1, 0, 2, *range(2, _FIGURES_IN_FORMAT_1)]
+    mapping = np.eye(_FIGURES_IN_FORMAT_1)[old_places]
     mapping[:3] *= [[1000], [10], [0]]
-    covariance = mapping @ covariance @ mapping.T + np.diag(
-        [0, 0, 100**2, 0, 0.01**2, *[0] * (count - 3)]
-    )
-    kind = {name: contents[name] for name in ("noise", "run", "residuals")}
-    kind |= {"absurdities": 0.0, "count": contents["observations"]}
-    grown = {
-        "state": (mapping @ old).tolist(),
-        "covariance": covariance[np.tril_indices(count + 2)].tolist(),
+    new_variances = np.zeros(len(old_places))
+    new_variances[2] = 100**2
+    new_variances[4] = 0.01**2
+    covariance = mapping @ old_covariance @ mapping.T + np.diag(new_variances)
+    errors = {
+        "noise": contents["noise"],
+        "run": contents["run"],
+        "absurdities": 0.0,
+        "residuals": contents["residuals"],
+        "count": contents["observations"],
     }
-    return {**contents, **grown, "kinds": [kind, kind], "pace": [0.0, 0.0, 0.0]}
+    return contents | {
+        "state": (mapping @ old_state).tolist(),
+        "covariance": _lower_triangle(covariance),
+        "kinds": [errors, errors],
+        "pace": [0.0, 0.0, 0.0],
+    }
 
 
-MIGRATIONS: tuple[Migration, ...] = (
-    _tell_kinds_apart,
-)  # One for each change of the format. None is ever edited.
+# There is one for each change of the format, and what one does never changes.
+MIGRATIONS: tuple[Migration, ...] = (_tell_kinds_apart,)
 
 
 def write_correction(path: Path, correction: Correction, deployment: Deployment) -> None:
+    covariance = correction.covariance
     contents = {
         "format": FORMAT,
         "version": latest_version(MIGRATIONS),
         "learned_for": _identity(deployment),
         "observations": correction.observations,
         "state": correction.state.tolist(),
-        "covariance": None
-        if correction.covariance is None
-        else correction.covariance[_TRIANGLE].tolist(),
-        "kinds": [
-            {**each._asdict(), "residuals": each.residuals.ratios, "count": each.residuals.count}
-            for each in correction.kinds
-        ],
+        "covariance": None if covariance is None else _lower_triangle(covariance),
+        "kinds": [_stored_errors(errors) for errors in correction.errors],
         "pace": correction.pace,
     }
     try:
@@ -77,13 +88,7 @@ def read_correction(path: Path, deployment: Deployment) -> Correction:
         if not isinstance(contents, dict) or contents.get("format") != FORMAT:
             raise BundleError(f"{path} is not a saved step correction")
         contents = migrated(contents, contents["version"], MIGRATIONS)
-        identity = _identity(deployment)
-        learned_for = {name: identity[name] for name in _ADDED_IN_2} | contents["learned_for"]
-        for name, value in identity.items():
-            if (learned := learned_for[name]) != value:
-                raise BundleError(
-                    f"{path} was learned with {name} {learned!r:.40}, and this step model has {value!r}"
-                )
+        _check_identity(path, contents["learned_for"], deployment)
         return _correction(contents)
     except NewerFormat as lacking:
         raise BundleError(
@@ -96,56 +101,90 @@ def read_correction(path: Path, deployment: Deployment) -> Correction:
 
 
 def _identity(deployment: Deployment) -> dict[str, Any]:
+    """What a correction was learned for."""
     model = deployment.model
+    options = {name: getattr(deployment.options, name) for name in _option_defaults()}
     return {
         "hardware": deployment.hardware.name,
-        "tp": deployment.tp,
-        "ep": deployment.ep,
+        **options,
         "dtype": deployment.precision.name,
-        "engine": deployment.engine.name,
         "kv_dtype": deployment.precision.cache,
-        "speculative_tokens": deployment.speculative_tokens,
-        "layers": model.layers,
+        "engine": deployment.backend.engine,
+        "layers": len(model.layers),
         "hidden": model.hidden,
         "heads": model.heads,
         "experts": model.experts.count if model.experts else 0,
     }
 
 
-def _correction(contents: dict[str, Any]) -> Correction:
-    state, pace, kinds = (
-        _numbers(contents["state"]),
-        _numbers(contents["pace"]),
-        tuple(map(_kind, contents["kinds"])),
-    )
-    if (len(state), len(pace), len(kinds)) != (STATES, len(Pace._fields), 2):
+def _option_defaults() -> dict[str, Any]:
+    options = fields(DeploymentOptions)
+    return {option.name: option.default for option in options if option.name not in _FREE_OPTIONS}
+
+
+def _check_identity(path: Path, stored: Document, deployment: Deployment) -> None:
+    """A file that is older than an option was learned with that option's default."""
+    identity = _identity(deployment)
+    unstated = {name: identity[name] for name in _UNSTATED_IN_FORMAT_1}
+    learned_for = _option_defaults() | unstated | stored
+    for name, value in identity.items():
+        if learned_for[name] != value:
+            raise BundleError(
+                f"{path} was learned with {name} {learned_for[name]!r:.40},"
+                f" and this step model has {value!r}"
+            )
+
+
+def _correction(contents: Document) -> Correction:
+    state = _numbers(contents["state"])
+    pace_figures = _numbers(contents["pace"])
+    errors = tuple(map(_errors, contents["kinds"]))
+    if len(state) != FIGURES or len(pace_figures) != len(Pace._fields) or len(errors) != 2:
         raise ValueError("a list has the wrong length")
-    covariance = (
-        None if contents["covariance"] is None else _symmetric(contents["covariance"], STATES)
-    )
-    if (
-        abs(pace[0]) > 10
-        or pace[2] < 0
-        or (covariance is not None and not (covariance.diagonal() > 0).all())
-    ):
+    pace = Pace(*pace_figures.tolist())
+    triangle = contents["covariance"]
+    covariance = None if triangle is None else _symmetric(triangle, FIGURES)
+    has_sound_variances = covariance is None or (covariance.diagonal() > 0).all()
+    if abs(pace.recent) > _MOST_LOG_PACE or pace.strength < 0 or not has_sound_variances:
         raise ValueError("its pace must be plausible, and its variances positive")
-    return Correction(state, covariance, kinds, Pace(*pace.tolist()), int(contents["observations"]))
+    return Correction(state, covariance, errors, pace, int(contents["observations"]))
 
 
-def _kind(contents: dict[str, Any]) -> Kind:
-    ratios = _numbers(contents["residuals"])
-    noise, absurdities = _numbers([contents["noise"], contents["absurdities"]])
-    if not (0 < noise <= 1 and (ratios > 0).all() and len(ratios) <= KEPT):
-        raise ValueError(f"its noise and its residuals, at most {KEPT}, must be positive")
-    residuals = Residuals(tuple(ratios.tolist()), int(contents["count"]))
-    return Kind(float(noise), int(contents["run"]), float(absurdities), residuals)
+def _stored_errors(errors: Errors) -> Document:
+    return {
+        "noise": errors.noise,
+        "run": errors.surprises,
+        "absurdities": errors.outliers,
+        "residuals": errors.residuals.ratios,
+        "count": errors.residuals.count,
+    }
+
+
+def _errors(stored: Document) -> Errors:
+    ratios = _numbers(stored["residuals"])
+    noise, outliers = _numbers([stored["noise"], stored["absurdities"]])
+    if not (0 < noise <= 1 and (ratios > 0).all() and len(ratios) <= MOST_RESIDUALS):
+        raise ValueError(f"its noise and its residuals, at most {MOST_RESIDUALS}, must be positive")
+    return Errors(
+        noise=float(noise),
+        surprises=int(stored["run"]),
+        outliers=float(outliers),
+        residuals=Residuals(tuple(ratios.tolist()), int(stored["count"])),
+    )
+
+
+def _lower_triangle(matrix: np.ndarray) -> list[float]:
+    return matrix[np.tril_indices(len(matrix))].tolist()
 
 
 def _symmetric(triangle: Any, size: int) -> np.ndarray:
-    matrix, lower = np.empty((size, size)), np.tril_indices(size)
-    if len(triangle) != len(lower[0]):
+    rows, columns = np.tril_indices(size)
+    if len(triangle) != len(rows):
         raise ValueError("a list has the wrong length")
-    matrix[lower] = matrix.T[lower] = _numbers(triangle)
+    values = _numbers(triangle)
+    matrix = np.empty((size, size))
+    matrix[rows, columns] = values
+    matrix[columns, rows] = values
     return matrix
 
 

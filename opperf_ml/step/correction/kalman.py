@@ -2,9 +2,9 @@
 
     step = pace * (overheads + attention gain * attention + gain(tokens) * the other operators)
 
-Steps that only decode and steps with a prompt are two kinds, each with its own gains and errors, because engines replay
-graphs for one and launch eagerly for the other. The gain is piecewise linear in the token count. Every gain stays
-positive, so no traffic can teach it that more context is faster.
+Steps that only decode and steps with a prompt each have their own gains and errors, because engines
+replay graphs for one kind and launch eagerly for the other. Every gain stays positive, so no
+traffic can teach it that more context is faster.
 """
 
 import math
@@ -14,167 +14,293 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from opperf_ml.core.constants import assumed
 from opperf_ml.step.correction.apply import (
     ATTENTION_GAINS,
-    GAINS,
+    DECODE_STEP,
+    FIGURES,
     HOST_US,
+    KNOT_GAINS,
     KNOTS,
-    LEAST_GAIN,
+    PROMPT_STEP,
     PROMPT_US,
     REQUEST_US,
-    Step,
-    knot_of,
+    StepTimes,
+    gain_place,
+    kind_of,
 )
 from opperf_ml.step.correction.residuals import Pace, Residuals
 
-DECODING, PROMPTING = range(2)
-STATES = GAINS + 2 * len(KNOTS) - HOST_US  # The state is a correction's figures from HOST_US on.
-_HOST, _REQUEST, _PROMPT, _ATTENTION, _GAINS = (
-    each - HOST_US for each in (HOST_US, REQUEST_US, PROMPT_US, ATTENTION_GAINS, GAINS)
+# The prior's standard deviations. No measurement settles them, and a few steps outweigh them.
+_OVERHEAD_US = assumed(1000, "An engine's unmodelled time for each step is about a millisecond.")
+_OVERHEAD_SHARE = assumed(0.2, "To that, a slower model adds this share of one token's time.")
+_OVERHEAD_MULTIPLES = assumed(
+    (1, 1 / 200, 2), "The overheads of a step, a request and a prompt, in units of that time."
 )
-_START = np.array([0.0] * _ATTENTION + [1.0] * (STATES - _ATTENTION))
-_LOWEST = _START / 200
-_KIND = np.array(
-    [-1, -1, PROMPTING, DECODING, PROMPTING, *np.repeat([DECODING, PROMPTING], len(KNOTS))]
-)
+_COMMON_GAIN = assumed(0.4, "Most of a wrong prediction is wrong for every step alike.")
+_KIND_GAIN = assumed(0.1, "Decodes and prompts may each be off by about a tenth more.")
+_ATTENTION_GAIN = assumed(0.2, "Attention has kernels of its own, and so an error of its own.")
+_LOCAL_GAIN = assumed(0.15, "Steps of like token counts share an error.")
+_LOCAL_OCTAVES = assumed(4, "That error fades over this many doublings of the tokens.")
 
-_FORGETTING = 2e-4  # The share of the prior's uncertainty that comes back with each step.
-_FIRST_NOISE, _LEAST_NOISE, _NOISE_MEMORY = 0.03, 0.005, 30
-_SURPRISE = 2.5  # In standard deviations. A step further off than this counts for less...
-_DRIFT_RUN = 5  # ...unless it ends a run of this many on the same side.
-_ABSURD = 4.0  # A step off by more than this factor is a stall or a warm-up...
-_ABSURD_RUN, _ABSURD_FADING = 3.5, 0.95  # ...unless a fading count of them on one side passes this.
+_FORGETTING = assumed(2e-4, "The share of the prior's uncertainty that comes back with each step.")
+_FIRST_NOISE = assumed(0.03, "A step's time repeats within a few percent.")
+_LEAST_NOISE = assumed(0.005, "No step's time is trusted more closely than this.")
+_NOISE_MEMORY_STEPS = assumed(30, "The noise is judged over about this many steps.")
+_SURPRISE = assumed(2.5, "A step more than this many standard deviations off counts for less.")
+_DRIFT_RUN = assumed(5, "This many surprises in a row on one side are a lasting change.")
+_OUTLIER_FACTOR = assumed(4.0, "A step off by more than this factor is a stall or a warm-up.")
+_OUTLIER_RUN = assumed(3.5, "Outliers are a lasting change once their fading count passes this.")
+_OUTLIER_FADING = assumed(0.95, "What is left of that count after each step.")
+
+_OVERHEADS = slice(0, ATTENTION_GAINS)
+_GAINS = slice(ATTENTION_GAINS, FIGURES)
+_ATTENTION = slice(ATTENTION_GAINS, KNOT_GAINS)
+_BY_KNOT = slice(KNOT_GAINS, FIGURES)
+
+_UNCORRECTED = np.zeros(FIGURES)
+_UNCORRECTED[_GAINS] = 1.0
+_LOWEST = _UNCORRECTED / 200
+
+_BOTH_KINDS = -1
+_KIND_OF_FIGURE = np.full(FIGURES, _BOTH_KINDS)
+_KIND_OF_FIGURE[PROMPT_US] = PROMPT_STEP
+_KIND_OF_FIGURE[_ATTENTION] = (DECODE_STEP, PROMPT_STEP)
+_KIND_OF_FIGURE[_BY_KNOT] = np.repeat((DECODE_STEP, PROMPT_STEP), len(KNOTS))
 
 
-class Kind(NamedTuple):
-    """What is known of one kind of step."""
+class Margins(NamedTuple):
+    """For each kind of step, the factor that takes a prediction to a quantile."""
+
+    decode: float
+    prompt: float
+
+
+NO_MARGINS = Margins(1.0, 1.0)
+
+
+class Errors(NamedTuple):
+    """What is known of the errors in one kind of step. A count is negative for quick steps."""
 
     noise: float = _FIRST_NOISE  # The standard deviation of a measurement's relative error.
-    run: int = (
-        0  # How many surprises in a row; negative for steps that were quicker than predicted.
-    )
-    absurdities: float = 0.0  # Signed likewise.
+    surprises: int = 0  # In a row.
+    outliers: float = 0.0  # A fading count.
     residuals: Residuals = Residuals()
 
 
-@cache
-def _prior(decode_us: float) -> np.ndarray:
-    """Gains move together, those of one kind and of nearby token counts most of all."""
-    octaves, covariance = np.tile(np.log2(KNOTS), 2), np.zeros((STATES, STATES))
-    overheads_us = np.array([1, 1 / 200, 2]) * (1000 + 0.2 * decode_us)
-    covariance[:_ATTENTION, :_ATTENTION] = np.diag(overheads_us**2)
-    same_kind = _KIND[_ATTENTION:, None] == _KIND[_ATTENTION:]
-    covariance[_ATTENTION:, _ATTENTION:] = 0.4**2 + 0.1**2 * same_kind
-    covariance[_ATTENTION:_GAINS, _ATTENTION:_GAINS] += 0.2**2 + 0.1**2 * np.eye(2)
-    nearness = np.exp(-np.abs(octaves[:, None] - octaves) / 4)
-    covariance[_GAINS:, _GAINS:] += nearness * (0.15**2 + 0.1**2 * same_kind[2:, 2:])
-    return covariance
+class _Observation(NamedTuple):
+    kind: int
+    inputs: np.ndarray  # The time at a steady pace is this row times the state.
+    steady_us: float
+    ratio: float  # Measured over predicted.
+
+    @property
+    def side(self) -> int:
+        return 1 if self.ratio > 1 else -1
+
+    @property
+    def bounded_ratio(self) -> float:
+        return min(max(self.ratio, 1 / _OUTLIER_FACTOR), _OUTLIER_FACTOR)
+
+    @property
+    def is_outlier(self) -> bool:
+        return self.bounded_ratio != self.ratio
+
+
+class _Innovation(NamedTuple):
+    """An observation against what the filter expected. Times are relative to the prediction."""
+
+    inputs: np.ndarray
+    prior: np.ndarray  # At the level that has been learned.
+    covariance: np.ndarray
+    error: float
+    variance: float
+
+    @property
+    def surprise(self) -> float:
+        """Above 1 for a step that is further off than the filter can explain."""
+        return abs(self.error) / math.sqrt(self.variance) / _SURPRISE
 
 
 @dataclass(frozen=True)
 class Correction:
-    """Immutable, so that a thread can predict with one while another makes the next."""
+    """It is immutable, so that a thread can predict with one while another makes the next."""
 
-    state: np.ndarray = field(default_factory=_START.copy)
+    state: np.ndarray = field(default_factory=_UNCORRECTED.copy)
     covariance: np.ndarray | None = None  # None until a step has been learned from.
-    kinds: tuple[Kind, ...] = (Kind(), Kind())
+    errors: tuple[Errors, ...] = (Errors(), Errors())  # By kind of step.
     pace: Pace = field(default_factory=Pace)
     observations: int = 0
-    address: int = field(init=False)
+    address: int = field(init=False)  # Of the figures that compiled code reads.
     _figures: np.ndarray = field(init=False)
-    _factor: float = field(init=False)
+    _pace_factor: float = field(init=False)
 
     def __post_init__(self) -> None:
-        state, factor = (
-            np.maximum(self.state, _LOWEST),
-            self.pace.factor(self.kinds[DECODING].noise),
-        )
-        figures = np.empty(HOST_US + STATES)
-        figures[HOST_US:], figures[LEAST_GAIN] = factor * state, factor * state[_GAINS:].min()
+        state = np.maximum(self.state, _LOWEST)
+        factor = self.pace.factor(self.errors[DECODE_STEP].noise)
+        figures = factor * np.append(state, state[_BY_KNOT].min())
         vars(self).update(
-            state=state, _factor=factor, _figures=figures, address=figures.ctypes.data
+            state=state, address=figures.ctypes.data, _figures=figures, _pace_factor=factor
         )
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy needs an address of its own."""
-        return Correction, (self.state, self.covariance, self.kinds, self.pace, self.observations)
+        return Correction, (self.state, self.covariance, self.errors, self.pace, self.observations)
 
-    def margins(self, quantile: float, prior_scale: float) -> tuple[float, float]:
-        """For each kind of step, the factor that takes a prediction to a quantile."""
-        decoding, prompting = self.kinds
-        return decoding.residuals.margin(quantile, prior_scale), prompting.residuals.margin(
-            quantile, prior_scale
+    def margins(self, quantile: float, prior_scale: float) -> Margins:
+        return Margins(
+            self.errors[DECODE_STEP].residuals.margin(quantile, prior_scale),
+            self.errors[PROMPT_STEP].residuals.margin(quantile, prior_scale),
         )
 
-    def after(self, step: Step, measured_us: float, decode_us: float) -> "Correction":
-        """`decode_us` is the device's time for one token, which sets the scale of the overheads."""
-        number, inputs = int(step.prompt_tokens > 0), self._inputs(step)
-        kind, steady_us = self.kinds[number], float(inputs @ self.state)
-        ratio = measured_us / steady_us / self._factor
-        side, reachable = 1 if ratio > 1 else -1, min(max(ratio, 1 / _ABSURD), _ABSURD)
-        kind = kind._replace(
-            absurdities=_ABSURD_FADING * kind.absurdities + side * (reachable != ratio)
-        )
-        if reachable != ratio and side * kind.absurdities < _ABSURD_RUN:
-            kind = (
-                kind._replace(residuals=kind.residuals.after(reachable))
-                if kind.residuals.suffice
-                else kind
-            )
-            return self._with(number, kind)
-        # Uncertainty is relative to the level that has been learned.
-        state, prior, level = self.state, _prior(decode_us), steady_us / float(inputs @ _START)
-        if (
-            self.covariance is None
-        ):  # The first step sets the level, and the filter starts from there.
-            state, covariance = state * ratio, prior * ratio**2
-            return self._with(number, Kind(), state=state, covariance=covariance)
-        inputs, prior = inputs / steady_us, prior * level**2
-        covariance = self.covariance + _FORGETTING * prior
-        error, variance = reachable - 1, float(inputs @ covariance @ inputs) + kind.noise**2
-        surprise = abs(error) / math.sqrt(variance) / _SURPRISE
-        run = 0 if surprise <= 1 else kind.run + side if kind.run * side > 0 else side
-        noise, pace = kind.noise, self.pace
-        if (
-            abs(run) >= _DRIFT_RUN or reachable != ratio
-        ):  # A lasting change. The other kind finds its own.
-            own = np.isin(_KIND, (number, -1) if number == DECODING else number)
-            error, run, pace = reachable * self._factor - 1, 0, pace._replace(recent=0.0)
-            covariance = covariance + min(4 * error**2, 1.0) * prior * np.outer(own, own)
-            state, covariance = _updated(state, covariance, inputs, error, noise**2)
+    def after(self, step: StepTimes, measured_us: float, one_token_us: float) -> "Correction":
+        """The correction that has also seen this step. `one_token_us` sets the overheads' scale."""
+        observed = self._observation(step, measured_us)
+        errors = _with_outlier_counted(self.errors[observed.kind], observed)
+        if observed.is_outlier and observed.side * errors.outliers < _OUTLIER_RUN:
+            return self._past_isolated_outlier(observed, errors)
+        prior = _prior_covariance(one_token_us)
+        if self.covariance is None:
+            return self._started_at(observed, prior)
+        innovation = _innovation(observed, errors.noise, self.covariance, prior)
+        errors = _with_surprise_counted(errors, observed, innovation)
+        errors = errors._replace(residuals=errors.residuals.after(observed.bounded_ratio))
+        if observed.is_outlier or abs(errors.surprises) >= _DRIFT_RUN:
+            return self._at_new_level(observed, innovation, errors)
+        return self._robustly_updated(observed, innovation, errors)
+
+    def _observation(self, step: StepTimes, measured_us: float) -> _Observation:
+        inputs = self._inputs(step)
+        steady_us = float(inputs @ self.state)
+        ratio = measured_us / steady_us / self._pace_factor
+        return _Observation(kind_of(step), inputs, steady_us, ratio)
+
+    def _inputs(self, step: StepTimes) -> np.ndarray:
+        place, between = gain_place(step)
+        knots = slice(place, place + 2)
+        knot_weights = np.array([1 - between, between])
+        attention = ATTENTION_GAINS + kind_of(step)
+        room_under_floor_us = knot_weights @ self.state[knots] * (step.floor_us - step.counted_us)
+        inputs = np.zeros(FIGURES)
+        inputs[HOST_US] = 1
+        inputs[REQUEST_US] = step.requests
+        inputs[PROMPT_US] = kind_of(step) == PROMPT_STEP
+        if room_under_floor_us > self.state[attention] * step.attention_us:
+            inputs[knots] = knot_weights * (step.host_us + step.floor_us)
         else:
-            doubt = variance * max(
-                surprise - 1, 0.0
-            )  # Caps the move at that of a step which just surprises.
-            state, covariance = _updated(state, covariance, inputs, error, noise**2 + doubt)
-            excess = min(surprise, 1.0) ** 2 * _SURPRISE**2 - 1
-            noise = min(max(noise * math.sqrt(1 + excess / _NOISE_MEMORY), _LEAST_NOISE), 1.0)
-            tamed = math.log((1 + error / max(surprise, 1.0)) * self._factor)
-            pace = pace.after(tamed - math.log(float(inputs @ np.maximum(state, _LOWEST))))
-        kind = kind._replace(noise=noise, run=run, residuals=kind.residuals.after(reachable))
-        return self._with(number, kind, state=state, covariance=covariance, pace=pace)
-
-    def _with(self, number: int, kind: Kind, **changes: Any) -> "Correction":
-        kinds = tuple(kind if place == number else each for place, each in enumerate(self.kinds))
-        return replace(self, kinds=kinds, observations=self.observations + 1, **changes)
-
-    def _inputs(self, step: Step) -> np.ndarray:
-        """The corrected time, at a steady pace, is this row times the state."""
-        inputs, has_prompt, (knot, between) = (
-            np.zeros(STATES),
-            step.prompt_tokens > 0,
-            knot_of(step),
-        )
-        weights, knots = np.array([1 - between, between]), slice(_GAINS + knot, _GAINS + knot + 2)
-        attention_us = self.state[_ATTENTION + has_prompt] * step.attention_us
-        waits = weights @ self.state[knots] * (step.floor_us - step.other_us) > attention_us
-        inputs[[_HOST, _REQUEST, _PROMPT]] = 1, step.requests, has_prompt
-        inputs[_ATTENTION + has_prompt] = 0.0 if waits else step.attention_us
-        inputs[knots] = weights * (step.host_us + (step.floor_us if waits else step.other_us))
+            inputs[knots] = knot_weights * (step.host_us + step.counted_us)
+            inputs[attention] = step.attention_us
         return inputs
 
+    def _past_isolated_outlier(self, observed: _Observation, errors: Errors) -> "Correction":
+        """It moves no prediction. Once there are enough residuals, it counts among them."""
+        if errors.residuals.are_enough:
+            errors = errors._replace(residuals=errors.residuals.after(observed.bounded_ratio))
+        return self._next(observed, errors)
 
-def _updated(
+    def _started_at(self, observed: _Observation, prior: np.ndarray) -> "Correction":
+        """The first step sets the level, and the filter starts from there."""
+        ratio = observed.ratio
+        return self._next(observed, Errors(), state=self.state * ratio, covariance=prior * ratio**2)
+
+    def _at_new_level(
+        self, observed: _Observation, innovation: _Innovation, errors: Errors
+    ) -> "Correction":
+        """After a lasting change, this kind of step is in doubt again. The other finds its own."""
+        in_doubt = observed.kind == _KIND_OF_FIGURE
+        if observed.kind == DECODE_STEP:
+            in_doubt |= _KIND_OF_FIGURE == _BOTH_KINDS
+        error = observed.bounded_ratio * self._pace_factor - 1
+        new_doubt = min(4 * error**2, 1.0) * innovation.prior * np.outer(in_doubt, in_doubt)
+        state, covariance = _kalman_update(
+            self.state, innovation.covariance + new_doubt, innovation.inputs, error, errors.noise**2
+        )
+        return self._next(
+            observed,
+            errors._replace(surprises=0),
+            state=state,
+            covariance=covariance,
+            pace=self.pace._replace(recent=0.0),
+        )
+
+    def _robustly_updated(
+        self, observed: _Observation, innovation: _Innovation, errors: Errors
+    ) -> "Correction":
+        """No step moves the state further than one that only just surprises."""
+        surprise = innovation.surprise
+        noise_variance = errors.noise**2 + innovation.variance * max(surprise - 1, 0.0)
+        state, covariance = _kalman_update(
+            self.state, innovation.covariance, innovation.inputs, innovation.error, noise_variance
+        )
+        tamed_ratio = (1 + innovation.error / max(surprise, 1.0)) * self._pace_factor
+        explained_ratio = float(innovation.inputs @ np.maximum(state, _LOWEST))
+        return self._next(
+            observed,
+            errors._replace(noise=_adapted_noise(errors.noise, surprise)),
+            state=state,
+            covariance=covariance,
+            pace=self.pace.after(math.log(tamed_ratio) - math.log(explained_ratio)),
+        )
+
+    def _next(self, observed: _Observation, errors: Errors, **changes: Any) -> "Correction":
+        by_kind = list(self.errors)
+        by_kind[observed.kind] = errors
+        return replace(self, errors=tuple(by_kind), observations=self.observations + 1, **changes)
+
+
+@cache
+def _prior_covariance(one_token_us: float) -> np.ndarray:
+    """Gains move together, those of one kind and of nearby token counts most of all."""
+    overhead_us = _OVERHEAD_US + _OVERHEAD_SHARE * one_token_us
+    same_kind = _KIND_OF_FIGURE[:, None] == _KIND_OF_FIGURE
+    kind_variance = _KIND_GAIN**2 * same_kind
+    octaves = np.tile(np.log2(KNOTS), 2)
+    nearness = np.exp(-np.abs(octaves[:, None] - octaves) / _LOCAL_OCTAVES)
+
+    prior = np.zeros((FIGURES, FIGURES))
+    prior[_OVERHEADS, _OVERHEADS] = np.diag((np.array(_OVERHEAD_MULTIPLES) * overhead_us) ** 2)
+    prior[_GAINS, _GAINS] = _COMMON_GAIN**2 + kind_variance[_GAINS, _GAINS]
+    prior[_ATTENTION, _ATTENTION] += _ATTENTION_GAIN**2 + kind_variance[_ATTENTION, _ATTENTION]
+    prior[_BY_KNOT, _BY_KNOT] += nearness * (_LOCAL_GAIN**2 + kind_variance[_BY_KNOT, _BY_KNOT])
+    return prior
+
+
+def _with_outlier_counted(errors: Errors, observed: _Observation) -> Errors:
+    outliers = _OUTLIER_FADING * errors.outliers
+    if observed.is_outlier:
+        outliers += observed.side
+    return errors._replace(outliers=outliers)
+
+
+def _with_surprise_counted(
+    errors: Errors, observed: _Observation, innovation: _Innovation
+) -> Errors:
+    if innovation.surprise <= 1:
+        return errors._replace(surprises=0)
+    continues_a_run = errors.surprises * observed.side > 0
+    earlier = errors.surprises if continues_a_run else 0
+    return errors._replace(surprises=earlier + observed.side)
+
+
+def _innovation(
+    observed: _Observation, noise: float, covariance: np.ndarray, prior: np.ndarray
+) -> _Innovation:
+    level = observed.steady_us / float(observed.inputs @ _UNCORRECTED)
+    prior = prior * level**2
+    inputs = observed.inputs / observed.steady_us
+    covariance = covariance + _FORGETTING * prior
+    variance = float(inputs @ covariance @ inputs) + noise**2
+    return _Innovation(inputs, prior, covariance, observed.bounded_ratio - 1, variance)
+
+
+def _adapted_noise(noise: float, surprise: float) -> float:
+    """It grows after a step that was further off than expected, and shrinks after any other."""
+    excess = min(surprise, 1.0) ** 2 * _SURPRISE**2 - 1
+    adapted = noise * math.sqrt(1 + excess / _NOISE_MEMORY_STEPS)
+    return min(max(adapted, _LEAST_NOISE), 1.0)
+
+
+def _kalman_update(
     state: np.ndarray,
     covariance: np.ndarray,
     inputs: np.ndarray,
@@ -185,9 +311,9 @@ def _updated(
     variance = inputs @ spread + noise_variance
     state = state + spread * (error / variance)
     covariance = covariance - np.outer(spread, spread) / variance
-    # Bring a figure that fell too low back along the covariance, so that the others make up for it.
-    for index in np.flatnonzero(state < _LOWEST)[:_GAINS]:
-        state = state + covariance[index] * (
-            max(_LOWEST[index] - state[index], 0.0) / covariance[index, index]
-        )
+    # A figure that fell too low comes back along the covariance, so that the others make up for it.
+    # Only the first few do, which bounds the time of a call. Any others are clipped later.
+    for figure in np.flatnonzero(state < _LOWEST)[:KNOT_GAINS]:
+        deficit = max(_LOWEST[figure] - state[figure], 0.0)
+        state = state + covariance[figure] * (deficit / covariance[figure, figure])
     return state, covariance

@@ -1,0 +1,96 @@
+"""vLLM on GPUs and CPUs, and what its Ascend plugin shares with it."""
+
+import json
+from dataclasses import replace
+
+from opperf_ml.core.constants import assumed, documented
+from opperf_ml.core.rounding import next_multiple
+from opperf_ml.llm.backends.base import Backend, HostCosts, Kernels, Launch
+
+_DEFAULT_REQUESTS = documented(256, "vLLM's default max_num_seqs on all but the largest GPUs.")
+_MOST_CAPTURED = documented(512, "vLLM's default limit on the tokens of a captured graph.")
+_SECOND_STREAM_TOKENS = documented(
+    256, "Up to this many tokens, vLLM on a GPU runs a shared expert on a second stream."
+)
+GPU_HOST_COSTS = assumed(
+    HostCosts(step_us=300, request_us=5, hidden_request_us=10, replay_us=2, launch_us=30),
+    "Python's costs on a recent x86 server. The fit starts from these.",
+)
+_CPU_HOST_COSTS = assumed(
+    HostCosts(step_us=300, request_us=15),
+    "Scheduling costs what it does beside a GPU, but nothing hides it, and nothing is launched.",
+)
+
+GPU_KERNELS = Kernels(
+    experts_gather_their_rows=True,
+    shared_expert_overlap_tokens=_SECOND_STREAM_TOKENS,
+)
+
+
+def default_capture_sizes(decode_tokens: int) -> list[int]:
+    most = min(_DEFAULT_REQUESTS * decode_tokens, _MOST_CAPTURED)
+    sizes = [1, 2, 4, *range(8, 256, 8), *range(256, most + 1, 16)]
+    return [next_multiple(size, decode_tokens) for size in sizes]
+
+
+def serve_flags(launch: Launch, quantization: str | None) -> list[str]:
+    """The flags of `vllm serve`, given the name of a method of quantising that it must be told."""
+    flags = ["--tensor-parallel-size", str(launch.tp)]
+    if launch.replicas > 1:
+        flags += ["--data-parallel-size", str(launch.replicas)]
+    if launch.ep > 1:
+        flags += ["--enable-expert-parallel"]
+    flags += ["--max-num-seqs", str(launch.max_requests)]
+    flags += ["--max-num-batched-tokens", str(launch.max_batch_tokens)]
+    flags += ["--max-model-len", str(launch.max_request_tokens)]
+    flags += ["--gpu-memory-utilization", str(launch.memory_share)]
+    if quantization:
+        flags += ["--quantization", quantization]
+    if launch.kv_dtype == "fp8":
+        flags += ["--kv-cache-dtype", "fp8"]
+    if launch.speculative_tokens:
+        flags += ["--speculative-config", _speculative_config(launch)]
+    return flags
+
+
+def _speculative_config(launch: Launch) -> str:
+    method = "ngram" if launch.draft == "none" else launch.draft
+    config = {"method": method, "num_speculative_tokens": launch.speculative_tokens}
+    if method == "eagle3":
+        config["model"] = "DRAFT"
+    return json.dumps(config)
+
+
+def _launch_flags(launch: Launch) -> list[str]:
+    quantises_as_it_loads = launch.dtype == "fp8" and not launch.config_names_quantisation
+    return serve_flags(launch, "fp8" if quantises_as_it_loads else None)
+
+
+_ON_NVIDIA = Backend(
+    name="vllm-nvidia",
+    engine="vllm",
+    vendors=("nvidia",),
+    kernels=GPU_KERNELS,
+    assumed_host_costs=GPU_HOST_COSTS,
+    capture_sizes=default_capture_sizes,
+    captures_prompts=True,
+    launch_flags=_launch_flags,
+)
+_ON_AMD = replace(
+    _ON_NVIDIA,
+    name="vllm-amd",
+    vendors=("amd",),
+    assumed_host_costs=_ON_NVIDIA.host_costs,
+    assumptions=("vLLM is taken to have the host costs and graphs that it has on NVIDIA GPUs",),
+)
+_ON_OTHERS = replace(_ON_AMD, name="vllm-other", vendors=("other",), kernels=Kernels())
+_ON_CPUS = Backend(
+    name="vllm-cpu",
+    engine="vllm",
+    vendors=("cpu",),
+    kernels=Kernels(),
+    assumed_host_costs=_CPU_HOST_COSTS,
+    launch_flags=_launch_flags,
+)
+
+BACKENDS = (_ON_NVIDIA, _ON_AMD, _ON_OTHERS, _ON_CPUS)

@@ -1,0 +1,131 @@
+"""The operators that one device runs in a step: the model's forward pass, and any draft's."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from opperf_ml.core.constants import assumed
+from opperf_ml.llm.architecture import Architecture, Layer
+from opperf_ml.llm.builder import OperatorBuilder
+from opperf_ml.llm.deployment import Deployment
+from opperf_ml.llm.drivers import EACH_REQUEST, LOGITS, REQUESTS
+from opperf_ml.llm.layers.dense_mlp import DenseMlp
+from opperf_ml.llm.layers.grouped_attention import GroupedAttention
+from opperf_ml.llm.operator import Load, Operator
+from opperf_ml.llm.quantization import HEAD
+
+_EAGLE_VOCABULARY = assumed(32_000, "Published EAGLE3 drafts predict only the commonest tokens.")
+_EAGLE_KV_HEADS = assumed(8, "As in the Llama layer that published EAGLE3 drafts are made of.")
+_EAGLE_HEAD_DIM = assumed(128, "As in the Llama layer that published EAGLE3 drafts are made of.")
+
+
+def operators(deployment: Deployment) -> list[Operator]:
+    """All of a step's operators, in the order in which they first run."""
+    model = deployment.model
+    build = OperatorBuilder(deployment, deployment.precision, model.hidden)
+    listed = list(_layers(build, model.layer_counts))
+    listed += [replace(operator, driver=LOGITS) for operator in _logits(build, model.vocabulary)]
+    listed += _draft_passes(deployment)
+    return _merged(listed)
+
+
+def draft_layer(deployment: Deployment) -> Layer | None:
+    """The one layer that drafts tokens, if a model does."""
+    if deployment.draft == "mtp":
+        return _mtp_layer(deployment.model)
+    if deployment.draft == "eagle3":
+        return _eagle_layer(deployment)
+    return None
+
+
+def _layers(build: OperatorBuilder, layer_counts: Mapping[Layer, int]) -> Iterator[Operator]:
+    yield build.copy("embedding", build.hidden)
+    yield build.all_reduce()
+    yield build.vector("residual norm", "add_rms_norm", build.hidden)
+    for layer, count in layer_counts.items():
+        yield build.for_layers(2 * count).vector("residual norm", "add_rms_norm", build.hidden)
+        yield from layer.mixer.operators(build.for_layers(count))
+        yield from layer.mlp.operators(build.for_layers(count))
+
+
+def _logits(build: OperatorBuilder, vocabulary: int) -> Iterator[Operator]:
+    tp = build.setup.tp
+    local_vocabulary = build.share(vocabulary)
+    yield from build.linear("LM head", HEAD, local_vocabulary, build.hidden)
+    yield build.collective("logits all-gather", "all_gather", local_vocabulary * tp, tp)
+    yield build.vector("sampling", "softmax", vocabulary, dtype="fp32")
+
+
+def _mtp_layer(model: Architecture) -> Layer:
+    """It is like the model's first layer that attends, and so chooses its own keys."""
+    mixers = [layer.mixer for layer in model.layer_counts]
+    attending = [mixer for mixer in mixers if not mixer.is_recurrent]
+    *_, last_kind = model.layer_counts
+    return Layer((attending or mixers)[0], last_kind.mlp)
+
+
+def _eagle_layer(deployment: Deployment) -> Layer:
+    """It is a dense layer of the model's width."""
+    model = deployment.model
+    heads_group_evenly = deployment.share(model.heads) % deployment.share(_EAGLE_KV_HEADS) == 0
+    attention = GroupedAttention(
+        heads=model.heads,
+        kv_heads=_EAGLE_KV_HEADS if heads_group_evenly else model.heads,
+        head_dim=_EAGLE_HEAD_DIM,
+        rope_dim=_EAGLE_HEAD_DIM,
+    )
+    dense_mlps = (mlp for _, mlp in model.layer_counts if isinstance(mlp, DenseMlp))
+    return Layer(attention, next(dense_mlps, DenseMlp(4 * model.hidden)))
+
+
+def _draft_passes(deployment: Deployment) -> Iterator[Operator]:
+    """The first pass takes the step's tokens, and each later one a token for each request."""
+    layer = draft_layer(deployment)
+    if not layer:
+        return
+    model = deployment.model
+    passes = deployment.speculative_tokens
+    if deployment.draft == "mtp":
+        precision = deployment.precision
+        vocabulary = model.vocabulary
+    else:
+        precision = deployment.precision.unquantised()
+        vocabulary = min(model.vocabulary, _EAGLE_VOCABULARY)
+    build = OperatorBuilder(deployment, precision, model.hidden)
+    one_pass = [build.product("input projection", model.hidden, 2 * model.hidden)]
+    one_pass += _layers(build, {layer: 1})
+    for operator in one_pass:
+        yield _renamed(operator, "draft", repeats=1)
+    for operator in one_pass:
+        yield _renamed(_on_one_token(operator), "later draft", repeats=passes - 1)
+    for operator in _logits(build, vocabulary):
+        yield _renamed(_on_one_token(operator), "draft", repeats=passes)
+
+
+def _renamed(operator: Operator, prefix: str, repeats: int) -> Operator:
+    return replace(operator, name=f"{prefix} {operator.name}", calls=operator.calls * repeats)
+
+
+def _on_one_token(operator: Operator) -> Operator:
+    """The operator on the next token of each request, with weights that are already counted."""
+    if operator.driver != EACH_REQUEST:
+        return replace(operator, driver=REQUESTS, owns_weights=False)
+    sizing = operator.sizing
+    condition = operator.condition
+    later = replace(operator, sizing=lambda load: sizing(_next_token(load)), owns_weights=False)
+    return later.where(lambda load: condition(_next_token(load))) if condition else later
+
+
+def _next_token(load: Load) -> Load:
+    return Load(load.requests, new=np.ones_like(load.new), cached=load.cached + load.new)
+
+
+def _merged(listed: Iterable[Operator]) -> list[Operator]:
+    """Different layers share many operators. Each is kept once, with all of its calls."""
+    merged: dict[object, Operator] = {}
+    for operator in listed:
+        key = (operator.name, operator.driver, operator.family.key(operator.shape))
+        earlier_calls = merged[key].calls if key in merged else 0
+        merged[key] = replace(operator, calls=operator.calls + earlier_calls)
+    return [operator for operator in merged.values() if operator.calls]
