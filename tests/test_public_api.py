@@ -123,7 +123,10 @@ def our_classes_in(hint):
 
 
 def examples(name):
-    return doctest.DocTestParser().get_doctest(docstring(EVERYTHING[name]), {}, name, None, None)
+    """A docstring's examples. As under doctest itself, they see the names of their module."""
+    value = EVERYTHING[name]
+    names = vars(inspect.getmodule(value))
+    return doctest.DocTestParser().get_doctest(docstring(value), names, name, None, None)
 
 
 def test_the_search_finds_each_kind_of_public_thing():
