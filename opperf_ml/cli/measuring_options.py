@@ -8,7 +8,18 @@ from opperf_ml.measure.run.options import CACHE_MODES, DEFAULT_BUDGET, DEFAULT_T
 from opperf_ml.sampler import STRATEGIES
 
 
+def add_measuring_arguments(parser: argparse.ArgumentParser) -> None:
+    """Add a flag for each measuring keyword of `workflows.sample`."""
+    group = parser.add_argument_group("measuring")
+    add_device_arguments(group)
+    _add_sampler_arguments(group)
+    _add_method_arguments(group)
+    _add_model_arguments(group)
+    _add_shape_arguments(group)
+
+
 def add_device_arguments(group: argparse._ActionsContainer) -> None:
+    """Add the flags that say where to measure."""
     add = group.add_argument
     add("--device", help="npu:0, cuda:0 or cpu (default: the first of these that is installed)")
     add("--devices", metavar="LIST", help="several devices of this host, as in npu:0-7")
@@ -19,9 +30,7 @@ def add_device_arguments(group: argparse._ActionsContainer) -> None:
     )
 
 
-def add_measuring_arguments(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("measuring")
-    add_device_arguments(group)
+def _add_sampler_arguments(group: argparse._ActionsContainer) -> None:
     add = group.add_argument
     add(
         "--budget",
@@ -42,12 +51,20 @@ def add_measuring_arguments(parser: argparse.ArgumentParser) -> None:
         choices=STRATEGIES,
         help="default: spread, or adaptive for a time or an error",
     )
+
+
+def _add_method_arguments(group: argparse._ActionsContainer) -> None:
+    add = group.add_argument
     add("--dtype", help="the element type to measure (default: bf16, or fp32 on the CPU)")
     add("--timer", type=str.lower, choices=TIMERS, help="default: graph, or eager on the CPU")
     add(
         "--cache", type=str.lower, choices=CACHE_MODES, help="default: cold, or warm for vector ops"
     )
+
+
+def _add_model_arguments(group: argparse._ActionsContainer) -> None:
     add_layer_arguments(group)
+    add = group.add_argument
     add(
         "--tp",
         type=_degrees,
@@ -55,6 +72,10 @@ def add_measuring_arguments(parser: argparse.ArgumentParser) -> None:
         help="tensor-parallel sizes for --model, as in 1,2,4,8 (default: 1)",
     )
     add("--ep", type=positive_int, help="devices that share out --model's experts (default: 1)")
+
+
+def _add_shape_arguments(group: argparse._ActionsContainer) -> None:
+    add = group.add_argument
     add("--shapes", metavar="FILE", help="measure the shapes of this table, not the grid's")
     add(
         "--max-latency-ms",
@@ -77,4 +98,6 @@ def add_measuring_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _degrees(text: str) -> tuple[int, ...]:
-    return tuple(dict.fromkeys(positive_int(word.strip()) for word in text.split(",")))
+    """The distinct numbers of a list such as 1,2,4."""
+    degrees = [positive_int(word.strip()) for word in text.split(",")]
+    return tuple(dict.fromkeys(degrees))

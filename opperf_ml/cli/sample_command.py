@@ -36,34 +36,48 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     try:
-        done = sample(**keywords(args))
-    except StoppedEarly as early:
-        _report(args, early.finished)
+        result = sample(**keywords(args))
+    except StoppedEarly as stopped:
+        _report(args, stopped.finished)
         raise
-    _report(args, done)
+    _report(args, result)
 
 
-def _report(args: argparse.Namespace, done: Sampled | DryRun | list[Sampled | DryRun]) -> None:
-    results = done if isinstance(done, list) else [done]
-    texts = [
-        _plan_text(each) if isinstance(each, DryRun) else _text(each, args.out) for each in results
-    ]
-    report(args, done, "\n".join(texts))
+def _report(args: argparse.Namespace, result: Sampled | DryRun | list[Sampled | DryRun]) -> None:
+    op_results = result if isinstance(result, list) else [result]
+    texts = []
+    for op_result in op_results:
+        if isinstance(op_result, DryRun):
+            texts.append(_dry_run_text(op_result))
+        else:
+            texts.append(_sampled_text(op_result, args.out))
+    report(args, result, "\n".join(texts))
 
 
-def _text(done: Sampled, out: str | None) -> str:
-    rest = {"held out": done.holdout_shapes, "flagged": done.flagged, "failed": len(done.failures)}
-    text = f"{done.op} on {done.hardware}: {done.measured} new; {done.train_shapes} training shapes in all"
-    text += "".join(f", {count} {what}" for what, count in rest.items() if count)
+def _sampled_text(sampled: Sampled, out: str | None) -> str:
+    text = (
+        f"{sampled.op} on {sampled.hardware}: {sampled.measured} new;"
+        f" {sampled.train_shapes} training shapes in all"
+    )
+    other_counts = {
+        "held out": sampled.holdout_shapes,
+        "flagged": sampled.flagged,
+        "failed": len(sampled.failures),
+    }
+    for label, count in other_counts.items():
+        if count:
+            text += f", {count} {label}"
     return f"{text}. Written to {out}" if out else text
 
 
-def _plan_text(plan: DryRun) -> str:
-    shapes = plan.shapes
-    table = (
-        columns([list(shapes[0]), *(list(shape.values()) for shape in shapes)]) + "\n"
-        if shapes
-        else ""
+def _dry_run_text(dry_run: DryRun) -> str:
+    shapes = dry_run.shapes
+    summary = (
+        f"{dry_run.op} on {dry_run.hardware}: {len(shapes)} shapes to measure,"
+        f" in about {dry_run.expected_minutes:.1f} minutes"
     )
-    work = f"{len(shapes)} shapes to measure, in about {plan.expected_minutes:.1f} minutes"
-    return f"{table}{plan.op} on {plan.hardware}: {work}"
+    if not shapes:
+        return summary
+    header = list(shapes[0])
+    rows = [list(shape.values()) for shape in shapes]
+    return f"{columns([header, *rows])}\n{summary}"

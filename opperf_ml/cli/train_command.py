@@ -1,4 +1,4 @@
-"""`opperf-ml train`."""
+"""`opperf-ml train`: train a model of one op, of every op, or of all that a deployment runs."""
 
 import argparse
 import shlex
@@ -10,11 +10,24 @@ from opperf_ml.cli.scores import add_timing_arguments, scores_text
 from opperf_ml.cli.shared import columns, keywords, links_text, natural_int, report, shape_text
 from opperf_ml.ops import FAMILIES
 from opperf_ml.workflows import train
-from opperf_ml.workflows._train.deployment import CONTEXT, DECODES, PROMPT, TrainedDeployment
+from opperf_ml.workflows._train.deployment import (
+    DECODE_CONTEXT,
+    DECODE_REQUESTS,
+    PROMPT_TOKENS,
+    DeploymentOp,
+    TrainedDeployment,
+)
 from opperf_ml.workflows._train.one_op import Trained
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    _add_input_arguments(parser)
+    _add_fitting_arguments(parser)
+    add_timing_arguments(parser)
+    add_measuring_arguments(parser)
+
+
+def _add_input_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--op", help=f"{', '.join(FAMILIES)}, or all. Without it, every op that --model runs")
     add("--hardware", help="the chip; with no measuring option, its stored measurements are used")
@@ -32,6 +45,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="score on these rows, which training never sees",
     )
+
+
+def _add_fitting_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
     add(
         "--from",
         dest="base",
@@ -51,99 +68,102 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="Optuna trials; the first is the default settings (default: 8, or 2 with no --op)",
     )
     add("--force", action="store_true", help="replace the home's model even with a worse one")
-    add_timing_arguments(parser)
-    add_measuring_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> None:
-    done = train(**keywords(args))
-    if isinstance(done, TrainedDeployment):
-        report(args, done, _deployment_text(done) + _links(args, done.links))
-        return
-    results = done if isinstance(done, list) else [done]
-    report(
-        args,
-        done,
-        "\n\n".join([*map(_text, results), _next_steps(args, results[0])])
-        + _links(args, results[0].links),
-    )
+    result: Trained | list[Trained] | TrainedDeployment = train(**keywords(args))
+    if isinstance(result, TrainedDeployment):
+        paragraphs = [_steps_text(result), _ops_table(result.ops), _unmeasured_text(result.ops)]
+        links = result.links
+    else:
+        op_results = result if isinstance(result, list) else [result]
+        paragraphs = [_trained_text(trained) for trained in op_results]
+        paragraphs.append(_next_commands(args, op_results[0]))
+        links = op_results[0].links
+    if links:
+        heading = f"In MLflow, while `opperf-ml ui{_home_flag(args)}` runs:"
+        paragraphs.append(f"{heading}\n{links_text(links)}")
+    report(args, result, "\n\n".join(paragraphs))
 
 
-def _text(done: Trained) -> str:
+def _trained_text(trained: Trained) -> str:
+    basis = trained.error["basis"]
     lines = [
-        f"{done.op} on {done.hardware}, trained on {done.training_rows:,} shapes; {done.error['basis']} error:",
-        scores_text(done.error),
+        f"{trained.op} on {trained.hardware}, trained on {trained.training_rows:,} shapes;"
+        f" {basis} error:",
+        scores_text(trained.error),
     ]
-    if done.error["basis"] == "estimated":
+    if basis == "estimated":
         lines.append(
-            "The base model was trained on nearly all of these shapes, so its own held-out error is added."
+            "The base model was trained on nearly all of these shapes, so its own held-out error"
+            " is added."
         )
-    if done.model:
-        lines.append(f"Saved {done.model}")
-    if aside := done.kept_aside:
-        lines += [
-            f"{name} is worse than the home's model on {each['rows']} shapes that neither has seen"
-            f" ({each['new_mape_pct']:.1f}% against {each['home_mape_pct']:.1f}%), so it is kept aside in"
-            f" {aside['path']}. Pass --force to use it."
-            for name, each in aside["regimes"].items()
-        ]
+    if trained.model:
+        lines.append(f"Saved {trained.model}")
+    if trained.kept_aside:
+        path = trained.kept_aside["path"]
+        for regime, compared in trained.kept_aside["regimes"].items():
+            lines.append(
+                f"{regime} is worse than the home's model on {compared['rows']} shapes that neither"
+                f" has seen ({compared['new_mape_pct']:.1f}% against"
+                f" {compared['home_mape_pct']:.1f}%), so it is kept aside in {path}."
+                " Pass --force to use it."
+            )
     return "\n".join(lines)
 
 
-def _deployment_text(done: TrainedDeployment) -> str:
-    rows: list[tuple[object, ...]] = [
-        ("op", "of a decode", "of a prefill", "shapes", "held-out MAPE", "noise floor")
-    ]
-    notes = []
-    for each in done.ops:
-        error = each.trained.error if each.trained else {}
-        basis = "" if error.get("basis") in (None, "held-out") else f" ({error['basis']})"
-        mape, noise = (
-            f"{error[name]:.1f}%" if name in error else "" for name in ("mape_pct", "noise_pct")
-        )
-        shapes = each.trained.training_rows if each.trained else 0
-        rows.append(
-            (
-                each.op,
-                f"{each.decode_share:.0%}",
-                f"{each.prefill_share:.0%}",
-                shapes,
-                mape + basis,
-                noise,
-            )
-        )
-        by_reason = defaultdict(list)
-        for one in each.unmeasured:
-            by_reason[one["why"]].append(one["operator"])
-        notes += [f"  {', '.join(names)}: {with_flags(why)}" for why, names in by_reason.items()]
-        if each.trained and each.trained.kept_aside:
-            notes.append(
-                f"  {each.op}: in part worse than the home's model, and kept aside. Pass --force to use it"
-            )
-    steps = (
-        f"On {done.hardware}, {DECODES} decodes at context {CONTEXT:,} take {done.decode_us / 1000:,.1f} ms, and a"
-        f" prompt of {PROMPT:,} tokens {done.prefill_us / 1000:,.1f} ms, without the engine's host time."
-    )
-    unmeasured = (
-        ["Still unmeasured:", *notes]
-        if notes
-        else ["Every operator of those two steps is measured."]
-    )
-    return "\n\n".join([steps, columns(rows), "\n".join(unmeasured)])
+def _next_commands(args: argparse.Namespace, trained: Trained) -> str:
+    flags = f"--op {trained.op} --hardware {trained.hardware}{_home_flag(args)}"
+    question = f"{flags} {shape_text(trained.example)}"
+    return f"Next:\n  opperf-ml predict {question}\n  opperf-ml explain {question}"
 
 
-def _home(args: argparse.Namespace) -> str:
-    return f" --home {shlex.quote(args.home)}" if args.home else ""
-
-
-def _next_steps(args: argparse.Namespace, done: Trained) -> str:
-    target = f"--op {done.op} --hardware {done.hardware}{_home(args)} {shape_text(done.example)}"
-    return f"Next:\n  opperf-ml predict {target}\n  opperf-ml explain {target}"
-
-
-def _links(args: argparse.Namespace, links: dict[str, str]) -> str:
+def _steps_text(deployment: TrainedDeployment) -> str:
     return (
-        f"\n\nIn MLflow, while `opperf-ml ui{_home(args)}` runs:\n{links_text(links)}"
-        if links
-        else ""
+        f"On {deployment.hardware}, {DECODE_REQUESTS} decodes at context {DECODE_CONTEXT:,} take"
+        f" {deployment.decode_us / 1000:,.1f} ms, and a prompt of {PROMPT_TOKENS:,} tokens"
+        f" {deployment.prefill_us / 1000:,.1f} ms, without the engine's host time."
     )
+
+
+def _ops_table(ops: list[DeploymentOp]) -> str:
+    rows = [["op", "of a decode", "of a prefill", "shapes", "held-out MAPE", "noise floor"]]
+    for entry in ops:
+        shares = [f"{entry.decode_share:.0%}", f"{entry.prefill_share:.0%}"]
+        rows.append([entry.op, *shares, *_training_cells(entry.trained)])
+    return columns(rows)
+
+
+def _training_cells(trained: Trained | None) -> list[str]:
+    """An op's count of shapes, its error, and its noise floor."""
+    if not trained:
+        return ["0", "", ""]
+    error = trained.error
+    mape = f"{error['mape_pct']:.1f}%"
+    if error["basis"] != "held-out":
+        mape += f" ({error['basis']})"
+    noise = f"{error['noise_pct']:.1f}%" if "noise_pct" in error else ""
+    return [str(trained.training_rows), mape, noise]
+
+
+def _unmeasured_text(ops: list[DeploymentOp]) -> str:
+    lines = []
+    for entry in ops:
+        operators_by_reason = defaultdict(list)
+        for gap in entry.unmeasured:
+            operators_by_reason[gap["why"]].append(gap["operator"])
+        for reason, operators in operators_by_reason.items():
+            lines.append(f"  {', '.join(operators)}: {with_flags(reason)}")
+        if entry.trained and entry.trained.kept_aside:
+            lines.append(
+                f"  {entry.op}: in part worse than the home's model, and kept aside."
+                " Pass --force to use it"
+            )
+    if not lines:
+        return "Every operator of those two steps is measured."
+    return "\n".join(["Still unmeasured:", *lines])
+
+
+def _home_flag(args: argparse.Namespace) -> str:
+    """The flag that a suggested command needs to find the same home, with a leading space."""
+    return f" --home {shlex.quote(args.home)}" if args.home else ""

@@ -1,1 +1,6 @@
-"""Measuring on a device. Only the worker process (`device.child` and what it imports) loads torch."""
+"""Timing operator shapes on devices.
+
+`run` decides what to measure and stores the results. It gives each device to a worker process,
+whose code is in `device`, and `workloads` builds the calls that the worker times. Only the worker
+loads torch.
+"""

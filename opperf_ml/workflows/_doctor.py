@@ -10,11 +10,13 @@ from typing import Any
 from opperf_ml.core.errors import DeviceError, MissingExtraError
 from opperf_ml.core.files import PathOrName
 from opperf_ml.core.home import Home
+from opperf_ml.hardware import Hardware
 from opperf_ml.hardware.profile import GIB, MIB
 from opperf_ml.measure.device.settings import Finding, findings, installed_versions
-from opperf_ml.measure.run.fleet import Fleet, identify, open_fleet, software_text
+from opperf_ml.measure.run.fleet import Fleet, open_fleet, software_text
+from opperf_ml.measure.run.identify import identify
 from opperf_ml.measure.run.jobs import choose_method
-from opperf_ml.measure.run.options import Options
+from opperf_ml.measure.run.options import MeasuringOptions
 from opperf_ml.measure.run.self_test import Check, check_family
 from opperf_ml.ops import FAMILIES
 from opperf_ml.version import __version__
@@ -24,7 +26,19 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Diagnosis:
-    facts: dict[str, str]  # Versions, and the device.
+    """What `doctor` found.
+
+    Attributes:
+        facts: The versions of the software, and what the device reports of itself.
+        ok: Whether there is no problem, and no check failed.
+        problems: What keeps this machine from measuring.
+        notes: What is worth knowing, though measuring works all the same.
+        checks: For each shape that was tried, its `op`, `shape`, `status` ("ok", "failed" or
+            "skipped"), a `detail` to read, its relative `error` from the CPU's result, and its
+            `latency_us`.
+    """
+
+    facts: dict[str, str]
     ok: bool
     problems: list[str]
     notes: list[str]
@@ -39,69 +53,96 @@ def doctor(
     timer: str | None = None,
     home: PathOrName | None = None,
 ) -> Diagnosis:
-    """Run a tiny shape down each path of each workload, and compare its result with the CPU's."""
-    options = Options.of({"device": device, "devices": devices, "ray": ray, "timer": timer})
-    names, versions = options.device_names(), installed_versions()
-    system = f"{platform.python_version()} on {platform.system()} {platform.machine()}"
-    facts = {"opperf-ml": __version__, "python": system, "packages": software_text(versions)}
-    found: list[Finding] = []
-    checks: list[Check] = []
+    """Check that this machine can measure.
+
+    A tiny shape goes down each path of each op on the device, and its result is compared with the
+    CPU's. Settings and versions that are known to spoil measuring are reported too.
+
+    Args:
+        device: One device, such as "npu:0", "cuda:0" or "cpu". By default, the best that is here.
+        devices: Several devices of this host, as in "npu:0-7". Checking collectives takes two.
+        ray: The address of a Ray cluster, to use all its devices. `device` may name their kind.
+        timer: The timer to try: "graph", "eager" or "profiler". By default, as for `sample`.
+        home: The folder that holds the user's hardware profiles. By default, the usual home.
+
+    Returns:
+        A `Diagnosis`. A device that cannot be opened is among its problems, and raises nothing.
+    """
+    options = MeasuringOptions.from_keywords(
+        {"device": device, "devices": devices, "ray": ray, "timer": timer}
+    )
+    device_names = options.device_names()
+    examination = _Examination()
     try:
-        with open_fleet(names, ray) as fleet:
-            versions = {**fleet.info.software, **versions}
-            _examine(fleet, Home.find(home), options.timer, facts, found, checks)
+        with open_fleet(device_names, ray) as fleet:
+            examination.examine(fleet, home, options.timer)
     except (DeviceError, MissingExtraError) as error:
-        found.append(Finding(True, str(error)))
-    found += findings(os.environ, versions)
-    problems = [finding.text for finding in found if finding.is_problem]
-    notes = [finding.text for finding in found if not finding.is_problem]
-    ok = not problems and all(check.status != "failed" for check in checks)
-    return Diagnosis(facts, ok, problems, notes, [dataclasses.asdict(check) for check in checks])
+        examination.add_problem(str(error))
+    return examination.diagnosis()
 
 
-def _examine(
-    fleet: Fleet,
-    home: Home,
-    timer: str | None,
-    facts: dict[str, Any],
-    found: list[Finding],
-    checks: list[Check],
-) -> None:
-    """Adds to its arguments as it goes, so that the report keeps what was learnt before a device is lost."""
-    info, hardware = fleet.info, identify(fleet.info, None, home)
-    sizes = f"{info.cores} cores, {info.cache_bytes / MIB:.0f} MiB cache, {info.memory_bytes / GIB:.0f} GiB"
-    facts |= {
-        "device": ", ".join(worker.label for worker in fleet.workers),
-        "chip": f"{info.chip} ({sizes})",
-        "hardware": hardware.name,
-        "software": software_text(info.software),
-    }
-    found += [Finding(False, notice) for worker in fleet.workers for notice in worker.info.notices]
-    if info.kind != "cpu" and info.cores != hardware.cores:
-        found.append(
-            Finding(
-                False,
-                f"the profile of {hardware.name} has {hardware.cores} cores, the chip {info.cores}",
-            )
+class _Examination:
+    """Gathers a diagnosis bit by bit, so that it keeps what was learnt before a device is lost."""
+
+    def __init__(self) -> None:
+        self._versions = installed_versions()
+        self._facts = {
+            "opperf-ml": __version__,
+            "python": f"{platform.python_version()} on {platform.system()} {platform.machine()}",
+            "packages": software_text(self._versions),
+        }
+        self._findings: list[Finding] = []
+        self._checks: list[Check] = []
+
+    def examine(self, fleet: Fleet, home: PathOrName | None, timer: str | None) -> None:
+        self._versions = fleet.info.software | self._versions
+        hardware = identify(fleet.info, None, Home.find(home))
+        self._describe_devices(fleet, hardware)
+        self._check_ops(fleet, hardware, timer)
+
+    def add_problem(self, text: str) -> None:
+        self._findings.append(Finding(is_problem=True, text=text))
+
+    def diagnosis(self) -> Diagnosis:
+        all_findings = self._findings + findings(os.environ, self._versions)
+        problems = [finding.text for finding in all_findings if finding.is_problem]
+        return Diagnosis(
+            facts=self._facts,
+            ok=not problems and all(check.status != "failed" for check in self._checks),
+            problems=problems,
+            notes=[finding.text for finding in all_findings if not finding.is_problem],
+            checks=[dataclasses.asdict(check) for check in self._checks],
         )
-    for family in FAMILIES.values():
-        if family.name != "collective":
-            log.info("checking %s", family.name)
-            checks.extend(
-                check_family(
-                    fleet.workers[0],
-                    family,
-                    hardware,
-                    choose_method(info.kind, timer, None, family),
-                )
+
+    def _describe_devices(self, fleet: Fleet, hardware: Hardware) -> None:
+        info = fleet.info
+        cache = f"{info.cache_bytes / MIB:.0f} MiB cache"
+        memory = f"{info.memory_bytes / GIB:.0f} GiB"
+        self._facts |= {
+            "device": ", ".join(worker.label for worker in fleet.workers),
+            "chip": f"{info.chip} ({info.cores} cores, {cache}, {memory})",
+            "hardware": hardware.name,
+            "software": software_text(info.software),
+        }
+        for worker in fleet.workers:
+            for notice in worker.info.notices:
+                self._add_note(notice)
+        if info.kind != "cpu" and info.cores != hardware.cores:
+            self._add_note(
+                f"the profile of {hardware.name} has {hardware.cores} cores, the chip {info.cores}"
             )
-        elif len(fleet.workers) > 1:
-            checks.extend(
-                check_family(
-                    fleet.team(), family, hardware, choose_method(info.kind, None, None, family)
-                )
-            )
-        else:
-            found.append(
-                Finding(False, "collectives were not checked: they need `devices=` or `ray=`")
-            )
+
+    def _check_ops(self, fleet: Fleet, hardware: Hardware, timer: str | None) -> None:
+        for family in FAMILIES.values():
+            if not family.across_devices:
+                log.info("checking %s", family.name)
+                method = choose_method(fleet.info.kind, family, timer)
+                self._checks.extend(check_family(fleet.workers[0], family, hardware, method))
+            elif len(fleet.workers) > 1:
+                method = choose_method(fleet.info.kind, family)  # `timer` may not suit a team.
+                self._checks.extend(check_family(fleet.team(), family, hardware, method))
+            else:
+                self._add_note("collectives were not checked: they need `devices=` or `ray=`")
+
+    def _add_note(self, text: str) -> None:
+        self._findings.append(Finding(is_problem=False, text=text))

@@ -1,3 +1,5 @@
+"""Fixtures for the tests of measuring."""
+
 import os
 from functools import partial
 from pathlib import Path
@@ -5,8 +7,9 @@ from pathlib import Path
 import pytest
 
 from opperf_ml.measure.run import worker
+from opperf_ml.sampler import Sampler
 from opperf_ml.sampling import grid
-from tests.measure.scripted import Script
+from tests.measure.scripted import SMALL_GRID_DRAWS, Script
 
 WHEELS = Path(__file__).parents[2] / ".cache" / "torch-npu"
 
@@ -18,7 +21,9 @@ def torch_npu_wheel():
     def find(version):
         if not (WHEELS / version).is_dir():
             reason = "needs the torch-npu wheels: run scripts/fetch_torch_npu.py"
-            (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+            if os.environ.get("CI"):
+                pytest.fail(reason)
+            pytest.skip(reason)
         return WHEELS / version
 
     return find
@@ -37,7 +42,7 @@ def one_thread():
 
 @pytest.fixture
 def small_grid(monkeypatch):
-    monkeypatch.setattr(grid, "candidates", partial(grid.candidates, draws=1500))
+    monkeypatch.setattr(grid, "candidates", partial(grid.candidates, draws=SMALL_GRID_DRAWS))
 
 
 @pytest.fixture
@@ -49,10 +54,26 @@ def script(tmp_path, monkeypatch, small_grid):
 
 
 @pytest.fixture
+def told(monkeypatch):
+    """Each shape and latency that any sampler is told, in order."""
+    results = []
+    tell = Sampler.tell
+
+    def note_and_tell(sampler, shape, latency_us):
+        results.append((shape, latency_us))
+        tell(sampler, shape, latency_us)
+
+    monkeypatch.setattr(Sampler, "tell", note_and_tell)
+    return results
+
+
+@pytest.fixture
 def shapes_file(tmp_path):
-    def write(*ms):
+    """Write a table of small GEMMs that differ only in m."""
+
+    def write(*m_values):
         path = tmp_path / "shapes.csv"
-        path.write_text("m,n,k\n" + "".join(f"{m},64,64\n" for m in ms))
+        path.write_text("m,n,k\n" + "".join(f"{m},64,64\n" for m in m_values))
         return path
 
     return write

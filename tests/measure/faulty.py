@@ -46,14 +46,17 @@ _FAULTS = {
 
 
 def main():
-    folder, sound = Path(os.environ["FAULTS_FOLDER"]), gemm.WORKLOAD.portable
+    """Serve as a worker. A file "mended" in the folder ends the faults; "wrong" spoils results."""
+    folder = Path(os.environ["FAULTS_FOLDER"])
+    sound_build = gemm.WORKLOAD.portable
 
     def build(bench, shape):
         with (folder / "pids").open("a") as pids:
             print(shape["m"], os.getpid(), file=pids)
-        if shape["n"] == shape["k"] == 64 and not (folder / "mended").exists():
-            _FAULTS.get(shape["m"], lambda: None)()
-        case = sound(bench, shape)
+        is_faulty = shape["m"] in _FAULTS and shape["n"] == shape["k"] == 64
+        if is_faulty and not (folder / "mended").exists():
+            _FAULTS[shape["m"]]()
+        case = sound_build(bench, shape)
         if (folder / "wrong").exists() and shape["dtype"] == "bf16":
             return dataclasses.replace(case, result=lambda output: output.flip(0))
         return case

@@ -6,7 +6,6 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections import Counter
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -20,37 +19,43 @@ from tests.measure import two_nodes
 
 @contextmanager
 def running(environment, *words):
-    """On the way out, ends the process and whatever it started."""
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    command = [sys.executable, "-m", *map(str, words)]
+    """Run a Python module. On the way out, end its process and whatever that started."""
     with subprocess.Popen(
-        command, cwd=Path(__file__).parents[2], env=environment, text=True, **pipes
+        [sys.executable, "-m", *map(str, words)],
+        cwd=Path(__file__).parents[2],
+        env=environment,
+        text=True,
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
     ) as process:
         try:
             yield process
         finally:
-            for each in family_of(process):
+            for member in process_tree(process):
                 with suppress(psutil.NoSuchProcess):
-                    each.kill()
+                    member.kill()
 
 
-def family_of(process):
+def process_tree(process):
     if process.poll() is not None:
         return []
-    return [psutil.Process(process.pid), *psutil.Process(process.pid).children(recursive=True)]
+    root = psutil.Process(process.pid)
+    return [root, *root.children(recursive=True)]
 
 
-def addresses(*processes):
-    found = set()
-    for each in (each for process in processes for each in family_of(process)):
+def addresses_in_use(process):
+    """The addresses at both ends of every socket of a process and its descendants."""
+    connections = []
+    for member in process_tree(process):
         with suppress(psutil.NoSuchProcess):
-            found |= {
-                ipaddress.ip_address(end.ip)
-                for link in each.net_connections()
-                for end in link[3:5]
-                if end
-            }
-    return {getattr(address, "ipv4_mapped", None) or address for address in found}
+            connections += member.net_connections()
+    addresses = set()
+    for connection in connections:
+        for end in filter(None, (connection.laddr, connection.raddr)):
+            address = ipaddress.ip_address(end.ip)
+            addresses.add(getattr(address, "ipv4_mapped", None) or address)
+    return addresses
 
 
 @pytest.mark.parametrize(
@@ -68,9 +73,8 @@ def test_rays_device_is_found_whatever_it_hides(kind, environment, device):
 @pytest.fixture
 def cluster():
     pytest.importorskip("ray")
-    with tempfile.TemporaryDirectory(
-        prefix="ray"
-    ) as folder:  # Short, because it holds Unix sockets.
+    # A short path, because it holds Unix sockets.
+    with tempfile.TemporaryDirectory(prefix="ray") as folder:
         environment = two_nodes.environment(Path(folder))
         with running(environment, "tests.measure.two_nodes") as process:
             line = process.stdout.readline()
@@ -80,41 +84,33 @@ def cluster():
 
 def test_two_nodes_measure_together_and_survive_the_loss_of_one(cluster, home, tmp_path):
     process, environment, facts = cluster
-    assert sorted(shown for _, shown in facts["held"]) == ["npu:0", "npu:0", "npu:1"]
+    assert sorted(device for _, device in facts["held"]) == ["npu:0", "npu:0", "npu:1"]
     assert len(set(map(tuple, facts["held"]))) == 3
     store = Store(home / "measurements.sqlite")
-    sample = (
-        "opperf_ml",
-        "sample",
-        "--ray",
-        facts["address"],
-        "--device",
-        "cpu",
-        "--home",
-        home,
-        "--json",
-    )
 
-    (tmp_path / "across.csv").write_text(
-        "kind,bytes,ranks,nodes\nall_reduce,4096,2,2\nall_reduce,4096,2,1\n"
-    )
-    with running(
-        environment, *sample, "--op", "collective", "--shapes", tmp_path / "across.csv"
-    ) as driver:
+    def sampling(*words):
+        where = ("--ray", facts["address"], "--device", "cpu", "--home", home)
+        return running(environment, "opperf_ml", "sample", *where, "--json", *words)
+
+    shapes = tmp_path / "across.csv"
+    shapes.write_text("kind,bytes,ranks,nodes\nall_reduce,4096,2,2\nall_reduce,4096,2,1\n")
+    with sampling("--op", "collective", "--shapes", shapes) as driver:
         _, err = driver.communicate(timeout=240)
     assert [row.shape["nodes"] for row in store.measurements("cpu", "collective")] == [2], err
 
-    with running(
-        environment, *sample, "--op", "gemm", "--budget", 40, "--strategy", "random"
-    ) as driver:
-        while len(before := store.measurements("cpu", "gemm")) < 8 and driver.poll() is None:
+    with sampling("--op", "gemm", "--budget", 40, "--strategy", "random") as driver:
+        while len(store.measurements("cpu", "gemm")) < 8 and driver.poll() is None:
             time.sleep(0.05)
-        seen = addresses(process, driver)
+        before_loss = store.measurements("cpu", "gemm")
+        addresses = addresses_in_use(process) | addresses_in_use(driver)
         print("kill", file=process.stdin, flush=True)
         out, err = driver.communicate(timeout=240)
-    assert seen and all(address.is_loopback for address in seen), seen
-    assert driver.returncode == 0 and "going on with 1 other" in err, err
+    assert addresses
+    assert all(address.is_loopback for address in addresses), addresses
+    assert driver.returncode == 0, err
+    assert "going on with 1 other" in err, err
     rows = store.measurements("cpu", "gemm")
     assert len(rows) == json.loads(out)["train_shapes"] == 40
-    assert [row.shape for row in rows[: len(before)]] == [row.shape for row in before]
-    assert len(Counter(row.device for row in rows)) == 2 and not store.failures("cpu", "gemm")
+    assert [row.shape for row in rows[: len(before_loss)]] == [row.shape for row in before_loss]
+    assert len({row.device for row in rows}) == 2
+    assert not store.failures("cpu", "gemm")

@@ -2,9 +2,9 @@
 
 import pytest
 
-from opperf_ml.data.store import Store
 from opperf_ml.measure.run import dispatch
 from opperf_ml.workflows import sample, train
+from tests.measure.scripted import stored_rows, true_us
 
 
 @pytest.fixture(autouse=True)
@@ -13,29 +13,26 @@ def _no_pauses(monkeypatch):
 
 
 def test_a_slow_third_of_the_run_does_not_become_error(script, untracked, tmp_path):
-    def error(name, **settings):
+    def error_in(home, **settings):
         script.set(noise=0.02, **settings)
-        return train("gemm", budget=90, trials=1, home=tmp_path / name).error
+        return train("gemm", budget=90, trials=1, home=home).error
 
-    steady = error("steady")
+    steady = error_in(tmp_path / "steady")
+    assert steady["basis"] == "held-out"
+    assert steady["noise_pct"] == pytest.approx(1.6, abs=0.8)
     third = len(script.journal) // 3
-    assert steady["basis"] == "held-out" and steady["noise_pct"] == pytest.approx(1.6, abs=0.8)
-    for place in range(3):
-        drifting = error(f"slow {place}", slow_requests=[place * third, (place + 1) * third])
+    for start in (0, third, 2 * third):
+        home = tmp_path / f"slow from {start}"
+        drifting = error_in(home, slow_requests=[start, start + third])
         assert drifting["mape_pct"] == pytest.approx(steady["mape_pct"], abs=2)
-        rows = Store(tmp_path / f"slow {place}/measurements.sqlite").measurements(
-            "ascend-910b2", "gemm"
-        )
-        assert max(row.latency_us / script.true_us(row.shape) for row in rows) < 1.15
+        assert max(row.latency_us / true_us(row.shape) for row in stored_rows(home)) < 1.15
 
 
 def test_held_out_shapes_are_measured_among_the_others(script, home):
     sample("gemm", budget=90, holdout_sweeps=True)
-    roles = [
-        row.role for row in Store(home / "measurements.sqlite").measurements("ascend-910b2", "gemm")
-    ]
-    third, share = len(roles) // 3, roles.count("holdout") / len(roles)
+    roles = [row.role for row in stored_rows(home)]
+    overall_share = roles.count("holdout") / len(roles)
+    third = len(roles) // 3
     for start in (0, third, 2 * third):
-        assert roles[start : start + third].count("holdout") / third == pytest.approx(
-            share, abs=0.1
-        )
+        share = roles[start : start + third].count("holdout") / third
+        assert share == pytest.approx(overall_share, abs=0.1)

@@ -3,6 +3,8 @@
 import subprocess
 import sys
 import time
+from itertools import pairwise
+from typing import NamedTuple
 
 import psutil
 import pytest
@@ -14,15 +16,25 @@ from opperf_ml.measure.run import worker
 from tests.measure import faulty
 
 
+class Build(NamedTuple):
+    """A GEMM that a worker set up, and that worker's process."""
+
+    m: int
+    pid: int
+
+
 @pytest.fixture
-def pids(tmp_path, monkeypatch, small_grid):
-    """The process that last built each m."""
+def builds(tmp_path, monkeypatch, small_grid):
+    """Make the workers faulty. The fixture is a function that lists their builds so far."""
     monkeypatch.setattr(worker, "ENTRY", faulty.ENTRY)
     monkeypatch.setenv("FAULTS_FOLDER", str(tmp_path))
-    (tmp_path / "pids").touch()
-    return lambda: [
-        tuple(map(int, line.split())) for line in (tmp_path / "pids").read_text().splitlines()
-    ]
+    log = tmp_path / "pids"
+    log.touch()
+
+    def read_log():
+        return [Build(*map(int, line.split())) for line in log.read_text().splitlines()]
+
+    return read_log
 
 
 def has_ended(pid, within_s):
@@ -38,7 +50,7 @@ def has_ended(pid, within_s):
 
 
 def test_each_fault_costs_one_shape_and_retry_takes_only_those(
-    run, home, pids, shapes_file, tmp_path
+    run, home, builds, shapes_file, tmp_path
 ):
     kinds = {
         faulty.CRASH: protocol.CRASH,
@@ -58,43 +70,49 @@ def test_each_fault_costs_one_shape_and_retry_takes_only_those(
         row.shape["m"]: row.reason
         for row in Store(home / "measurements.sqlite").failures("cpu", "gemm")
     }
-    assert "Segmentation fault" in reasons[faulty.CRASH] and "507015" in reasons[faulty.FAULT]
-    built = pids()
-    for (m, pid), (_, next_pid) in zip(built, built[1:], strict=False):  # noqa: RUF007
-        assert (pid != next_pid) == (m in kinds and m != faulty.NO_MEMORY), m
-    assert all(has_ended(pid, 5) for _, pid in built)
+    assert "Segmentation fault" in reasons[faulty.CRASH]
+    assert "507015" in reasons[faulty.FAULT]
+    first_builds = builds()
+    ending_the_worker = kinds.keys() - {faulty.NO_MEMORY}
+    for build, next_build in pairwise(first_builds):
+        assert (build.pid != next_build.pid) == (build.m in ending_the_worker), build.m
+    assert all(has_ended(build.pid, within_s=5) for build in first_builds)
 
     (tmp_path / "mended").touch()
     retried = run(*command, "--retry-failed").json
-    assert (retried["train_shapes"], retried["failures"]) == (16, [])
-    assert sorted(m for m, _ in pids()[len(built) :]) == sorted(kinds)
+    assert retried["train_shapes"] == 16
+    assert retried["failures"] == []
+    assert sorted(build.m for build in builds()[len(first_builds) :]) == sorted(kinds)
 
 
 @pytest.mark.parametrize(("fault", "timeout_s"), [(faulty.HANG, 600), (faulty.SPIN, 1)])
-def test_a_stuck_worker_does_not_outlive_a_killed_sampler(pids, fault, timeout_s):
-    shape = {"m": fault, "n": 64, "k": 64}
-    sampler = subprocess.Popen(
-        [
-            sys.executable,
-            "-c",
-            f"from opperf_ml.measure.run import worker; import sys; sys.path[:] = {sys.path!r};"
-            f"worker.ENTRY = {faulty.ENTRY!r}; worker.Worker('cpu').request("
-            f"{{'do': 'measure', 'jobs': [{{'op': 'gemm', 'timer': 'eager', 'shape': {shape}}}]}}, {timeout_s})",
-        ]
-    )
-    while not pids() and sampler.poll() is None:
+def test_a_stuck_worker_does_not_outlive_a_killed_sampler(builds, fault, timeout_s):
+    job = {"op": "gemm", "timer": "eager", "shape": {"m": fault, "n": 64, "k": 64}}
+    request = {"do": "measure", "jobs": [job]}
+    statements = [
+        "import sys",
+        "from opperf_ml.measure.run import worker",
+        f"sys.path[:] = {sys.path!r}",
+        f"worker.ENTRY = {faulty.ENTRY!r}",
+        f"worker.Worker('cpu').request({request}, {timeout_s})",
+    ]
+    sampler = subprocess.Popen([sys.executable, "-c", "; ".join(statements)])
+    while not builds() and sampler.poll() is None:
         time.sleep(0.01)
     sampler.kill()
     sampler.wait()
-    assert has_ended(pids()[0][1], 30)
+    assert has_ended(builds()[0].pid, within_s=30)
 
 
-def test_doctor_fails_a_wrong_result(run, pids, tmp_path):
+def test_doctor_fails_a_wrong_result(run, builds, tmp_path):
     (tmp_path / "wrong").touch()
     outcome = run("doctor", "--device", "cpu")
     failed = [line for line in outcome.out.splitlines() if line.startswith("failed")]
-    assert outcome.status == 1 and "1 problem found" in outcome.out
-    assert len(failed) == 1 and "gemm" in failed[0] and "from the CPU's" in failed[0]
+    assert outcome.status == 1
+    assert "1 problem found" in outcome.out
+    assert len(failed) == 1
+    assert "gemm" in failed[0]
+    assert "from the CPU's" in failed[0]
 
 
 @pytest.mark.parametrize(
@@ -114,12 +132,17 @@ def test_only_the_allocators_own_error_counts_as_out_of_memory(message, kind):
 
 def test_an_asynchronous_failure_keeps_its_cause():
     message = (
-        "The Inner error is reported as above. The process exits for this inner error, and the current working operator"
-        " name is aclnnMatmul.\nSince the operator is called asynchronously, the stacktrace may be inaccurate. If you"
-        " want to get the accurate stacktrace, please set the environment variable ASCEND_LAUNCH_BLOCKING=1.\nNote:"
-        " ASCEND_LAUNCH_BLOCKING=1 will force ops to run in synchronous mode, resulting in performance degradation."
-        f" Please unset ASCEND_LAUNCH_BLOCKING in time after debugging.\n[ERROR] {'x' * 150}\nEZ1001: k is not aligned"
+        "The Inner error is reported as above. The process exits for this inner error, and the"
+        " current working operator name is aclnnMatmul.\n"
+        "Since the operator is called asynchronously, the stacktrace may be inaccurate. If you want"
+        " to get the accurate stacktrace, please set the environment variable"
+        " ASCEND_LAUNCH_BLOCKING=1.\n"
+        "Note: ASCEND_LAUNCH_BLOCKING=1 will force ops to run in synchronous mode, resulting in"
+        " performance degradation. Please unset ASCEND_LAUNCH_BLOCKING in time after debugging.\n"
+        f"[ERROR] {'x' * 150}\n"
+        "EZ1001: k is not aligned"
     )
-    found = diagnose(RuntimeError(message))["failure"]
-    assert found["kind"] == protocol.POISONED and "aclnnMatmul" in found["reason"]
-    assert 0 < found["reason"].index("k is not aligned") < 300
+    failure = diagnose(RuntimeError(message))["failure"]
+    assert failure["kind"] == protocol.POISONED
+    assert "aclnnMatmul" in failure["reason"]
+    assert 0 < failure["reason"].index("k is not aligned") < 300

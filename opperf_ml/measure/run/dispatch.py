@@ -1,4 +1,4 @@
-"""Keeping every station busy, and getting each result into the store at once."""
+"""Keeping every measurer busy, each on its own thread, and storing each result at once."""
 
 import logging
 import math
@@ -7,269 +7,216 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from itertools import islice
 from queue import SimpleQueue
 
 from opperf_ml.core.errors import DeviceError
-from opperf_ml.data.store import Failure, Measurement
-from opperf_ml.measure.device import protocol
-from opperf_ml.measure.device.protocol import Message
-from opperf_ml.measure.run.drift import Control, Watch
-from opperf_ml.measure.run.jobs import Job, Method
-from opperf_ml.measure.run.ledger import Ledger
-from opperf_ml.measure.run.worker import Station, WorkerLost
+from opperf_ml.measure.run.drift import ControlShape
+from opperf_ml.measure.run.jobs import Job
+from opperf_ml.measure.run.monitored import MonitoredMeasurer
+from opperf_ml.measure.run.store_view import Outcome, StoreView
+from opperf_ml.measure.run.worker import Measurer, WorkerLost
 
 log = logging.getLogger(__name__)
 
-Outcome = Measurement | Failure
+# A source of jobs. Given a count it returns up to that many, and none once it has run out.
+Supply = Callable[[int], list[Job]]
 
-SHAPES_PER_PROFILE = 24
-_AHEAD = 5
-_REMEASURINGS = 3
-_RECOVERY_CHECKS, _RECOVERY_PAUSE_S = 40, 0.25
-# A station is given up when its failures in a row add up to _PATIENCE. The slow kinds count for more.
-_PATIENCE = 12
-_SEVERITY = {
-    protocol.HANG: 4,
-    protocol.FAULT: 2,
-    protocol.POISONED: 2,
-    protocol.CRASH: 2,
-    protocol.PROFILE: 6,
-}
-
-
-@dataclass(eq=False)
-class _StationState:
-    station: Station
-    watch: Watch
-    strikes: int = 0
-    drift: float | None = None  # The control's last time over its first.
+_SHAPES_PER_PROFILE = 24
+_JOBS_AHEAD = 5  # For each measurer, so that no device waits while the sampler thinks.
+_MOST_REMEASURINGS = 3
+_RECOVERY_CHECKS = 40
+_RECOVERY_PAUSE_S = 0.25
 
 
 @dataclass
-class _RunState:
-    """What the threads of one `run` share."""
+class _Shared:
+    """What the threads of one `Dispatcher.run` share.
+
+    Attributes:
+        deadline: When to stop, on the clock of `time.monotonic`.
+        may_give_up: Whether a measurer on which shape after shape fails is given up.
+        is_over: Whether the run has ended, for whatever reason.
+        batches: The jobs that no thread has taken yet. A batch goes into one request.
+        events: What the threads send back: each outcome, and their own future when they end.
+    """
 
     deadline: float
     may_give_up: bool
-    called_off: bool = False
-    waiting: deque[list[Job]] = field(default_factory=deque)
+    is_over: bool = False
+    batches: deque[list[Job]] = field(default_factory=deque)
     events: SimpleQueue[Outcome | Future[None]] = field(default_factory=SimpleQueue)
 
     def goes_on(self) -> bool:
-        return not self.called_off and time.monotonic() < self.deadline
+        return not self.is_over and time.monotonic() < self.deadline
 
 
 class Dispatcher:
+    """Shares jobs among measurers, and goes on without any that is lost."""
+
     def __init__(
         self,
-        stations: Sequence[Station],
-        ledger: Ledger,
-        method: Method,
+        measurers: Sequence[Measurer],
+        view: StoreView,
         timeout_s: float,
-        control: Control | None,
+        control: ControlShape | None,
     ) -> None:
-        self._seconds: list[float] = []
-        self._states = [_StationState(station, Watch(station.info.kind)) for station in stations]
-        self._ledger, self._method, self._timeout_s, self._control = (
-            ledger,
-            method,
-            timeout_s,
-            control,
-        )
+        self._devices = [
+            MonitoredMeasurer(measurer, view, timeout_s, control) for measurer in measurers
+        ]
+        self._has_control = control is not None
+        self._batch_size = _SHAPES_PER_PROFILE if view.method.uses_profiler else 1
+        self._jobs_ahead = max(self._batch_size, _JOBS_AHEAD)
+        self._request_seconds: list[float] = []
+
+    @property
+    def busy_s(self) -> float:
+        """The time spent measuring, summed over the devices, without the control shape's."""
+        return sum(self._request_seconds)
+
+    @property
+    def spoiled_s(self) -> float:
+        """About how long `remeasure_spoiled` would take."""
+        return sum(device.drift.spoiled_s for device in self._devices) / len(self._devices)
 
     def run(
-        self,
-        supply: Callable[[int], list[Job]],
-        deadline: float = math.inf,
-        may_give_up: bool = True,
+        self, supply: Supply, deadline: float = math.inf, may_give_up: bool = True
     ) -> Iterator[Outcome]:
-        """Measure what `supply(most)` gives until it has no more, yielding each outcome once it is stored.
+        """Measure jobs until the supply or the time runs out. Yield each outcome, once stored.
 
-        Jobs are drawn a little ahead, so that no device waits while the sampler thinks.
+        Raises:
+            DeviceError: Every measurer is lost.
         """
-        size, ahead = (
-            (SHAPES_PER_PROFILE, SHAPES_PER_PROFILE)
-            if self._method.timer == "profiler"
-            else (1, _AHEAD)
-        )
-        run, out = _RunState(deadline, may_give_up), 0
-        running: dict[Future[None], _StationState] = {}
-        threads = ThreadPoolExecutor(len(self._states))
+        shared = _Shared(deadline, may_give_up)
+        running: dict[Future[None], MonitoredMeasurer] = {}
+        threads = ThreadPoolExecutor(len(self._devices))
+        in_flight = 0
         try:
             while True:
-                while run.goes_on() and out < ahead * len(self._states) and (jobs := supply(size)):
-                    run.waiting.append(jobs)
-                    out += len(jobs)
-                for state in self._states:
-                    if run.waiting and run.goes_on() and state not in running.values():
-                        running[work := threads.submit(self._work, state, run)] = state
-                        work.add_done_callback(run.events.put)
+                in_flight += self._draw_ahead(supply, shared, in_flight)
+                self._start_idle_devices(threads, shared, running)
                 if not running:
                     return
-                event = run.events.get()
-                if not isinstance(event, Future):
-                    out -= 1
-                    yield event
-                elif isinstance(error := event.exception(), WorkerLost):
-                    self._retire(running.pop(event), str(error))
+                event = shared.events.get()
+                if isinstance(event, Future):
+                    self._check_ending(running.pop(event), event)
                 else:
-                    del running[event]
-                    event.result()
+                    in_flight -= 1
+                    yield event
         finally:
-            run.called_off = True
-            for state in running.values():
-                state.station.close()
+            shared.is_over = True
+            for device in running.values():
+                device.measurer.close()
             threads.shutdown()
 
-    def remeasure(self, deadline: float) -> Iterator[Outcome]:
-        """Time again the shapes that ran while the control was off, once it has come back."""
-        for attempt in range(_REMEASURINGS + 1):
-            for state in self._states if self._control else ():
-                with suppress(WorkerLost):
-                    self._await_recovery(state, deadline if attempt < _REMEASURINGS else 0.0)
-            if not (jobs := [job for state in self._states for job in state.watch.take_spoiled()]):
+    def measure_all(self, jobs: Sequence[Job], deadline: float) -> None:
+        """Measure and store these jobs, for a caller that has no use for the outcomes."""
+        for _ in self.run(supply_of(jobs), deadline):
+            pass
+
+    def remeasure_spoiled(self, deadline: float) -> None:
+        """Time again the shapes that ran during drift, once the device's speed has come back."""
+        for rounds_left in range(_MOST_REMEASURINGS, -1, -1):
+            # With no round left there is nothing to wait for, so the deadline is put in the past.
+            jobs = self._spoiled_after_recovery(deadline if rounds_left else 0.0)
+            if not jobs:
                 return
-            if attempt == _REMEASURINGS or time.monotonic() >= deadline:
+            if not rounds_left or time.monotonic() >= deadline:
                 log.warning(
                     "warning: %d shapes ran while the device's speed was off, and stay as they are",
                     len(jobs),
                 )
                 return
             log.info("the device's speed changed, so %d shapes are measured again", len(jobs))
-            yield from self.run(in_turn(jobs), deadline)
+            self.measure_all(jobs, deadline)
 
-    def warn_of_change(self) -> None:
-        """Between this run and the op's first, whose rows cannot all be measured again."""
-        for state in (each for each in self._states if each.drift):
-            assert self._control
-            if state.watch.differ(state.watch.usual_us, self._control.latency_us):
-                log.warning(
-                    "warning: a control shape on %s now takes %.2f times what it first took. Either now or then, the"
-                    " device was busy or ran at another clock",
-                    state.station.label, state.watch.usual_us / self._control.latency_us,
-                )  # fmt: skip
+    def warn_if_speed_changed(self) -> None:
+        for device in self._devices:
+            device.warn_if_speed_changed()
 
-    @property
-    def spoiled_s(self) -> float:
-        """About how long `remeasure` would take."""
-        return sum(state.watch.spoiled_s() for state in self._states) / len(self._states)
+    def _draw_ahead(self, supply: Supply, shared: _Shared, in_flight: int) -> int:
+        """Queue batches until enough jobs are in flight, and return how many jobs that added."""
+        room = self._jobs_ahead * len(self._devices) - in_flight
+        drawn = 0
+        while shared.goes_on() and drawn < room:
+            batch = supply(self._batch_size)
+            if not batch:
+                break
+            shared.batches.append(batch)
+            drawn += len(batch)
+        return drawn
 
-    @property
-    def busy_s(self) -> float:
-        """Time spent measuring, over all stations, without the controls."""
-        return sum(self._seconds)
+    def _start_idle_devices(
+        self,
+        threads: ThreadPoolExecutor,
+        shared: _Shared,
+        running: dict[Future[None], MonitoredMeasurer],
+    ) -> None:
+        for device in self._devices:
+            if shared.batches and shared.goes_on() and device not in running.values():
+                work = threads.submit(self._work, device, shared)
+                running[work] = device
+                work.add_done_callback(shared.events.put)
 
-    def _work(self, state: _StationState, run: _RunState) -> None:
-        """On a thread of the station's own, until nothing is waiting."""
-        while run.goes_on():
+    def _work(self, device: MonitoredMeasurer, shared: _Shared) -> None:
+        """Measure batches on one device until none is waiting. This is the body of a thread."""
+        while shared.goes_on():
             try:
-                jobs = run.waiting.popleft()
+                batch = shared.batches.popleft()
             except IndexError:
                 return
             try:
-                reply, seconds = self._measure(state, jobs)
+                attempt = device.attempt(batch)
             except WorkerLost:
-                run.waiting.appendleft(jobs)
+                shared.batches.appendleft(batch)
                 raise
-            if "failure" in reply and run.called_off:  # We ended the worker ourselves.
+            self._request_seconds.append(attempt.seconds)
+            if attempt.failed and shared.is_over:  # We ended the worker ourselves.
                 return
-            if (
-                "failure" in reply and len(jobs) > 1
-            ):  # Halving finds the shape that spoils a profile.
-                run.waiting.extendleft([jobs[len(jobs) // 2 :], jobs[: len(jobs) // 2]])
+            if attempt.failed and len(batch) > 1:  # Halving finds the shape that spoils a profile.
+                half = len(batch) // 2
+                shared.batches.extendleft([batch[half:], batch[:half]])
                 continue
-            outcomes = self._record(state, jobs, reply)
-            rows = (
-                (job, each)
-                for job, each in zip(jobs, outcomes, strict=True)
-                if isinstance(each, Measurement)
-            )
-            state.watch.timed([replace(job, earlier=row) for job, row in rows], seconds)
+            outcomes = device.record(attempt)
             for outcome in outcomes:
-                run.events.put(outcome)
-            if run.may_give_up:
-                _judge(state, outcomes)
+                shared.events.put(outcome)
+            if shared.may_give_up:
+                device.count_strikes(outcomes)
 
-    def _measure(self, state: _StationState, jobs: list[Job]) -> tuple[Message, float]:
-        if state.watch.is_due:
-            self._time_control(state)
-        began, limit_s = time.monotonic(), self._method.time_limit_s(self._timeout_s, len(jobs))
-        reply = state.station.request(self._method.order(self._ledger.family.name, jobs), limit_s)
-        self._seconds.append(seconds := time.monotonic() - began)
-        return reply, seconds
+    def _check_ending(self, device: MonitoredMeasurer, work: Future[None]) -> None:
+        """Give up a device whose thread ended by losing it, and raise any other error."""
+        try:
+            work.result()
+        except WorkerLost as loss:
+            device.measurer.close()
+            self._devices.remove(device)
+            if not self._devices:
+                raise DeviceError(
+                    f"stopped early: {loss}. What was measured is stored; `opperf-ml doctor` may"
+                    " tell more"
+                ) from loss
+            log.warning("warning: going on with %d other device(s): %s", len(self._devices), loss)
 
-    def _await_recovery(self, state: _StationState, deadline: float) -> None:
-        if state.watch.is_open:
-            self._time_control(state)
+    def _spoiled_after_recovery(self, deadline: float) -> list[Job]:
+        if self._has_control:
+            for device in self._devices:
+                with suppress(WorkerLost):
+                    self._await_recovery(device, deadline)
+        return [job for device in self._devices for job in device.drift.take_spoiled()]
+
+    def _await_recovery(self, device: MonitoredMeasurer, deadline: float) -> None:
+        """Time the control until it is back at its usual speed, while there is time to spare."""
+        if device.drift.has_jobs_since_control:
+            device.time_control()
         for _ in range(_RECOVERY_CHECKS):
-            if not (
-                self._control
-                and state.watch.is_off
-                and time.monotonic() + self.spoiled_s < deadline
-            ):
+            if not device.drift.is_drifting or time.monotonic() + self.spoiled_s >= deadline:
                 return
             time.sleep(_RECOVERY_PAUSE_S)
-            self._time_control(state)
-
-    def _time_control(self, state: _StationState) -> None:
-        if not (control := self._control):
-            return
-        order = probing(self._method).order(self._ledger.family.name, [control.job])
-        reply = state.station.request(order, self._timeout_s)
-        if "failure" in reply:
-            log.warning(
-                "warning: the control shape failed on %s: %s",
-                state.station.label,
-                reply["failure"]["reason"],
-            )
-            state.watch.timed_control(state.watch.usual_us if state.drift else control.latency_us)
-            return
-        state.watch.timed_control(latency_us := reply["timings"][0]["latency_us"])
-        state.drift = latency_us / control.latency_us
-
-    def _record(self, state: _StationState, jobs: list[Job], reply: Message) -> list[Outcome]:
-        outcomes = []
-        for job, result in zip(jobs, reply.get("timings", [reply]), strict=True):
-            if state.drift and "details" in result:
-                result["details"]["control_drift"] = round(state.drift, 3)
-            outcomes.append(
-                self._ledger.record(
-                    job, result, f"{state.station.label} ({state.station.info.chip})"
-                )
-            )
-        return outcomes
-
-    def _retire(self, state: _StationState, why: str) -> None:
-        state.station.close()
-        self._states = [other for other in self._states if other is not state]
-        if not self._states:
-            raise DeviceError(
-                f"stopped early: {why}. What was measured is stored; `opperf-ml doctor` may tell more"
-            )
-        log.warning("warning: going on with %d other device(s): %s", len(self._states), why)
+            device.time_control()
 
 
-def _judge(state: _StationState, outcomes: list[Outcome]) -> None:
-    why = ""
-    for outcome in outcomes:
-        if isinstance(outcome, Failure):
-            state.strikes, why = (
-                state.strikes + _SEVERITY.get(outcome.kind, 1),
-                f"{outcome.kind}: {outcome.reason}",
-            )
-        else:
-            state.strikes, why = (state.strikes + 1 if outcome.flag else 0), outcome.flag
-    if state.strikes >= _PATIENCE:
-        raise WorkerLost(f"shape after shape fails on {state.station.label}. The last: {why}")
-
-
-def in_turn(jobs: Sequence[Job]) -> Callable[[int], list[Job]]:
-    waiting = iter(jobs)
-    return lambda most: list(islice(waiting, most))
-
-
-def probing(method: Method) -> Method:
-    """The method for probes and controls. A profile of one shape would take longer to parse than it is worth."""
-    return Method("eager", method.cache) if method.timer == "profiler" else method
+def supply_of(jobs: Sequence[Job]) -> Supply:
+    """A supply that gives these jobs, in order."""
+    remaining = iter(jobs)
+    return lambda most: list(islice(remaining, most))

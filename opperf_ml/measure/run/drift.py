@@ -1,4 +1,8 @@
-"""A control shape, timed between the others, shows which of them ran while the device was off its usual speed."""
+"""Noticing drift: a change of a device's speed during a run, as when another job starts on it.
+
+One shape, the control, is timed again and again between the others. Where its time is off, the
+shapes that ran next to it are spoiled, and should be timed again.
+"""
 
 import math
 import statistics
@@ -6,13 +10,15 @@ from dataclasses import dataclass, field
 
 from opperf_ml.measure.run.jobs import Job
 
-TOLERANCE = {"cpu": 0.15, "cuda": 0.1, "npu": 0.1}
-_EVERY_SHAPES, _EVERY_S = 12, 5.0
+# By kind of device, how far the control's time may be from its usual one.
+_TOLERANCE = {"cpu": 0.15, "cuda": 0.1, "npu": 0.1}
+_CONTROL_EVERY_SHAPES = 12
+_CONTROL_EVERY_S = 5.0
 
 
-@dataclass
-class Control:
-    """The shape, and what it took when the op was first measured."""
+@dataclass(frozen=True)
+class ControlShape:
+    """The control, and what it took when the op was first measured."""
 
     job: Job
     latency_us: float
@@ -20,66 +26,81 @@ class Control:
 
 @dataclass
 class _Stretch:
-    """From one timing of the control to the next."""
+    """A timing of the control, and the jobs that ran after it until the next."""
 
     control_us: float
-    jobs: list[Job] = field(default_factory=list)  # Each with its row.
+    jobs: list[Job] = field(default_factory=list)  # Each has its row as `earlier`.
     seconds: float = 0.0
 
 
-class Watch:
-    """One device's timings of the control. Its usual speed is their median, since the first may itself be off."""
+class DriftMonitor:
+    """One device's timings of the control, and the jobs that ran between them."""
 
     def __init__(self, kind: str) -> None:
-        self._reach = math.log1p(TOLERANCE[kind])
+        self._log_tolerance = math.log1p(_TOLERANCE[kind])
         self._stretches: list[_Stretch] = []
 
     @property
-    def is_due(self) -> bool:
-        last = self._stretches[-1] if self._stretches else None
-        return not last or len(last.jobs) >= _EVERY_SHAPES or last.seconds >= _EVERY_S
+    def is_control_due(self) -> bool:
+        if not self._stretches:
+            return True
+        latest = self._stretches[-1]
+        return len(latest.jobs) >= _CONTROL_EVERY_SHAPES or latest.seconds >= _CONTROL_EVERY_S
 
     @property
-    def is_open(self) -> bool:
-        """Whether shapes have run since the last timing."""
+    def has_jobs_since_control(self) -> bool:
         return bool(self._stretches and self._stretches[-1].jobs)
 
     @property
-    def is_off(self) -> bool:
-        return bool(self._stretches) and self.differ(self._stretches[-1].control_us, self.usual_us)
+    def is_drifting(self) -> bool:
+        """Whether the control's latest time is off its usual one."""
+        if not self._stretches:
+            return False
+        return self.differ(self._stretches[-1].control_us, self.usual_us)
 
     @property
     def usual_us(self) -> float:
-        """Timings that only waited for the device to recover do not count."""
-        working = [each.control_us for each in self._stretches if each.seconds]
-        return statistics.median(working or [self._stretches[-1].control_us])
+        """The control's median time, since the first may itself be off.
 
-    def differ(self, one_us: float, other_us: float) -> bool:
-        return abs(math.log(one_us / other_us)) > self._reach
+        Timings that only waited for the device to recover do not count.
+        """
+        while_working_us = [stretch.control_us for stretch in self._stretches if stretch.seconds]
+        return statistics.median(while_working_us or [self._stretches[-1].control_us])
 
-    def timed_control(self, latency_us: float) -> None:
+    @property
+    def spoiled_s(self) -> float:
+        """The time that went into the spoiled jobs."""
+        return sum(stretch.seconds for stretch in self._spoiled())
+
+    def differ(self, latency_us: float, reference_us: float) -> bool:
+        """Whether two times of the control are further apart than the tolerance."""
+        return abs(math.log(latency_us / reference_us)) > self._log_tolerance
+
+    def add_control(self, latency_us: float) -> None:
         self._stretches.append(_Stretch(latency_us))
 
-    def timed(self, jobs: list[Job], seconds: float) -> None:
+    def add_jobs(self, jobs: list[Job], seconds: float) -> None:
         if self._stretches:
             self._stretches[-1].jobs += jobs
             self._stretches[-1].seconds += seconds
 
-    def spoiled_s(self) -> float:
-        return sum(each.seconds for each in self._spoiled())
-
     def take_spoiled(self) -> list[Job]:
-        spoiled = self._spoiled()
-        jobs = [job for each in spoiled for job in each.jobs]
-        for each in spoiled:
-            each.jobs = []
+        """Hand over the spoiled jobs, and forget them."""
+        jobs = []
+        for stretch in self._spoiled():
+            jobs += stretch.jobs
+            stretch.jobs = []
         return jobs
 
     def _spoiled(self) -> list[_Stretch]:
-        usual_us = self.usual_us if self._stretches else 0.0
-        off = [self.differ(each.control_us, usual_us) for each in self._stretches] + [False]
+        """The stretches that have jobs, and begin or end with a control that was off."""
+        if not self._stretches:
+            return []
+        usual_us = self.usual_us
+        off_before = [self.differ(stretch.control_us, usual_us) for stretch in self._stretches]
+        off_after = [*off_before[1:], False]
         return [
-            each
-            for place, each in enumerate(self._stretches)
-            if each.jobs and (off[place] or off[place + 1])
+            stretch
+            for stretch, before, after in zip(self._stretches, off_before, off_after, strict=False)
+            if stretch.jobs and (before or after)
         ]

@@ -1,151 +1,171 @@
-"""Shapes as a device sees them: whether it can run each, and at what cost in time and memory."""
+"""What a worker is asked to do: a job is a shape to time, and a timing method says how.
 
-import statistics
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+To screen shapes is to ask a device whether it can run each of them, and in how much memory.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
 from opperf_ml.core.errors import DeviceError, UsageError
 from opperf_ml.data.store import Measurement
-from opperf_ml.features import describe
+from opperf_ml.features import Description, describe
 from opperf_ml.hardware import Hardware
 from opperf_ml.hardware.profile import GIB
-from opperf_ml.measure.device.protocol import Message
-from opperf_ml.measure.device.repeats import seconds_to_measure
-from opperf_ml.measure.run.worker import START_LIMIT_S, Station
+from opperf_ml.measure.device.protocol import DeviceInfo, Message
+from opperf_ml.measure.run.worker import START_LIMIT_S, Measurer
 from opperf_ml.ops import Family, Shape
 
-TOO_LARGE = "the shape needs more than"
+TOO_LARGE = "the shape needs more than"  # How the objection to a shape's memory begins.
+
+# By kind of device: the share of its memory that a shape may take, and its timers, the best first.
 _MEMORY_SHARE = {"npu": 0.7, "cuda": 0.7, "cpu": 0.4}
 _TIMERS = {"npu": ("graph", "eager", "profiler"), "cuda": ("graph", "eager"), "cpu": ("eager",)}
-_PARSING_S = 600.0
+
+_PROFILE_PARSING_S = 600.0
+_PROFILE_S_PER_SHAPE = 5
 
 
 @dataclass(frozen=True)
 class Job:
+    """A shape, with what is known about it before it is timed.
+
+    Attributes:
+        shape: Every field of the shape.
+        regime: Its regime, which is the kernel and dtype that it runs. A case that the kernel's
+            documents do not cover adds its name, so that it is probed apart.
+        objection: Why the device cannot run it. Empty if it can.
+        memory_bytes: The device memory that timing it takes.
+        moved_bytes: The least traffic to memory of one call.
+        nominal_us: Its time from the work terms and the hardware profile alone.
+        role: "train" or "holdout".
+        earlier: Its stored row, if it is being timed again.
+        for_noise: Whether it is timed again only to see how far two timings differ.
+    """
+
     shape: Shape
-    regime: str  # With the case's name, where it is probed apart.
-    objection: str  # Why the device cannot run it; empty if it can.
+    regime: str
+    objection: str
     memory_bytes: float
     moved_bytes: float
-    nominal_us: float  # From the work terms and the profile alone.
+    nominal_us: float
     role: str = "train"
-    earlier: Measurement | None = None  # Its stored row, if it is timed again...
-    for_noise: bool = False  # ...only to see how far two timings differ.
+    earlier: Measurement | None = None
+    for_noise: bool = False
 
 
 @dataclass(frozen=True)
-class Method:
+class TimingMethod:
+    """A timer, and whether the inputs are cold or warm in the cache. Its text is a row's method."""
+
     timer: str
     cache: str
 
     def __str__(self) -> str:
         return f"{self.timer}-{self.cache}"
 
+    @property
+    def uses_profiler(self) -> bool:
+        return self.timer == "profiler"
+
+    def for_single_shapes(self) -> "TimingMethod":
+        """The method for probes and the control shape, whose profile is not worth parsing."""
+        return TimingMethod("eager", self.cache) if self.uses_profiler else self
+
     def time_limit_s(self, timeout_s: float, shapes: int = 1) -> float:
-        return timeout_s + _PARSING_S + 5 * shapes if self.timer == "profiler" else timeout_s
+        """How long a request for this many shapes may take, given the user's limit for one."""
+        if self.uses_profiler:
+            return timeout_s + _PROFILE_PARSING_S + _PROFILE_S_PER_SHAPE * shapes
+        return timeout_s
 
-    def order(self, op: str, jobs: Sequence[Job], action: str = "measure") -> Message:
-        common = {"op": op, "timer": self.timer, "cache": self.cache}
-        own = [
-            {"shape": job.shape, "memory_bytes": job.memory_bytes, "moved_bytes": job.moved_bytes}
-            for job in jobs
-        ]
-        return {"do": action, "jobs": [{**common, **each} for each in own]}
+    def message(self, op: str, jobs: Sequence[Job], action: str = "measure") -> Message:
+        """The request that has a worker measure these jobs, or "check" their results."""
+        return {"do": action, "jobs": [self._job_message(op, job) for job in jobs]}
+
+    order = message  # TEMPORARY ALIAS
+
+    def _job_message(self, op: str, job: Job) -> Message:
+        return {
+            "op": op,
+            "timer": self.timer,
+            "cache": self.cache,
+            "shape": job.shape,
+            "memory_bytes": job.memory_bytes,
+            "moved_bytes": job.moved_bytes,
+        }
 
 
-def choose_method(kind: str, timer: str | None, cache: str | None, family: Family) -> Method:
-    """By default, as in a step: weights and caches come from memory, and other inputs were only just written."""
-    collective = family.name == "collective"
-    possible = _TIMERS[kind][:2] if collective else _TIMERS[kind]
-    if timer not in (None, *possible):
-        raise UsageError(
-            f"`timer=` is {timer}; {'a collective' if collective else kind} takes {' or '.join(possible)}"
-        )
-    return Method(
-        timer or possible[0],
-        "warm" if collective else cache or ("warm" if family.on_vector_units else "cold"),
-    )
+Method = TimingMethod  # TEMPORARY ALIAS
+
+
+def choose_method(
+    kind: str, family: Family, timer: str | None = None, cache: str | None = None
+) -> TimingMethod:
+    """The timing method for a family on a kind of device, given what the user asked for.
+
+    By default the cache is as in a real step: weights and KV caches come from memory, while the
+    inputs of a vector op or a collective have only just been written.
+    """
+    timers = list(_TIMERS[kind])
+    subject = kind
+    if family.across_devices:
+        timers = [name for name in timers if name != "profiler"]
+        subject = "a collective"
+        cache = "warm"
+    if timer is not None and timer not in timers:
+        raise UsageError(f"`timer=` is {timer}; {subject} takes {' or '.join(timers)}")
+    usual_cache = "warm" if family.on_vector_units else "cold"
+    return TimingMethod(timer or timers[0], cache or usual_cache)
 
 
 def shape_text(family: Family, shape: Shape) -> str:
     """The fields that differ from a fixed default, as the predict command takes them."""
     return " ".join(
-        f"{each.name}={shape[each.name]}"
-        for each in family.fields
-        if shape[each.name] != each.default
+        f"{field.name}={shape[field.name]}"
+        for field in family.fields
+        if shape[field.name] != field.default
     )
 
 
 def screen(
-    station: Station, family: Family, hardware: Hardware, shapes: Sequence[Shape]
+    measurer: Measurer, family: Family, hardware: Hardware, shapes: Sequence[Shape]
 ) -> list[Job]:
-    reply = station.request(
-        {"do": "screen", "op": family.name, "shapes": list(shapes)}, START_LIMIT_S
-    )
+    """Make a job of each shape, with the device's objection to it if there is one."""
+    request = {"do": "screen", "op": family.name, "shapes": list(shapes)}
+    reply = measurer.request(request, START_LIMIT_S)
     if "failure" in reply:
-        raise DeviceError(
-            f"{station.label} cannot take {family.name}: {reply['failure']['reason']}"
-        )
+        reason = reply["failure"]["reason"]
+        raise DeviceError(f"{measurer.label} cannot take {family.name}: {reason}")
+
     described = describe(family, hardware, family.encode(shapes))
-    overlapped, serial = np.array(
-        [(weight.overlapped, weight.serial) for weight in family.weights.values()], dtype=float
-    ).T
-    nominal_us = (
-        (described.terms * overlapped).max(axis=1) + described.terms @ serial + hardware.launch_us
-    )
-    room = _MEMORY_SHARE[station.info.kind] * station.info.memory_bytes
-    too_large = f"{TOO_LARGE} {room / GIB:.0f} GiB"
-    cases = zip(described.regimes, reply.get("undocumented") or [""] * len(shapes), strict=True)
-    regimes = [family.regimes[index] + (f" at {case}" if case else "") for index, case in cases]
-    rows = zip(
-        shapes,
-        regimes,
-        reply["objections"],
-        reply["memory_bytes"],
-        described.bytes,
-        nominal_us,
-        strict=True,
-    )
-    return [
-        Job(
-            shape,
-            regime,
-            objection or (too_large if memory > room else ""),
-            memory,
-            float(moved),
-            float(nominal),
+    nominal_us = _nominal_us(family, hardware, described)
+    undocumented_cases = reply.get("undocumented") or [""] * len(shapes)
+    jobs = []
+    for index, shape in enumerate(shapes):
+        regime = family.regimes[described.regimes[index]]
+        case = undocumented_cases[index]
+        memory_bytes = reply["memory_bytes"][index]
+        job = Job(
+            shape=shape,
+            regime=f"{regime} at {case}" if case else regime,
+            objection=reply["objections"][index] or _memory_objection(measurer.info, memory_bytes),
+            memory_bytes=memory_bytes,
+            moved_bytes=float(described.bytes[index]),
+            nominal_us=float(nominal_us[index]),
         )
-        for shape, regime, objection, memory, moved, nominal in rows
-    ]
+        jobs.append(job)
+    return jobs
 
 
-@dataclass(frozen=True)
-class Costs:
-    """Expected times, from a few probes on the device. Sampling never reads a model, which may have seen test rows."""
+def _nominal_us(family: Family, hardware: Hardware, described: Description) -> np.ndarray:
+    """Each shape's time by the family's roofline, with the weights that it has before any fit."""
+    weights = [(weight.overlapped, weight.serial) for weight in family.weights.values()]
+    overlapped, serial = np.array(weights, dtype=float).T
+    terms_us = described.terms
+    return (terms_us * overlapped).max(axis=1) + terms_us @ serial + hardware.launch_us
 
-    hardware: Hardware
-    on_cpu: bool
-    slowness: Mapping[str, float] = field(
-        default_factory=dict
-    )  # Measured over nominal time, by regime.
-    broken: frozenset[str] = frozenset()  # Regimes in which every probe failed.
 
-    def latency_us(self, job: Job) -> float:
-        return job.nominal_us * (
-            self.slowness.get(job.regime) or statistics.median(self.slowness.values() or [1.0])
-        )
-
-    def filling_us(self, job: Job) -> float:
-        return job.memory_bytes / (self.hardware.bandwidth_tb_s * 1e6)
-
-    def seconds(self, job: Job) -> float:
-        """Device time to measure it."""
-        return (
-            seconds_to_measure(self.latency_us(job), self.on_cpu) + 4 * self.filling_us(job) / 1e6
-        )
-
-    def affordable(self, job: Job, max_latency_us: float) -> bool:
-        runnable = not job.objection and job.regime not in self.broken
-        return runnable and max(self.latency_us(job), self.filling_us(job)) <= max_latency_us
+def _memory_objection(device: DeviceInfo, memory_bytes: float) -> str:
+    room_bytes = _MEMORY_SHARE[device.kind] * device.memory_bytes
+    return f"{TOO_LARGE} {room_bytes / GIB:.0f} GiB" if memory_bytes > room_bytes else ""

@@ -1,338 +1,222 @@
-"""One op's sampling run: ask, measure, store, tell."""
+"""A session: measuring one op on an open fleet, from finding shapes to collecting the rows."""
 
 import logging
 import math
-import random
-import statistics
 import time
-from collections import Counter, deque
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, replace
-from itertools import chain, compress
-
-import numpy as np
+from dataclasses import dataclass
+from typing import NamedTuple
 
 from opperf_ml.bundle.bundle import Bundle
-from opperf_ml.data.rows import AGAIN_US
 from opperf_ml.data.store import Failure, Measurement, Store
 from opperf_ml.hardware import Hardware
 from opperf_ml.llm.typical_shapes import Demand
-from opperf_ml.measure.run.candidates import Plan, Planner
-from opperf_ml.measure.run.chooser import Chooser
-from opperf_ml.measure.run.dispatch import Dispatcher, in_turn
+from opperf_ml.measure.run.backlog import Backlog
+from opperf_ml.measure.run.candidates import CandidateFinder, Candidates
+from opperf_ml.measure.run.dispatch import Dispatcher, supply_of
 from opperf_ml.measure.run.fleet import Fleet, software_text
-from opperf_ml.measure.run.holdout import HOLDOUT_TIME_SHARE, Interleaving
-from opperf_ml.measure.run.jobs import Job, choose_method, screen, shape_text
-from opperf_ml.measure.run.ledger import Ledger
-from opperf_ml.measure.run.options import DEFAULT_BUDGET, OPEN_ENDED_BUDGET, Options
-from opperf_ml.measure.run.worker import Station
-from opperf_ml.ops import Family, Shape
-from opperf_ml.sampler import Sampler
+from opperf_ml.measure.run.holdout import HOLDOUT_TIME_SHARE
+from opperf_ml.measure.run.jobs import Job, choose_method
+from opperf_ml.measure.run.options import MeasuringOptions
+from opperf_ml.measure.run.probes import Costs
+from opperf_ml.measure.run.sampling_run import NOISE_TIME_SHARE, SamplingRun, log_failure
+from opperf_ml.measure.run.store_view import StoreView
+from opperf_ml.measure.run.worker import Measurer
+from opperf_ml.ops import Family
 
 log = logging.getLogger(__name__)
 
-_NOISE_SHAPES, _NOISE_TIME_SHARE = 16, 0.04
-_OVERRUN_S = 0.5  # For the shapes that were drawn ahead.
-_PROGRESS_EVERY_S = 10.0
+
+@dataclass(frozen=True)
+class Setup:
+    """What the sessions of one run share: the open devices, their hardware, and the store."""
+
+    fleet: Fleet
+    hardware: Hardware
+    store: Store
+    options: MeasuringOptions
 
 
 @dataclass(frozen=True)
 class Collected:
-    """The usable rows of one timing method and software, earlier runs' included."""
+    """One op's rows by one timing method and software, those of earlier runs included.
+
+    Attributes:
+        hardware: What the rows are filed under.
+        train: The usable training rows.
+        holdout: The usable held-out rows.
+        measured: How many shapes this run measured.
+        failures: The shapes that have failed.
+        flagged: How many rows are left out for being faster than the chip's peak.
+        device_s: The time that this run spent measuring, summed over the devices.
+    """
 
     hardware: Hardware
     train: list[Measurement]
     holdout: list[Measurement]
-    measured: int = 0  # In this run.
+    measured: int = 0
     failures: Sequence[Failure] = ()
     flagged: int = 0
-    device_s: float = 0.0  # In this run, over all devices.
+    device_s: float = 0.0
+
+
+class ExpectedJob(NamedTuple):
+    """A job of a dry run, with the expected time of one call and of measuring it."""
+
+    job: Job
+    latency_us: float
+    seconds: float
 
 
 class Session:
+    """Measures one op. `run` does all of it; a deployment calls the steps one by one."""
+
     def __init__(
         self,
-        fleet: Fleet,
+        setup: Setup,
         family: Family,
-        hardware: Hardware,
-        store: Store,
-        options: Options,
         base: Bundle | None,
-        only: Demand | None = None,
+        deployment_demand: Demand | None = None,
     ) -> None:
-        """Shapes that `base` was trained on are measured last, because they cannot show its error. With `only`, the
-        run keeps to that demand's dtypes and kinds."""
-        self.stations: Sequence[Station] = (
-            [fleet.team()] if family.name == "collective" else fleet.workers
-        )
-        self.family, self.options, self._base = family, options, base
-        self.method = choose_method(fleet.info.kind, options.timer, options.cache, family)
-        self.ledger = Ledger(store, family, hardware, str(self.method), fleet.info)
-        self.planner = Planner(self.stations[0], self.ledger, self.method, options, only)
-        self._dtype = (options.dtype or hardware.default_dtype) if "dtype" in family.names else None
-        self._regimes = {family.regime(shape) for shape in only.shapes} if only else None
-        self._measured = 0
+        """Choose how to time the op. Nothing is measured yet.
+
+        Args:
+            setup: The devices, the store and the user's options.
+            family: The op.
+            base: The model that will be adapted. Shapes that it was trained on are measured last.
+            deployment_demand: In a run for a whole deployment, its shapes of this op. The session
+                then keeps to their regimes.
+        """
+        fleet = setup.fleet
+        options = setup.options
+        self.family = family
+        self.hardware = setup.hardware
+        self.measurers: Sequence[Measurer] = fleet.workers
+        if family.across_devices:
+            self.measurers = [fleet.team()]
+        self._options = options
+
+        method = choose_method(fleet.info.kind, family, options.timer, options.cache)
+        self._view = StoreView(setup.store, family, setup.hardware, method, fleet.info)
+        self._finder = CandidateFinder(self.measurers[0], self._view, options, deployment_demand)
+        regimes = None
+        if deployment_demand:
+            regimes = frozenset(map(family.regime, deployment_demand.shapes))
+        self._backlog = Backlog(self._view, options, base, regimes)
 
     def run(self) -> Collected:
+        """Measure what the options ask for and the store lacks."""
         self.announce()
         with self.exclusive():
-            seconds = 60 * (self.options.minutes or math.inf)
-            deadline = time.monotonic() + seconds
-            if self.options.retry_failed:
-                self._retry(deadline)
-            else:
-                self.begin(self.planner.plan(), seconds)
-                self.measure_until(
-                    deadline - _NOISE_TIME_SHARE * seconds if self.options.minutes else deadline
-                )
-                self.finish(deadline)
-        return self.collected()
+            deadline = time.monotonic() + self._limit_s
+            if self._options.retry_failed:
+                return self._retry_failed(deadline)
+            sampling = self.start_sampling(self.find_candidates(), self._limit_s)
+            noise_s = NOISE_TIME_SHARE * self._limit_s if self._options.minutes else 0.0
+            sampling.measure_until(deadline - noise_s)
+            sampling.finish(deadline)
+        return self.collect(sampling.measured, sampling.busy_s)
+
+    def preview(self) -> list[ExpectedJob]:
+        """The jobs that `run` would measure. Only probes are timed, and nothing is stored."""
+        candidates = self._finder.find(dry_run=True)
+        costs = candidates.costs
+        device_s = self._limit_s * len(self.measurers)
+        if self._options.retry_failed:
+            return _those_in_time(self._backlog.failed_jobs(self.measurers[0]), costs, device_s)
+
+        holdout_jobs = self._backlog.holdout_jobs(candidates)
+        holdout = _those_in_time(holdout_jobs, costs, HOLDOUT_TIME_SHARE * device_s)
+        left_s = device_s - sum(expected.seconds for expected in holdout)
+        training_jobs = self._rehearse_sampling(candidates, device_s)
+        return holdout + _those_in_time(training_jobs, costs, left_s)
 
     def announce(self) -> None:
-        labels, software = (
-            ", ".join(each.label for each in self.stations),
-            software_text(self.ledger.device.software),
-        )
-        name = self.ledger.hardware.name
         log.info(
             "measuring %s on %s as %s, by %s (%s)",
             self.family.name,
-            labels,
-            name,
-            self.method,
-            software,
+            ", ".join(measurer.label for measurer in self.measurers),
+            self.hardware.name,
+            self._view.method,
+            software_text(self._view.device.software),
         )
-        self.ledger.mention_others()
+        self._view.log_rows_left_aside()
 
     def exclusive(self) -> AbstractContextManager[None]:
-        return self.ledger.exclusive(self._dtype or "")
+        """A lock that keeps other processes from measuring the same shapes meanwhile."""
+        return self._view.exclusive(self._backlog.dtype or "")
 
-    def begin(self, plan: Plan, seconds: float) -> None:
-        """`seconds` is how long this op is expected to get."""
-        self._plan, held = plan, self._open_holdout(plan)
-        self._dispatcher = Dispatcher(
-            self.stations, self.ledger, self.method, self.options.timeout_s, plan.control
-        )
-        self.chooser, training = self._chooser(plan, self.options.target_error, seconds)
-        wanted, limit_s = (
-            self.chooser.expected - self.chooser.measured,
-            seconds if self.options.minutes else None,
-        )
-        self._jobs = Interleaving(held, training, wanted, plan.costs, limit_s)
-        self._reported_at = time.monotonic()
+    def find_candidates(self) -> Candidates:
+        return self._finder.find()
 
-    def measure_until(self, deadline: float) -> bool:
-        """Time is kept back for the shapes that drift has spoiled. False once nothing is left to measure."""
-        has_more = True
+    def start_sampling(self, candidates: Candidates, expected_s: float) -> SamplingRun:
+        """Get ready to measure candidates. `expected_s` is how long the op is expected to get."""
+        return SamplingRun(self.measurers, self._backlog, candidates, expected_s)
 
-        def supply(most: int) -> list[Job]:
-            nonlocal has_more
-            if time.monotonic() + self._dispatcher.spoiled_s >= deadline:
-                return []
-            has_more = bool(jobs := self._jobs.take(most))
-            return jobs
-
-        for outcome in self._dispatcher.run(supply, deadline + _OVERRUN_S):
-            if outcome.role == "train":
-                self.chooser.tell(outcome.shape, _latency(outcome))
-            self._note(outcome)
-            if time.monotonic() - self._reported_at > _PROGRESS_EVERY_S:
-                total = (
-                    ""
-                    if (budget := self._budget(self._plan)) == OPEN_ENDED_BUDGET
-                    else f" of {budget}"
-                )
-                log.info(
-                    "  %d%s %s shapes for training", self.chooser.measured, total, self.family.name
-                )
-                self._reported_at = time.monotonic()
-        deque(self._dispatcher.remeasure(deadline + _OVERRUN_S), maxlen=0)
-        return has_more
-
-    def finish(self, deadline: float) -> None:
-        """Time a few held-out shapes again, for the noise floor."""
-        rows = [row for row in self.ledger.rows() if row.role != "train" and not row.flag]
-        planned = {self.family.key(job.shape): job for job in self._plan.holdout}
-        rows = [row for row in rows if self.family.key(row.shape) in planned][:_NOISE_SHAPES]
-        again = [row for row in rows if AGAIN_US not in row.details]
-        jobs = [
-            replace(planned[self.family.key(row.shape)], earlier=row, for_noise=True)
-            for row in again
-        ]
-        deque(
-            chain(
-                self._dispatcher.run(in_turn(jobs), deadline), self._dispatcher.remeasure(deadline)
-            ),
-            maxlen=0,
-        )
-        self._dispatcher.warn_of_change()
-        if self.chooser.on_target:
-            log.info(
-                "the error on fresh shapes is %.1f%%, which meets the target",
-                self.chooser.error_pct,
-            )
-        elif self.options.minutes and not self.chooser.is_spent:
-            log.info(
-                "the time is up, with %d %s shapes for training",
-                self.chooser.measured,
-                self.family.name,
-            )
-        elif self.chooser.measured < (self.options.budget or 0):
-            log.info("there are only %d shapes that this device can run", self.chooser.measured)
-        elif self.options.target_error:
-            log.info("the run ended before the error on fresh shapes met the target")
-
-    def collected(self) -> Collected:
-        rows, failures = (
-            [row for row in self.ledger.rows() if self._is_wanted(row.shape)],
-            self.ledger.failures(),
-        )
+    def collect(self, measured: int, device_s: float) -> Collected:
+        """Read the op's rows back from the store, and mention those that cannot be used."""
+        rows = [row for row in self._view.measurements() if self._backlog.is_in_scope(row.shape)]
         usable = [row for row in rows if not row.flag]
-        if len(usable) < len(rows):
-            log.warning(
-                "warning: %d rows are faster than the chip's peak, and are left out",
-                len(rows) - len(usable),
-            )
-        if failures:
-            kinds = ", ".join(
-                f"{kind} {count}" for kind, count in Counter(row.kind for row in failures).items()
-            )
-            log.info(
-                "%d shapes have failed (%s); `retry_failed=True` tries them again",
-                len(failures),
-                kinds,
-            )
-        train, holdout = (
-            [row for row in usable if row.role == role] for role in ("train", "holdout")
-        )
         flagged = len(rows) - len(usable)
+        if flagged:
+            log.warning(
+                "warning: %d rows are faster than the chip's peak, and are left out", flagged
+            )
+        failures = self._view.failures()
+        if failures:
+            _log_failure_counts(failures)
         return Collected(
-            self.ledger.hardware, train, holdout, self._measured, failures, flagged, self.busy_s
+            hardware=self.hardware,
+            train=[row for row in usable if row.role == "train"],
+            holdout=[row for row in usable if row.role == "holdout"],
+            measured=measured,
+            failures=failures,
+            flagged=flagged,
+            device_s=device_s,
         )
 
     @property
-    def busy_s(self) -> float:
-        return self._dispatcher.busy_s
+    def _limit_s(self) -> float:
+        return 60 * (self._options.minutes or math.inf)
 
-    def preview(self) -> list[tuple[Job, float, float]]:
-        """What `run` would measure, each with its expected latency and seconds. Nothing is stored."""
-        plan = replace(self.planner, stores=False).plan()
-        seconds_left = 60 * (self.options.minutes or math.inf) * len(self.stations)
-
-        def within(jobs: Iterator[Job], seconds: float) -> Iterator[tuple[Job, float, float]]:
-            for job in jobs:
-                if (seconds := seconds - plan.costs.seconds(job)) < 0:
-                    return
-                yield job, plan.costs.latency_us(job), plan.costs.seconds(job)
-
-        def chosen() -> Iterator[Job]:
-            chooser, supply = self._chooser(plan, None, seconds_left / len(self.stations))
-            while jobs := supply(1):
-                chooser.tell(jobs[0].shape, plan.costs.latency_us(jobs[0]))
-                yield jobs[0]
-
-        if self.options.retry_failed:
-            return list(within(iter(self._failed_jobs()), seconds_left))
-        held = list(within(iter(self._open_holdout(plan)), HOLDOUT_TIME_SHARE * seconds_left))
-        return held + list(within(chosen(), seconds_left - sum(seconds for _, _, seconds in held)))
-
-    def _retry(self, deadline: float) -> None:
-        jobs = self._failed_jobs()
+    def _retry_failed(self, deadline: float) -> Collected:
+        jobs = self._backlog.failed_jobs(self.measurers[0])
         log.info("trying %d failed shapes again", len(jobs))
-        self._dispatcher = Dispatcher(
-            self.stations, self.ledger, self.method, self.options.timeout_s, None
-        )
-        for outcome in self._dispatcher.run(in_turn(jobs), deadline, may_give_up=False):
-            self._note(outcome)
+        dispatcher = Dispatcher(self.measurers, self._view, self._options.timeout_s, control=None)
+        measured = 0
+        for outcome in dispatcher.run(supply_of(jobs), deadline, may_give_up=False):
+            if isinstance(outcome, Measurement):
+                measured += 1
+            else:
+                log_failure(self.family, outcome)
+        return self.collect(measured, dispatcher.busy_s)
 
-    def _is_wanted(self, shape: Shape) -> bool:
-        return self._regimes is None or self.family.regime(shape) in self._regimes
-
-    def _failed_jobs(self) -> list[Job]:
-        failed = [
-            row
-            for row in self.ledger.failures()
-            if self.options.dtype in (None, row.shape.get("dtype"))
-        ]
-        jobs = screen(
-            self.stations[0], self.family, self.ledger.hardware, [row.shape for row in failed]
-        )
-        return [
-            replace(j, role=row.role)
-            for j, row in zip(jobs, failed, strict=True)
-            if not j.objection
-        ]
-
-    def _stored(self) -> list[Measurement | Failure]:
-        return [*self.ledger.rows(), *self.ledger.failures()]
-
-    def _open_holdout(self, plan: Plan) -> list[Job]:
-        """Shuffled, so that a run cut short still covers every sweep and drift does not look like a trend."""
-        done = {self.family.key(row.shape) for row in self._stored()}
-        jobs = random.Random(0).sample(plan.holdout, len(plan.holdout))
-        if not (seen := self._known_to_base([job.shape for job in jobs])).all():
-            jobs = list(compress(jobs, ~seen))
-        return [job for job in jobs if self.family.key(job.shape) not in done]
-
-    def _known_to_base(self, shapes: Sequence[Shape]) -> np.ndarray:
-        if not self._base:
-            return np.zeros(len(shapes), bool)
-        return self._base.has_seen(self.family.encode(shapes), through_base=True)
-
-    def _budget(self, plan: Plan) -> int:
-        options = self.options
-        if options.by_name:
-            return min(options.budget or len(plan.candidates), len(plan.candidates))
-        return options.budget or (
-            OPEN_ENDED_BUDGET if options.minutes or options.target_error else DEFAULT_BUDGET
-        )
-
-    def _chooser(
-        self, plan: Plan, target_error: float | None, seconds: float
-    ) -> tuple[Chooser, Callable[[int], list[Job]]]:
-        key, options, stored = self.family.key, self.options, self._stored()
-        held = {key(row.shape) for row in stored if row.role != "train"}
-        kept = [index for index, job in enumerate(plan.candidates) if key(job.shape) not in held]
-        jobs = {key(plan.candidates[index].shape): plan.candidates[index] for index in kept}
-
-        def counts(shape: Shape) -> bool:
-            if self._regimes is not None:
-                return self._is_wanted(shape)
-            return key(shape) in jobs or (not options.by_name and shape.get("dtype") == self._dtype)
-
-        known = [
-            (row.shape, _latency(row))
-            for row in stored
-            if row.role == "train" and counts(row.shape)
-        ]
-        budget = expected = self._budget(plan)
-        if options.target_error:
-            expected = min(budget, max(DEFAULT_BUDGET, len(known)))
-        cost_s = [plan.costs.seconds(job) for job in jobs.values()] if options.minutes else None
-        if cost_s and options.minutes:
-            in_time = seconds * len(self.stations) / statistics.median(cost_s)
-            expected = min(expected, len(known) + math.ceil(min(in_time, budget)))
-        shapes = [job.shape for job in jobs.values()]
-        sampler = Sampler(
-            self.family, self.ledger.hardware, shapes, budget=expected,
-            last_resort=self._known_to_base(shapes),
-            seed=options.seed, strategy=options.sampling, cost_s=cost_s,
-            importance=[plan.importance[index] for index in kept] if plan.importance else None,
-        )  # fmt: skip
-        chooser = Chooser(sampler, budget, target_error, known, expected)
-        return chooser, lambda most: [jobs[key(shape)] for shape in chooser.take(most)]
-
-    def _note(self, outcome: Measurement | Failure) -> None:
-        self._measured += isinstance(outcome, Measurement)
-        if isinstance(outcome, Failure):
-            log.info(
-                "%s failed (%s): %.600s",
-                shape_text(self.family, outcome.shape),
-                outcome.kind,
-                outcome.reason,
-            )
+    def _rehearse_sampling(self, candidates: Candidates, device_s: float) -> Iterator[Job]:
+        """The training jobs that the sampler would choose, if each took its expected time."""
+        training = self._backlog.training_jobs(candidates, device_s, stop_on_target=False)
+        while taken := training.take(1):
+            (job,) = taken
+            training.sampler.tell(job.shape, candidates.costs.latency_us(job))
+            yield job
 
 
-def _latency(outcome: Measurement | Failure) -> float | None:
-    return outcome.latency_us if isinstance(outcome, Measurement) and not outcome.flag else None
+def _those_in_time(jobs: Iterable[Job], costs: Costs, device_s: float) -> list[ExpectedJob]:
+    """The first of the jobs, as many as can be measured in `device_s`."""
+    in_time = []
+    for job in jobs:
+        seconds = costs.seconds(job)
+        device_s -= seconds
+        if device_s < 0:
+            break
+        in_time.append(ExpectedJob(job, costs.latency_us(job), seconds))
+    return in_time
+
+
+def _log_failure_counts(failures: Sequence[Failure]) -> None:
+    counts = Counter(failure.kind for failure in failures)
+    kinds = ", ".join(f"{kind} {count}" for kind, count in counts.items())
+    log.info(
+        "%d shapes have failed (%s); `retry_failed=True` tries them again", len(failures), kinds
+    )

@@ -1,4 +1,7 @@
-"""A worker process as the sampler sees it: asked with a time limit, and replaced when it can no longer be trusted."""
+"""The handle of a worker: the child process that holds one device and times shapes on it.
+
+Every request has a time limit, and a process that can no longer be trusted is replaced.
+"""
 
 import json
 import os
@@ -8,78 +11,83 @@ import subprocess
 import sys
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
-from typing import Protocol
+from typing import IO, Protocol
 
 from opperf_ml.core.errors import DeviceError
-from opperf_ml.measure.device.protocol import (
-    CRASH,
-    HANG,
-    OUT_OF_MEMORY,
-    DeviceInfo,
-    Message,
-    failure,
-)
+from opperf_ml.measure.device import protocol
+from opperf_ml.measure.device.protocol import DeviceInfo, Message
 
 START_LIMIT_S = 300.0  # Loading CANN from a network file system takes minutes.
-# The path comes from this process, so that files in the current folder cannot stand in for modules.
-# Importing makes no garbage, so the collector rests until `main`.
-ENTRY = "import gc, sys; gc.disable(); sys.path[:] = sys.argv[1:]; from opperf_ml.measure.device.child import main; main()"
+# The worker's program. Its path comes from this process, so that files in the current folder
+# cannot stand in for modules. Importing makes no garbage, so the collector rests until `main`.
+ENTRY = (
+    "import gc, sys; gc.disable(); sys.path[:] = sys.argv[1:];"
+    " from opperf_ml.measure.device.child import main; main()"
+)
 
-_OVERRIDES = {
+_FORCED_ENVIRONMENT = {
     "TORCH_DEVICE_BACKEND_AUTOLOAD": "0",  # Or a broken torch_npu breaks `import torch`.
     "TASK_QUEUE_ENABLE": "1",  # Graph capture refuses 2.
     "ASCEND_LAUNCH_BLOCKING": "0",
     "CUDA_LAUNCH_BLOCKING": "0",
 }
 # Keeps freed memory in the process, so that a CPU's times are not page faults.
-_KEEP_PAGES = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**29)}
+_DEFAULT_ENVIRONMENT = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**29)}
+
+_KILL_LIMIT_S = 30  # A process that is stuck in a driver outlasts even SIGKILL.
+_STDERR_WAIT_S = 2
+_STDERR_LINES_KEPT = 30
+_LINES_QUOTED = 4
+_CHARACTERS_QUOTED = 450
 
 
 class WorkerLost(DeviceError):
     """A worker is gone for good. What it was asked is not to blame, and can go to another."""
 
 
-class Station(Protocol):
-    """Somewhere to measure: a worker here, a worker on a cluster, or a team of them."""
+class Measurer(Protocol):
+    """Whatever times a shape: a worker on this host, one on a cluster, or a team of workers."""
 
     label: str
     info: DeviceInfo
 
-    def open(self) -> None: ...
-    def request(self, message: Message, timeout_s: float) -> Message: ...
-    def restart(self) -> None: ...
-    def close(self) -> None: ...
+    def open(self) -> None:
+        """Open the device and fill in `info`."""
+
+    def request(self, message: Message, timeout_s: float) -> Message:
+        """Send a message, and return the reply or a `protocol.failure`."""
+
+    def restart(self) -> None:
+        """End the process. The next request starts a new one."""
+
+    def close(self) -> None:
+        """End the process for good."""
 
 
 class Worker:
-    """One device, held by a child process. It is not a daemon, because the Ascend profiler skips parsing in one."""
+    """A `Measurer` on one device of this host.
+
+    Its process is not a daemon, because the Ascend profiler skips parsing in one.
+    """
 
     info: DeviceInfo
 
     def __init__(self, device: str, environment: Mapping[str, str] | None = None) -> None:
         self.label = device
-        self._environment = {**_KEEP_PAGES, **os.environ, **_OVERRIDES, **(environment or {})}
+        self._environment = {
+            **_DEFAULT_ENVIRONMENT,
+            **os.environ,
+            **_FORCED_ENVIRONMENT,
+            **(environment or {}),
+        }
         self._process: subprocess.Popen[str] | None = None
         self._lock = threading.Lock()
-        self._closed = False
+        self._is_closed = False
 
     def open(self) -> None:
-        with self._lock:
-            if self._closed:
-                raise WorkerLost(f"{self.label} is closed")
-            pipe = subprocess.PIPE
-            # A session of its own keeps Ctrl-C from looking like a crash of the shape in hand.
-            self._process = process = subprocess.Popen(
-                [sys.executable, "-c", ENTRY, *sys.path], stdin=pipe, stdout=pipe, stderr=pipe, text=True,
-                errors="replace", env=self._environment, start_new_session=True,
-            )  # fmt: skip
-        self._replies: queue.SimpleQueue[str] = queue.SimpleQueue()
-        self._log: deque[str] = deque(maxlen=30)
-        assert process.stdout and process.stderr
-        _follow(process.stdout, self._replies.put)
-        self._logger = _follow(process.stderr, self._log.append)
+        process = self._start_process()
         reply = self._exchange(process, {"do": "open", "device": self.label}, START_LIMIT_S)
         if "failure" in reply:
             self.restart()
@@ -89,38 +97,50 @@ class Worker:
         self.label = self.info.device
 
     def request(self, message: Message, timeout_s: float) -> Message:
-        """The reply, or a `failure`. After any failure but a full allocator, the next request gets a new process."""
+        """Return the reply or a failure. Any failure but a full allocator ends the process."""
         if self._process is None or self._process.poll() is not None:
             self.restart()
             self.open()
-        if (process := self._process) is None:
+        process = self._process
+        if process is None:  # Another thread has closed it meanwhile.
             raise WorkerLost(f"{self.label} is closed")
         reply = self._exchange(process, message, timeout_s)
-        if "failure" in reply and reply["failure"]["kind"] != OUT_OF_MEMORY:
+        if "failure" in reply and reply["failure"]["kind"] != protocol.OUT_OF_MEMORY:
             self.restart()
         return reply
 
     def restart(self) -> None:
         with self._lock:
-            process, self._process = self._process, None
-        if process is None:
-            return
-        if process.returncode is None:
-            with suppress(ProcessLookupError, PermissionError):
-                os.killpg(
-                    process.pid, signal.SIGKILL
-                )  # With msprof, or a compiler, if it started one.
-        with suppress(
-            subprocess.TimeoutExpired
-        ):  # A process stuck in a driver outlasts even SIGKILL.
-            process.wait(30)
-        with suppress(OSError):
-            assert process.stdin
-            process.stdin.close()
+            process = self._process
+            self._process = None
+        if process is not None:
+            _kill(process)
 
     def close(self) -> None:
-        self._closed = True
+        self._is_closed = True
         self.restart()
+
+    def _start_process(self) -> "subprocess.Popen[str]":
+        with self._lock:
+            if self._is_closed:
+                raise WorkerLost(f"{self.label} is closed")
+            process = subprocess.Popen(
+                [sys.executable, "-c", ENTRY, *sys.path],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+                text=True,
+                errors="replace",
+                env=self._environment,
+                start_new_session=True,  # Or Ctrl-C would look like a crash of the shape in hand.
+            )
+            self._process = process
+        assert process.stdout and process.stderr
+        self._replies: queue.SimpleQueue[str] = queue.SimpleQueue()
+        self._stderr_lines: deque[str] = deque(maxlen=_STDERR_LINES_KEPT)
+        _follow(process.stdout, self._replies.put)
+        self._stderr_reader = _follow(process.stderr, self._stderr_lines.append)
+        return process
 
     def _exchange(
         self, process: "subprocess.Popen[str]", message: Message, timeout_s: float
@@ -130,35 +150,57 @@ class Worker:
         try:
             line = self._replies.get(timeout=timeout_s)
         except queue.Empty:
-            return failure(HANG, f"no answer within {timeout_s:g} s")
-        if line.endswith("\n"):
-            reply: Message = json.loads(line)
-            return reply
-        self._logger.join(2)
+            return protocol.failure(protocol.HANG, f"no answer within {timeout_s:g} s")
+        if not line.endswith("\n"):
+            return self._crash_report(process)
+        reply: Message = json.loads(line)
+        return reply
+
+    def _crash_report(self, process: "subprocess.Popen[str]") -> Message:
+        """Say how a dead process ended, and what it last wrote to stderr."""
+        self._stderr_reader.join(_STDERR_WAIT_S)
         self.restart()
         code = process.returncode or 0
-        ending = (
-            f"was ended by signal {-code} ({signal.strsignal(-code)})"
-            if code < 0
-            else f"exited with {code}"
-        )
-        said = [
+        if code < 0:
+            ending = f"was ended by signal {-code} ({signal.strsignal(-code)})"
+        else:
+            ending = f"exited with {code}"
+        lines = [
             line
-            for line in list(self._log)
+            for line in list(self._stderr_lines)
             if line.strip() and not line.startswith("Extension modules")
         ]
-        return failure(CRASH, f"the worker {ending}. {' '.join(said[-4:])[-450:]}")
+        last_words = " ".join(lines[-_LINES_QUOTED:])[-_CHARACTERS_QUOTED:]
+        return protocol.failure(protocol.CRASH, f"the worker {ending}. {last_words}")
 
 
-def _follow(stream: Iterable[str], take: Callable[[str], None]) -> threading.Thread:
-    """Pass on each line of a pipe, then an empty string."""
+def failure_text(reply: Message) -> str:
+    """The kind and the reason of the failure in a reply."""
+    failure = reply["failure"]
+    return f"{failure['kind']}: {failure['reason']}"
 
-    def pump() -> None:
-        with stream:  # type: ignore[attr-defined]
-            for line in stream:
-                take(line)
-        take("")
 
-    thread = threading.Thread(target=pump, daemon=True)
+def _kill(process: "subprocess.Popen[str]") -> None:
+    """Kill a process together with any that it started, such as msprof or a compiler."""
+    if process.returncode is None:
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(process.pid, signal.SIGKILL)
+    with suppress(subprocess.TimeoutExpired):
+        process.wait(_KILL_LIMIT_S)
+    assert process.stdin
+    with suppress(OSError):
+        process.stdin.close()
+
+
+def _follow(pipe: IO[str], take_line: Callable[[str], None]) -> threading.Thread:
+    """Start a thread that passes on each line of a pipe, and an empty string at its end."""
+
+    def pass_on() -> None:
+        with pipe:
+            for line in pipe:
+                take_line(line)
+        take_line("")
+
+    thread = threading.Thread(target=pass_on, daemon=True)
     thread.start()
     return thread

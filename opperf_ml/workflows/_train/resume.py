@@ -1,4 +1,7 @@
-"""A note in the home of each training that is still measuring, so that a later one can finish its work."""
+"""Notes in the home of the trainings that are still measuring, so that a later one can finish them.
+
+A note is a JSON file of measuring keywords, at `unfinished/HARDWARE/OP.DTYPE.json`.
+"""
 
 import json
 import os
@@ -10,40 +13,42 @@ from opperf_ml.core.files import replacing
 from opperf_ml.core.home import Home
 from opperf_ml.data.tables.sheet import is_frame
 from opperf_ml.hardware import Hardware
-from opperf_ml.measure.run.options import KEYWORDS, Options
+from opperf_ml.measure.run.options import KEYWORDS, MeasuringOptions
+
+_FILE_KEYWORDS = ("model", "shapes")
 
 
 @contextmanager
-def noted_until_done(home: Home, hardware: Hardware, op: str, options: Options) -> Iterator[None]:
-    """The note stays if the block is killed, interrupted or loses its device."""
-    path, default = (
-        home.unfinished / hardware.name / f"{op}.{options.dtype or hardware.default_dtype}.json",
-        Options(),
-    )
-    if not is_frame(options.shapes):  # Those cannot be noted, but the same call resumes them.
-        given = {
-            name: value
-            for name in KEYWORDS
-            if (value := getattr(options, name)) != getattr(default, name)
-        }
-        for name in given.keys() & {"model", "shapes"}:
-            given[name] = (
-                {**given[name]}
-                if isinstance(given[name], Mapping)
-                else os.path.abspath(given[name])
-            )
+def noted_until_done(
+    home: Home, hardware: Hardware, op: str, options: MeasuringOptions
+) -> Iterator[None]:
+    """Keep a note while the block runs. It stays if the block is killed, interrupted or raises."""
+    dtype = options.dtype or hardware.default_dtype
+    path = home.unfinished / hardware.name / f"{op}.{dtype}.json"
+    if not is_frame(options.shapes):  # A DataFrame cannot be noted, but the same call resumes it.
         with replacing(path) as scratch:
-            scratch.write_text(json.dumps(given, default=str), encoding="utf-8")
+            scratch.write_text(json.dumps(_note(options), default=str), encoding="utf-8")
     yield
     path.unlink(missing_ok=True)
 
 
-def unfinished(home: Home, hardware: str, op: str, dtype: str | None) -> list[dict[str, Any]]:
-    """The measuring keywords of each such training; with `dtype`, of that type only."""
-    found = []
-    for path in sorted((home.unfinished / hardware).glob(f"{op}.{dtype or '*'}.json")):
+def unfinished_trainings(
+    home: Home, hardware_name: str, op: str, dtype: str | None
+) -> list[dict[str, Any]]:
+    """The measuring keywords of each note about an op: of one `dtype`, or of any if it is None."""
+    notes = []
+    for path in sorted((home.unfinished / hardware_name).glob(f"{op}.{dtype or '*'}.json")):
         with suppress(OSError, ValueError):  # A note is a convenience, and holds no measurement.
             keywords = json.loads(path.read_bytes())
-            if isinstance(keywords, dict) and keywords.keys() <= {*KEYWORDS}:
-                found.append(keywords)
-    return found
+            if isinstance(keywords, dict) and keywords.keys() <= set(KEYWORDS):
+                notes.append(keywords)
+    return notes
+
+
+def _note(options: MeasuringOptions) -> dict[str, Any]:
+    """The options as keywords that mean the same from any working folder."""
+    keywords = options.as_keywords()
+    for name in keywords.keys() & _FILE_KEYWORDS:
+        value = keywords[name]
+        keywords[name] = dict(value) if isinstance(value, Mapping) else os.path.abspath(value)
+    return keywords

@@ -1,4 +1,4 @@
-"""Where a training gets its rows: tables, the store or a device."""
+"""Where a training gets its rows: from tables, from the store, or by measuring on a device."""
 
 import dataclasses
 import logging
@@ -14,135 +14,177 @@ from opperf_ml.data.rows import Rows, usable
 from opperf_ml.data.store import Measurement, Store
 from opperf_ml.data.tables.sheet import Table
 from opperf_ml.hardware import Hardware, profile_or_placeholder
-from opperf_ml.measure.run.open import open_session, runnable_families
-from opperf_ml.measure.run.options import Options, those_given
+from opperf_ml.measure.run.opening import open_setup, runnable_families
+from opperf_ml.measure.run.options import MeasuringOptions, given_keywords
+from opperf_ml.measure.run.session import Collected, Session
 from opperf_ml.ops import FAMILIES, Family
 from opperf_ml.workflows._arguments import base_bundle, named_hardware, read_rows, tables_text
-from opperf_ml.workflows._train import resume as resuming
+from opperf_ml.workflows._train import resume
 
 log = logging.getLogger(__name__)
 
-_ADAPTING_BUDGET = 40
-_LIMITS = {"budget", "minutes", "target_error", "shapes"}
+_ADAPTING_BUDGET = 40  # The default when a base model is adapted.
+_KEYWORDS_THAT_END_A_RUN = {"budget", "minutes", "target_error", "shapes"}
+
+
+@dataclass(frozen=True)
+class RowChoice:
+    """The keywords of `train` that say which rows to fit, and which to score on."""
+
+    holdout: list[Table] | None = None
+    dtype: str | None = None
+    only: str | None = None
+    mix: bool = False
 
 
 @dataclass(frozen=True)
 class TrainingSet:
+    """One op's measurements on one chip.
+
+    Attributes:
+        family: The op.
+        hardware: The chip.
+        measurements: Training and held-out rows, which their roles tell apart.
+        origin: Where they came from: "store", "device", or the names of tables.
+    """
+
     family: Family
     hardware: Hardware
-    measurements: list[Measurement]  # Training and held-out rows, by their role.
+    measurements: list[Measurement]
     origin: str
 
-    def split(
-        self, holdout: Table | None, dtype: str | None, only: str | None, mix: bool
-    ) -> tuple[Rows, Rows | None]:
-        """The rows to fit, and the held-out ones. No shape is in both."""
-        family = self.family
-        measurements = usable(_of_dtype(self.measurements, dtype), only)
-        rows = Rows.of(family, [row for row in measurements if row.role == "train"], mix)
-        held_rows = [row for row in measurements if row.role != "train"]
-        if holdout is not None:
-            held_rows = _of_dtype(read_rows(holdout, self.hardware, family.name), dtype)
-        held = Rows.of(family, held_rows, mix)
-        if (seen := held.among(rows)).any():
-            if seen.all() and holdout is not None:
+    @classmethod
+    def from_device(cls, family: Family, collected: Collected) -> "TrainingSet":
+        return cls(family, collected.hardware, collected.train + collected.holdout, "device")
+
+    def split(self, choice: RowChoice) -> tuple[Rows, Rows | None]:
+        """Return the rows to fit, and the held-out ones if there are any. No shape is in both."""
+        measurements = usable(_of_dtype(self.measurements, choice.dtype), choice.only)
+        to_fit = [row for row in measurements if row.role == "train"]
+        training = Rows.of(self.family, to_fit, choice.mix)
+        if choice.holdout is None:
+            to_score = [row for row in measurements if row.role != "train"]
+        else:
+            tabled = read_rows(choice.holdout, self.hardware, self.family.name)
+            to_score = _of_dtype(tabled, choice.dtype)
+        holdout = Rows.of(self.family, to_score, choice.mix)
+
+        in_both = holdout.among(training)
+        if in_both.any():
+            if in_both.all() and choice.holdout is not None:
                 raise DataError(
                     "every shape of `holdout=` is also a training shape, so nothing is held out"
                 )
             log.warning(
                 "warning: %d held-out shapes are also training shapes, and are not scored",
-                seen.sum(),
+                in_both.sum(),
             )
-        return rows, None if seen.all() else held[~seen]
+        if in_both.all():  # Also when there is no held-out row.
+            return training, None
+        return training, holdout[~in_both]
 
 
 @dataclass(frozen=True)
 class RowSource:
-    family: Family | None  # None for every op.
-    hardware: str | None
+    """Finds the training sets for a call of `train`. A `family` of None stands for every op."""
+
+    family: Family | None
+    hardware_name: str | None
     home: Home
     base: PathOrName | None
-    options: Options
+    options: MeasuringOptions
 
     def training_sets(
-        self, data: Table | None, measuring: Mapping[str, Any]
+        self, data: list[Table] | None, measuring: Mapping[str, Any]
     ) -> Iterator[TrainingSet]:
-        """One for each op. Lazy, so that each model is saved as soon as it can be."""
-        asked = [name for name in those_given(measuring) if name != "dtype"]
+        """Give a set for each op, one at a time, so that each model is saved as soon as it can be.
+
+        Args:
+            data: The caller's tables, if any.
+            measuring: The caller's measuring keywords. Any but `dtype` asks for measuring.
+        """
+        asked = [name for name in given_keywords(measuring) if name != "dtype"]
         if data is not None:
             if asked:
                 raise UsageError(
                     f"`data=` trains on tables, so `{asked[0]}=` has no effect; drop one"
                 )
             return self._from_tables(data)
-        if self.hardware and not asked and (stored := self._from_store(self.hardware)):
-            return map(self._finished, stored)
-        if self.base and not _LIMITS & {*asked}:
+        if self.hardware_name and not asked:
+            stored_sets = self._from_store(self.hardware_name)
+            if stored_sets:
+                return map(self._resumed, stored_sets)
+        if self.base and _KEYWORDS_THAT_END_A_RUN.isdisjoint(asked):
             return self._from_device(dataclasses.replace(self.options, budget=_ADAPTING_BUDGET))
         return self._from_device(self.options)
 
-    def _from_tables(self, data: Table) -> Iterator[TrainingSet]:
-        if not (name := named_hardware(self.hardware)):
+    def _from_tables(self, tables: list[Table]) -> Iterator[TrainingSet]:
+        name = named_hardware(self.hardware_name)
+        if not name:
             raise UsageError("`data=` needs `hardware=`: the chip that the rows were measured on")
         hardware = profile_or_placeholder(name, self.home)
-        rows = read_rows(data, hardware, self.family.name if self.family else None)
-        for op in dict.fromkeys(row.op for row in rows):
-            yield TrainingSet(
-                FAMILIES[op], hardware, [row for row in rows if row.op == op], tables_text(data)
-            )
+        rows_by_op: dict[str, list[Measurement]] = {}
+        for row in read_rows(tables, hardware, self.family.name if self.family else None):
+            rows_by_op.setdefault(row.op, []).append(row)
+        for op, rows in rows_by_op.items():
+            yield TrainingSet(FAMILIES[op], hardware, rows, tables_text(tables))
 
-    def _from_store(self, name: str) -> list[TrainingSet]:
-        hardware, store = profile_or_placeholder(name, self.home), Store(self.home.store)
-        return [
-            TrainingSet(each, hardware, rows, "store")
-            for each in ([self.family] if self.family else FAMILIES.values())
-            if (rows := _of_dtype(store.measurements(hardware.name, each.name), self.options.dtype))
-        ]
+    def _from_store(self, hardware_name: str) -> list[TrainingSet]:
+        hardware = profile_or_placeholder(hardware_name, self.home)
+        store = Store(self.home.store)
+        families = [self.family] if self.family else list(FAMILIES.values())
+        stored_sets = []
+        for family in families:
+            rows = _of_dtype(store.measurements(hardware.name, family.name), self.options.dtype)
+            if rows:
+                stored_sets.append(TrainingSet(family, hardware, rows, "store"))
+        return stored_sets
 
-    def _finished(self, stored: TrainingSet) -> TrainingSet:
-        """Measure the rest of what an interrupted training was asked for, and no more."""
-        found = stored
-        for keywords in resuming.unfinished(
+    def _resumed(self, stored: TrainingSet) -> TrainingSet:
+        """Measure the rest of what interrupted trainings of the op were asked for, and no more."""
+        interrupted = resume.unfinished_trainings(
             self.home, stored.hardware.name, stored.family.name, self.options.dtype
-        ):
+        )
+        resumed = None
+        for keywords in interrupted:
             try:
-                found = self._measure(
-                    stored.family, Options.of(keywords, self.options.seed, self.options.holdout)
+                options = MeasuringOptions.from_keywords(
+                    keywords, self.options.seed, self.options.holdout
                 )
+                resumed = self._measure(stored.family, options)
             except OpperfError as error:  # The home may be shared with another host.
                 log.warning(
                     "warning: an interrupted training's measuring cannot go on here (%s)", error
                 )
-        if found is stored:
-            log.info("using the stored measurements; pass `budget=` to measure more")
-        return found
+        if resumed:
+            return resumed
+        log.info("using the stored measurements; pass `budget=` to measure more")
+        return stored
 
-    def _from_device(self, options: Options) -> Iterator[TrainingSet]:
+    def _from_device(self, options: MeasuringOptions) -> Iterator[TrainingSet]:
         if self.family:
             yield self._measure(self.family, options)
             return
-        families, options = runnable_families(self.hardware, self.home, options)
-        for each in families:
+        families, options = runnable_families(self.hardware_name, self.home, options)
+        for family in families:
             try:
-                yield self._measure(each, options)
-            except DeviceError as error:  # A run left alone goes on to the other ops.
-                log.warning("warning: no %s model: %s", each.name, error)
+                yield self._measure(family, options)
+            except DeviceError as error:  # The run may be unattended, so it goes on.
+                log.warning("warning: no %s model: %s", family.name, error)
 
-    def _measure(self, family: Family, options: Options) -> TrainingSet:
+    def _measure(self, family: Family, options: MeasuringOptions) -> TrainingSet:
         base = base_bundle(self.base, self.home, family, needed=False)
-        with open_session(family, self.hardware, self.home, options, base) as session:
-            name = session.ledger.hardware.name
-            BundleDirectory(self.home.models).load_replaceable(
-                name, family.name
-            )  # Before any device time is spent.
-            with resuming.noted_until_done(
-                self.home, session.ledger.hardware, family.name, options
-            ):
-                found = session.run()
-        return TrainingSet(family, found.hardware, found.train + found.holdout, "device")
+        with open_setup(family, self.hardware_name, self.home, options) as setup:
+            session = Session(setup, family, base)
+            # A model that must not be replaced is refused before any device time is spent.
+            BundleDirectory(self.home.models).load_replaceable(setup.hardware.name, family.name)
+            with resume.noted_until_done(self.home, setup.hardware, family.name, options):
+                collected = session.run()
+        return TrainingSet.from_device(family, collected)
 
 
 def _of_dtype(rows: list[Measurement], dtype: str | None) -> list[Measurement]:
-    return (
-        rows if dtype is None else [row for row in rows if row.shape.get("dtype", dtype) == dtype]
-    )
+    """The rows of that dtype. All are kept if it is None, or if their op has no dtype."""
+    if dtype is None:
+        return rows
+    return [row for row in rows if row.shape.get("dtype", dtype) == dtype]
