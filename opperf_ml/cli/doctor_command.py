@@ -6,7 +6,8 @@ from typing import Any
 
 from opperf_ml.cli.flags import with_flags
 from opperf_ml.cli.measuring_options import add_device_arguments
-from opperf_ml.cli.shared import columns, keywords, report
+from opperf_ml.cli.parsing import keywords
+from opperf_ml.cli.printing import columns, report
 from opperf_ml.core.errors import counted
 from opperf_ml.measure.run.jobs import shape_text
 from opperf_ml.measure.run.options import TIMERS

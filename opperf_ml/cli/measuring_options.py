@@ -2,7 +2,7 @@
 
 import argparse
 
-from opperf_ml.cli.shared import positive_float, positive_int
+from opperf_ml.cli.parsing import positive_float, positive_int
 from opperf_ml.cli.step_options import add_layer_arguments
 from opperf_ml.measure.run.options import CACHE_MODES, DEFAULT_BUDGET, DEFAULT_TIMEOUT_S, TIMERS
 from opperf_ml.sampler import STRATEGIES

@@ -3,7 +3,8 @@
 import argparse
 
 from opperf_ml.cli.measuring_options import add_measuring_arguments
-from opperf_ml.cli.shared import columns, keywords, natural_int, report
+from opperf_ml.cli.parsing import keywords, natural_int
+from opperf_ml.cli.printing import columns, report
 from opperf_ml.workflows import sample
 from opperf_ml.workflows._sample import DryRun, Sampled, StoppedEarly
 

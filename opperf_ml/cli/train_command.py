@@ -6,8 +6,9 @@ from collections import defaultdict
 
 from opperf_ml.cli.flags import with_flags
 from opperf_ml.cli.measuring_options import add_measuring_arguments
+from opperf_ml.cli.parsing import keywords, natural_int
+from opperf_ml.cli.printing import columns, links_text, report, shape_text
 from opperf_ml.cli.scores import add_timing_arguments, scores_text
-from opperf_ml.cli.shared import columns, keywords, links_text, natural_int, report, shape_text
 from opperf_ml.ops import FAMILIES
 from opperf_ml.workflows import train
 from opperf_ml.workflows._train.deployment import (
