@@ -64,9 +64,6 @@ def request_grid(phases: Sequence[str], **other_axes: _Axis) -> Columns:
     return where(grid, grid["batch"] * grid["kv_len"] <= most_tokens)
 
 
-requests = request_grid  # TEMPORARY ALIAS
-
-
 def _product(**named_axes: _Axis) -> Columns:
     """Return every combination of the axes. The last one varies fastest."""
     meshes = np.meshgrid(*map(np.array, named_axes.values()), indexing="ij")

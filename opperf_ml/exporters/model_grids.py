@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from opperf_ml.core.fields import Shape
-from opperf_ml.exporters.dense_grid import dense_grid, requests
+from opperf_ml.exporters.dense_grid import dense_grid, request_grid
 from opperf_ml.llm.deployment import Deployment
 from opperf_ml.llm.drivers import EACH_REQUEST
 from opperf_ml.llm.forward import operators
@@ -88,7 +88,7 @@ def _step_rows(deployment: Deployment) -> Iterator[_Row]:
 
 def _shapes_over_loads(operator: Operator) -> list[Shape]:
     if operator.driver == EACH_REQUEST:
-        grid = requests(("decode", "prefill"))
+        grid = request_grid(("decode", "prefill"))
         lengths = [grid["batch"], grid["q_len"], grid["kv_len"] - grid["q_len"]]
         load = Load(*np.array(lengths, np.float64))
     else:

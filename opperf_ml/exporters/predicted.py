@@ -79,9 +79,6 @@ def wanted_grids(
     return chosen
 
 
-wanted = wanted_grids  # TEMPORARY ALIAS
-
-
 def predict_grid(estimate: Estimator, op: str, dtype: str, columns: Columns) -> PredictedGrid:
     """Predict some shapes. Columns that are not fields of the op are kept for the exporter."""
     fields = {name: column for name, column in columns.items() if name in FAMILIES[op].names}

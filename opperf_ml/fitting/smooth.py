@@ -29,8 +29,6 @@ from opperf_ml.fitting.transfer import Backbone
 from opperf_ml.fitting.trend import LEAST_SPREAD, FittedTrend, fit_trend
 from opperf_ml.ops import Family
 
-Start = StartingPoint  # TEMPORARY ALIAS
-
 _MOST_BORROWED_ROWS = assumed(
     200, "The 200 nearest rows of other timings are about as many as a group needs to stand alone."
 )
@@ -59,9 +57,6 @@ class SmoothFit:
     trend_fit: FittedTrend
     inputs: np.ndarray
     examples: Examples
-
-    fitted = property(lambda self: self.trend_fit)  # TEMPORARY ALIAS
-    residuals = property(lambda self: self.examples.residuals)  # TEMPORARY ALIAS
 
     @property
     def roofline(self) -> Roofline:

@@ -15,7 +15,7 @@ from opperf_ml.core.fields import Shape
 from opperf_ml.data.tables.complete import Completer
 from opperf_ml.data.tables.sheet import Row, Sheet
 from opperf_ml.hardware import Hardware
-from opperf_ml.importers.reading import KERNEL, Calls, Reading, kept_apart  # noqa: F401  # TEMPORARY ALIAS
+from opperf_ml.importers.reading import Calls, Reading
 from opperf_ml.importers.repeats import measurement_of, repeat_key
 from opperf_ml.importers.row_reader import Case, RowReader, Skipped
 from opperf_ml.ops import FAMILIES, Family

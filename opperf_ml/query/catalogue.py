@@ -54,8 +54,10 @@ class Catalogue:
         """Find any chip that has a profile or a model. With no name, find the default one."""
         if name is None:
             name = self.default_name()
+        if profile := find_profile(name, self.home):
+            return profile
         canonical = canonical_name(str(name))
-        if profile := find_profile(name, self.home) or self._profile_in_a_model(canonical):
+        if profile := self._profile_in_a_model(canonical):
             return profile
         if line := product_line(canonical):
             raise HardwareError(f"hardware {str(name)!r} names no one chip. {line}")

@@ -117,13 +117,24 @@ class LoadedFamily:
 
     def answers(self, codes: np.ndarray, quantile: float = PREDICTION) -> Answers:
         """Answer for rows of codes, [shapes, fields], that are known to be valid."""
-        return Answers.from_table(self.estimate_codes(codes, quantile))
+        table = np.full((len(codes), ESTIMATE_COLUMNS), np.nan)
+        contiguous = np.array(codes, np.float64, order="C")
+        entry_points.estimate_rows()(self.address, quantile, contiguous, table)
+        return Answers.from_table(table)
 
     def answer_columns(
         self, shapes: GivenColumns, quantile: float = PREDICTION, threads: int = 1
     ) -> Answers:
         """Answer for a DataFrame or a dict of columns. A bad row raises `ShapeError`."""
-        return Answers.from_table(self.estimate_columns(shapes, quantile, threads))
+        columns = Columns(self.family, self.hardware, shapes)
+        table = np.empty((columns.row_count, ESTIMATE_COLUMNS))
+        estimate_rows = entry_points.estimate_rows()
+
+        def fill(rows: slice) -> int:
+            return estimate_rows(self.address, quantile, columns.codes(rows), table[rows])
+
+        _fill_chunks(columns, fill, threads)
+        return Answers.from_table(table)
 
     def predict_columns(self, shapes: GivenColumns, threads: int) -> tuple[np.ndarray, int]:
         """Return the times alone, which is quicker, and their regimes' least trusted source."""
@@ -139,25 +150,6 @@ class LoadedFamily:
 
         _fill_chunks(columns, fill, threads)
         return times_us, max(source_codes)
-
-    # TEMPORARY ALIAS: `answers` replaces it, and then takes its body.
-    def estimate_codes(self, codes: np.ndarray, quantile: float = PREDICTION) -> np.ndarray:
-        table = np.full((len(codes), ESTIMATE_COLUMNS), np.nan)
-        contiguous = np.array(codes, np.float64, order="C")
-        entry_points.estimate_rows()(self.address, quantile, contiguous, table)
-        return table
-
-    # TEMPORARY ALIAS: `answer_columns` replaces it, and then takes its body.
-    def estimate_columns(self, shapes: GivenColumns, quantile: float, threads: int) -> np.ndarray:
-        columns = Columns(self.family, self.hardware, shapes)
-        table = np.empty((columns.row_count, ESTIMATE_COLUMNS))
-        estimate_rows = entry_points.estimate_rows()
-
-        def fill(rows: slice) -> int:
-            return estimate_rows(self.address, quantile, columns.codes(rows), table[rows])
-
-        _fill_chunks(columns, fill, threads)
-        return table
 
 
 def _fill_chunks(columns: Columns, fill: Callable[[slice], int], threads: int) -> None:

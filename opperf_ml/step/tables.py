@@ -60,8 +60,7 @@ def by_count(deployment: Deployment, operators: Iterable[Operator], time_us: Tim
         if operator.driver != EACH_REQUEST:
             load = Load.counted(padded(deployment, operator.driver, counts))
             table[:, operator.driver] += time_us(operator, load)
-    rising = _rising(table, axis=0)
-    return table.clip(rising / _SLACK, rising * _SLACK)
+    return _evened_table(table)
 
 
 def by_request(deployment: Deployment, operators: Iterable[Operator], time_us: Timer) -> np.ndarray:
@@ -71,7 +70,15 @@ def by_request(deployment: Deployment, operators: Iterable[Operator], time_us: T
     )
     load = Load(requests.ravel(), new.ravel(), cached.ravel())
     times = [time_us(operator, load) for operator in operators if operator.driver == EACH_REQUEST]
-    curves = np.reshape(sum(times), requests.shape)
+    return _evened_curves(np.reshape(sum(times), requests.shape))
+
+
+def _evened_table(table: np.ndarray) -> np.ndarray:
+    rising = _rising(table, axis=0)
+    return table.clip(rising / _SLACK, rising * _SLACK)
+
+
+def _evened_curves(curves: np.ndarray) -> np.ndarray:
     least_rise = _LEAST_RISE ** np.arange(len(COUNTS))
     curves = _rising(curves / least_rise, axis=2) * least_rise
     # Decodes and whole prompts are the best measured, so what lies between them gives way.

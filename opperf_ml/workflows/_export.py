@@ -19,7 +19,7 @@ from opperf_ml.data.store import Store
 from opperf_ml.data.tables.write import Out, check_out, write_columns
 from opperf_ml.exporters import aiconfigurator, msmodeling, vllm_ascend
 from opperf_ml.exporters.model_grids import model_grids
-from opperf_ml.exporters.predicted import PredictedGrid, predict_grid, predict_grids, wanted
+from opperf_ml.exporters.predicted import PredictedGrid, predict_grid, predict_grids, wanted_grids
 from opperf_ml.importers import measurement_columns, merge_repeats
 from opperf_ml.llm.config import GivenConfig, read_config
 from opperf_ml.llm.deployment import Deployment
@@ -267,7 +267,7 @@ def _predict_deployment(
     op: str | None,
 ) -> list[PredictedGrid]:
     """Predict the shapes that a deployment runs, as far as the format can express them."""
-    shapes = model_grids(deployment, wanted(expressible, op, None))
+    shapes = model_grids(deployment, wanted_grids(expressible, op, None))
     if not shapes:
         raise UsageError(f"the model runs no {op or 'op'} that this format can hold")
     return [

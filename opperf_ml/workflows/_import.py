@@ -23,7 +23,7 @@ from opperf_ml.hardware import Hardware, profile_or_placeholder
 from opperf_ml.importers import Reading, read_measurements
 from opperf_ml.importers.collective_logs import Group
 from opperf_ml.importers.detect import Hints
-from opperf_ml.importers.tally import KERNEL, kept_apart
+from opperf_ml.importers.reading import KERNEL, kept_apart
 from opperf_ml.ops import FAMILIES, collective
 from opperf_ml.workflows._arguments import named_hardware
 

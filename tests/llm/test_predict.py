@@ -54,7 +54,8 @@ def operators_us(step, batch):
 
 
 def test_but_for_evening_out_a_uniform_batch_is_the_sum_of_its_operators(monkeypatch):
-    monkeypatch.setattr(tables, "_rising", lambda times, axis: times)
+    monkeypatch.setattr(tables, "_evened_table", lambda table: table)
+    monkeypatch.setattr(tables, "_evened_curves", lambda curves: curves)
     step = StepModel(WINDOWED, tp=2)
     for request in [(1, 1535), (1, 4095), (512, 0), (2048, 0)]:  # On the grid of curves.
         batch = [request] * 6

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 from opperf_ml.hardware import find_profile
 from opperf_ml.measure.run.fleet import open_fleet
-from opperf_ml.measure.run.jobs import Method, screen
+from opperf_ml.measure.run.jobs import TimingMethod, screen
 from opperf_ml.measure.run.team import Team
 from opperf_ml.ops import get_family
 from tests.measure.examples import complete
@@ -20,7 +20,9 @@ def test_a_team_measures_subgroups_and_recovers_from_a_dead_rank():
         whole, pair = screen(team, get_family("collective"), find_profile("cpu"), shapes)
 
         def ask(job, action="measure"):
-            return team.request(Method("eager", "warm").order("collective", [job], action), 60)
+            return team.request(
+                TimingMethod("eager", "warm").message("collective", [job], action), 60
+            )
 
         assert ask(pair)["timings"][0]["latency_us"] > 0
         fleet.workers[1]._process.kill()

@@ -83,8 +83,6 @@ class TimingMethod:
         """The request that has a worker measure these jobs, or "check" their results."""
         return {"do": action, "jobs": [self._job_message(op, job) for job in jobs]}
 
-    order = message  # TEMPORARY ALIAS
-
     def _job_message(self, op: str, job: Job) -> Message:
         return {
             "op": op,
@@ -94,9 +92,6 @@ class TimingMethod:
             "memory_bytes": job.memory_bytes,
             "moved_bytes": job.moved_bytes,
         }
-
-
-Method = TimingMethod  # TEMPORARY ALIAS
 
 
 def choose_method(

@@ -17,7 +17,7 @@ from opperf_ml.data.rows import LABEL
 from opperf_ml.data.store import Measurement, Store
 from opperf_ml.hardware import Hardware, profile_or_placeholder
 from opperf_ml.importers import merge_repeats
-from opperf_ml.importers.tally import KERNEL
+from opperf_ml.importers.reading import KERNEL
 from opperf_ml.ops import Family, Shape
 from opperf_ml.query.answers import Answers
 from opperf_ml.query.catalogue import Catalogue
