@@ -1,11 +1,12 @@
 """The architectures that the step model covers: a file for each, and a table of their names."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 from opperf_ml.core.errors import ConfigError
 from opperf_ml.llm.architecture import Architecture
-from opperf_ml.llm.architectures import deepseek, llama, minimax, nearest, qwen, qwen3_next
+from opperf_ml.llm.architectures import deepseek, llama, minimax, nearest, qwen, qwen3_next, towers
 from opperf_ml.llm.config import ModelConfig
 from opperf_ml.llm.refusals import NotCoveredError, reason_of
 
@@ -16,11 +17,12 @@ class Covered(NamedTuple):
     class_name: str  # As in a config's `architectures`, less its ending.
     model_type: str
     read: Reader
+    encoders: towers.Towers = towers.NONE
 
 
 COVERED = (
     Covered("Llama", "llama", llama.read),
-    Covered("Llama4", "llama4", llama.read_llama4),
+    Covered("Llama4", "llama4", llama.read_llama4, towers.LLAMA4),
     Covered("Mistral", "mistral", llama.read),
     Covered("Mixtral", "mixtral", llama.read_mixtral),
     Covered("GptOss", "gpt_oss", llama.read_mixtral),
@@ -28,18 +30,19 @@ COVERED = (
     Covered("Qwen2Moe", "qwen2_moe", qwen.read_qwen2),
     Covered("Qwen3", "qwen3", qwen.read_qwen3),
     Covered("Qwen3Moe", "qwen3_moe", qwen.read_qwen3_moe),
-    Covered("Qwen3VL", "qwen3_vl", qwen.read_qwen3),
-    Covered("Qwen3VLMoe", "qwen3_vl_moe", qwen.read_qwen3_moe),
+    Covered("Qwen3VL", "qwen3_vl", qwen.read_qwen3, towers.QWEN3_VL),
+    Covered("Qwen3VLMoe", "qwen3_vl_moe", qwen.read_qwen3_moe, towers.QWEN3_VL),
     Covered("Qwen3Next", "qwen3_next", qwen3_next.read),
-    Covered("Qwen3_5", "qwen3_5", qwen3_next.read),
-    Covered("Qwen3_5Moe", "qwen3_5_moe", qwen3_next.read),
+    Covered("Qwen3_5", "qwen3_5", qwen3_next.read, towers.QWEN35),
+    Covered("Qwen3_5Moe", "qwen3_5_moe", qwen3_next.read, towers.QWEN35),
     Covered("Glm4Moe", "glm4_moe", deepseek.read_glm4_moe),
     Covered("GlmMoeDsa", "glm_moe_dsa", deepseek.read_sparse),
     Covered("DeepseekV2", "deepseek_v2", deepseek.read),
-    Covered("DeepseekV3", "deepseek_v3", deepseek.read),
+    # Kimi-K2.5's text_config goes by this name.
+    Covered("DeepseekV3", "deepseek_v3", deepseek.read, towers.KIMI),
     Covered("DeepseekV32", "deepseek_v32", deepseek.read_sparse),
-    Covered("KimiK2", "kimi_k2", deepseek.read),
-    Covered("KimiK25", "kimi_k25", deepseek.read),
+    Covered("KimiK2", "kimi_k2", deepseek.read, towers.KIMI),
+    Covered("KimiK25", "kimi_k25", deepseek.read, towers.KIMI),
     Covered("MiniMaxM2", "minimax_m2", minimax.read),
 )
 # Each of these settings changes the work in a way that only the readers beside it follow.
@@ -58,13 +61,18 @@ def read_architecture(config: ModelConfig, approximate: bool = False) -> Archite
     """With `approximate`, what is not covered becomes the nearest layers that are."""
     try:
         name = _architecture_name(config)
-        read = _reader(name)
-        _check_settings(config, name, read)
-        return read(config)
+        covered = _covered(name)
+        _check_settings(config, name, covered.read)
+        return _with_towers(covered.read(config), config, covered.encoders)
     except ConfigError as refusal:
         if not approximate:
             raise
-        return nearest.read(config, reason_of(refusal))
+        return _with_towers(nearest.read(config, reason_of(refusal)), config, towers.NONE)
+
+
+def _with_towers(model: Architecture, config: ModelConfig, family: towers.Towers) -> Architecture:
+    encoders, assumptions = towers.read(config, family)
+    return replace(model, towers=encoders, assumptions=model.assumptions + assumptions)
 
 
 def _architecture_name(config: ModelConfig) -> str:
@@ -77,13 +85,13 @@ def _architecture_name(config: ModelConfig) -> str:
     return str(names[0] if isinstance(names, list | tuple) else names)
 
 
-def _reader(name: str) -> Reader:
+def _covered(name: str) -> Covered:
     stem = name
     for ending in _NAME_ENDINGS:
         stem = stem.removesuffix(ending)
     for covered in COVERED:
         if stem in (covered.class_name, covered.model_type):
-            return covered.read
+            return covered
     class_names = ", ".join(covered.class_name for covered in COVERED)
     raise NotCoveredError(
         f"the step model does not cover {name:.80}",

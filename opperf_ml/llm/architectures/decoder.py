@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from opperf_ml.core.errors import ConfigError
 from opperf_ml.llm.architecture import Architecture, Layer
+from opperf_ml.llm.architectures.settings import longest_context
 from opperf_ml.llm.config import ModelConfig, listed, size
 from opperf_ml.llm.layers.base import Mixer, Mlp
 from opperf_ml.llm.layers.dense_mlp import DenseMlp
@@ -31,6 +32,7 @@ def decoder(
         layers=tuple(Layer(mixer, mlp) for mixer, mlp in zip(mixers, mlps, strict=True)),
         tied_embeddings=bool(config.get("tie_word_embeddings")),
         has_mtp=any(size(config, name, 0) for name in _MTP_SETTINGS),
+        longest_context=longest_context(config),
     )
 
 

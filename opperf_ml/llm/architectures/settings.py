@@ -1,0 +1,37 @@
+"""Settings that are not plain sizes: a config's sections, and the context that it allows."""
+
+import math
+from collections.abc import Mapping
+
+from opperf_ml.core.errors import ConfigError
+from opperf_ml.llm.config import ModelConfig, size
+
+_MOST_POSITIONS = 2**63 - 1
+_CONTEXT_SETTINGS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
+_ALREADY_SCALED = ("llama3", "longrope", "su")  # Their configs give the context after scaling.
+
+
+def section(config: ModelConfig, name: str) -> ModelConfig:
+    """A JSON object within the config, which is empty if the config lacks it."""
+    value = config.get(name) or {}
+    if not isinstance(value, Mapping):
+        raise ConfigError(f"the config's {name} is {value!r:.60}; it must be a JSON object")
+    return value
+
+
+def longest_context(config: ModelConfig) -> int | None:
+    """The tokens that vLLM allows a request by default, or None if the config does not say."""
+    stated = [size(config, name, 0, most=_MOST_POSITIONS) for name in _CONTEXT_SETTINGS]
+    positions = min(filter(None, stated), default=None)
+    if positions is None:
+        return None
+    rope = section(config, "rope_scaling") or section(config, "rope_parameters")
+    rope_type = rope.get("rope_type") or rope.get("type")
+    factor = rope.get("factor")
+    if factor is None or rope_type in _ALREADY_SCALED:
+        return positions
+    if not (isinstance(factor, int | float) and 0 < factor < _MOST_POSITIONS):
+        raise ConfigError(f"the config's rope factor is {factor!r:.60}; it must be above 0")
+    if rope_type == "yarn":
+        positions = size(rope, "original_max_position_embeddings", positions, most=_MOST_POSITIONS)
+    return math.ceil(positions * factor)
