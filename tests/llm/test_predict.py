@@ -57,7 +57,8 @@ def test_but_for_evening_out_a_uniform_batch_is_the_sum_of_its_operators(monkeyp
     monkeypatch.setattr(tables, "_evened_table", lambda table: table)
     monkeypatch.setattr(tables, "_evened_curves", lambda curves: curves)
     step = StepModel(WINDOWED, tp=2)
-    for request in [(1, 1535), (1, 4095), (512, 0), (2048, 0)]:  # On the grid of curves.
+    # These lie on the grid of curves, and six of any take longer than one.
+    for request in [(1, 4095), (1, 8191), (512, 0), (2048, 0)]:
         batch = [request] * 6
         # The attention time is rounded to a nanosecond, and some trees are summed in fp32.
         assert step.predict(batch) == pytest.approx(operators_us(step, batch), rel=1e-6)
