@@ -8,32 +8,40 @@ from typing import Any
 
 from opperf_ml.core.errors import ConfigError, ShapeError
 from opperf_ml.core.fields import Size
+from opperf_ml.llm.hub_cache import CONFIG_FILE, cached_model, is_model_id
 
 ModelConfig = Mapping[str, Any]
 GivenConfig = str | os.PathLike[str] | ModelConfig
 
-# Ascend's msModelSlim writes this file beside the config. Its contents are kept under its name.
-DESCRIPTION = "quant_model_description.json"
+# Tools that quantise a model write these beside its config. Each is kept under its file's name.
+DESCRIPTION = "quant_model_description.json"  # By Ascend's msModelSlim.
+MODELOPT_FILE = "hf_quant_config.json"
+GPTQ_FILE = "quantize_config.json"
+AWQ_FILE = "quant_config.json"
+SIDE_FILES = (DESCRIPTION, MODELOPT_FILE, GPTQ_FILE, AWQ_FILE)
 _MOST_BYTES = 2**27  # A description lists every expert's tensors.
+# Where a multimodal model keeps its language model, from the outermost to the innermost.
+_NESTED_CONFIGS = ("thinker_config", "llm_config", "text_config")
 
 
 def read_config(given: GivenConfig) -> dict[str, Any]:
-    """The language model's config, from a mapping, a `config.json`, or the folder of one."""
+    """The language model's config, from a mapping, a `config.json`, its folder, or a model id.
+
+    Nested settings are lifted to the top, so a thinker's `vision_config` is found there too.
+    """
     if isinstance(given, Mapping):
         config = dict(given)
     elif isinstance(given, str | os.PathLike):
-        config = _read_files(Path(given).expanduser())
+        config = _read_files(_config_path(given))
     else:
         raise ConfigError(
             f"config is {given!r:.60}; it must be the path of a config.json,"
             " or a dict of its contents"
         )
-    text_config = config.pop("text_config", None) or {}
-    if not isinstance(text_config, Mapping):
-        raise ConfigError(
-            f"the config's text_config is {text_config!r:.60}; it must be a JSON object"
-        )
-    return config | {name: value for name, value in text_config.items() if value is not None}
+    for name in _NESTED_CONFIGS:
+        config |= _nested_settings(config, name)
+        config.pop(name, None)
+    return config
 
 
 def size(config: ModelConfig, name: str, default: int | None = None, most: int = 1_000_000) -> int:
@@ -57,13 +65,29 @@ def listed(config: ModelConfig, name: str) -> list[Any]:
     return list(value)
 
 
+def _nested_settings(config: ModelConfig, name: str) -> dict[str, Any]:
+    nested = config.get(name) or {}
+    if not isinstance(nested, Mapping):
+        raise ConfigError(f"the config's {name} is {nested!r:.60}; it must be a JSON object")
+    settings = {setting: value for setting, value in nested.items() if value is not None}
+    if name == "thinker_config" and config.get("architectures"):
+        settings.pop("architectures", None)  # Engines know an Omni model by its outer name.
+    return settings
+
+
+def _config_path(given: str | os.PathLike[str]) -> Path:
+    path = Path(os.path.expanduser(given))
+    if not os.path.exists(path) and is_model_id(path.as_posix()):
+        path = cached_model(path.as_posix())
+    return path / CONFIG_FILE if os.path.isdir(path) else path
+
+
 def _read_files(path: Path) -> dict[str, Any]:
-    if path.is_dir():
-        path = path / "config.json"
     config = _read_object(path, "a model's config.json")
-    description = path.with_name(DESCRIPTION)
-    if description.exists():
-        config[DESCRIPTION] = _read_object(description, "a description of quantised weights")
+    for name in SIDE_FILES:
+        side_file = path.with_name(name)
+        if side_file.exists():
+            config[name] = _read_object(side_file, "a description of quantised weights")
     return config
 
 
