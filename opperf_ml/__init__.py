@@ -17,6 +17,7 @@ from opperf_ml.core.errors import (
     UnmeasuredWarning,
     UsageError,
 )
+from opperf_ml.llm.limits import ServerLimits
 from opperf_ml.llm.memory import Memory
 
 # Importing the module first, then rebinding its name, leaves `opperf_ml.predict` as the function for good.
@@ -38,6 +39,7 @@ __all__ = [
     "MissingExtraError",
     "OpperfError",
     "Predictor",
+    "ServerLimits",
     "ShapeError",
     "Simulation",
     "StepModel",

@@ -6,17 +6,21 @@ from dataclasses import fields
 from typing import Any
 
 from opperf_ml.cli.parsing import natural_int, positive_int
-from opperf_ml.llm.options import OPERATOR_OPTION_NAMES, OPTION_NAMES, DeploymentOptions
+from opperf_ml.llm.options import (
+    OPERATOR_OPTION_NAMES,
+    OPTION_NAMES,
+    SPLIT_OPTION_NAMES,
+    DeploymentOptions,
+)
 from opperf_ml.step.step_model import StepModel
 from opperf_ml.workflows._arguments import STEP_OPTIONS, step_model
 
-# Some commands lack these, or mean more by them: `plan` tries every split, and `train` takes a
-# dtype with no model.
-_SPLIT = ("tp", "ep")
 _DTYPE = ("dtype",)
+# `train` declares these itself, since it takes several degrees of tp, and a dtype with no model.
+_DECLARED_FOR_MEASURING = ("tp", "ep", "dtype")
 
 
-def _token_counts(text: str) -> list[int]:
+def _counts(text: str) -> list[int]:
     return [positive_int(word) for word in text.replace(",", " ").split()]
 
 
@@ -24,27 +28,28 @@ def _token_counts(text: str) -> list[int]:
 _READING: dict[object, dict[str, Any]] = {
     bool: {"action": "store_true", "default": None},
     int: {"type": natural_int, "metavar": "N"},
+    int | None: {"type": natural_int, "metavar": "N"},
     str | None: {"metavar": "NAME"},
-    tuple[int, ...] | None: {"type": _token_counts, "metavar": "N,N,..."},
+    tuple[int, ...] | None: {"type": _counts, "metavar": "N,N,..."},
 }
 
 
 def add_layer_arguments(parser: argparse._ActionsContainer) -> None:
     """Add the model, and the options that decide which operators run."""
     _add_model(parser)
-    _add_options(parser, set(OPERATOR_OPTION_NAMES).difference(_SPLIT, _DTYPE))
+    _add_options(parser, set(OPERATOR_OPTION_NAMES).difference(_DECLARED_FOR_MEASURING))
 
 
 def add_model_arguments(parser: argparse.ArgumentParser) -> None:
-    """Add those, and the engine's options."""
+    """Add the model and every option but its split, which `plan` chooses."""
     _add_model(parser)
-    _add_options(parser, set(OPTION_NAMES).difference(_SPLIT, _DTYPE))
+    _add_options(parser, set(OPTION_NAMES).difference(SPLIT_OPTION_NAMES, _DTYPE))
 
 
 def add_step_arguments(parser: argparse.ArgumentParser) -> None:
     """Add those, the split and a saved correction."""
     add_model_arguments(parser)
-    _add_options(parser, _SPLIT)
+    _add_options(parser, SPLIT_OPTION_NAMES)
     parser.add_argument(
         "--correction", metavar="FILE", help="a correction saved by StepModel.save_correction"
     )

@@ -139,7 +139,7 @@ def _expert_rows(deployment: Deployment) -> Iterator[_Row]:
         return
     layer = {
         "hidden": deployment.model.hidden,
-        "intermediate": experts.local_width(deployment.tp, deployment.ep),
+        "intermediate": experts.local_width(deployment.expert_devices, deployment.ep),
         "experts": experts.count,
         "topk": experts.topk,
         "ep": deployment.ep,

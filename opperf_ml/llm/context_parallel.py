@@ -43,7 +43,8 @@ def _over_own_keys(build: OperatorBuilder, attention: Operator) -> Operator:
     def sizing(load: Load) -> dict[str, np.ndarray]:
         return attention.sizing(load._replace(cached=np.floor(load.cached / setup.context_ranks)))
 
-    return _only_for(replace(attention, shape=shape, sizing=sizing), build.is_decode)
+    name = f"{attention.name} over own keys"
+    return _only_for(replace(attention, name=name, shape=shape, sizing=sizing), build.is_decode)
 
 
 def _over_own_queries(build: OperatorBuilder, attention: Operator) -> Operator:

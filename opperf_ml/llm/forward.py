@@ -8,26 +8,39 @@ import numpy as np
 from opperf_ml.core.constants import assumed
 from opperf_ml.llm.architecture import Architecture, Layer
 from opperf_ml.llm.builder import OperatorBuilder
+from opperf_ml.llm.context_parallel import mixer_operators
 from opperf_ml.llm.deployment import Deployment
 from opperf_ml.llm.drivers import EACH_REQUEST, LOGITS, REQUESTS
 from opperf_ml.llm.layers.dense_mlp import DenseMlp
 from opperf_ml.llm.layers.grouped_attention import GroupedAttention
 from opperf_ml.llm.operator import Load, Operator
 from opperf_ml.llm.quantization import HEAD
+from opperf_ml.llm.setup import Setup
+from opperf_ml.llm.stages import Stage
 
 _EAGLE_VOCABULARY = assumed(32_000, "Published EAGLE3 drafts predict only the commonest tokens.")
 _EAGLE_KV_HEADS = assumed(8, "As in the Llama layer that published EAGLE3 drafts are made of.")
 _EAGLE_HEAD_DIM = assumed(128, "As in the Llama layer that published EAGLE3 drafts are made of.")
 
 
-def operators(deployment: Deployment) -> list[Operator]:
-    """All of a step's operators, in the order in which they first run."""
+def operators(deployment: Deployment, stage: Stage | None = None) -> list[Operator]:
+    """A step's operators in the order in which they first run: one stage's, or those of all."""
+    stages = [stage] if stage else deployment.stages
+    return _merged(operator for stage in stages for operator in _stage(deployment, stage))
+
+
+def _stage(deployment: Deployment, stage: Stage) -> Iterator[Operator]:
     model = deployment.model
     build = OperatorBuilder(deployment, deployment.precision, model.hidden)
-    listed = list(_layers(build, model.layer_counts))
-    listed += [replace(operator, driver=LOGITS) for operator in _logits(build, model.vocabulary)]
-    listed += _draft_passes(deployment)
-    return _merged(listed)
+    if stage.is_first:
+        yield from _embedding(build)
+    yield from _layers(build, stage.layer_counts(model))
+    if stage.is_last:
+        for operator in _logits(build, model.vocabulary):
+            yield replace(operator, driver=LOGITS)
+        yield from _draft_passes(deployment)
+    else:
+        yield from _send(build, stage)
 
 
 def draft_layer(deployment: Deployment) -> Layer | None:
@@ -39,14 +52,36 @@ def draft_layer(deployment: Deployment) -> Layer | None:
     return None
 
 
-def _layers(build: OperatorBuilder, layer_counts: Mapping[Layer, int]) -> Iterator[Operator]:
+def _embedding(build: OperatorBuilder) -> Iterator[Operator]:
     yield build.copy("embedding", build.hidden)
     yield build.all_reduce()
     yield build.vector("residual norm", "add_rms_norm", build.hidden)
+
+
+def _layers(build: OperatorBuilder, layer_counts: Mapping[Layer, int]) -> Iterator[Operator]:
     for layer, count in layer_counts.items():
         yield build.for_layers(2 * count).vector("residual norm", "add_rms_norm", build.hidden)
-        yield from layer.mixer.operators(build.for_layers(count))
+        yield from mixer_operators(layer.mixer, build.for_layers(count))
         yield from layer.mlp.operators(build.for_layers(count))
+
+
+def _send(build: OperatorBuilder, stage: Stage) -> Iterator[Operator]:
+    """Each rank sends its slice of the hidden state and the residual, and the next stage gathers.
+
+    A send is priced as an all-gather between the two devices, in which each receives as much.
+    """
+    setup = build.setup
+    width = 2 * build.hidden
+    spanning = setup.hardware.node_devices + 1 if _sends_across_machines(setup, stage) else 0
+    yield build.collective("stage send", "all_gather", 2 * width / setup.tp, 2, spanning=spanning)
+    yield build.collective("stage input all-gather", "all_gather", width, setup.tp)
+
+
+def _sends_across_machines(setup: Setup, stage: Stage) -> bool:
+    first_sender = stage.number * setup.stage_devices
+    last_receiver = first_sender + 2 * setup.stage_devices - 1
+    node_devices = setup.hardware.node_devices
+    return first_sender // node_devices != last_receiver // node_devices
 
 
 def _logits(build: OperatorBuilder, vocabulary: int) -> Iterator[Operator]:
@@ -94,6 +129,7 @@ def _draft_passes(deployment: Deployment) -> Iterator[Operator]:
         vocabulary = min(model.vocabulary, _EAGLE_VOCABULARY)
     build = OperatorBuilder(deployment, precision, model.hidden)
     one_pass = [build.product("input projection", model.hidden, 2 * model.hidden)]
+    one_pass += _embedding(build)
     one_pass += _layers(build, {layer: 1})
     for operator in one_pass:
         yield _renamed(operator, "draft", repeats=1)

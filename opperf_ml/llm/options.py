@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 from opperf_ml.core import arguments
 from opperf_ml.core.errors import ShapeError, UsageError
 from opperf_ml.core.fields import Size
+from opperf_ml.llm.graphs import GRAPH_MODES
 
 DRAFTS = ("mtp", "eagle3", "none")
 MOST_RANKS = 4096
@@ -34,6 +35,12 @@ def _token_counts(name: str, value: Any) -> tuple[int, ...]:
     return tuple(sorted(counts))
 
 
+def _layer_counts(name: str, value: Any) -> tuple[int, ...]:
+    if isinstance(value, str) or not isinstance(value, Iterable):
+        raise UsageError(f"`{name}=` is {value!r:.60}; it must be a list of layer counts")
+    return tuple(arguments.whole(name, count) for count in value)
+
+
 def _text(name: str, value: Any) -> str:
     return str(value)
 
@@ -43,7 +50,7 @@ def _truth(name: str, value: Any) -> bool:
 
 
 def _option(default: Any, check: Check, meaning: str, *, of_engine: bool = False) -> Any:
-    """`of_engine` marks an option that changes how operators are launched, but not which run."""
+    """`of_engine` marks an option that changes how or where operators run, but not which."""
     metadata = {"check": check, "meaning": meaning, "of_engine": of_engine}
     return field(default=default, metadata=metadata)
 
@@ -88,6 +95,23 @@ class DeploymentOptions:
     approximate: bool = _option(
         False, _truth, "price an architecture that is not covered as the nearest one"
     )
+    dp: int | None = _option(None, _ranks, "data-parallel ranks (default: ep / tp, or else 1)")
+    pp: int = _option(1, _ranks, "pipeline stages (default: 1)", of_engine=True)
+    pp_layers: tuple[int, ...] | None = _option(
+        None, _layer_counts, "each stage's layers (default: as vLLM cuts them)", of_engine=True
+    )
+    dcp: int = _option(
+        1, _ranks, "devices among the tp that share out each request's cache (default: 1)"
+    )
+    pcp: int = _option(
+        1, _ranks, "groups of tp devices that share out each prompt and its cache (default: 1)"
+    )
+    graph_mode: str | None = _option(
+        None,
+        partial(arguments.one_of, options=tuple(GRAPH_MODES)),
+        f"which steps replay graphs: {', '.join(GRAPH_MODES)} (default: the engine's)",
+        of_engine=True,
+    )
 
     def __post_init__(self) -> None:
         for option in fields(self):
@@ -104,6 +128,8 @@ class DeploymentOptions:
 
 
 OPTION_NAMES = tuple(option.name for option in fields(DeploymentOptions))
+# Those that say how the model lies over devices.
+SPLIT_OPTION_NAMES = ("tp", "ep", "dp", "pp", "pp_layers", "dcp", "pcp")
 # Those that decide which operators run, and so what there is to measure.
 OPERATOR_OPTION_NAMES = tuple(
     option.name for option in fields(DeploymentOptions) if not option.metadata["of_engine"]

@@ -8,6 +8,7 @@ from itertools import product
 import numpy as np
 
 from opperf_ml.core.fields import Shape
+from opperf_ml.core.rounding import ceil_div
 from opperf_ml.llm.deployment import Deployment
 from opperf_ml.llm.drivers import EACH_REQUEST, LOGITS, MEAN_TOKENS, REQUESTS, TOKENS
 from opperf_ml.llm.forward import operators
@@ -55,7 +56,7 @@ def driver_counts(
 ) -> dict[int, float]:
     """Each driver's count. A data-parallel rank that is not among `others` runs `batch` too."""
     batches = [batch, *others]
-    tokens = [sum(new for new, _ in requests) for requests in batches]
+    tokens = [_device_tokens(deployment, requests) for requests in batches]
     unlisted_ranks = deployment.replicas - len(batches)
     all_tokens = sum(tokens) + tokens[0] * unlisted_ranks
     return {
@@ -71,12 +72,19 @@ def driver_loads(
 ) -> dict[int, Load]:
     """What sizes each driver's operators. Attention gets a batch for each distinct request."""
     loads = {}
+    has_prompt = any_prompt(deployment, batch, *others)
+    is_padded = deployment.pads_prompts or not has_prompt
     for driver, count in driver_counts(deployment, batch, others).items():
-        loads[driver] = Load.counted(padded(deployment, driver, np.array([count])))
+        counts = np.array([count])
+        loads[driver] = Load.counted(padded(deployment, driver, counts) if is_padded else counts)
     alike = [(count, new, cached) for (new, cached), count in sorted(Counter(batch).items())]
     requests, new, cached = np.array(alike, np.float64).reshape(-1, 3).T
     loads[EACH_REQUEST] = Load(requests, new, cached)
     return loads
+
+
+def any_prompt(deployment: Deployment, *batches: Requests) -> bool:
+    return any(new > deployment.decode_tokens for batch in batches for new, _ in batch)
 
 
 def padded(deployment: Deployment, driver: int, counts: np.ndarray) -> np.ndarray:
@@ -103,6 +111,13 @@ def _typical_batches(decode_tokens: int) -> Iterator[Requests]:
         yield [(new, cached)]
     for count, length in _PROMPTS_AND_LENGTHS:
         yield [(length, 0)] * count
+
+
+def _device_tokens(deployment: Deployment, batch: Requests) -> int:
+    """The pcp ranks share out the prompts' tokens, and each runs all the decodes."""
+    tokens = sum(new for new, _ in batch)
+    prompt_tokens = sum(new for new, _ in batch if new > deployment.decode_tokens)
+    return tokens - prompt_tokens + ceil_div(prompt_tokens, deployment.pcp)
 
 
 def _logit_count(deployment: Deployment, batch: Requests) -> int:

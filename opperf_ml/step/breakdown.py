@@ -11,7 +11,7 @@ from opperf_ml.core.fields import Shape
 from opperf_ml.llm.backends import HostCosts
 from opperf_ml.llm.drivers import EACH_REQUEST
 from opperf_ml.llm.operator import Load, Operator
-from opperf_ml.llm.typical_shapes import Requests, driver_counts, driver_loads
+from opperf_ml.llm.typical_shapes import Requests, any_prompt, driver_counts, driver_loads
 from opperf_ml.query.records import SOURCES, TRANSFERRED
 from opperf_ml.step.correction.apply import StepTimes
 from opperf_ml.step.pricer import StepPricer
@@ -66,8 +66,9 @@ def device_parts(
     slowest = max([batch, *others], key=lambda requests: pricer.work(requests).attention_us)
     loads = driver_loads(deployment, batch, others)
     loads[EACH_REQUEST] = driver_loads(deployment, slowest)[EACH_REQUEST]
+    has_prompt = any_prompt(deployment, batch, *others)
     charged_us = {
-        driver: pricer.tabulated_us(driver, count)
+        driver: pricer.tabulated_us(driver, count, has_prompt)
         for driver, count in driver_counts(deployment, batch, others).items()
     }
     charged_us[EACH_REQUEST] = pricer.work(slowest).attention_us

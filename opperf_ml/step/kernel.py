@@ -30,8 +30,9 @@ _DEEPEST_SEARCH = 64
 class PackedStep(NamedTuple):
     """A deployment's tables and host costs. A field that ends in `_at` is an address."""
 
-    table_at: float  # [rows, COLUMNS]
-    least_token_us: float  # The least time for each token in the table's first column.
+    decode_table_at: float  # [rows, COLUMNS]
+    prompt_table_at: float  # The same, for a step with a prompt.
+    least_token_us: float  # The least time for each token in the tables' first column.
     curves_at: float  # [new knots, cached knots, POINTS]
     counts_at: float  # [POINTS]
     new_knots_at: float
@@ -39,6 +40,7 @@ class PackedStep(NamedTuple):
     cached_knots_at: float
     cached_knots: float
     decode_tokens: float
+    pcp: float  # So many ranks share out the prompts' tokens.
     most_captured: float  # A step of more tokens runs eagerly.
     step_us: float
     request_us: float
@@ -83,10 +85,10 @@ def table_row(count: float) -> tuple[int, float]:
 
 
 @jitable
-def _tabulated_us(step: PackedStep, column: int, count: float) -> float:
+def _tabulated_us(table_at: float, column: int, count: float) -> float:
     row, row_count = table_row(count)
     scale = count / row_count if count > EXACT_ROWS else 1.0
-    return doubles(step.table_at, row * COLUMNS)[column] * scale
+    return doubles(table_at, row * COLUMNS)[column] * scale
 
 
 @jitable
@@ -137,6 +139,11 @@ def _work_of(step: PackedStep, batch: Any, requests: int, curves: Any) -> Work:
 
 
 @jitable
+def device_tokens(work: Work, pcp: float) -> float:
+    return work.tokens - work.prompt_tokens + np.ceil(work.prompt_tokens / pcp)
+
+
+@jitable
 def _kernels_floor_us(step: PackedStep, tokens: float, prompt_tokens: float) -> float:
     if tokens > step.most_captured:
         return step.eager_floor_us
@@ -146,15 +153,17 @@ def _kernels_floor_us(step: PackedStep, tokens: float, prompt_tokens: float) -> 
 @jitable
 def _times_of(step: PackedStep, ours: Work, ranks: PackedRanks) -> StepTimes:
     theirs = load(Work, ranks.work_at, 0)
-    tokens = max(ours.tokens, theirs.tokens)
-    mean_tokens = np.ceil(ours.tokens * ranks.own_share + ranks.mean_tokens - 1e-9)
+    our_tokens = device_tokens(ours, step.pcp)
+    tokens = max(our_tokens, theirs.tokens)
+    mean_tokens = np.ceil(our_tokens * ranks.own_share + ranks.mean_tokens - 1e-9)
     requests = max(ours.requests, theirs.requests)
     prompt_tokens = max(ours.prompt_tokens, theirs.prompt_tokens)
+    table_at = step.prompt_table_at if prompt_tokens else step.decode_table_at
     counted_us = (
-        _tabulated_us(step, TOKENS, tokens)
-        + _tabulated_us(step, MEAN_TOKENS, mean_tokens)
-        + _tabulated_us(step, REQUESTS, requests)
-        + _tabulated_us(step, LOGITS, max(ours.logits, theirs.logits))
+        _tabulated_us(table_at, TOKENS, tokens)
+        + _tabulated_us(table_at, MEAN_TOKENS, mean_tokens)
+        + _tabulated_us(table_at, REQUESTS, requests)
+        + _tabulated_us(table_at, LOGITS, max(ours.logits, theirs.logits))
     )
     return StepTimes(
         tokens=tokens,

@@ -11,6 +11,7 @@ from opperf_ml.core.constants import assumed
 from opperf_ml.llm.deployment import Deployment
 from opperf_ml.llm.drivers import TOKENS
 from opperf_ml.llm.forward import operators
+from opperf_ml.llm.graphs import Replay
 from opperf_ml.llm.options import MOST_CAPTURED_TOKENS
 from opperf_ml.llm.typical_shapes import driver_loads
 from opperf_ml.query.catalogue import Catalogue
@@ -56,8 +57,8 @@ class StepPricer:
         self.operators = operators(deployment)
         self.operator_times = OperatorTimes(self.operators, deployment.hardware, catalogue)
         self._compiled = kernel.compiled()
-        self._table = tables.by_count(deployment, self.operators, self.operator_times.time_us)
-        self.one_token_us = float(self._table[1].sum())
+        self._tables = tables.by_count(deployment, self.operators, self.operator_times.time_us)
+        self.one_token_us = float(self._tables[0, 1].sum())
         self._kept_arrays: list[np.ndarray] = []
         self._address = self._keep(self._packed())
 
@@ -125,10 +126,10 @@ class StepPricer:
             raise batch_error(packed)
         return work
 
-    def tabulated_us(self, driver: int, count: float) -> float:
+    def tabulated_us(self, driver: int, count: float, has_prompt: bool) -> float:
         """What a step is charged for all the operators of one driver."""
         row, row_count = kernel.table_row(count)
-        return float(self._table[row, driver] * count / max(row_count, 1))
+        return float(self._tables[int(has_prompt), row, driver] * count / max(row_count, 1))
 
     @cached_property
     def kernel_count(self) -> int:
@@ -144,10 +145,13 @@ class StepPricer:
         """How many of a step's kernels the host launches itself, outside a graph."""
         if times.tokens > self.deployment.most_captured:
             return self.kernel_count
-        return self._prompt_launches() if times.prompt_tokens else 0
+        replays = self.deployment.replays
+        return self._launches_under(replays.prompts if times.prompt_tokens else replays.decodes)
 
-    def _prompt_launches(self) -> int:
-        if not self.deployment.backend.captures_prompts:
+    def _launches_under(self, replay: Replay) -> int:
+        if replay is Replay.WHOLE:
+            return 0
+        if replay is Replay.NOTHING:
             return self.kernel_count
         piecewise = _LAUNCHES_BETWEEN_GRAPHS * len(self.deployment.model.layers)
         return min(piecewise, self.kernel_count)
@@ -178,6 +182,8 @@ class StepPricer:
             return _RANKS_LIKE_OURS
         replicas = self.deployment.replicas
         works = [self.work(batch) for batch in checked_others(others, replicas)]
+        pcp = self.deployment.pcp
+        works = [work._replace(tokens=kernel.device_tokens(work, pcp)) for work in works]
         return _OtherRanks(works, replicas)
 
     def _packed(self) -> PackedStep:
@@ -185,9 +191,13 @@ class StepPricer:
         costs = deployment.backend.host_costs
         new_knots = tables.new_knots(deployment)
         curves = tables.by_request(deployment, self.operators, self.operator_times.time_us)
+        decode_table, prompt_table = self._tables
+        token_us = self._tables[:, 1:, TOKENS] / tables.row_counts()[1:]
+        decode_launches, prompt_launches = map(self._launches_under, deployment.replays)
         return PackedStep(
-            table_at=self._keep(self._table),
-            least_token_us=(self._table[1:, TOKENS] / tables.row_counts()[1:]).min(),
+            decode_table_at=self._keep(decode_table),
+            prompt_table_at=self._keep(prompt_table),
+            least_token_us=token_us.min() / deployment.pcp,
             curves_at=self._keep(curves),
             counts_at=self._keep(COUNTS),
             new_knots_at=self._keep(new_knots),
@@ -195,12 +205,13 @@ class StepPricer:
             cached_knots_at=self._keep(tables.CACHED_KNOTS),
             cached_knots=len(tables.CACHED_KNOTS),
             decode_tokens=deployment.decode_tokens,
+            pcp=deployment.pcp,
             most_captured=deployment.most_captured,
             step_us=costs.step_us,
             request_us=costs.request_us,
             hidden_request_us=costs.hidden_request_us,
-            decode_floor_us=costs.kernels_us(self.kernel_count, launched=0),
-            prompt_floor_us=costs.kernels_us(self.kernel_count, self._prompt_launches()),
+            decode_floor_us=costs.kernels_us(self.kernel_count, decode_launches),
+            prompt_floor_us=costs.kernels_us(self.kernel_count, prompt_launches),
             eager_floor_us=costs.kernels_us(self.kernel_count, self.kernel_count),
         )
 

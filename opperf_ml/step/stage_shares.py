@@ -12,12 +12,13 @@ class StageShares:
     def __init__(self, pricer: StepPricer) -> None:
         self._pricer = pricer
         deployment = pricer.deployment
-        self._operators = [operators(deployment, stage) for stage in deployment.stages]
+        stages = deployment.stages if deployment.pp > 1 else ()
+        self._operators = [operators(deployment, stage) for stage in stages]
         self._by_size: dict[tuple[int, int, int], tuple[float, ...]] = {}
 
     def __call__(self, batch: Requests) -> tuple[float, ...]:
         """Each stage's share of a step with some work, its send included. They add up to 1."""
-        if len(self._operators) == 1:
+        if not self._operators:
             return (1.0,)
         size = (
             _power_of_two_within(len(batch)),

@@ -3,8 +3,7 @@
 import math
 import warnings
 from collections.abc import Iterable
-from dataclasses import asdict, replace
-from functools import partial
+from dataclasses import replace
 from numbers import Real
 from typing import Any
 
@@ -13,10 +12,12 @@ from opperf_ml.core.errors import UnmeasuredWarning, UsageError
 from opperf_ml.core.fields import LARGEST_SIZE, Size
 from opperf_ml.core.files import PathOrName
 from opperf_ml.core.home import Home
-from opperf_ml.llm.config import GivenConfig, read_config
+from opperf_ml.llm.config import GivenConfig, ModelConfig, read_config
 from opperf_ml.llm.deployment import Deployment
+from opperf_ml.llm.limits import NO_LIMITS, ServerLimits
 from opperf_ml.llm.memory import MEMORY_SHARE, RESERVE_BYTES, Memory, memory_of
 from opperf_ml.llm.options import DeploymentOptions, spells_out_options
+from opperf_ml.llm.typical_shapes import Requests
 from opperf_ml.query.catalogue import Catalogue
 from opperf_ml.query.checks import checked_quantile, notice_unmeasured
 from opperf_ml.step.batch import Batch, checked_batch, checked_others
@@ -32,6 +33,7 @@ from opperf_ml.step.correction.kalman import NO_MARGINS, Correction, Margins
 from opperf_ml.step.correction.prior import prior_scale
 from opperf_ml.step.operator_times import measured_kernels
 from opperf_ml.step.pricer import StepPricer
+from opperf_ml.step.stage_shares import StageShares
 
 _LIMIT = Size("limit", least=0, most=2**63)
 _CACHED = Size("cached", least=0)
@@ -87,16 +89,28 @@ class StepModel:
             UsageError: The model cannot be run with these options.
         """
         given = DeploymentOptions.from_keywords({"tp": tp, "ep": ep, "dtype": dtype, **options})
-        self._config = read_config(config)
+        self._start(read_config(config), hardware, home, strict, given)
+
+    def _start(
+        self,
+        config: ModelConfig,
+        hardware: PathOrName | None,
+        home: PathOrName | None,
+        strict: bool,
+        options: DeploymentOptions,
+        limits: ServerLimits = NO_LIMITS,
+        launch_notes: tuple[str, ...] = (),
+    ) -> None:
+        self._config = config
         self._home = Home.find(home)
         self._strict = strict
         catalogue = Catalogue(self._home)
         profile = catalogue.hardware(hardware)
         self._given_hardware = hardware or profile.name
-        deployment = Deployment.of(self._config, profile, given)
+        deployment = Deployment.of(config, profile, options, limits, launch_notes)
         if guesses := deployment.model.assumptions:
             message = f"steps are approximate: {'; '.join(guesses)}"
-            warnings.warn(message, UnmeasuredWarning, stacklevel=2)
+            warnings.warn(message, UnmeasuredWarning, stacklevel=3)
         self._load(deployment, catalogue)
         self._correction = Correction()
 
@@ -109,6 +123,56 @@ class StepModel:
     def dtype(self) -> str:
         """The type of most of the weights."""
         return self._deployment.precision.name
+
+    @property
+    def tp(self) -> int:
+        """The devices in tensor parallel."""
+        return self._deployment.tp
+
+    @property
+    def dp(self) -> int:
+        """The data-parallel ranks. A batch is one rank's."""
+        return self._deployment.dp
+
+    @property
+    def ep(self) -> int:
+        """The devices that share out the experts."""
+        return self._deployment.ep
+
+    @property
+    def pp(self) -> int:
+        """The pipeline's stages."""
+        return self._deployment.pp
+
+    @property
+    def dcp(self) -> int:
+        """The devices, among the tp, that share out each request's cache."""
+        return self._deployment.dcp
+
+    @property
+    def pcp(self) -> int:
+        """The groups of tp devices that share out each prompt."""
+        return self._deployment.pcp
+
+    @property
+    def devices(self) -> int:
+        """All of the server's devices: tp x pcp x pp x dp."""
+        return self._deployment.devices
+
+    @property
+    def engine(self) -> str | None:
+        """The engine's name, or None for the device's time alone."""
+        return self._deployment.backend.engine
+
+    @property
+    def graph_mode(self) -> str:
+        """Which steps replay captured graphs. It is "none" where no graph is captured."""
+        return self._deployment.graph_mode
+
+    @property
+    def limits(self) -> ServerLimits:
+        """The limits in its launch line. Any that was not given is None."""
+        return self._deployment.limits
 
     @property
     def speculative_tokens(self) -> int:
@@ -137,7 +201,7 @@ class StepModel:
         quantile: float | None = None,
         others: Iterable[Batch] | None = None,
     ) -> float:
-        """Predict the time of one step.
+        """Predict the time of one step. In a pipeline, that is its time through all the stages.
 
         Args:
             batch: Each request's new and cached tokens.
@@ -305,9 +369,10 @@ class StepModel:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A pickled copy loads the models afresh, as addresses mean nothing in another process."""
-        options = asdict(self._deployment.options)
-        make = partial(StepModel, home=self._home.root, strict=self._strict, **options)
-        return make, (self._config, self._given_hardware), {"_correction": self._correction}
+        deployment = self._deployment
+        place = (self._config, self._given_hardware, self._home.root, self._strict)
+        launch = (deployment.options, deployment.limits, deployment.launch_notes)
+        return _started, (*place, *launch), {"_correction": self._correction}
 
     def __repr__(self) -> str:
         deployment = self._deployment
@@ -319,6 +384,10 @@ class StepModel:
     @property
     def _deployment(self) -> Deployment:
         return self._pricer.deployment
+
+    def _stage_shares(self, batch: Requests) -> tuple[float, ...]:
+        """Each pipeline stage's share of the step's time, for a batch that is not empty."""
+        return self._shares_of_stages(batch)
 
     def _margins(self, correction: Correction, quantile: float | None) -> Margins:
         if quantile is None:
@@ -333,7 +402,15 @@ class StepModel:
             op = device_part.part.op
             notice_unmeasured(op, deployment.hardware.name, device_part.source_code, self._strict)
         self._prior_scale = prior_scale(deployment, _high_over_predicted(parts))
+        self._shares_of_stages = StageShares(pricer)
         self._pricer = pricer
+
+
+def _started(*settings: Any) -> StepModel:
+    """A step model from the arguments of its `_start`."""
+    step = object.__new__(StepModel)
+    step._start(*settings)
+    return step
 
 
 def _typical_parts(pricer: StepPricer) -> list[DevicePart]:

@@ -53,14 +53,23 @@ def new_knots(deployment: Deployment) -> np.ndarray:
 
 
 def by_count(deployment: Deployment, operators: Iterable[Operator], time_us: Timer) -> np.ndarray:
-    """The table, [rows, COLUMNS]: each driver's operators, at each count."""
+    """Two tables of [rows, COLUMNS], with each driver's operators at each count.
+
+    The first is for steps of decodes alone, and the second for steps with a prompt.
+    """
     counts = row_counts()
-    table = np.zeros((len(counts), COLUMNS))
+    unpadded = np.zeros((len(counts), COLUMNS))
     for operator in operators:
         if operator.driver != EACH_REQUEST:
-            load = Load.counted(padded(deployment, operator.driver, counts))
-            table[:, operator.driver] += time_us(operator, load)
-    return _evened_table(table)
+            unpadded[:, operator.driver] += time_us(operator, Load.counted(counts))
+    decodes = np.column_stack(
+        [
+            unpadded[np.searchsorted(counts, padded(deployment, driver, counts)), driver]
+            for driver in range(COLUMNS)
+        ]
+    )
+    prompts = decodes if deployment.pads_prompts else unpadded
+    return np.stack([_evened_table(decodes), _evened_table(prompts)])
 
 
 def by_request(deployment: Deployment, operators: Iterable[Operator], time_us: Timer) -> np.ndarray:

@@ -15,7 +15,7 @@ from opperf_ml.engines.vllm_flags import serve_flags
 from opperf_ml.llm.config import GivenConfig, read_config, size
 from opperf_ml.llm.deployment import Deployment
 from opperf_ml.llm.memory import MEMORY_SHARE, Memory, memory_of, shortfall
-from opperf_ml.llm.options import DeploymentOptions
+from opperf_ml.llm.options import SPLIT_OPTION_NAMES, DeploymentOptions
 from opperf_ml.query.catalogue import Catalogue
 from opperf_ml.simulation.run import Simulation, simulate
 from opperf_ml.simulation.search import Limits, most_requests, over_concurrency, splits
@@ -75,7 +75,7 @@ def plan(
 ) -> Plan:
     """Rank every split by output tokens a second for each device. `step_options` are `StepModel`'s keywords."""
     options = {"engine": "vllm", **checked_step_options(model, step_options)}
-    if chosen := options.keys() & {"tp", "ep", "correction"}:
+    if chosen := options.keys() & {*SPLIT_OPTION_NAMES, "correction"}:
         raise UsageError(f"a plan tries every split, so it takes no `{min(chosen)}=`")
     devices, picture = (
         arguments.whole("devices", devices, most=_MOST_DEVICES),

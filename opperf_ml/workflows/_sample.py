@@ -144,6 +144,9 @@ def sample(
             runs are favoured. The keywords below say how it is deployed, as for `StepModel`.
         tp: Devices in tensor parallel: one degree, or a list of them.
         ep: Devices that share out the experts.
+        dp: Data-parallel ranks.
+        dcp: Devices among the tp that share out each request's cache.
+        pcp: Groups of tp devices that share out each prompt.
         kv_dtype: The KV cache's type.
         speculative_tokens: Draft tokens verified in each decode.
         draft: What drafts them: "mtp", "eagle3" or "none".

@@ -23,6 +23,14 @@ class Cache(NamedTuple):
     state_bytes: int = 0  # For each request, whatever its length.
 
 
+class SpreadAttention(NamedTuple):
+    """What context parallelism needs to know of a mixer on one device."""
+
+    ops: tuple[str, ...]  # The families that attend over the cache that is shared out.
+    query_width: int  # The elements of one token's queries.
+    output_width: int
+
+
 class Sublayer(ABC):
     """Either half of a layer."""
 
@@ -50,6 +58,20 @@ class Mixer(Sublayer):
     @abstractmethod
     def cache(self, setup: Setup) -> Cache:
         """What it keeps of each request."""
+
+    def check_context_split(self, tp: int, dcp: int) -> None:
+        """Raise `UsageError` unless context parallelism can share out its cache.
+
+        A mixer that allows it must divide its cache by `Setup.context_ranks`, and must override
+        `spread_attention`.
+        """
+        raise UsageError(
+            f"context parallelism (dcp and pcp) is not covered for layers with {self.describe()}"
+        )
+
+    def spread_attention(self, setup: Setup) -> SpreadAttention | None:
+        """Its attention under context parallelism, or None if that leaves it as it is."""
+        raise NotImplementedError(f"{type(self).__name__} does not say how its attention spreads")
 
 
 class Mlp(Sublayer):

@@ -69,9 +69,9 @@ class Experts(Mlp):
     def describe(self) -> str:
         return f"{self.topk} of {self.count} SwiGLU experts of width {self.intermediate}"
 
-    def local_width(self, tp: int, ep: int) -> int:
-        """What is left of tp, once ep has shared out the experts, splits each one's width."""
-        return ceil_div(self.intermediate, max(tp // ep, 1))
+    def local_width(self, devices: int, ep: int) -> int:
+        """The devices that are left, once ep has shared out the experts, split each one's width."""
+        return ceil_div(self.intermediate, max(devices // ep, 1))
 
     def _dispatch_rule(self, build: OperatorBuilder) -> DispatchRule:
         setup = build.setup
@@ -82,7 +82,7 @@ class Experts(Mlp):
         exchanges = {method: _EXCHANGES[method](build, self, dtype) for method in rule.methods}
         for method, exchange in exchanges.items():
             yield from (_under(operator, rule, method) for operator in exchange.before_experts)
-        if build.setup.replicas == 1 and rule.within_capacity is Dispatch.GATHER:
+        if build.setup.token_groups == 1 and rule.within_capacity is Dispatch.GATHER:
             yield self._products_on_all_tokens(build, dtype)
         else:
             yield self._products_on_received_rows(build, dtype)
@@ -120,13 +120,13 @@ class Experts(Mlp):
         return replace(layer_of(local_experts), no_slower_than=tuple(larger))
 
     def _moe_shape(self, build: OperatorBuilder, dtype: str) -> Shape:
-        width = self.local_width(build.setup.tp, build.setup.ep)
+        width = self.local_width(build.setup.expert_devices, build.setup.ep)
         return {"tokens": 1, "hidden": build.hidden, "intermediate": width, "dtype": dtype}
 
     def _busiest_rows(self, build: OperatorBuilder, load: Load) -> np.ndarray:
         """All ranks wait for the one to which routing gives the most rows."""
         setup = build.setup
-        mean = load.tokens * self.topk * setup.replicas / setup.ep
+        mean = load.tokens * self.topk * setup.token_groups / setup.ep
         if setup.ep == 1:
             return mean
         return mean + build.kernels.busiest_rank_deviations * np.sqrt(mean)
@@ -152,21 +152,22 @@ class _Exchange(NamedTuple):
 
 def _gather(build: OperatorBuilder, experts: Experts, dtype: str) -> _Exchange:
     """Every device gets every rank's tokens, and picks out the rows for its own experts."""
-    ranks = build.setup.replicas
+    ranks = build.setup.token_groups
     ep = build.setup.ep
+    span = build.setup.expert_span
     width = build.hidden * ranks
     bits = DTYPES[dtype].activation_bits  # Tokens are quantised before they are sent.
     before = [
-        build.collective("token all-gather", "all_gather", width, ranks, spanning=ep, bits=bits)
+        build.collective("token all-gather", "all_gather", width, ranks, spanning=span, bits=bits)
     ]
     if not build.kernels.experts_gather_their_rows:
         before.append(_routing(build, experts))
     after = []
-    if ranks > 1 and not DTYPES[dtype].quantised:
+    if ranks > 1 and ep > 1 and not DTYPES[dtype].quantised:
         rows = experts.topk * ranks * (1 - 1 / ep)
         after.append(build.vector("swiglu of others' rows", "swiglu", experts.intermediate, rows))
     after.append(
-        build.collective("token reduce-scatter", "reduce_scatter", width, ranks, spanning=ep)
+        build.collective("token reduce-scatter", "reduce_scatter", width, ranks, spanning=span)
     )
     return _Exchange(before, after)
 
@@ -176,8 +177,9 @@ def _all_to_all(build: OperatorBuilder, experts: Experts, dtype: str) -> _Exchan
     ep = build.setup.ep
     width = _sent_width(build, experts)
     bits = DTYPES[dtype].activation_bits
-    dispatch = build.collective("dispatch", "all_to_all", width, ep, bits=bits)
-    combine = build.collective("combine", "all_to_all", width, ep)
+    span = build.setup.expert_span
+    dispatch = build.collective("dispatch", "all_to_all", width, ep, spanning=span, bits=bits)
+    combine = build.collective("combine", "all_to_all", width, ep, spanning=span)
     return _Exchange([_routing(build, experts), dispatch], [combine])
 
 
@@ -190,10 +192,12 @@ def _mc2(build: OperatorBuilder, experts: Experts, dtype: str) -> _Exchange:
     width = _sent_width(build, experts)
     bits = DTYPES[dtype].activation_bits
     kind = "mc2" if bits >= 16 else "mc2_quant"
+    span = build.setup.expert_span
     if kind in build.setup.measured_kernels:
-        return _Exchange([build.collective("MC2 dispatch and combine", kind, width, ep)], [])
-    dispatch = build.collective("MC2 dispatch", "all_to_all", width, ep, bits=bits)
-    combine = build.collective("MC2 combine", "all_to_all", width, ep)
+        both = build.collective("MC2 dispatch and combine", kind, width, ep, spanning=span)
+        return _Exchange([both], [])
+    dispatch = build.collective("MC2 dispatch", "all_to_all", width, ep, spanning=span, bits=bits)
+    combine = build.collective("MC2 combine", "all_to_all", width, ep, spanning=span)
     dispatch = replace(dispatch, fixed_us=_MC2_DISPATCH_US)
     combine = replace(combine, fixed_us=_MC2_COMBINE_US)
     return _Exchange([dispatch, combine], [])
@@ -208,7 +212,7 @@ _EXCHANGES: dict[Dispatch, Callable[[OperatorBuilder, Experts, str], _Exchange]]
 
 def _routing(build: OperatorBuilder, experts: Experts) -> Operator:
     """Copying each token to the rows of its experts."""
-    rows = experts.topk * build.setup.replicas / build.setup.ep
+    rows = experts.topk * build.setup.token_groups / build.setup.ep
     copy = build.copy("routing", build.hidden, rows)
     return build.own_kernel("routing", build.hidden, rows, like=copy)
 

@@ -7,7 +7,7 @@ from typing import Literal
 from opperf_ml.core.dtypes import DTYPES
 from opperf_ml.core.errors import UsageError
 from opperf_ml.llm.builder import OperatorBuilder
-from opperf_ml.llm.layers.base import Cache, Mixer, check_heads_divide
+from opperf_ml.llm.layers.base import Cache, Mixer, SpreadAttention, check_heads_divide
 from opperf_ml.llm.operator import Operator
 from opperf_ml.llm.quantization import MIXER_IN, MIXER_OUT
 from opperf_ml.llm.setup import Setup
@@ -44,7 +44,7 @@ class GroupedAttention(Mixer):
     def cache(self, setup: Setup) -> Cache:
         elements = 2 * setup.share(self.kv_heads) * self.head_dim
         token_bytes = elements * DTYPES[setup.precision.cache].weight_bits // 8
-        return Cache(token_bytes, self.window)
+        return Cache(token_bytes // setup.context_ranks, self.window)
 
     def check_split(self, tp: int, ep: int) -> None:
         check_heads_divide(tp, self.heads)
@@ -53,6 +53,21 @@ class GroupedAttention(Mixer):
                 f"tp is {tp}; it must be a divisor or a multiple of the model's"
                 f" {self.kv_heads} KV heads"
             )
+
+    def check_context_split(self, tp: int, dcp: int) -> None:
+        """These are vLLM's conditions. Only ranks with copies of one KV head can share it out."""
+        if self.window:
+            super().check_context_split(tp, dcp)
+        copies = max(tp // self.kv_heads, 1)
+        if dcp > copies or (self.heads // self.kv_heads) % dcp:
+            raise UsageError(
+                f"dcp is {dcp}; with tp {tp} and {self.kv_heads} KV heads it must be at most"
+                f" {copies}, and divide the {self.heads // self.kv_heads} query heads of a KV head"
+            )
+
+    def spread_attention(self, setup: Setup) -> SpreadAttention:
+        width = setup.share(self.heads) * self.head_dim
+        return SpreadAttention(("attention",), query_width=width, output_width=width)
 
     def describe(self) -> str:
         keys = f"a window of {self.window}" if self.window else "every key"

@@ -14,7 +14,7 @@ from opperf_ml.core.dtypes import DTYPES
 from opperf_ml.core.rounding import ceil_div
 from opperf_ml.llm.builder import OperatorBuilder
 from opperf_ml.llm.drivers import EACH_REQUEST
-from opperf_ml.llm.layers.base import Cache, Mixer, check_heads_divide
+from opperf_ml.llm.layers.base import Cache, Mixer, SpreadAttention, check_heads_divide
 from opperf_ml.llm.operator import Load, Operator
 from opperf_ml.llm.quantization import MIXER_IN, MIXER_OUT
 from opperf_ml.llm.setup import Setup
@@ -55,14 +55,26 @@ class LatentAttention(Mixer):
         yield build.all_reduce()
 
     def cache(self, setup: Setup) -> Cache:
-        """Every tensor-parallel rank holds all of it."""
+        """Only context parallelism shares it out, and even then not the indexer's keys."""
         token_bits = self.cached_dim * DTYPES[setup.precision.cache].weight_bits
+        token_bits //= setup.context_ranks
         if self.indexer:
             token_bits += self.indexer.head_dim * DTYPES[_indexer_dtype(setup)].weight_bits
         return Cache(token_bytes=token_bits // 8)
 
     def check_split(self, tp: int, ep: int) -> None:
         check_heads_divide(tp, self.heads)
+
+    def check_context_split(self, tp: int, dcp: int) -> None:
+        """Every rank would otherwise hold the same cache, so any of them can share it out."""
+
+    def spread_attention(self, setup: Setup) -> SpreadAttention:
+        heads = setup.share(self.heads)
+        return SpreadAttention(
+            ops=("mla", "sparse_attention", "attention"),
+            query_width=heads * self.cached_dim,
+            output_width=heads * self.kv_rank,
+        )
 
     def describe(self) -> str:
         keys = f"the {self.topk} keys that an indexer picks from all" if self.topk else "every key"

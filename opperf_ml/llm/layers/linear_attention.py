@@ -59,6 +59,12 @@ class LinearAttention(Mixer):
         check_heads_divide(tp, self.value_heads)
         check_heads_divide(tp, self.key_heads, "linear attention key heads")
 
+    def check_context_split(self, tp: int, dcp: int) -> None:
+        """It has a state and no cache, so there is nothing to share out."""
+
+    def spread_attention(self, setup: Setup) -> None:
+        return None
+
     def describe(self) -> str:
         return f"linear attention with {self.value_heads} heads of {self.value_dim}"
 

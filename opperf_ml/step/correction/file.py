@@ -22,7 +22,7 @@ _MOST_LOG_PACE = 10
 _FIGURES_IN_FORMAT_1 = 35
 _UNSTATED_IN_FORMAT_1 = ("engine", "kv_dtype", "speculative_tokens")  # Such a file suits any.
 # A correction carries over to a deployment that differs only in these.
-_FREE_OPTIONS = ("draft", "capture_sizes", "approximate")
+_FREE_OPTIONS = ("draft", "capture_sizes", "graph_mode", "approximate", "pp_layers")
 
 
 def _tell_kinds_apart(contents: Document) -> Document:
@@ -107,6 +107,7 @@ def _identity(deployment: Deployment) -> dict[str, Any]:
     return {
         "hardware": deployment.hardware.name,
         **options,
+        "dp": deployment.replicas,  # Ranks that share no experts do not change a step.
         "dtype": deployment.precision.name,
         "kv_dtype": deployment.precision.cache,
         "engine": deployment.backend.engine,
@@ -126,6 +127,7 @@ def _check_identity(path: Path, stored: Document, deployment: Deployment) -> Non
     """A file that is older than an option was learned with that option's default."""
     identity = _identity(deployment)
     unstated = {name: identity[name] for name in _UNSTATED_IN_FORMAT_1}
+    unstated["dp"] = max(stored["ep"] // max(stored["tp"], 1), 1)
     learned_for = _option_defaults() | unstated | stored
     for name, value in identity.items():
         if learned_for[name] != value:
