@@ -11,15 +11,22 @@ class Dtype(NamedTuple):
     peak: str  # Whose arithmetic rate applies: fp16, fp32, int8 or fp8.
     # Whether its time includes a separate pass that quantises the activations.
     quantises_input: bool = False
+    # The number format that the matrix units must have, where few chips have it.
+    matrix_format: str = ""
 
     @property
     def quantised(self) -> bool:
         return self.weight_bits < 16
 
     @property
-    def arithmetic(self) -> tuple[int, int, str]:
+    def peak_multiple(self) -> int:
+        """Matrix units multiply 4-bit numbers at twice their 8-bit peak."""
+        return 2 if self.activation_bits == 4 else 1
+
+    @property
+    def arithmetic(self) -> tuple[int, int, str, str]:
         """What two types must share to run much the same kernels."""
-        return self.weight_bits, self.activation_bits, self.peak
+        return self.weight_bits, self.activation_bits, self.peak, self.matrix_format
 
     @property
     def result_bits(self) -> int:
@@ -39,7 +46,12 @@ DTYPES = {
     "w4a8": Dtype(4, 8, "int8", quantises_input=True),
     "w4a16": Dtype(4, 16, "fp16"),
     "w8a16": Dtype(8, 16, "fp16"),
+    "w4a4": Dtype(4, 4, "int8", quantises_input=True, matrix_format="int4"),
+    "mxfp8": Dtype(8, 8, "fp8", quantises_input=True, matrix_format="mxfp8"),
+    "mxfp4": Dtype(4, 4, "fp8", quantises_input=True, matrix_format="mxfp4"),
+    "nvfp4": Dtype(4, 4, "fp8", quantises_input=True, matrix_format="nvfp4"),
 }
+MATRIX_FORMATS = tuple(dtype.matrix_format for dtype in DTYPES.values() if dtype.matrix_format)
 
 # What torch, CANN and checkpoints call these types, in lower case.
 SPELLINGS = {
@@ -58,6 +70,9 @@ SPELLINGS = {
     "w8a8_dynamic": "w8a8",
     "w8a8_int8": "w8a8",
     "w4a8_dynamic": "w4a8",
+    "w4a4_dynamic": "w4a4",
+    "w8a8_mxfp8": "mxfp8",
+    "w4a4_mxfp4": "mxfp4",
     "float8": "fp8",
     "float8_e4m3fn": "fp8",
     "fp8_e4m3": "fp8",

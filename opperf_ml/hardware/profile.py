@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from opperf_ml.compiled.jit import jitable
 from opperf_ml.core.constants import assumed, documented
-from opperf_ml.core.dtypes import DTYPES
+from opperf_ml.core.dtypes import DTYPES, MATRIX_FORMATS
 from opperf_ml.core.errors import HardwareError, nearest_name
 from opperf_ml.hardware.vendor_files import EXPERT_DISPATCHES, Generation, generations
 
@@ -34,6 +34,7 @@ _GPU_FP32_SLOWDOWN = assumed(16, "The ratio of an A100's fp16 and fp32 peaks.")
 # Which of a `Chip`'s three matrix rates each dtype runs at. A chip's fp8 rate is its int8 rate.
 _RATE_OF_PEAK = {"fp16": 0, "fp32": 1, "int8": 2, "fp8": 2}
 _RATE_OF_DTYPE = tuple(_RATE_OF_PEAK[dtype.peak] for dtype in DTYPES.values())
+_PEAK_MULTIPLE_OF_DTYPE = tuple(float(dtype.peak_multiple) for dtype in DTYPES.values())
 
 _NAME = re.compile(r"[a-z0-9][a-z0-9.-]{0,63}")
 _PEAKS = ("fp16_tflops", "fp32_tflops", "int8_tops", "fp8_tflops")
@@ -92,7 +93,7 @@ class Chip(NamedTuple):
 def matrix_rate(chip: Chip, dtype: float) -> float:
     """FLOPs per microsecond of the matrix units."""
     rates = (chip.fp16_rate, chip.fp32_rate, chip.int8_rate)
-    return rates[_RATE_OF_DTYPE[int(dtype)]]
+    return rates[_RATE_OF_DTYPE[int(dtype)]] * _PEAK_MULTIPLE_OF_DTYPE[int(dtype)]
 
 
 @dataclass(frozen=True)
@@ -129,6 +130,7 @@ class Hardware:
     unconfirmed: tuple[str, ...] = ()
     profiled: bool = True  # False for a bare name, whose figures are only placeholders.
     expert_dispatch: str = ""  # In place of its generation's.
+    matrix_formats: tuple[str, ...] = ()  # Likewise.
 
     @classmethod
     def from_mapping(cls, figures: Mapping[str, Any], origin: str) -> "Hardware":
@@ -168,8 +170,11 @@ class Hardware:
     def capabilities(self) -> Generation:
         """Those of its generation, but for any that the profile states itself."""
         usual = generations().get(self.generation, Generation())
-        expert_dispatch = self.expert_dispatch or usual.expert_dispatch
-        return dataclasses.replace(usual, expert_dispatch=expert_dispatch)
+        return dataclasses.replace(
+            usual,
+            expert_dispatch=self.expert_dispatch or usual.expert_dispatch,
+            matrix_formats=self.matrix_formats or usual.matrix_formats,
+        )
 
     @property
     def dies_per_package(self) -> int:
@@ -186,13 +191,16 @@ class Hardware:
 
     def peak_flops_per_us(self, dtype: str) -> float | None:
         """The listed arithmetic peak, which no measurement can beat; None where there is none."""
+        wanted = DTYPES[dtype]
+        if wanted.matrix_format and wanted.matrix_format not in self.capabilities.matrix_formats:
+            return None
         peaks = {
             "fp16": self.fp16_tflops,
             "fp32": self.fp32_tflops,
             "int8": self.int8_tops,
             "fp8": self.fp8_tflops,
         }
-        return peaks[DTYPES[dtype].peak] * 1e6 or None
+        return peaks[wanted.peak] * wanted.peak_multiple * 1e6 or None
 
     def credible_flops_per_us(self, dtype: str) -> float:
         """The most that a measurement may show. Where the clock is unconfirmed, so is the peak."""
@@ -202,7 +210,8 @@ class Hardware:
     def ceiling_flops_per_us(self, dtype: str) -> float:
         """A rate that no prediction may beat: the listed peak, else the nearest faster type's."""
         nearest = "int8" if DTYPES[dtype].peak in ("int8", "fp8") else "fp16"
-        return self.peak_flops_per_us(dtype) or self.peak_flops_per_us(nearest) or math.inf
+        nearest_peak = self.peak_flops_per_us(nearest) or math.inf
+        return self.peak_flops_per_us(dtype) or nearest_peak * DTYPES[dtype].peak_multiple
 
     def chip(self) -> Chip:
         """Where a peak is unknown this gives a nominal rate, which training then scales."""
@@ -261,6 +270,9 @@ def _unmet_requirement(key: str, value: object, default: object) -> str | None:
     if key in _CHOICES:
         is_met = value in _CHOICES[key]
         requirement = f"one of {', '.join(filter(None, _CHOICES[key]))}"
+    elif key == "matrix_formats":
+        is_met = isinstance(value, list | tuple) and all(name in MATRIX_FORMATS for name in value)
+        requirement = f"a list of any of {', '.join(MATRIX_FORMATS)}"
     elif key == "name" or isinstance(default, str):
         is_met = isinstance(value, str)
         requirement = "text"

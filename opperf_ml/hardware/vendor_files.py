@@ -1,6 +1,7 @@
 """The built-in profiles' files: one for each vendor, with its chips and their generations."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -20,6 +21,7 @@ class Generation:
     spellings: str = ""  # A pattern of the line's names, in lower case and without punctuation.
     expert_dispatch: str = ""  # One of `EXPERT_DISPATCHES`, or empty where it is not known.
     dies_per_package: int = 1  # Each die is a device.
+    matrix_formats: Sequence[str] = ()  # Those of `MATRIX_FORMATS` that it can multiply in.
 
 
 @cache

@@ -156,7 +156,7 @@ def _product(shape: Gemm) -> Product:
         m=shape.m,
         n=shape.n,
         k=shape.k,
-        element_bytes=activation_bytes(shape.dtype),
+        element_bytes=max(activation_bytes(shape.dtype), 1.0),  # No tiler here knows 4 bits.
         trans_a=shape.trans_a > 0,
         trans_b=shape.trans_b > 0,
         weight_nz=shape.weight_format > 0,

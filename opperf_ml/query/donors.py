@@ -244,12 +244,17 @@ def _source(family: Family, donor: _Donor) -> int:
     """Return the code of the source that the donor's answers have.
 
     Another phase, such as prefill for decode, is the same op at other sizes. Another kind, such as
-    rms_norm for softmax, is another op.
+    rms_norm for softmax, is another op. So is one in a matrix format that the donor did not use.
     """
     is_other_kind = "kind" in family.names and _kind(donor.wanted) != _kind(donor.offered)
-    if is_other_kind or not donor.is_same_chip:
+    is_other_format = _matrix_format(donor.wanted) != _matrix_format(donor.offered)
+    if is_other_kind or is_other_format or not donor.is_same_chip:
         return TRANSFERRED
     return MODEL if donor.difference == _Difference.NONE else EXTRAPOLATED
+
+
+def _matrix_format(regime: Regime) -> str:
+    return DTYPES[regime.dtype].matrix_format if regime.dtype else ""
 
 
 def _kind(regime: Regime) -> str:
