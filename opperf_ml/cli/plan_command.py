@@ -1,20 +1,14 @@
 """`opperf-ml plan`."""
 
 import argparse
-from collections.abc import Sequence
 
-from opperf_ml.cli.shared import columns, keywords, positive_float, positive_int, report
+from opperf_ml.cli.parsing import keywords, positive_float, positive_int
+from opperf_ml.cli.printing import columns, paragraphs, report
 from opperf_ml.cli.simulate_command import add_serving_arguments
 from opperf_ml.cli.step_options import add_chip_arguments, add_model_arguments
-from opperf_ml.workflows import plan
-from opperf_ml.workflows._plan import Plan
+from opperf_ml.workflows._plan import Candidate, Plan, plan
 
-_SHOWN = 5
-_LENGTHS = ("input_tokens", "output_tokens")
-_HEADINGS = (
-    *("", "tp", "ep", "replicas", "concurrency"),
-    *("tokens/s/device", "90% interval", "TTFT ms", "TPOT ms", "unmeasured"),
-)
+_MOST_SHOWN = 5
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,41 +24,54 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    done = plan(
+    # The lengths are passed even when they are missing, so that `plan` asks for them in one line.
+    result = plan(
         input_tokens=args.input_tokens,
         output_tokens=args.output_tokens,
-        **keywords(args, *_LENGTHS),
+        **keywords(args, "input_tokens", "output_tokens"),
     )
-    report(args, done, _text(done) if done.best else f"Nothing qualifies. {done.failure}.")
-    return 0 if done.best else 1
+    if not result.best:
+        report(args, result, f"Nothing qualifies. {result.failure}.")
+        return 1
+    report(args, result, _text(result))
+    return 0
 
 
-def _text(done: Plan) -> str:
-    rows: list[Sequence[object]] = [_HEADINGS]
+def _text(result: Plan) -> str:
+    rows = []
     commands = []
-    for place, each in enumerate(done.best[:_SHOWN], 1):
-        interval = (
-            f"{each.low_tokens_per_s_per_device:,.0f} to {each.high_tokens_per_s_per_device:,.0f}"
+    for place, candidate in enumerate(result.best[:_MOST_SHOWN], 1):
+        rows.append(_row(place, candidate))
+        commands.append(f"{place}  {candidate.servers} x vllm serve MODEL {candidate.flags}")
+    headings = list(rows[0])
+    table = columns([headings, *(list(row.values()) for row in rows)])
+    return paragraphs(table, "\n".join(commands), _notes(result))
+
+
+def _row(place: int, candidate: Candidate) -> dict[str, object]:
+    """Return a candidate's cells, by their headings."""
+    low = candidate.low_tokens_per_s_per_device
+    high = candidate.high_tokens_per_s_per_device
+    return {
+        "": place,
+        "tp": candidate.tp,
+        "ep": candidate.ep,
+        "replicas": candidate.replicas,
+        "concurrency": candidate.concurrency,
+        "tokens/s/device": f"{candidate.tokens_per_s_per_device:,.1f}",
+        "90% interval": f"{low:,.0f} to {high:,.0f}",
+        "TTFT ms": f"{candidate.ttft_us / 1000:,.0f}",
+        "TPOT ms": f"{candidate.tpot_us / 1000:,.1f}",
+        "unmeasured": f"{candidate.unmeasured_share:.0%}",
+    }
+
+
+def _notes(result: Plan) -> str:
+    notes = []
+    if result.tied > 1:
+        notes.append(
+            f"The first {result.tied} are within each other's intervals: measure before choosing."
         )
-        times = f"{each.ttft_us / 1000:,.0f}", f"{each.tpot_us / 1000:,.1f}"
-        split = each.tp, each.ep, each.replicas, each.concurrency
-        rows.append(
-            (
-                place,
-                *split,
-                f"{each.tokens_per_s_per_device:,.1f}",
-                interval,
-                *times,
-                f"{each.unmeasured_share:.0%}",
-            )
-        )
-        commands.append(f"{place}  {each.servers} x vllm serve MODEL {each.flags}")
-    notes = (
-        [f"The first {done.tied} are within each other's intervals: measure before choosing."]
-        if done.tied > 1
-        else []
-    )
-    notes += (
-        [f"Splits that do not fit in memory: {len(done.do_not_fit)}."] if done.do_not_fit else []
-    )
-    return "\n\n".join(filter(None, (columns(rows), "\n".join(commands), " ".join(notes))))
+    if result.do_not_fit:
+        notes.append(f"Splits that do not fit in memory: {len(result.do_not_fit)}.")
+    return " ".join(notes)

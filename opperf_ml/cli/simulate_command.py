@@ -1,26 +1,35 @@
 """`opperf-ml simulate`."""
 
 import argparse
-from typing import Any
 
-from opperf_ml.cli.shared import (
-    columns,
-    keywords,
-    natural_int,
-    positive_float,
-    positive_int,
-    report,
-)
+from opperf_ml.cli.parsing import keywords, natural_int, positive_float, positive_int
+from opperf_ml.cli.printing import columns, paragraphs, report
 from opperf_ml.cli.step_options import add_chip_arguments, add_step_arguments, step_model_of
 from opperf_ml.llm.memory import MEMORY_SHARE
 from opperf_ml.simulation.run import Simulation, simulate
 from opperf_ml.workflows._arguments import STEP_OPTIONS
+
+# The attribute of a `Simulation` that each row of times shows.
+_TIME_ROWS = {
+    "mean TTFT": "mean_ttft_us",
+    "median TTFT": "median_ttft_us",
+    "p99 TTFT": "p99_ttft_us",
+    "mean TPOT": "mean_tpot_us",
+    "median TPOT": "median_tpot_us",
+    "p99 TPOT": "p99_tpot_us",
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_step_arguments(parser)
     add_chip_arguments(parser)
     add_serving_arguments(parser)
+    _add_load_arguments(parser)
+    _add_scheduling_arguments(parser)
+    parser.add_argument("--seed", type=natural_int)
+
+
+def _add_load_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add(
         "--concurrency",
@@ -32,6 +41,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--requests", type=positive_int, help="in all (default: 4 for each one in flight, or 1,000)"
     )
+
+
+def _add_scheduling_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
     add(
         "--max-requests",
         type=positive_int,
@@ -47,10 +60,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=float,
         help="the share of steps that are to meet the target (default: 0.95)",
     )
-    add("--seed", type=natural_int)
 
 
 def add_serving_arguments(parser: argparse.ArgumentParser) -> None:
+    """Add the flags that `simulate` shares with `plan`."""
     add = parser.add_argument
     add("--input-tokens", type=positive_int, help="of each request")
     add("--output-tokens", type=positive_int)
@@ -81,27 +94,32 @@ def add_serving_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     step = step_model_of(args)
-    load: dict[str, Any] = keywords(
-        args, *STEP_OPTIONS, "model", "hardware", "home", "memory_share"
-    )
-    done = simulate(
-        step, memory=step.memory(memory_share=args.memory_share or MEMORY_SHARE), **load
-    )
-    report(args, done, f"{done.requests:,} requests on one replica of {step!r}\n\n{_text(done)}")
+    memory = step.memory(memory_share=args.memory_share or MEMORY_SHARE)
+    load = keywords(args, *STEP_OPTIONS, "model", "hardware", "home", "memory_share")
+    simulation = simulate(step, memory=memory, **load)
+    title = f"{simulation.requests:,} requests on one replica of {step!r}"
+    report(args, simulation, paragraphs(title, _table(simulation), _notes(simulation)))
 
 
-def _text(done: Simulation) -> str:
+def _table(simulation: Simulation) -> str:
     rows = [("", "predicted", "90% interval")]
-    for time in ("ttft", "tpot"):
-        for figure in ("mean", "median", "p99"):
-            fast, own, slow = (
-                getattr(each, f"{figure}_{time}_us") / 1000 for each in (done.fast, done, done.slow)
-            )
-            rows.append(
-                (f"{figure} {time.upper()}", f"{own:,.1f} ms", f"{fast:,.1f} to {slow:,.1f}")
-            )
-    low, own, high = (each.output_tokens_per_s for each in (done.slow, done, done.fast))
-    rows.append(("output tokens", f"{own:,.0f} a second", f"{low:,.0f} to {high:,.0f}"))
-    notes = f"{done.steps:,} steps and {done.preemptions:,} preemptions."
-    notes += f" {done.late_share:.1%} of the steps miss the target." if done.late_share else ""
-    return f"{columns(rows)}\n\n{notes} {done.unmeasured_share:.0%} of the time is in operators not measured on this chip."
+    for label, attribute in _TIME_ROWS.items():
+        time_ms = getattr(simulation, attribute) / 1000
+        fast_ms = getattr(simulation.fast, attribute) / 1000
+        slow_ms = getattr(simulation.slow, attribute) / 1000
+        rows.append((label, f"{time_ms:,.1f} ms", f"{fast_ms:,.1f} to {slow_ms:,.1f}"))
+    rate = simulation.output_tokens_per_s
+    low = simulation.slow.output_tokens_per_s
+    high = simulation.fast.output_tokens_per_s
+    rows.append(("output tokens", f"{rate:,.0f} a second", f"{low:,.0f} to {high:,.0f}"))
+    return columns(rows)
+
+
+def _notes(simulation: Simulation) -> str:
+    notes = [f"{simulation.steps:,} steps and {simulation.preemptions:,} preemptions."]
+    if simulation.late_share:
+        notes.append(f"{simulation.late_share:.1%} of the steps miss the target.")
+    notes.append(
+        f"{simulation.unmeasured_share:.0%} of the time is in operators not measured on this chip."
+    )
+    return " ".join(notes)

@@ -1,12 +1,15 @@
 """What an adapter does whatever its engine: size prefill, learn from each step, and report."""
 
 import logging
+import math
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass
+from pathlib import Path
 
 from opperf_ml.core.errors import OpperfError
-from opperf_ml.engines.settings import Settings
+from opperf_ml.engines.probing import Prober
+from opperf_ml.engines.settings import AdapterSettings
 from opperf_ml.step.prefill_budget import LEAST_CHUNK, prompt_budget
 from opperf_ml.step.step_model import StepModel
 from opperf_ml.step.trace import TraceWriter
@@ -14,39 +17,53 @@ from opperf_ml.step.trace import TraceWriter
 log = logging.getLogger(__name__)
 
 REPORT_EVERY_S = 60.0
-_NO_RAMP = 2**30
-_RAREST_PROBE = 256  # In steps that were given up on.
 
 
 @dataclass
-class _Tally:
+class _StepTotals:
+    """Sums over the steps since the last report."""
+
     steps: int = 0
-    late: int = 0
+    late_steps: int = 0
     predicted_us: float = 0.0
     measured_us: float = 0.0
-    errors: float = 0.0
+    relative_error: float = 0.0
+
+    def add(self, predicted_us: float, measured_us: float, is_late: bool) -> None:
+        self.steps += 1
+        if is_late:
+            self.late_steps += 1
+        self.predicted_us += predicted_us
+        self.measured_us += measured_us
+        self.relative_error += abs(predicted_us / measured_us - 1)
+
+    def report(self, has_target: bool) -> None:
+        log.info(
+            "%d steps: predicted %.1f ms and measured %.1f ms on average, mean error %.1f%%%s",
+            self.steps,
+            self.predicted_us / self.steps / 1000,
+            self.measured_us / self.steps / 1000,
+            100 * self.relative_error / self.steps,
+            f", {self.late_steps / self.steps:.1%} late" if has_target else "",
+        )
 
 
 class Governor:
-    def __init__(self, step: StepModel, settings: Settings) -> None:
-        self.step, self.settings = step, settings
-        self._tally, self._reported_at, self._has_given_up = _Tally(), time.perf_counter(), False
-        self._probe_tokens, self._steps_to_probe, self._probe_interval = 0, 0, 1
-        self._ramp_tokens = (
-            _NO_RAMP  # Small chunks say little of large ones, so after a probe they only double.
-        )
-        self._correction, self._trace = settings.correction, None
-        try:
-            if self._correction and self._correction.exists():
-                step.load_correction(self._correction)
-                log.info("resuming from %d steps in %s", step.observations, self._correction)
-        except OpperfError as error:
-            log.warning("%s. Learning afresh, and leaving that file as it is", error)
-            self._correction = None
-        try:
-            self._trace = TraceWriter(settings.trace) if settings.trace else None
-        except OSError as error:
-            log.warning("no trace is kept: %s", error)
+    """Holds an engine's steps to a latency target, with a step model that learns from them.
+
+    A file that cannot be read or written costs a warning, and never stops the engine.
+    """
+
+    def __init__(self, step: StepModel, settings: AdapterSettings) -> None:
+        self.step = step
+        self.settings = settings
+        self._target_ms = settings.target_ms or math.inf
+        self._prober = Prober(decode_tokens=1 + step.speculative_tokens)
+        self._has_warned_of_target = False
+        self._totals = _StepTotals()
+        self._reported_at = time.perf_counter()
+        self._correction_file = _resume(step, settings.correction)
+        self._trace = _open_trace(settings.trace)
 
     def prompt_budget(
         self,
@@ -55,74 +72,89 @@ class Governor:
         most_tokens: int,
         align: int = 1,
     ) -> int | None:
-        """As `policy.prompt_budget`. Only a small chunk can show that small chunks are quicker than predicted, so one
-        is tried before giving up, and again ever more rarely."""
-        target_ms, quantile = self.settings.target_ms or float("inf"), self.settings.quantile
+        """Return the tokens that prompts may have in the next step, or None to give the target up.
+
+        The arguments are those of `step.prefill_budget.prompt_budget`.
+        """
+        target_us = 1000 * self._target_ms
         budget = prompt_budget(
-            self.step, 1000 * target_ms, quantile, running, prompts, most_tokens, align
+            self.step, target_us, self.settings.quantile, running, prompts, most_tokens, align
         )
-        self._probe_tokens = 0
         if budget is not None:
-            self._ramp_tokens = min(2 * self._ramp_tokens, _NO_RAMP)
-            return min(budget, self._ramp_tokens)
-        if self._steps_to_probe <= 0:
-            self._probe_tokens = self._ramp_tokens = min(max(LEAST_CHUNK, align), most_tokens)
-            return self._probe_tokens
-        self._steps_to_probe -= 1
-        if not self._has_given_up:
-            self._has_given_up = True
-            log.warning(
-                "the target of %g ms cannot be met beside %d running requests, going by %d observed steps."
-                " Whenever that is so, prompts are scheduled for throughput",
-                *(target_ms, len(running), self.step.observations),
-            )
+            return self._prober.limit(budget)
+        probe_tokens = min(max(LEAST_CHUNK, align), most_tokens)
+        if self._prober.try_probe(probe_tokens):
+            return probe_tokens
+        self._warn_once_of_target(len(running))
         return None
 
     def finished(self, batch: list[tuple[int, int]], measured_us: float) -> None:
-        tally, predicted_us = self._tally, self.step.predict(batch)
+        """Learn from a step that has run, and record it."""
+        predicted_us = self.step.predict(batch)
         self.step.observe(batch, measured_us)
-        tally.steps += 1
-        tally.late += (is_late := measured_us > 1000 * (self.settings.target_ms or float("inf")))
-        if is_late and self._is_probe(batch):
-            self._steps_to_probe = self._probe_interval = min(
-                4 * self._probe_interval, _RAREST_PROBE
-            )
-            self._probe_tokens, self._ramp_tokens = 0, _NO_RAMP
-        tally.predicted_us += predicted_us
-        tally.measured_us += measured_us
-        tally.errors += abs(predicted_us / measured_us - 1)
-        try:
-            if self._trace:
-                self._trace.write(batch, measured_us)
-        except OSError as error:
-            log.warning("the trace ends here: %s", error)
-            self._trace = None
+        is_late = measured_us > 1000 * self._target_ms
+        if is_late:
+            self._prober.note_late_step(batch)
+        self._totals.add(predicted_us, measured_us, is_late)
+        self._write_trace(batch, measured_us)
         if time.perf_counter() - self._reported_at >= REPORT_EVERY_S:
-            self._report()
-
-    def _is_probe(self, batch: list[tuple[int, int]]) -> bool:
-        """Under async scheduling, the step that ends during a probe may be an earlier and larger one."""
-        return bool(self._probe_tokens) and max(batch)[0] <= max(
-            self._probe_tokens, 1 + self.step.speculative_tokens
-        )
+            self._report_and_save()
 
     def close(self) -> None:
-        self._report()
+        self._report_and_save()
         if self._trace:
             self._trace.close()
             self._trace = None
 
-    def _report(self) -> None:
-        """Also saves the correction."""
-        tally, self._tally, self._reported_at = self._tally, _Tally(), time.perf_counter()
-        if not tally.steps:
+    def _warn_once_of_target(self, running_requests: int) -> None:
+        if self._has_warned_of_target:
             return
-        late = f", {tally.late / tally.steps:.1%} late" if self.settings.target_ms else ""
-        means_ms = (each / tally.steps / 1000 for each in (tally.predicted_us, tally.measured_us))
-        message = "%d steps: predicted %.1f ms and measured %.1f ms on average, mean error %.1f%%%s"
-        log.info(message, tally.steps, *means_ms, 100 * tally.errors / tally.steps, late)
+        self._has_warned_of_target = True
+        log.warning(
+            "the target of %g ms cannot be met beside %d running requests, going by %d observed"
+            " steps. Whenever that is so, prompts are scheduled for throughput",
+            self._target_ms,
+            running_requests,
+            self.step.observations,
+        )
+
+    def _write_trace(self, batch: list[tuple[int, int]], measured_us: float) -> None:
+        if not self._trace:
+            return
         try:
-            if self._correction:
-                self.step.save_correction(self._correction)
+            self._trace.write(batch, measured_us)
+        except OSError as error:
+            log.warning("the trace ends here: %s", error)
+            self._trace = None
+
+    def _report_and_save(self) -> None:
+        self._reported_at = time.perf_counter()
+        if not self._totals.steps:
+            return
+        self._totals.report(has_target=bool(self.settings.target_ms))
+        self._totals = _StepTotals()
+        if self._correction_file:
+            try:
+                self.step.save_correction(self._correction_file)
+            except OpperfError as error:
+                log.warning("%s", error)
+
+
+def _resume(step: StepModel, correction_file: Path | None) -> Path | None:
+    """Load what was learned before, and return the file if it may be saved to."""
+    if correction_file and correction_file.exists():
+        try:
+            step.load_correction(correction_file)
         except OpperfError as error:
-            log.warning("%s", error)
+            log.warning("%s. Learning afresh, and leaving that file as it is", error)
+            return None
+        log.info("resuming from %d steps in %s", step.observations, correction_file)
+    return correction_file
+
+
+def _open_trace(path: Path | None) -> TraceWriter | None:
+    try:
+        return TraceWriter(path) if path else None
+    except OSError as error:
+        log.warning("no trace is kept: %s", error)
+        return None

@@ -1,4 +1,4 @@
-"""An adapter's settings."""
+"""An adapter's settings, from the engine's config and from the environment."""
 
 import json
 import os
@@ -12,11 +12,14 @@ from opperf_ml.core.errors import UsageError, nearest_name
 from opperf_ml.query.checks import checked_quantile
 from opperf_ml.step.prefill_budget import DEFAULT_QUANTILE
 
-VARIABLE = "OPPERF_ML_SCHEDULER"  # The same JSON object, for an engine whose config refuses a key it does not know.
+# It holds the same JSON object, for an engine whose config refuses a key that it does not know.
+VARIABLE = "OPPERF_ML_SCHEDULER"
 
 
 @dataclass(frozen=True)
-class Settings:
+class AdapterSettings:
+    """The settings that `engines.vllm.Scheduler` documents."""
+
     target_ms: float | None = None
     quantile: float = DEFAULT_QUANTILE
     hardware: str | None = None
@@ -24,28 +27,40 @@ class Settings:
     correction: Path | None = None
 
     @classmethod
-    def of(cls, given: Any, rank: int = 0) -> "Settings":
-        """`given` wins over the environment. Each data-parallel rank past the first gets files of its own."""
-        try:
-            inherited = json.loads(os.environ.get(VARIABLE) or "{}")
-        except ValueError as error:
-            raise UsageError(f"{VARIABLE} is not JSON: {error}") from error
-        known, found = [each.name for each in fields(cls)], dict[str, Any]()
-        for each in (inherited, given or {}):
-            if not isinstance(each, Mapping):
-                raise UsageError(
-                    f'the settings are {each!r:.60}; they must be an object, such as {{"target_ms": 100}}'
-                )
-            found |= {name: value for name, value in each.items() if value is not None}
-        for name in found.keys() - known:
-            raise UsageError(
-                f"there is no setting {name!r:.60}; did you mean {nearest_name(str(name), known)}?"
-            )
-        if "target_ms" in found:
-            found["target_ms"] = arguments.positive("target_ms", found["target_ms"])
-        if "quantile" in found:
-            found["quantile"] = checked_quantile(found["quantile"])
-        for name in found.keys() & {"trace", "correction"}:
-            path = arguments.path(name, found[name]).expanduser()
-            found[name] = path.with_stem(f"{path.stem}.rank{rank}") if rank else path
-        return cls(**found)
+    def of(cls, configured: object, rank: int = 0) -> "AdapterSettings":
+        """Check and merge the settings. Those in the engine's config win over the environment's."""
+        values = _that_are_set(_from_environment()) | _that_are_set(configured or {})
+        known = [setting.name for setting in fields(cls)]
+        for name in values:
+            if name not in known:
+                nearest = nearest_name(str(name), known)
+                raise UsageError(f"there is no setting {name!r:.60}; did you mean {nearest}?")
+        if "target_ms" in values:
+            values["target_ms"] = arguments.positive("target_ms", values["target_ms"])
+        if "quantile" in values:
+            values["quantile"] = checked_quantile(values["quantile"])
+        for name in ("trace", "correction"):
+            if name in values:
+                values[name] = _file_of_rank(arguments.path(name, values[name]).expanduser(), rank)
+        return cls(**values)
+
+
+def _from_environment() -> object:
+    try:
+        return json.loads(os.environ.get(VARIABLE) or "{}")
+    except ValueError as error:
+        raise UsageError(f"{VARIABLE} is not JSON: {error}") from error
+
+
+def _that_are_set(settings: object) -> dict[str, Any]:
+    if not isinstance(settings, Mapping):
+        raise UsageError(
+            f"the settings are {settings!r:.60}; they must be an object,"
+            ' such as {"target_ms": 100}'
+        )
+    return {name: value for name, value in settings.items() if value is not None}
+
+
+def _file_of_rank(path: Path, rank: int) -> Path:
+    """Give each data-parallel rank past the first a file of its own."""
+    return path.with_stem(f"{path.stem}.rank{rank}") if rank else path

@@ -1,4 +1,4 @@
-"""Latency and throughput of a deployment under a load."""
+"""`simulate`: the latency and throughput of a deployment under a load."""
 
 from dataclasses import dataclass
 
@@ -6,41 +6,46 @@ import numpy as np
 
 from opperf_ml.bundle.calibration import HIGH_LEVEL, LOW_LEVEL
 from opperf_ml.core import arguments
+from opperf_ml.core.constants import documented
 from opperf_ml.core.errors import UsageError
 from opperf_ml.llm.memory import Memory, shortfall
 from opperf_ml.query.checks import checked_quantile
-from opperf_ml.query.records import SOURCES, TRANSFERRED
-from opperf_ml.simulation.replica import Batching, Rules
-from opperf_ml.simulation.traffic import GivenTable, Traffic
+from opperf_ml.simulation.metrics import Figures, StepLog, best_and_worst
+from opperf_ml.simulation.schedulers.base import BatchingRules
+from opperf_ml.simulation.serving import Served, Server
+from opperf_ml.simulation.traffic import CLOSED_LOOP_ROUNDS, GivenTable, Traffic
+from opperf_ml.step.breakdown import UNMEASURED_SOURCES
 from opperf_ml.step.prefill_budget import DEFAULT_QUANTILE
 from opperf_ml.step.step_model import StepModel
 
-DEFAULT_MAX_REQUESTS = 256
-_ROUNDS = 4  # Requests of a closed loop, for each one in flight.
-
-
-@dataclass(frozen=True)
-class Figures:
-    """TTFT is the time to a request's first token, and TPOT its mean time for each later one."""
-
-    mean_ttft_us: float
-    median_ttft_us: float
-    p99_ttft_us: float
-    mean_tpot_us: float
-    median_tpot_us: float
-    p99_tpot_us: float
-    output_tokens_per_s: float
-    requests_per_s: float
+DEFAULT_MAX_REQUESTS = documented(
+    256, "vLLM's server has this max_num_seqs by default on devices smaller than an H100."
+)
+DEFAULT_MAX_BATCH_TOKENS = documented(
+    8192, "vLLM's server has this max_num_batched_tokens by default on an H100 or H200."
+)
 
 
 @dataclass(frozen=True)
 class Simulation(Figures):
-    """For one replica."""
+    """The `Figures` of one replica under a load, with their interval and the run's totals.
 
-    fast: Figures  # With every step at the low end of its 90% interval...
-    slow: Figures  # ...and at the high end.
-    unmeasured_share: float  # Of the time: in operators that are transferred or analytical.
-    late_share: float  # Of the steps: those over `target_ms`.
+    Attributes:
+        fast: The figures with every step at the low end of its 90% interval. Under `target_ms`
+            faster steps can make a figure worse, so each is the best of the three runs.
+        slow: The same for the high end, with each figure at its worst.
+        unmeasured_share: The share of the time that is in operators not measured on this chip.
+        late_share: The share of the steps that took longer than `target_ms`; 0 without one.
+        requests: How many requests were served.
+        steps: How many steps that took.
+        preemptions: How many times a request gave up its cache to make room for others.
+        duration_us: The time from the first arrival to the last token.
+    """
+
+    fast: Figures
+    slow: Figures
+    unmeasured_share: float
+    late_share: float
     requests: int
     steps: int
     preemptions: int
@@ -57,7 +62,7 @@ def simulate(
     output_tokens: int | None = None,
     requests: int | None = None,
     output_spread: float = 0.0,
-    max_batch_tokens: int = 8192,
+    max_batch_tokens: int = DEFAULT_MAX_BATCH_TOKENS,
     max_requests: int | None = None,
     accept_length: float = 1.0,
     decode_only: bool = False,
@@ -66,56 +71,93 @@ def simulate(
     memory: Memory | None = None,
     seed: int = 0,
 ) -> Simulation:
-    """Serve one replica's load as vLLM would: a closed loop of `concurrency` requests, Poisson arrivals at `rate` a
-    second, or a table of `arrivals`.
+    """Serve one replica's load as vLLM would, on a virtual clock.
 
-    Answers are up to `output_spread` of their length longer or shorter. `accept_length` is the tokens that a request
-    gains in a step. With `decode_only`, prompts arrive already cached.
-    `target_ms` and `quantile` size prefill as the vLLM adapter does. `memory` is by default `step.memory()`.
+    Give the load as exactly one of `concurrency`, `rate` and `arrivals`.
+
+    Args:
+        step: The deployment, which gives each step's time.
+        concurrency: A closed loop: this many requests are in flight, and each that ends is
+            replaced at once.
+        rate: Poisson arrivals, this many a second.
+        arrivals: A file or a DataFrame with a row for each request. Its columns are
+            `input_tokens`, `output_tokens`, and one of `arrival_s`, `arrival_ms` and `arrival_us`.
+        input_tokens: The length of each prompt, with `concurrency` or `rate`.
+        output_tokens: The length of each answer, with `concurrency` or `rate`.
+        requests: How many to send in all. By default, four for each one in flight, or 1,000.
+        output_spread: Answers are longer or shorter by up to this share of their length. At 0, a
+            closed loop's requests end together, and their successors come in bursts.
+        max_batch_tokens: The most new tokens in a step: vLLM's `max_num_batched_tokens`.
+        max_requests: The most requests that run at once: vLLM's `max_num_seqs`. By default 256,
+            or `concurrency` if that is more.
+        accept_length: The tokens that a request gains in a step, from 1 to one more than the
+            deployment's `speculative_tokens`.
+        decode_only: Prompts arrive already cached, as on the decode side of a split deployment.
+        target_ms: Cut prompts so that a step takes no longer, as the vLLM adapter does.
+        quantile: The share of the steps that are to meet `target_ms`.
+        memory: The room for the KV cache. By default, `step.memory()`.
+        seed: Of the arrivals and the answers' lengths. The same seed gives the same run.
+
+    Returns:
+        The run's TTFT, TPOT and throughput, with their intervals.
+
+    Raises:
+        UsageError: An argument is invalid, the model or a request does not fit in memory, or the
+            queue would never drain at this `rate`.
+        DataError: `arrivals` cannot be read.
+
+    Example:
+        >>> from opperf_ml import StepModel, simulate
+        >>> step = StepModel("examples/small-model", "ascend-910b2", tp=2, engine="vllm")
+        >>> run = simulate(step, concurrency=8, input_tokens=1024, output_tokens=128)
+        >>> run.requests, run.preemptions
+        (32, 0)
+        >>> run.fast.mean_tpot_us < run.mean_tpot_us < run.slow.mean_tpot_us
+        True
     """
     if not isinstance(step, StepModel):
         raise UsageError(f"step is {step!r:.60}; it must be a StepModel")
-    traffic = Traffic.of(concurrency, rate, arrivals, input_tokens, output_tokens, requests, seed)
-    traffic = traffic.with_outputs_spread(output_spread, seed)
-    if not 1 <= arguments.positive("accept_length", accept_length) <= 1 + step.speculative_tokens:
-        raise UsageError(
-            f"`accept_length=` is {accept_length}; with {step.speculative_tokens} `speculative_tokens=`"
-            f" it must be from 1 to {1 + step.speculative_tokens}"
-        )
-    if decode_only and traffic.output_tokens.max() < 2:
-        raise UsageError(
-            "`decode_only=` needs answers of two tokens or more, since the first comes with the prompt"
-        )
-    most_requests = (
-        max(DEFAULT_MAX_REQUESTS, traffic.concurrency) if max_requests is None else max_requests
-    )
-    rules = Rules(
+    traffic = Traffic.of(
+        concurrency=concurrency,
+        rate=rate,
+        arrivals=arrivals,
+        input_tokens=input_tokens,
+        output_tokens=output_tokens,
+        requests=requests,
+        seed=seed,
+    ).with_outputs_spread(output_spread, seed)
+    _check_decoding(step, traffic, accept_length, decode_only)
+    if max_requests is None:
+        max_requests = max(DEFAULT_MAX_REQUESTS, traffic.concurrency)
+    rules = BatchingRules(
         max_batch_tokens=arguments.whole("max_batch_tokens", max_batch_tokens),
-        max_requests=arguments.whole("max_requests", most_requests),
+        max_requests=arguments.whole("max_requests", max_requests),
         memory=memory or step.memory(),
         accept_length=float(accept_length),
         decode_only=bool(decode_only),
-        target_us=None if target_ms is None else 1000 * arguments.positive("target_ms", target_ms),
-        quantile=checked_quantile(quantile),
     )
+    target_us = None if target_ms is None else 1000 * arguments.positive("target_ms", target_ms)
+    server = Server(step, rules, target_us, checked_quantile(quantile))
     _check_memory(rules.memory, traffic, step.hardware)
     if rate:
-        _check_rate(step, traffic, rules, rate)
-    run = Batching(step, traffic, rules).run()
-    own = _figures(run, traffic)
-    ends = (_at_quantile(step, traffic, rules, run, level) for level in (LOW_LEVEL, HIGH_LEVEL))
-    fast, slow = _best_and_worst(own, *ends)
-    return Simulation(
-        **vars(own),
-        fast=fast,
-        slow=slow,
-        unmeasured_share=_unmeasured_share(step, run),
-        late_share=run.late_steps / max(run.steps, 1),
-        requests=len(traffic.arrival_us),
-        steps=run.steps,
-        preemptions=run.preemptions,
-        duration_us=float(run.clock_us - traffic.arrival_us[0]),
-    )
+        _check_rate(server, traffic, rate)
+    return _simulation(server, traffic)
+
+
+def _check_decoding(
+    step: StepModel, traffic: Traffic, accept_length: float, decode_only: bool
+) -> None:
+    decode_tokens = 1 + step.speculative_tokens
+    if not 1 <= arguments.positive("accept_length", accept_length) <= decode_tokens:
+        raise UsageError(
+            f"`accept_length=` is {accept_length}; with {step.speculative_tokens}"
+            f" `speculative_tokens=` it must be from 1 to {decode_tokens}"
+        )
+    if decode_only and traffic.output_tokens.max() < 2:
+        raise UsageError(
+            "`decode_only=` needs answers of two tokens or more, since the first comes with the"
+            " prompt"
+        )
 
 
 def _check_memory(memory: Memory, traffic: Traffic, hardware: str) -> None:
@@ -126,79 +168,82 @@ def _check_memory(memory: Memory, traffic: Traffic, hardware: str) -> None:
     longest = int((traffic.input_tokens + traffic.output_tokens).max())
     if memory.request_bytes(longest) > memory.kv_bytes:
         raise UsageError(
-            f"a request of {longest:,} tokens is over the KV capacity of {memory.kv_capacity_tokens:,}"
+            f"a request of {longest:,} tokens is over the KV capacity of"
+            f" {memory.kv_capacity_tokens:,}"
         )
 
 
-def _check_rate(step: StepModel, traffic: Traffic, rules: Rules, rate: float) -> None:
-    """A queue that is never empty shows the most that can be served. Its last requests leave the device part idle,
-    so the rate is taken between two lengths of it."""
-    held = rules.memory.kv_bytes // rules.memory.request_bytes(traffic.input_tokens.mean())
-    times_us, queued = [], _ROUNDS * int(min(rules.max_requests, held))
-    for count in (queued, 2 * queued):
-        lengths = np.resize(traffic.input_tokens, count), np.resize(traffic.output_tokens, count)
-        times_us.append(Batching(step, Traffic(np.zeros(count), *lengths), rules).run().clock_us)
-    if rate * (times_us[1] - times_us[0]) > 1e6 * queued:
-        most = 1e6 * queued / (times_us[1] - times_us[0])
+def _check_rate(server: Server, traffic: Traffic, rate: float) -> None:
+    """Refuse a rate above the most that can be served, which a queue that is never empty shows.
+
+    A queue's last requests leave the device partly idle. So two queues are served, one twice as
+    long as the other, and the rate is taken from the difference.
+    """
+    memory = server.rules.memory
+    cache_holds = memory.kv_bytes // memory.request_bytes(traffic.input_tokens.mean())
+    queued = CLOSED_LOOP_ROUNDS * int(min(server.rules.max_requests, cache_holds))
+    shorter = server.serve(traffic.as_backlog(queued))
+    longer = server.serve(traffic.as_backlog(2 * queued))
+    extra_us = longer.request_log.duration_us - shorter.request_log.duration_us
+    if rate * extra_us > 1e6 * queued:
+        most_rate = 1e6 * queued / extra_us
         raise UsageError(
-            f"`rate=` is {rate:g} a second, and the queue never drains above {most:.3g}"
+            f"`rate=` is {rate:g} a second, and the queue never drains above {most_rate:.3g}"
         )
 
 
-def _at_quantile(
-    step: StepModel, traffic: Traffic, rules: Rules, run: Batching, level: float
-) -> Figures:
-    """An error in the step model moves all steps together."""
-    busy = [each for each in (run.decoding, run.prefilling) if each.batch]
-    factors = [step.predict(each.batch, quantile=level) / step.predict(each.batch) for each in busy]
-    slowdown = float(np.average(factors, weights=[each.time_us for each in busy])) if busy else 1.0
-    if traffic.concurrency and not rules.target_us:  # The same steps in the same order.
-        return _figures(run, traffic, slowdown)
-    return _figures(Batching(step, traffic, rules, slowdown).run(), traffic)
-
-
-def _best_and_worst(*runs: Figures) -> tuple[Figures, Figures]:
-    """Under a target, faster steps can make a figure worse."""
-    best, worst = {}, {}
-    for name in vars(runs[0]):
-        best[name], *_, worst[name] = sorted(
-            (vars(each)[name] for each in runs), reverse=name.endswith("_per_s")
-        )
-    return Figures(**best), Figures(**worst)
-
-
-def _figures(run: Batching, traffic: Traffic, slowdown: float = 1.0) -> Figures:
-    decoding = traffic.output_tokens > 1
-    ttft_us = slowdown * (run.first_us - run.arrival_us)
-    tpot_us = (
-        slowdown * (run.last_us - run.first_us)[decoding] / (traffic.output_tokens[decoding] - 1)
+def _simulation(server: Server, traffic: Traffic) -> Simulation:
+    served = server.serve(traffic)
+    request_log, step_log = served
+    figures = request_log.figures()
+    fast, slow = best_and_worst(
+        figures,
+        _figures_at_quantile(server, traffic, served, LOW_LEVEL),
+        _figures_at_quantile(server, traffic, served, HIGH_LEVEL),
     )
-    spread = [
-        f(times) if len(times) else 0.0
-        for times in (ttft_us, tpot_us)
-        for f in (np.mean, np.median, _p99)
+    return Simulation(
+        **vars(figures),
+        fast=fast,
+        slow=slow,
+        unmeasured_share=_unmeasured_share(server.step, step_log),
+        late_share=step_log.late_share,
+        requests=len(traffic),
+        steps=step_log.steps,
+        preemptions=request_log.preemptions,
+        duration_us=request_log.duration_us,
+    )
+
+
+def _figures_at_quantile(server: Server, traffic: Traffic, served: Served, level: float) -> Figures:
+    """Return the figures with all steps at this quantile: the model's error moves them together."""
+    slowdown = _slowdown_at_quantile(server.step, served.step_log, level)
+    takes_the_same_steps = traffic.concurrency and not server.target_us
+    if takes_the_same_steps:
+        return served.request_log.figures(slowdown)
+    return server.serve(traffic, slowdown).request_log.figures()
+
+
+def _slowdown_at_quantile(step: StepModel, step_log: StepLog, level: float) -> float:
+    """Return how many times longer the run's typical steps are at this quantile."""
+    kinds = step_log.kinds
+    if not kinds:
+        return 1.0
+    factors = [
+        step.predict(kind.typical_step, quantile=level) / step.predict(kind.typical_step)
+        for kind in kinds
     ]
-    seconds = max(slowdown * (run.clock_us - traffic.arrival_us[0]), 1.0) / 1e6
-    return Figures(
-        *map(float, (*spread, traffic.output_tokens.sum() / seconds, len(ttft_us) / seconds))
-    )
+    return float(np.average(factors, weights=[kind.time_us for kind in kinds]))
 
 
-def _p99(times: np.ndarray) -> float:
-    return float(np.quantile(times, 0.99))
-
-
-def _unmeasured_share(step: StepModel, run: Batching) -> float:
-    """From one typical batch of each kind of step."""
-    usages, unmeasured = (run.decoding, run.prefilling), SOURCES[TRANSFERRED:]
-    parts = [
-        (each.time_us, part)
-        for each in usages
-        for part in step.breakdown(each.batch)
-        if part.source != "observed"
-    ]
-    total = sum(time_us * part.share for time_us, part in parts)
-    return float(
-        sum(time_us * part.share for time_us, part in parts if part.source in unmeasured)
-        / (total or 1)
-    )
+def _unmeasured_share(step: StepModel, step_log: StepLog) -> float:
+    """Return the share of the time in unmeasured operators, going by the run's typical steps."""
+    total_us = 0.0
+    unmeasured_us = 0.0
+    for kind in step_log.kinds:
+        for part in step.breakdown(kind.typical_step):
+            if part.source == "observed":  # A correction of the whole step, and no operator.
+                continue
+            total_us += kind.time_us * part.share
+            if part.source in UNMEASURED_SOURCES:
+                unmeasured_us += kind.time_us * part.share
+    return unmeasured_us / (total_us or 1)

@@ -12,23 +12,19 @@ from scripts.fetch_vllm import CACHE, OFFLINE, VERSIONS
 @pytest.mark.parametrize("version", VERSIONS)
 def test_under_the_real_scheduler(version, tmp_path):
     if not (CACHE / version).is_dir():
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(
-            "needs vLLM: run python scripts/fetch_vllm.py"
-        )
+        give_up = pytest.fail if os.environ.get("CI") else pytest.skip
+        give_up("needs vLLM: run python scripts/fetch_vllm.py")
+    python = CACHE / "env" / "bin" / "python"
     tests = Path(__file__).with_name("under_vllm.py")
-    command = [
-        CACHE / "env" / "bin" / "python",
-        "-m",
-        "pytest",
-        "-q",
-        "-p",
-        "no:cacheprovider",
-        tests,
-    ]
-    own = {
+    folders = {
         "PYTHONPATH": str(CACHE / version),
         "VLLM_CACHE_ROOT": str(tmp_path),
         "TMPDIR": str(tmp_path),
     }
-    done = subprocess.run(command, env=os.environ | OFFLINE | own, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout[-6000:] + done.stderr[-2000:]
+    process = subprocess.run(
+        [python, "-m", "pytest", "-q", "-p", "no:cacheprovider", tests],
+        env=os.environ | OFFLINE | folders,
+        capture_output=True,
+        text=True,
+    )
+    assert process.returncode == 0, process.stdout[-6000:] + process.stderr[-2000:]

@@ -16,8 +16,10 @@ from opperf_ml.llm.config import DESCRIPTION
 from tests.engines.virtual_engine import Served, make_scheduler, serve
 from tests.llm.configs import DENSE, MOE
 
-CHIP, TARGET_MS = "h100-sxm", 25
+CHIP = "h100-sxm"
+TARGET_MS = 25
 TARGETED = {"hardware": CHIP, "target_ms": TARGET_MS}
+COMPARED_REQUESTS = 64
 both_ways = pytest.mark.parametrize("is_async", [False, True])
 
 
@@ -28,12 +30,16 @@ def operators():
         return StepModel(DENSE, CHIP)
 
 
+def has_prompt(batch):
+    return any(new > 1 for new, _ in batch)
+
+
 def engine(floor_us=0.0):
-    """Nothing like what the adapter starts from."""
+    """Make up step times that are nothing like those that the adapter starts from."""
     rng = random.Random(0)
 
     def step_us(batch):
-        floor = floor_us if max(batch)[0] > 1 else 0
+        floor = floor_us if has_prompt(batch) else 0
         return max(2.2 * operators().predict(batch) + 3000, floor) * rng.lognormvariate(0, 0.03)
 
     return step_us
@@ -47,24 +53,29 @@ def traffic(count=60, shared_prefix=0):
 
 
 def run(settings, step_us=None, requests=None, **options):
-    scheduler, requests = make_scheduler(DENSE, settings, **options), requests or traffic()
+    """Serve a closed loop to its end, and return its steps and the scheduler."""
+    scheduler = make_scheduler(DENSE, settings, **options)
+    requests = requests or traffic()
     steps = serve(scheduler, requests, step_us or engine(), concurrency=12)
-    assert [len(each.token_times_us) for each in requests] == [
-        each.output_tokens for each in requests
-    ]
+    assert all(request.is_complete for request in requests)
     return steps, scheduler
 
 
 def mixed_ms(steps):
-    return np.array([time_us / 1000 for batch, time_us in steps if max(batch)[0] > 1])
+    return np.array([time_us / 1000 for batch, time_us in steps if has_prompt(batch)])
 
 
 def complaints(caplog):
     return [
-        each.getMessage()
-        for each in caplog.records
-        if each.name.startswith("opperf_ml") and each.levelno >= 30
+        record.getMessage()
+        for record in caplog.records
+        if record.name.startswith("opperf_ml") and record.levelno >= logging.WARNING
     ]
+
+
+def assert_one_complaint(caplog, words):
+    (complaint,) = complaints(caplog)
+    assert words in complaint
 
 
 @both_ways
@@ -74,18 +85,14 @@ def test_the_target_is_held_and_not_wasted(is_async, shared_prefix, caplog):
     ours, scheduler = run(
         TARGETED, requests=traffic(shared_prefix=shared_prefix), is_async=is_async
     )
-    assert (mixed_ms(stock) > TARGET_MS).mean() > 0.3 and (mixed_ms(ours) > TARGET_MS).mean() < 0.1
-    assert np.median(mixed_ms(ours)) > 0.85 * TARGET_MS and complaints(caplog) == []
-    assert (
-        max(sum(new > 1 for new, _ in batch) for batch, _ in ours) > 1
-    )  # Several prompts share a step.
-    assert (
-        any(
-            "Async" in each.__name__ and each.__module__.startswith("vllm")
-            for each in type(scheduler).__mro__
-        )
-        == is_async
-    )
+    assert (mixed_ms(stock) > TARGET_MS).mean() > 0.3
+    assert (mixed_ms(ours) > TARGET_MS).mean() < 0.1
+    assert np.median(mixed_ms(ours)) > 0.85 * TARGET_MS
+    assert complaints(caplog) == []
+    most_prompts_in_a_step = max(sum(new > 1 for new, _ in batch) for batch, _ in ours)
+    assert most_prompts_in_a_step > 1
+    vllm_bases = [base for base in type(scheduler).__mro__ if base.__module__.startswith("vllm")]
+    assert any("Async" in base.__name__ for base in vllm_bases) == is_async
 
 
 @both_ways
@@ -94,14 +101,12 @@ def test_without_a_target_it_only_learns_and_records(is_async, tmp_path, caplog)
     files = {"trace": str(tmp_path / "steps.jsonl"), "correction": str(tmp_path / "learned.json")}
     stock, _ = run(None, is_async=is_async)
     ours, _ = run({"hardware": CHIP, **files}, is_async=is_async)
-    assert ours == stock and "mean error" in caplog.text
+    assert ours == stock
+    assert "mean error" in caplog.text
     trace = [json.loads(line) for line in (tmp_path / "steps.jsonl").read_text().splitlines()]
-    assert [sorted(map(tuple, each["batch"])) for each in trace] == [
-        sorted(batch) for batch, _ in ours
-    ]
-    assert [each["measured_us"] for each in trace] == pytest.approx(
-        [time_us for _, time_us in ours], abs=0.1
-    )
+    for line, (batch, time_us) in zip(trace, ours, strict=True):
+        assert sorted(map(tuple, line["batch"])) == sorted(batch)
+        assert line["measured_us"] == pytest.approx(time_us, abs=0.1)
     resumed, scheduler = run({**TARGETED, **files}, is_async=is_async)
     assert scheduler._governor.step.observations == len(ours) + len(resumed)
     assert mixed_ms(resumed)[0] < 1.1 * TARGET_MS
@@ -112,17 +117,15 @@ def test_a_target_below_the_eager_floor_is_given_up_once_for_throughput(is_async
     stock, _ = run(None, engine(200_000), is_async=is_async)
     ours, _ = run(TARGETED, engine(200_000), is_async=is_async)
     assert mixed_ms(ours).sum() < 1.4 * mixed_ms(stock).sum()
-    assert ["cannot be met" in each for each in complaints(caplog)] == [True]
+    assert_one_complaint(caplog, "cannot be met")
 
 
 @both_ways
 def test_a_launch_floor_that_is_assumed_and_not_there_is_unlearned(is_async):
     device = StepModel(DENSE, "ascend-910b2")
     settings = {"hardware": "ascend-910b2", "target_ms": 15}
-    assert (
-        StepModel(DENSE, "ascend-910b2", engine="vllm", capture_sizes=()).predict([(16, 0)])
-        > 20_000
-    )
+    eager = StepModel(DENSE, "ascend-910b2", engine="vllm", capture_sizes=())
+    assert eager.predict([(16, 0)]) > 20_000
     ours, _ = run(settings, lambda batch: device.predict(batch) + 1000, is_async=is_async)
     # After a probe, chunks only double. With async scheduling that trades the median (10.6 ms
     # without it, 9.5 with) for fewer late steps (13% to 9%). Without async the median is 10.5 ms.
@@ -137,15 +140,17 @@ def test_a_launch_floor_that_is_assumed_and_not_there_is_unlearned(is_async):
 def test_no_decode_waits_for_the_budget_whatever_else_limits_the_scheduler(options, caplog):
     requests = traffic(30)
     steps, _ = run(TARGETED, requests=requests, **options)
-    gaps_ms = np.concatenate([np.diff(each.token_times_us) for each in requests]) / 1000
-    assert np.quantile(gaps_ms, 0.99) <= max(mixed_ms(steps)) + 1e-6 and complaints(caplog) == []
+    gaps_ms = np.concatenate([np.diff(request.token_times_us) for request in requests]) / 1000
+    assert np.quantile(gaps_ms, 0.99) <= max(mixed_ms(steps)) + 1e-6
+    assert complaints(caplog) == []
 
 
 def test_a_prompt_that_cannot_be_split_is_not_starved(monkeypatch):
-    scheduler, requests = make_scheduler(DENSE, TARGETED), traffic(20)
+    scheduler = make_scheduler(DENSE, TARGETED)
+    requests = traffic(20)
     monkeypatch.setattr(scheduler.scheduler_config, "enable_chunked_prefill", False)
     serve(scheduler, requests, engine(), concurrency=12)
-    assert all(len(each.token_times_us) == each.output_tokens for each in requests)
+    assert all(request.is_complete for request in requests)
 
 
 @pytest.mark.parametrize("broken", ["prompt_budget", "finished"])
@@ -153,7 +158,7 @@ def test_the_stock_scheduler_carries_on_when_we_raise(broken, monkeypatch, caplo
     monkeypatch.setattr(Governor, broken, lambda *_: 1 / 0)
     steps, _ = run(TARGETED)
     assert max(sum(new for new, _ in batch) for batch, _ in steps) == 8192
-    assert ["division by zero" in each for each in complaints(caplog)] == [True]
+    assert_one_complaint(caplog, "division by zero")
 
 
 @pytest.mark.parametrize(
@@ -166,18 +171,17 @@ def test_the_stock_scheduler_carries_on_when_we_raise(broken, monkeypatch, caplo
     ],
 )
 def test_what_we_cannot_do_is_left_to_the_stock_scheduler(settings, options, reason, caplog):
-    assert (
-        run(settings, requests=traffic(10), **options)[0]
-        == run(None, requests=traffic(10), **options)[0]
-    )
-    assert [reason in each for each in complaints(caplog)] == [True]
+    ours, _ = run(settings, requests=traffic(10), **options)
+    stock, _ = run(None, requests=traffic(10), **options)
+    assert ours == stock
+    assert_one_complaint(caplog, reason)
 
 
 def test_the_step_model_follows_vllms_config_and_the_environment(monkeypatch):
     monkeypatch.setenv("OPPERF_ML_SCHEDULER", '{"hardware": "Ascend910B3", "target_ms": 80}')
     described = {DESCRIPTION: {"model.layers.1.mlp.experts.0.up_proj.weight": "W8A8_DYNAMIC"}}
     split = {"tensor_parallel_size": 2, "enable_expert_parallel": True}
-    governor = make_scheduler(MOE, {}, parallel=split, more=described)._governor
+    governor = make_scheduler(MOE, {}, parallel=split, files=described)._governor
     assert repr(governor.step) == "<StepModel of 12 layers on ascend-910b3, tp=2, ep=2, w8a8>"
     assert governor.settings.target_ms == 80
     monkeypatch.delenv("OPPERF_ML_SCHEDULER")
@@ -197,42 +201,37 @@ def test_the_step_model_follows_vllms_config_and_the_environment(monkeypatch):
     ],
 )
 def test_simulate_agrees_with_the_real_scheduler(load, limits):
-    step, limits = (
-        operators(),
-        {"max_requests": 256, "max_batch_tokens": 8192, "kv_tokens": 2**20, **limits},
+    limits = {"max_requests": 256, "max_batch_tokens": 8192, "kv_tokens": 2**20, **limits}
+    assert simulated_figures(load, **limits) == pytest.approx(
+        real_figures(load, **limits), rel=0.03
     )
-    kv_tokens, memory = limits.pop("kv_tokens"), step.memory()
-    ours = simulate(
-        step,
-        **load,
-        **limits,
-        requests=64,
-        memory=replace(memory, kv_bytes=kv_tokens * memory.kv_bytes_per_token),
-    )
-    arrivals_us = np.random.default_rng(0).exponential(1e6 / load.get("rate", 1), 64).cumsum()
+
+
+def simulated_figures(load, kv_tokens, **limits):
+    memory = operators().memory()
+    memory = replace(memory, kv_bytes=kv_tokens * memory.kv_bytes_per_token)
+    result = simulate(operators(), **load, **limits, requests=COMPARED_REQUESTS, memory=memory)
+    return result.mean_ttft_us, result.mean_tpot_us, result.output_tokens_per_s
+
+
+def real_figures(load, kv_tokens, max_requests, max_batch_tokens):
+    output_tokens = load["output_tokens"]
+    gaps_us = np.random.default_rng(0).exponential(1e6 / load.get("rate", 1), COMPARED_REQUESTS)
     requests = [
-        Served(at, [n + 1] * load["input_tokens"], load["output_tokens"])
-        for n, at in enumerate(arrivals_us)
+        Served(arrival_us, [number + 1] * load["input_tokens"], output_tokens)
+        for number, arrival_us in enumerate(gaps_us.cumsum())
     ]
-    theirs = {
-        "max_num_seqs": limits["max_requests"],
-        "max_num_batched_tokens": limits["max_batch_tokens"],
-    }
-    serve(
-        make_scheduler(DENSE, kv_tokens=kv_tokens, **theirs),
-        requests,
-        step.predict,
-        load.get("concurrency"),
+    scheduler = make_scheduler(
+        DENSE,
+        kv_tokens=kv_tokens,
+        max_num_seqs=max_requests,
+        max_num_batched_tokens=max_batch_tokens,
     )
-    arrived, first, last = np.transpose(
-        [(r.arrival_us, r.token_times_us[0], r.token_times_us[-1]) for r in requests]
-    )
-    seconds = (last.max() - arrived.min()) / 1e6
-    real = (
-        (first - arrived).mean(),
-        (last - first).mean() / (load["output_tokens"] - 1),
-        64 * load["output_tokens"] / seconds,
-    )
-    assert (ours.mean_ttft_us, ours.mean_tpot_us, ours.output_tokens_per_s) == pytest.approx(
-        real, rel=0.03
-    )
+    serve(scheduler, requests, operators().predict, load.get("concurrency"))
+    arrival_us = np.array([request.arrival_us for request in requests])
+    first_us = np.array([request.token_times_us[0] for request in requests])
+    last_us = np.array([request.token_times_us[-1] for request in requests])
+    mean_ttft_us = (first_us - arrival_us).mean()
+    mean_tpot_us = (last_us - first_us).mean() / (output_tokens - 1)
+    seconds = (last_us.max() - arrival_us.min()) / 1e6
+    return mean_ttft_us, mean_tpot_us, COMPARED_REQUESTS * output_tokens / seconds

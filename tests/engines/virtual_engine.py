@@ -7,15 +7,15 @@ from collections import deque
 from dataclasses import dataclass, field, fields
 from inspect import signature
 from pathlib import Path
+from unittest import mock
 
 import torch
 import vllm.platforms
 from vllm.platforms import CpuArchEnum
 from vllm.platforms.cpu import CpuPlatform
 
-CpuPlatform.get_cpu_architecture = classmethod(
-    lambda _: CpuArchEnum.OTHER
-)  # x86 would need Triton, for kernels.
+# x86 would need Triton, for kernels.
+CpuPlatform.get_cpu_architecture = classmethod(lambda _: CpuArchEnum.OTHER)
 vllm.platforms.current_platform = CpuPlatform()  # This wheel is built for GPUs, and finds none.
 
 from vllm import ModelRegistry, SamplingParams  # noqa: E402
@@ -51,6 +51,10 @@ class Served:
     output_tokens: int
     token_times_us: list = field(default_factory=list)
 
+    @property
+    def is_complete(self):
+        return len(self.token_times_us) == self.output_tokens
+
 
 def full_attention_group():
     sizes = {"block_size": BLOCK, "num_kv_heads": 1, "head_size": 1, "dtype": torch.bfloat16}
@@ -62,12 +66,12 @@ def full_attention_group():
 
 
 def make_scheduler(
-    model, settings=None, *, is_async=False, kv_tokens=2**20, parallel=None, more=None, **limits
+    model, settings=None, *, is_async=False, kv_tokens=2**20, parallel=None, files=None, **limits
 ):
-    """The stock one, unless there are `settings`."""
+    """Build the adapter with these `settings`, or without any, the stock scheduler."""
     folder = Path(tempfile.mkdtemp())
     (folder / "config.json").write_text(json.dumps({**model, "max_position_embeddings": 65_536}))
-    for name, contents in (more or {}).items():
+    for name, contents in (files or {}).items():
         (folder / name).write_text(json.dumps(contents))
     ModelRegistry.register_model(model["architectures"][0], Unbuilt)
     limits = {
@@ -92,7 +96,8 @@ def make_scheduler(
     )
     config.scheduler_config.async_scheduling = is_async  # The CPU platform would turn it off.
     config.scheduler_config.scheduler_cls = None if settings is None else ADAPTER
-    config.cache_config.num_gpu_blocks = blocks = kv_tokens // BLOCK + 1
+    blocks = kv_tokens // BLOCK + 1
+    config.cache_config.num_gpu_blocks = blocks
     cache = caches.KVCacheConfig(blocks, [], [full_attention_group()])
     init_none_hash(sha256)
     return config.scheduler_config.get_scheduler_cls()(
@@ -121,63 +126,95 @@ def add(scheduler, name, prompt, output_tokens):
 def batch_of(output):
     known = output.scheduled_cached_reqs
     cached = dict(zip(known.req_ids, known.num_computed_tokens, strict=True))
-    cached |= {each.req_id: each.num_computed_tokens for each in output.scheduled_new_reqs}
+    cached |= {new.req_id: new.num_computed_tokens for new in output.scheduled_new_reqs}
     return {name: (new, cached[name]) for name, new in output.num_scheduled_tokens.items()}
 
 
 def sampled(scheduler, batch):
-    """One token for each request whose prompt is done."""
+    """Make the model's output: one token for each request whose prompt is done."""
     tokens = [
         [7] if sum(batch[name]) >= scheduler.requests[name].num_tokens else [] for name in batch
     ]
-    given = {
+    values = {
         "req_ids": list(batch),
         "req_id_to_index": {name: place for place, name in enumerate(batch)},
-    }
-    given |= {
         "sampled_token_ids": tokens,
         "logprobs": None,
         "prompt_logprobs_dict": {},
         "pooler_output": None,
     }
-    return ModelRunnerOutput(
-        **{each.name: given[each.name] for each in fields(ModelRunnerOutput) if each.name in given}
-    )
+    in_this_release = {output_field.name for output_field in fields(ModelRunnerOutput)}
+    return ModelRunnerOutput(**{name: values[name] for name in values.keys() & in_this_release})
 
 
 def serve(scheduler, requests, step_us, concurrency=None):
-    """Every step as (batch, microseconds). With `concurrency`, a request arrives when another ends."""
-    real_clock, now_us, device_free_us = time.perf_counter, 0.0, 0.0
-    time.perf_counter = lambda: now_us / 1e6
-    coming, in_flight, steps = deque(enumerate(requests)), deque(), []
-    depth = 2 if scheduler.scheduler_config.async_scheduling else 1
-    try:
-        while coming or in_flight or scheduler.has_unfinished_requests():
-            if not (concurrency or in_flight or scheduler.has_unfinished_requests()):
-                now_us = max(now_us, coming[0][1].arrival_us)
-            while coming and (
-                scheduler.get_num_unfinished_requests() < concurrency
-                if concurrency
-                else coming[0][1].arrival_us <= now_us
-            ):
-                number, request = coming.popleft()
-                request.arrival_us = now_us if concurrency else request.arrival_us
-                add(scheduler, str(number), request.prompt, request.output_tokens)
-            output = scheduler.schedule()
-            if batch := batch_of(output):
-                steps.append((list(batch.values()), step_us(list(batch.values()))))
-                device_free_us = max(device_free_us, now_us) + steps[-1][1]
-            in_flight.append((output, sampled(scheduler, batch), device_free_us))
-            assert len(steps) < 100_000, "stalled"
-            while len(in_flight) >= (depth if batch else 1):
-                output, result, done_us = in_flight.popleft()
-                now_us = max(now_us, done_us)
-                for outputs in scheduler.update_from_output(output, result).values():
-                    for each in outputs.outputs:
-                        requests[int(each.request_id)].token_times_us += [now_us] * len(
-                            each.new_token_ids
-                        )
-        scheduler.shutdown()
-    finally:
-        time.perf_counter = real_clock
-    return steps
+    """Serve the requests, and return every step as (batch, microseconds).
+
+    With `concurrency`, a request arrives when another ends.
+    """
+    engine = VirtualEngine(scheduler, requests, step_us, concurrency)
+    with mock.patch.object(time, "perf_counter", lambda: engine.now_us / 1e6):
+        engine.run()
+    return engine.steps
+
+
+class VirtualEngine:
+    """vLLM's engine loop, with `step_us` in place of a device."""
+
+    def __init__(self, scheduler, requests, step_us, concurrency):
+        self.scheduler = scheduler
+        self.requests = requests
+        self.step_us = step_us
+        self.concurrency = concurrency
+        self.now_us = 0.0
+        self.device_free_us = 0.0
+        self.coming = deque(enumerate(requests))
+        self.in_flight = deque()
+        self.steps = []
+
+    def run(self):
+        depth = 2 if self.scheduler.scheduler_config.async_scheduling else 1
+        while self.coming or self.is_busy():
+            self.admit_arrivals()
+            has_work = self.begin_step()
+            assert len(self.steps) < 100_000, "stalled"
+            while len(self.in_flight) >= (depth if has_work else 1):
+                self.end_step()
+        self.scheduler.shutdown()
+
+    def is_busy(self):
+        return self.in_flight or self.scheduler.has_unfinished_requests()
+
+    def admit_arrivals(self):
+        while self.coming:
+            number, request = self.coming[0]
+            if self.concurrency:
+                if self.scheduler.get_num_unfinished_requests() >= self.concurrency:
+                    return
+                request.arrival_us = self.now_us
+            elif not self.is_busy():
+                self.now_us = max(self.now_us, request.arrival_us)
+            elif request.arrival_us > self.now_us:
+                return
+            self.coming.popleft()
+            add(self.scheduler, str(number), request.prompt, request.output_tokens)
+
+    def begin_step(self):
+        """Schedule a step, and return whether it has any work."""
+        output = self.scheduler.schedule()
+        batch = batch_of(output)
+        if batch:
+            token_counts = list(batch.values())
+            time_us = self.step_us(token_counts)
+            self.steps.append((token_counts, time_us))
+            self.device_free_us = max(self.device_free_us, self.now_us) + time_us
+        self.in_flight.append((output, sampled(self.scheduler, batch), self.device_free_us))
+        return bool(batch)
+
+    def end_step(self):
+        output, model_output, end_us = self.in_flight.popleft()
+        self.now_us = max(self.now_us, end_us)
+        for client in self.scheduler.update_from_output(output, model_output).values():
+            for update in client.outputs:
+                request = self.requests[int(update.request_id)]
+                request.token_times_us += [self.now_us] * len(update.new_token_ids)

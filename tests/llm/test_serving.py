@@ -8,6 +8,9 @@ import pandas as pd
 import pytest
 
 from opperf_ml import DataError, UsageError, simulate
+from opperf_ml.simulation.schedulers.base import BatchingRules
+from opperf_ml.simulation.serving import Server
+from opperf_ml.simulation.traffic import Traffic
 from opperf_ml.workflows import plan
 from tests.llm.configs import DENSE, MOE
 
@@ -20,11 +23,12 @@ def test_one_request_is_the_sum_of_its_steps(make):
     run = simulate(
         step, concurrency=1, requests=1, input_tokens=1000, output_tokens=600, max_batch_tokens=768
     )
-    assert run.mean_ttft_us == pytest.approx(step.predict([(768, 0)]) + step.predict([(232, 768)]))
-    assert run.mean_tpot_us == pytest.approx(
-        sum(step.predict([(1, n)]) for n in range(1000, 1599)) / 599, rel=0.005
-    )
-    assert run.steps == 601 and 0 < run.unmeasured_share < 1
+    chunks_us = step.predict([(768, 0)]) + step.predict([(232, 768)])
+    decodes_us = sum(step.predict([(1, cached)]) for cached in range(1000, 1599))
+    assert run.mean_ttft_us == pytest.approx(chunks_us)
+    assert run.mean_tpot_us == pytest.approx(decodes_us / 599, rel=0.005)
+    assert run.steps == 601
+    assert 0 < run.unmeasured_share < 1
     assert run.fast.mean_tpot_us < run.mean_tpot_us < run.slow.mean_tpot_us
 
 
@@ -35,25 +39,29 @@ def test_the_same_seed_gives_the_same_run(make):
 
 
 def test_accepted_drafts_save_steps_and_a_decode_side_has_no_prefill(make):
-    step, load = make(speculative_tokens=3), {"concurrency": 8, "requests": 8, "decode_only": True}
+    step = make(speculative_tokens=3)
+    load = {"concurrency": 8, "requests": 8, "decode_only": True}
     runs = [
-        simulate(step, **load, input_tokens=900, output_tokens=101, accept_length=each)
-        for each in (1, 2.5)
+        simulate(step, **load, input_tokens=900, output_tokens=101, accept_length=length)
+        for length in (1, 2.5)
     ]
-    assert [(each.steps, each.mean_ttft_us) for each in runs] == [(100, 0), (40, 0)]
+    assert [(run.steps, run.mean_ttft_us) for run in runs] == [(100, 0), (40, 0)]
 
 
 def test_a_target_trades_first_tokens_for_even_steps(make):
     load = {"rate": 2, "requests": 60, "input_tokens": 16_000, "output_tokens": 20}
-    stock, held = simulate(make(), **load), simulate(make(), **load, target_ms=30)
-    assert held.p99_tpot_us <= 30_000 < stock.p99_tpot_us and held.mean_ttft_us > stock.mean_ttft_us
+    stock = simulate(make(), **load)
+    held = simulate(make(), **load, target_ms=30)
+    assert held.p99_tpot_us <= 30_000 < stock.p99_tpot_us
+    assert held.mean_ttft_us > stock.mean_ttft_us
 
 
 def test_a_small_cache_preempts_and_still_serves_everyone(make):
     memory = make().memory()
     small = replace(memory, kv_bytes=3000 * memory.kv_bytes_per_token)
     run = simulate(make(), concurrency=8, input_tokens=500, output_tokens=2000, memory=small)
-    assert run.preemptions > 0 and 0 < run.mean_tpot_us < run.duration_us
+    assert run.preemptions > 0
+    assert 0 < run.mean_tpot_us < run.duration_us
 
 
 @pytest.mark.parametrize(
@@ -75,7 +83,8 @@ def test_an_impossible_load_is_named(make, load, message):
 @pytest.mark.parametrize(
     "text",
     [
-        "My load\r\n\r\nArrival_S;Input_Tokens;Output_Tokens\r\n0;1000;50\r\n;;\r\n0,25;3000;10\r\n9,5;20;1\r\n",
+        "My load\r\n\r\nArrival_S;Input_Tokens;Output_Tokens\r\n"
+        "0;1000;50\r\n;;\r\n0,25;3000;10\r\n9,5;20;1\r\n",
         "output_tokens\tinput_tokens\tarrival_ms\n1\t20\t9600\n50\t1000\t100\n10\t3000\t350\n",
     ],
 )
@@ -84,9 +93,8 @@ def test_arrivals_read_the_same_however_they_are_saved(make, tmp_path, text):
     (tmp_path / "saved.csv").write_text(text)
     clean = simulate(make(), arrivals=pd.read_csv(tmp_path / "clean.csv"))
     assert simulate(make(), arrivals=tmp_path / "saved.csv") == clean
-    assert clean.requests == 3 and clean.duration_us == pytest.approx(
-        9.5e6 + make().predict([(20, 0)])
-    )
+    assert clean.requests == 3
+    assert clean.duration_us == pytest.approx(9.5e6 + make().predict([(20, 0)]))
 
 
 def test_a_bad_arrival_is_named_by_its_line(make, tmp_path):
@@ -97,8 +105,10 @@ def test_a_bad_arrival_is_named_by_its_line(make, tmp_path):
 
 def test_answers_of_unlike_lengths_break_up_a_closed_loops_bursts(make):
     load = {"concurrency": 8, "input_tokens": 1000, "output_tokens": 300}
-    even, spread, again = (simulate(make(), **load, output_spread=each) for each in (0, 0.2, 0.2))
-    assert spread == again and spread.median_ttft_us < even.median_ttft_us / 3
+    even = simulate(make(), **load, output_spread=0)
+    spread = simulate(make(), **load, output_spread=0.2)
+    assert spread == simulate(make(), **load, output_spread=0.2)
+    assert spread.median_ttft_us < even.median_ttft_us / 3
     assert spread.output_tokens_per_s == pytest.approx(even.output_tokens_per_s, rel=0.15)
     with pytest.raises(UsageError, match="output_spread"):
         simulate(make(), **load, output_spread=20)
@@ -107,32 +117,31 @@ def test_answers_of_unlike_lengths_break_up_a_closed_loops_bursts(make):
 def test_the_command_gives_the_librarys_run(run, make, config_file):
     words = shlex.split("--tp 2 --concurrency 4 --input-tokens 1000 --output-tokens 50 --json")
     expected = simulate(make(engine="vllm"), concurrency=4, **LENGTHS)
-    assert (
-        run("simulate", "--model", config_file, *words).json["mean_tpot_us"]
-        == expected.mean_tpot_us
-    )
+    printed = run("simulate", "--model", config_file, *words).json
+    assert printed["mean_tpot_us"] == expected.mean_tpot_us
 
 
 def test_a_plan_ranks_what_fits_and_meets_the_limits(tmp_path):
     large = {**MOE, "num_experts": 640}
-    done = plan(
-        large, hardware="h100-sxm", devices=2, tpot_ms=20, plot=tmp_path / "plan.png", **LENGTHS
+    picture = tmp_path / "plan.png"
+    result = plan(large, hardware="h100-sxm", devices=2, tpot_ms=20, plot=picture, **LENGTHS)
+    assert [(split["tp"], split["ep"]) for split in result.do_not_fit] == [(1, 1)]
+    by_split = {(candidate.tp, candidate.ep): candidate for candidate in result.best}
+    assert by_split.keys() == {(1, 2), (2, 1), (2, 2)}
+    assert all(candidate.tpot_us <= 20_000 for candidate in result.best)
+
+    rates = [candidate.tokens_per_s_per_device for candidate in result.best]
+    assert rates == sorted(rates, reverse=True)
+    within_limit = [candidate for candidate in result.candidates if candidate.tpot_us <= 20_000]
+    assert rates[0] == max(candidate.tokens_per_s_per_device for candidate in within_limit)
+    assert result.tied > 1
+
+    two_ranks = by_split[1, 2]
+    flags = (
+        f"--data-parallel-size 2 --enable-expert-parallel --max-num-seqs {two_ranks.concurrency} "
     )
-    assert [(each["tp"], each["ep"]) for each in done.do_not_fit] == [(1, 1)]
-    assert {(each.tp, each.ep) for each in done.best} == {(1, 2), (2, 1), (2, 2)}
-    rates = [each.tokens_per_s_per_device for each in done.best]
-    assert rates == sorted(rates, reverse=True) and all(
-        each.tpot_us <= 20_000 for each in done.best
-    )
-    assert rates[0] == max(
-        each.tokens_per_s_per_device for each in done.candidates if each.tpot_us <= 20_000
-    )
-    spread = next(each for each in done.best if each.tp == 1)
-    assert (
-        f"--data-parallel-size 2 --enable-expert-parallel --max-num-seqs {spread.concurrency} "
-        in spread.flags
-    )
-    assert (tmp_path / "plan.png").read_bytes().startswith(b"\x89PNG") and done.tied > 1
+    assert flags in two_ranks.flags
+    assert picture.read_bytes().startswith(b"\x89PNG")
 
 
 @pytest.mark.parametrize(
@@ -141,24 +150,17 @@ def test_a_plan_ranks_what_fits_and_meets_the_limits(tmp_path):
 )
 def test_a_plan_says_why_nothing_qualifies(run, tmp_path, layers, limit, message):
     (tmp_path / "config.json").write_text(json.dumps({**DENSE, "num_hidden_layers": layers}))
-    outcome = run(
-        "plan",
-        "--model",
-        tmp_path,
-        "--devices",
-        1,
-        "--input-tokens",
-        99,
-        "--output-tokens",
-        9,
-        *limit,
-    )
-    assert outcome.status == 1 and message in outcome.out
+    words = shlex.split("--devices 1 --input-tokens 99 --output-tokens 9")
+    outcome = run("plan", "--model", tmp_path, *words, *limit)
+    assert outcome.status == 1
+    assert message in outcome.out
 
 
 def test_ranks_out_of_step_wait_for_each_others_prompts(make):
-    step, load = make("moe", ep=8), {"concurrency": 16, "input_tokens": 4000, "output_tokens": 300}
-    together, apart = (simulate(step, **load, output_spread=each).mean_tpot_us for each in (0, 0.2))
+    step = make("moe", ep=8)
+    load = {"concurrency": 16, "input_tokens": 4000, "output_tokens": 300}
+    together = simulate(step, **load, output_spread=0).mean_tpot_us
+    apart = simulate(step, **load, output_spread=0.2).mean_tpot_us
     assert apart > 1.3 * together
 
 
@@ -167,14 +169,35 @@ def test_under_a_target_the_interval_holds_the_prediction_and_late_steps_are_cou
     for target_ms in (6, 8, 12):
         run = simulate(make(), **load, target_ms=target_ms)
         assert run.fast.median_ttft_us <= run.median_ttft_us <= run.slow.median_ttft_us
-    assert run.late_share == 0 and simulate(make(), **load, target_ms=0.1).late_share == 1
+    assert run.late_share == 0
+    assert simulate(make(), **load, target_ms=0.1).late_share == 1
 
 
 def test_a_plans_flags_are_ones_that_vllm_takes():
     load = {"input_tokens": 16, "output_tokens": 50, "max_batch_tokens": 64}
     (best,) = plan(DENSE, hardware="h100-sxm", devices=1, dtype="fp8", **load).best
-    assert (
-        best.concurrency <= 64
-        and "--max-model-len 76 " in best.flags
-        and "--quantization fp8" in best.flags
-    )
+    assert best.concurrency <= 64
+    assert "--max-model-len 76 " in best.flags
+    assert "--quantization fp8" in best.flags
+
+
+def test_a_listener_hears_every_step_though_equal_ones_are_skipped(make):
+    step = make()
+    rules = BatchingRules(max_batch_tokens=768, max_requests=8, memory=step.memory())
+    traffic = Traffic.of(concurrency=4, requests=6, **LENGTHS)
+    stretches = []
+    served = Server(step, rules).serve(traffic, listeners=[stretches.append])
+    new_tokens = 0
+    for stretch in stretches:
+        new_tokens += stretch.steps * sum(new for new, _ in stretch.first_step)
+    assert new_tokens == 6 * (1000 + 49)  # A request's last token is never fed back.
+    assert len(stretches) < served.step_log.steps / 2
+    busy_us = sum(stretch.time_us for stretch in stretches)
+    assert busy_us == pytest.approx(served.request_log.duration_us)
+
+
+def test_requests_that_arrive_together_share_a_step(make):
+    arrivals = pd.DataFrame({"arrival_s": [0, 5, 5], "input_tokens": 100, "output_tokens": 1})
+    run = simulate(make(), arrivals=arrivals)
+    assert run.steps == 2
+    assert run.duration_us == pytest.approx(5e6 + make().predict([(100, 0), (100, 0)]))
