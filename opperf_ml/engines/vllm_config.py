@@ -1,9 +1,12 @@
-"""vLLM's config as a step model."""
+"""Building a step model from the config of a running vLLM."""
 
 import logging
 import warnings
 from pathlib import Path
 from typing import Any
+
+from vllm.config import ModelConfig as VllmModelConfig
+from vllm.config import VllmConfig
 
 from opperf_ml.core.errors import ConfigError
 from opperf_ml.llm.architectures import read_architecture
@@ -13,54 +16,40 @@ from opperf_ml.step.step_model import StepModel
 
 log = logging.getLogger(__name__)
 
-_UNMODELLED = {
+_UNMODELLED_PARALLELISM = {
     "pipeline_parallel_size": "pipeline parallelism",
     "decode_context_parallel_size": "context parallelism",
     "prefill_context_parallel_size": "context parallelism",
 }
+# The keys under which a checkpoint says how it is quantised.
+_QUANTISATION_KEYS = (DESCRIPTION, "quantization_config", "quantize")
+# The weights' type that each of vLLM's methods gives, where the checkpoint does not say.
+_DTYPE_OF_QUANTISATION = {"fp8": "fp8", "ascend": "w8a8"}
+_NARROW_KV_DTYPES = ("fp8", "int8")
 
 
-def step_model(config: Any, hardware: str) -> StepModel:
-    """`config` is a `VllmConfig`. An unknown architecture is approximated, since observing makes up for that."""
-    model, parallel, speculative = (
-        config.model_config,
-        config.parallel_config,
-        config.speculative_config,
-    )
-    for name, what in _UNMODELLED.items():
-        if getattr(parallel, name, 1) > 1:
-            raise ConfigError(f"{what} is not modelled")
-    if model.is_encoder_decoder or model.runner_type != "generate":
-        raise ConfigError("only decoder-only models that generate text are modelled")
-    settings, dtype = read_config(model.hf_config.to_dict()), str(model.dtype)
-    if (Path(model.model) / DESCRIPTION).exists():
-        settings[DESCRIPTION] = read_config(model.model)[DESCRIPTION]
-    settings["torch_dtype"] = dtype
-    is_described = any(
-        settings.get(name) for name in (DESCRIPTION, "quantization_config", "quantize")
-    )
-    has_experts = bool(read_architecture(settings, approximate=True).experts)
-    shares_experts = has_experts and (
-        parallel.enable_expert_parallel or parallel.data_parallel_size > 1
-    )
-    sizes = [] if model.enforce_eager else config.compilation_config.cudagraph_capture_sizes or []
+def step_model(config: VllmConfig, hardware: str) -> StepModel:
+    """Build the model of vLLM's steps on this chip.
+
+    An unknown architecture is approximated, since observing steps makes up for that.
+    """
+    _refuse_unmodelled(config)
+    checkpoint = _checkpoint_config(config.model_config)
+    speculative = config.speculative_config
+    expert_ranks = _expert_ranks(config, checkpoint)
     with warnings.catch_warnings(record=True) as notices:
         warnings.simplefilter("always")
         step = StepModel(
-            settings,
+            checkpoint,
             hardware,
-            tp=parallel.tensor_parallel_size,
-            ep=parallel.tensor_parallel_size * parallel.data_parallel_size if shares_experts else 1,
-            dtype=None
-            if is_described
-            else {"fp8": "fp8", "ascend": "w8a8"}.get(model.quantization, dtype),
-            kv_dtype=next(
-                (each for each in ("fp8", "int8") if each in config.cache_config.cache_dtype), None
-            ),
+            tp=config.parallel_config.tensor_parallel_size,
+            ep=expert_ranks,
+            dtype=_weights_dtype(config.model_config, checkpoint),
+            kv_dtype=_kv_dtype(config.cache_config.cache_dtype),
             speculative_tokens=speculative.num_speculative_tokens if speculative else 0,
             draft=_draft(speculative.method or "") if speculative else None,
             engine="vllm",
-            capture_sizes=[each for each in sizes if each <= MOST_CAPTURED_TOKENS],
+            capture_sizes=_capture_sizes(config),
             approximate=True,
         )
     for notice in notices:
@@ -68,12 +57,55 @@ def step_model(config: Any, hardware: str) -> StepModel:
     return step
 
 
+def _refuse_unmodelled(config: VllmConfig) -> None:
+    for setting, parallelism in _UNMODELLED_PARALLELISM.items():
+        if getattr(config.parallel_config, setting, 1) > 1:
+            raise ConfigError(f"{parallelism} is not modelled")
+    model = config.model_config
+    if model.is_encoder_decoder or model.runner_type != "generate":
+        raise ConfigError("only decoder-only models that generate text are modelled")
+
+
+def _checkpoint_config(model: VllmModelConfig) -> dict[str, Any]:
+    """Return the model's config as vLLM runs it, with any description of its quantisation."""
+    checkpoint = read_config(model.hf_config.to_dict())
+    if (Path(model.model) / DESCRIPTION).exists():
+        checkpoint[DESCRIPTION] = read_config(model.model)[DESCRIPTION]
+    checkpoint["torch_dtype"] = str(model.dtype)
+    return checkpoint
+
+
+def _expert_ranks(config: VllmConfig, checkpoint: dict[str, Any]) -> int:
+    parallel = config.parallel_config
+    has_experts = bool(read_architecture(checkpoint, approximate=True).experts)
+    if has_experts and (parallel.enable_expert_parallel or parallel.data_parallel_size > 1):
+        return parallel.tensor_parallel_size * parallel.data_parallel_size
+    return 1
+
+
+def _weights_dtype(model: VllmModelConfig, checkpoint: dict[str, Any]) -> str | None:
+    """Return None where the checkpoint settles the type."""
+    if any(checkpoint.get(key) for key in _QUANTISATION_KEYS):
+        return None
+    return _DTYPE_OF_QUANTISATION.get(model.quantization, str(model.dtype))
+
+
+def _kv_dtype(cache_dtype: str) -> str | None:
+    """Return the narrow type in one of vLLM's names, such as "fp8_e4m3", if it has one."""
+    return next((dtype for dtype in _NARROW_KV_DTYPES if dtype in cache_dtype), None)
+
+
+def _capture_sizes(config: VllmConfig) -> list[int]:
+    if config.model_config.enforce_eager:
+        return []
+    sizes = config.compilation_config.cudagraph_capture_sizes or []
+    return [size for size in sizes if size <= MOST_CAPTURED_TOKENS]
+
+
 def _draft(method: str) -> str:
-    """Any other small draft model is nearest to EAGLE's."""
-    return (
-        "mtp"
-        if "mtp" in method
-        else "none"
-        if "ngram" in method or method == "suffix"
-        else "eagle3"
-    )
+    """Return our name for one of vLLM's methods of speculating."""
+    if "mtp" in method:
+        return "mtp"
+    if "ngram" in method or method == "suffix":
+        return "none"
+    return "eagle3"  # Any other small draft model is nearest to EAGLE's.

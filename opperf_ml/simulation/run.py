@@ -14,7 +14,7 @@ from opperf_ml.simulation.metrics import Figures, StepLog, best_and_worst
 from opperf_ml.simulation.schedulers.base import BatchingRules
 from opperf_ml.simulation.serving import Served, Server
 from opperf_ml.simulation.traffic import CLOSED_LOOP_ROUNDS, GivenTable, Traffic
-from opperf_ml.step.breakdown import UNMEASURED_SOURCES
+from opperf_ml.step.breakdown import OBSERVED, UNMEASURED_SOURCES
 from opperf_ml.step.prefill_budget import DEFAULT_QUANTILE
 from opperf_ml.step.step_model import StepModel
 
@@ -241,7 +241,7 @@ def _unmeasured_share(step: StepModel, step_log: StepLog) -> float:
     unmeasured_us = 0.0
     for kind in step_log.kinds:
         for part in step.breakdown(kind.typical_step):
-            if part.source == "observed":  # A correction of the whole step, and no operator.
+            if part.source == OBSERVED:  # A correction of the whole step, and no operator.
                 continue
             total_us += kind.time_us * part.share
             if part.source in UNMEASURED_SOURCES:

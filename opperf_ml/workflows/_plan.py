@@ -1,58 +1,107 @@
-"""Choosing a split and a concurrency for a number of devices."""
+"""Choosing a split and a concurrency for a number of devices.
+
+A *split* is a choice of tensor and expert parallelism. A *candidate* is a split at one concurrency.
+"""
 
 import logging
 import math
-from dataclasses import dataclass, field
-from functools import partial
+import shlex
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from opperf_ml.core import arguments
+from opperf_ml.core.constants import assumed
 from opperf_ml.core.errors import UsageError
 from opperf_ml.core.files import PathOrName
 from opperf_ml.core.home import Home
-from opperf_ml.engines.vllm_flags import serve_flags
-from opperf_ml.llm.config import GivenConfig, read_config, size
+from opperf_ml.llm.backends import Launch, find_backend
+from opperf_ml.llm.config import GivenConfig, ModelConfig, read_config, size
 from opperf_ml.llm.deployment import Deployment
 from opperf_ml.llm.memory import MEMORY_SHARE, Memory, memory_of, shortfall
 from opperf_ml.llm.options import SPLIT_OPTION_NAMES, DeploymentOptions
 from opperf_ml.query.catalogue import Catalogue
-from opperf_ml.simulation.run import Simulation, simulate
-from opperf_ml.simulation.search import Limits, most_requests, over_concurrency, splits
+from opperf_ml.simulation.run import DEFAULT_MAX_BATCH_TOKENS, Simulation, simulate
+from opperf_ml.simulation.search import (
+    LatencyLimits,
+    Split,
+    requests_that_fit,
+    search_concurrency,
+    splits,
+)
 from opperf_ml.simulation.traffic import Traffic
-from opperf_ml.workflows._arguments import checked_picture, checked_step_options, step_model
+from opperf_ml.workflows._arguments import (
+    checked_picture,
+    checked_step_options,
+    required_model,
+    step_model,
+)
 
 log = logging.getLogger(__name__)
 
 _MOST_DEVICES = 4096
+_OUTPUT_SPREAD = assumed(
+    0.2, "Real answers differ in length, and this much keeps a closed loop from moving in bursts."
+)
 
 
 @dataclass(frozen=True)
 class Candidate:
+    """A split at one concurrency, and what its simulation gave.
+
+    Attributes:
+        tp: The devices in tensor parallel.
+        ep: The devices that share out the experts.
+        replicas: How many replicas of `tp` devices there are. Groups of ep / tp share experts.
+        concurrency: The requests in flight on each replica.
+        tokens_per_s_per_device: The output tokens a second, for each device.
+        low_tokens_per_s_per_device: The low end of that figure's 90% interval.
+        high_tokens_per_s_per_device: Its high end.
+        ttft_us: The median time to the first token.
+        tpot_us: The mean time for each later token.
+        unmeasured_share: The share of the time that is in operators not measured on this chip.
+        qualifies: Whether it meets the limits.
+        servers: How many times to run `vllm serve`.
+        flags: The flags of each `vllm serve`.
+    """
+
     tp: int
     ep: int
-    replicas: int  # Of `tp` devices each. Groups of ep / tp share their experts.
-    concurrency: int  # For each replica.
+    replicas: int
+    concurrency: int
     tokens_per_s_per_device: float
-    low_tokens_per_s_per_device: float  # The 90% interval.
+    low_tokens_per_s_per_device: float
     high_tokens_per_s_per_device: float
     ttft_us: float
     tpot_us: float
     unmeasured_share: float
     qualifies: bool
     servers: int
-    flags: str  # For each server's `vllm serve`.
+    flags: str
 
 
 @dataclass(frozen=True)
 class Plan:
+    """The ways of serving a model on some devices, ranked.
+
+    Attributes:
+        hardware: The chip's name.
+        devices: How many devices were planned for.
+        best: Each split's best candidate that meets the limits, the leader first.
+        tied: How many of those, the leader included, have an interval that reaches the leader's.
+        failure: Why `best` is empty, or None if it is not.
+        do_not_fit: The "tp", "ep" and "weights_bytes" of each split with no room for a request.
+        candidates: All that were simulated.
+    """
+
     hardware: str
     devices: int
-    best: list[Candidate]  # Each split's best that meets the limits, the leader first.
-    tied: int  # How many of them, the leader included, are within each other's intervals.
-    failure: str | None  # Why `best` is empty.
+    best: list[Candidate]
+    tied: int
+    failure: str | None
     do_not_fit: list[dict[str, int]]
-    candidates: list[Candidate] = field(repr=False)  # All that were simulated.
+    candidates: list[Candidate] = field(repr=False)
 
 
 def plan(
@@ -64,8 +113,8 @@ def plan(
     hardware: PathOrName | None = None,
     ttft_ms: float | None = None,
     tpot_ms: float | None = None,
-    output_spread: float = 0.2,
-    max_batch_tokens: int = 8192,
+    output_spread: float = _OUTPUT_SPREAD,
+    max_batch_tokens: int = DEFAULT_MAX_BATCH_TOKENS,
     accept_length: float = 1.0,
     decode_only: bool = False,
     memory_share: float = MEMORY_SHARE,
@@ -73,140 +122,263 @@ def plan(
     home: PathOrName | None = None,
     **step_options: Any,
 ) -> Plan:
-    """Rank every split by output tokens a second for each device. `step_options` are `StepModel`'s keywords."""
-    options = {"engine": "vllm", **checked_step_options(model, step_options)}
-    if chosen := options.keys() & {*SPLIT_OPTION_NAMES, "correction"}:
-        raise UsageError(f"a plan tries every split, so it takes no `{min(chosen)}=`")
-    devices, picture = (
-        arguments.whole("devices", devices, most=_MOST_DEVICES),
-        checked_picture(plot),
+    """Rank every split of a model over the devices, by output tokens a second for each device.
+
+    Each split is simulated as a closed loop, up to the highest concurrency that meets the limits.
+
+    Args:
+        model: The model's Hugging Face config: a file, its folder, or a dict.
+        devices: How many there are. On an A3, count dies.
+        input_tokens: The length of each prompt.
+        output_tokens: The mean length of an answer.
+        hardware: The chip's name or profile, as for `StepModel`.
+        ttft_ms: The limit on the median time to the first token. By default there is none.
+        tpot_ms: The limit on the mean time for each later token. By default there is none.
+        output_spread: Answers are longer or shorter by up to this share of their length.
+        max_batch_tokens: The most new tokens in a step.
+        accept_length: The tokens that a request gains in a step, with `speculative_tokens`.
+        decode_only: Prompts arrive already cached, as on the decode side of a split deployment.
+        memory_share: The share of each device's memory that the engine may use.
+        plot: A .png, .svg or .pdf file, for throughput against each user's speed.
+        home: The folder of stored measurements and models.
+        **step_options: `StepModel`'s keywords, but for those of a split, such as `tp` and `ep`.
+            `engine` is "vllm" by default, and the launch flags are vLLM's whatever it is.
+
+    Returns:
+        The splits that meet the limits, the best first, or the reason why none does.
+
+    Raises:
+        UsageError: An argument is invalid.
+        ConfigError: The model's config cannot be read, or its architecture is not covered.
+    """
+    options = _shared_options(model, step_options)
+    devices = arguments.whole("devices", devices, most=_MOST_DEVICES)
+    picture = checked_picture(plot)
+    load = _Load(
+        input_tokens=input_tokens,
+        output_tokens=output_tokens,
+        output_spread=output_spread,
+        max_batch_tokens=max_batch_tokens,
+        accept_length=accept_length,
+        decode_only=decode_only,
     )
-    sample = Traffic.of(1, None, None, input_tokens, output_tokens, 1, 0).with_outputs_spread(
-        output_spread, 0
+    planner = _Planner(
+        load=load,
+        memory_share=arguments.positive("memory_share", memory_share, most=1),
+        limits=LatencyLimits(_limit_us("ttft_ms", ttft_ms), _limit_us("tpot_ms", tpot_ms)),
+        config=read_config(required_model(model)),
+        options=options,
+        devices=devices,
+        hardware=hardware,
+        home=home,
     )
-    tokens = int(sample.input_tokens[0]) + math.ceil(
-        output_tokens * (1 + output_spread)
-    )  # Of the longest request.
-    share, given = (
-        arguments.positive("memory_share", memory_share, most=1),
-        {"ttft_ms": ttft_ms, "tpot_ms": tpot_ms},
-    )
-    limits = Limits(
-        *(
-            math.inf if ms is None else 1000 * arguments.positive(name, ms)
-            for name, ms in given.items()
+    result = planner.plan()
+    if picture and result.candidates:
+        _draw(result, picture)
+    return result
+
+
+def _shared_options(model: GivenConfig | None, step_options: dict[str, Any]) -> DeploymentOptions:
+    """Return the options that all splits have in common."""
+    keywords = {"engine": "vllm", **checked_step_options(model, step_options)}
+    if refused := keywords.keys() & {*SPLIT_OPTION_NAMES, "correction"}:
+        raise UsageError(f"a plan tries every split, so it takes no `{min(refused)}=`")
+    return DeploymentOptions.from_keywords(keywords)
+
+
+def _limit_us(name: str, limit_ms: float | None) -> float:
+    return math.inf if limit_ms is None else 1000 * arguments.positive(name, limit_ms)
+
+
+@dataclass(frozen=True)
+class _Load:
+    """The keywords of `simulate` that all candidates have in common."""
+
+    input_tokens: int
+    output_tokens: int
+    output_spread: float
+    max_batch_tokens: int
+    accept_length: float
+    decode_only: bool
+
+    def __post_init__(self) -> None:
+        # The lengths are needed before any simulation, so they are checked as one would check them.
+        Traffic.of(
+            concurrency=1, input_tokens=self.input_tokens, output_tokens=self.output_tokens
+        ).with_outputs_spread(self.output_spread, seed=0)
+
+    @property
+    def longest_request_tokens(self) -> int:
+        return int(self.input_tokens) + math.ceil(self.output_tokens * (1 + self.output_spread))
+
+
+class _Trial(NamedTuple):
+    """A candidate, and the simulation that it came from."""
+
+    candidate: Candidate
+    run: Simulation
+
+
+@dataclass(frozen=True)
+class _Planner:
+    """The checked arguments of `plan`, and the search that they describe."""
+
+    config: ModelConfig
+    options: DeploymentOptions
+    devices: int
+    load: _Load
+    limits: LatencyLimits
+    memory_share: float
+    hardware: PathOrName | None
+    home: PathOrName | None
+
+    def plan(self) -> Plan:
+        chip = Catalogue(Home.find(self.home)).hardware(self.hardware)
+        tokens = self.load.longest_request_tokens
+        _warn_if_too_long(self.config, tokens)
+        model = Deployment.of(self.config, chip, self.options).model
+        trials: list[_Trial] = []
+        too_small: dict[Split, Memory] = {}
+        for split in splits(model, self.devices):
+            options = replace(self.options, tp=split.tp, ep=split.ep)
+            deployment = Deployment.of(self.config, chip, options)
+            memory = memory_of(deployment, self.memory_share)
+            if requests_that_fit(memory, tokens):
+                trials += self._try_split(deployment, memory)
+            else:
+                too_small[split] = memory
+
+        candidates = [trial.candidate for trial in trials]
+        best = _best_of_each_split(candidates)
+        failure = None
+        if not trials:
+            failure = _why_none_fits(too_small, chip.name, tokens)
+        elif not best:
+            failure = _nearest_miss(trials, self.limits)
+        return Plan(
+            hardware=chip.name,
+            devices=self.devices,
+            best=best,
+            tied=_count_tied(best),
+            failure=failure,
+            do_not_fit=[
+                {"tp": split.tp, "ep": split.ep, "weights_bytes": memory.weights_bytes}
+                for split, memory in too_small.items()
+            ],
+            candidates=candidates,
         )
-    )
-    settings, chip = read_config(model or {}), Catalogue(Home.find(home)).hardware(hardware)
-    if tokens > (positions := size(settings, "max_position_embeddings", 0)) > 0:
+
+    def _try_split(self, deployment: Deployment, memory: Memory) -> Iterator[_Trial]:
+        max_batch_tokens = arguments.whole("max_batch_tokens", self.load.max_batch_tokens)
+        most_decodes = max(max_batch_tokens // deployment.decode_tokens, 1)
+        most = min(requests_that_fit(memory, self.load.longest_request_tokens), most_decodes)
+        log.info("trying tp %d, ep %d", deployment.tp, deployment.ep)
+        step = step_model(self.config, self.hardware, self.home, asdict(deployment.options))
+
+        def simulate_at(concurrency: int) -> Simulation:
+            return simulate(step, concurrency=concurrency, memory=memory, **asdict(self.load))
+
+        for concurrency, run in search_concurrency(simulate_at, most, self.limits).items():
+            yield _Trial(self._candidate(deployment, concurrency, run), run)
+
+    def _candidate(self, deployment: Deployment, concurrency: int, run: Simulation) -> Candidate:
+        tp = deployment.tp
+        return Candidate(
+            tp=tp,
+            ep=deployment.ep,
+            replicas=self.devices // tp,
+            concurrency=concurrency,
+            tokens_per_s_per_device=run.output_tokens_per_s / tp,
+            low_tokens_per_s_per_device=run.slow.output_tokens_per_s / tp,
+            high_tokens_per_s_per_device=run.fast.output_tokens_per_s / tp,
+            ttft_us=run.median_ttft_us,
+            tpot_us=run.mean_tpot_us,
+            unmeasured_share=run.unmeasured_share,
+            qualifies=self.limits.are_met(run),
+            servers=self.devices // (tp * deployment.replicas),
+            flags=self._vllm_flags(deployment, concurrency),
+        )
+
+    def _vllm_flags(self, deployment: Deployment, concurrency: int) -> str:
+        precision = deployment.precision
+        launch = Launch(
+            tp=deployment.tp,
+            ep=deployment.ep,
+            replicas=deployment.replicas,
+            max_requests=concurrency,
+            max_batch_tokens=self.load.max_batch_tokens,
+            max_request_tokens=self.load.longest_request_tokens,
+            memory_share=self.memory_share,
+            dtype=precision.name,
+            is_quantised=precision.name != precision.activations,
+            config_names_quantisation=bool(self.config.get("quantization_config")),
+            kv_dtype=precision.cache,
+            speculative_tokens=deployment.speculative_tokens,
+            draft=deployment.draft,
+        )
+        launch_flags = find_backend("vllm", deployment.hardware).launch_flags
+        return shlex.join(launch_flags(launch)) if launch_flags else ""
+
+
+def _warn_if_too_long(config: ModelConfig, tokens: int) -> None:
+    positions = size(config, "max_position_embeddings", 0)
+    if 0 < positions < tokens:
         log.warning(
             "warning: requests have up to %d tokens, and the model's config allows %d",
             tokens,
             positions,
         )
-    load: dict[str, Any] = {
-        "input_tokens": input_tokens,
-        "output_tokens": output_tokens,
-        "decode_only": decode_only,
-    }
-    load |= {
-        "max_batch_tokens": max_batch_tokens,
-        "accept_length": accept_length,
-        "output_spread": output_spread,
-    }
-    candidates, too_small, runs = list[Candidate](), dict[tuple[int, int], Memory](), []
-    for tp, ep in splits(
-        Deployment.of(settings, chip, DeploymentOptions(**options)).model, devices
-    ):
-        on = Deployment.of(settings, chip, DeploymentOptions(tp, ep, **options))
-        if not (most := most_requests(memory := memory_of(on, share), tokens)):
-            too_small[tp, ep] = memory
-            continue
-        most = min(
-            most, max(arguments.whole("max_batch_tokens", max_batch_tokens) // on.decode_tokens, 1)
-        )
-        log.info("trying tp %d, ep %d", tp, ep)
-        step = step_model(settings, hardware, home, dict(options, tp=tp, ep=ep))
-        serve = partial(simulate, step, memory=memory, **load)
-        for concurrency, run in over_concurrency(serve, most, limits).items():
-            flags = serve_flags(settings, on, concurrency, max_batch_tokens, tokens, share)
-            runs.append(run)
-            candidates.append(_candidate(on, devices, concurrency, run, limits.are_met(run), flags))
-    ranked = sorted(
-        (each for each in candidates if each.qualifies),
-        key=lambda each: -each.tokens_per_s_per_device,
-    )
-    best = [
-        each
-        for each in ranked
-        if each is next(one for one in ranked if (one.tp, one.ep) == (each.tp, each.ep))
-    ]
-    tied = sum(
-        each.high_tokens_per_s_per_device >= best[0].low_tokens_per_s_per_device for each in best
-    )
-    failure = (
-        None
-        if best
-        else _missed(candidates, runs, limits)
-        if runs
-        else _too_small(too_small, chip.name, tokens)
-    )
-    if picture and candidates:
-        _draw(candidates, f"{devices} x {chip.name}", picture)
-    do_not_fit = [
-        {"tp": tp, "ep": ep, "weights_bytes": each.weights_bytes}
-        for (tp, ep), each in too_small.items()
-    ]
-    return Plan(chip.name, devices, best, tied, failure, do_not_fit, candidates)
 
 
-def _candidate(
-    on: Deployment, devices: int, concurrency: int, run: Simulation, qualifies: bool, flags: str
-) -> Candidate:
-    rates = [each.output_tokens_per_s / on.tp for each in (run, run.slow, run.fast)]
-    figures = run.median_ttft_us, run.mean_tpot_us, run.unmeasured_share
-    servers = devices // (on.tp * on.replicas)
-    return Candidate(
-        on.tp,
-        on.ep,
-        devices // on.tp,
-        concurrency,
-        rates[0],
-        rates[1],
-        rates[2],
-        *figures,
-        qualifies,
-        servers,
-        flags,
-    )
+def _best_of_each_split(candidates: list[Candidate]) -> list[Candidate]:
+    """Return each split's fastest candidate that qualifies, the fastest first."""
+    qualified = [candidate for candidate in candidates if candidate.qualifies]
+    qualified.sort(key=lambda candidate: candidate.tokens_per_s_per_device, reverse=True)
+    best: dict[Split, Candidate] = {}
+    for candidate in qualified:
+        best.setdefault(Split(candidate.tp, candidate.ep), candidate)
+    return list(best.values())
 
 
-def _missed(candidates: list[Candidate], runs: list[Simulation], limits: Limits) -> str:
-    nearest, run = min(
-        zip(candidates, runs, strict=True), key=lambda pair: max(limits.loads(pair[1]).values())
-    )
+def _count_tied(best: list[Candidate]) -> int:
+    if not best:
+        return 0
+    leaders_low = best[0].low_tokens_per_s_per_device
+    return sum(candidate.high_tokens_per_s_per_device >= leaders_low for candidate in best)
+
+
+def _nearest_miss(trials: list[_Trial], limits: LatencyLimits) -> str:
+    nearest, run = min(trials, key=lambda trial: limits.worst_ratio(trial.run))
     times_us = {"TTFT": nearest.ttft_us, "TPOT": nearest.tpot_us}
     misses = [
-        f"its {name} of {times_us[name] / 1000:,.1f} ms is {load - 1:.0%} over the limit"
-        for name, load in limits.loads(run).items()
-        if load > 1
+        f"its {name} of {times_us[name] / 1000:,.1f} ms is {ratio - 1:.0%} over the limit"
+        for name, ratio in limits.ratios(run).items()
+        if ratio > 1
     ]
-    return f"The nearest is tp {nearest.tp}, ep {nearest.ep} at concurrency {nearest.concurrency}: {' and '.join(misses)}"
+    return (
+        f"The nearest is tp {nearest.tp}, ep {nearest.ep} at concurrency {nearest.concurrency}:"
+        f" {' and '.join(misses)}"
+    )
 
 
-def _too_small(memories: dict[tuple[int, int], Memory], hardware: str, tokens: int) -> str:
-    (tp, ep), memory = max(memories.items(), key=lambda item: item[1].kv_bytes)
-    if memory.fits:
-        held = f"{memory.kv_capacity_tokens:,} of a request's {tokens:,} tokens"
-        return f"At best, with tp {tp} and ep {ep}, the cache holds {held}"
-    return f"Even with tp {tp} and ep {ep}, {shortfall(memory, hardware)}"
+def _why_none_fits(memories: dict[Split, Memory], hardware: str, tokens: int) -> str:
+    roomiest = max(memories, key=lambda split: memories[split].kv_bytes)
+    memory = memories[roomiest]
+    if not memory.fits:
+        return f"Even with tp {roomiest.tp} and ep {roomiest.ep}, {shortfall(memory, hardware)}"
+    return (
+        f"At best, with tp {roomiest.tp} and ep {roomiest.ep}, the cache holds"
+        f" {memory.kv_capacity_tokens:,} of a request's {tokens:,} tokens"
+    )
 
 
-def _draw(candidates: list[Candidate], title: str, path: Path) -> None:
+def _draw(result: Plan, path: Path) -> None:
     from opperf_ml.plots.steps import draw_frontier
 
     curves: dict[str, list[tuple[float, float, bool]]] = {}
-    for each in candidates:
-        point = 1e6 / (each.tpot_us or each.ttft_us), each.tokens_per_s_per_device, each.qualifies
-        curves.setdefault(f"tp {each.tp}, ep {each.ep}", []).append(point)
-    draw_frontier(curves, title, path)
+    for candidate in result.candidates:
+        # An answer of one token has no TPOT.
+        user_tokens_per_s = 1e6 / (candidate.tpot_us or candidate.ttft_us)
+        point = (user_tokens_per_s, candidate.tokens_per_s_per_device, candidate.qualifies)
+        curves.setdefault(f"tp {candidate.tp}, ep {candidate.ep}", []).append(point)
+    draw_frontier(curves, f"{result.devices} x {result.hardware}", path)
