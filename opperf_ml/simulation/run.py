@@ -30,7 +30,18 @@ DEFAULT_MAX_BATCH_TOKENS = documented(
 class Simulation(Figures):
     """The `Figures` of one replica under a load, with their interval and the run's totals.
 
+    TTFT is the time from a request's arrival to its first token. TPOT is its mean time for each
+    later token.
+
     Attributes:
+        mean_ttft_us: The mean TTFT.
+        median_ttft_us: The median TTFT.
+        p99_ttft_us: The TTFT that 99% of the requests are within.
+        mean_tpot_us: The mean TPOT.
+        median_tpot_us: The median TPOT.
+        p99_tpot_us: The TPOT that 99% of the requests are within.
+        output_tokens_per_s: Tokens generated a second, from the first arrival to the last token.
+        requests_per_s: Requests finished a second, over the same time.
         fast: The figures with every step at the low end of its 90% interval. Under `target_ms`
             faster steps can make a figure worse, so each is the best of the three runs.
         slow: The same for the high end, with each figure at its worst.

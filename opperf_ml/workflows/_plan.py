@@ -150,6 +150,20 @@ def plan(
     Raises:
         UsageError: An argument is invalid.
         ConfigError: The model's config cannot be read, or its architecture is not covered.
+
+    Example:
+        >>> from opperf_ml import workflows
+        >>> result = workflows.plan(
+        ...     "examples/small-model",
+        ...     hardware="ascend-910b2",
+        ...     devices=1,
+        ...     input_tokens=512,
+        ...     output_tokens=64,
+        ...     tpot_ms=20,
+        ... )
+        >>> leader = result.best[0]
+        >>> leader.tp, leader.tpot_us <= 20_000
+        (1, True)
     """
     options = _shared_options(model, step_options)
     devices = arguments.whole("devices", devices, most=_MOST_DEVICES)
