@@ -2,52 +2,70 @@
 
     PYTHONPATH=.cache/vllm/0.23.0:. .cache/vllm/env/bin/python experiments/adapter_overhead.py
 
-The stock scheduler and ours take turns at the same steps: 255 decodes, and one long prompt. The target is never
-reached, but is searched for in every step.
+The stock scheduler and ours take turns at the same steps: 255 decodes, and a chunk of one long
+prompt. The target is never reached, but is searched for in every step. No model runs.
 """
 
 import os
 import statistics
 import time
+from typing import Any
 
 from scripts.fetch_vllm import OFFLINE
 
-os.environ.update(OFFLINE)
+os.environ.update(OFFLINE)  # vLLM reads these as it is imported.
 
 from tests.engines.virtual_engine import add, batch_of, make_scheduler, sampled
 from tests.llm.configs import DENSE
 
-STEPS, CHUNK = 200, 256
+STEPS = 200
+DECODES = 255
+CHUNK_TOKENS = 256
+DEVICE_S = 0.01  # The pause that stands for the device's turn.
+ADAPTER_SETTINGS = {"hardware": "h100-sxm", "target_ms": 1000}
 
 
-def timed_step(scheduler) -> tuple[float, float]:
+def timed_step_us(scheduler: Any) -> dict[str, float]:
+    """Take one step, and return the time of each of the scheduler's two calls."""
     started = time.perf_counter()
     output = scheduler.schedule()
-    scheduling_s, result = time.perf_counter() - started, sampled(scheduler, batch_of(output))
-    time.sleep(0.01)  # The device's turn.
+    schedule_s = time.perf_counter() - started
+
+    model_output = sampled(scheduler, batch_of(output))
+    time.sleep(DEVICE_S)
+
     started = time.perf_counter()
-    scheduler.update_from_output(output, result)
-    return 1e6 * scheduling_s, 1e6 * (time.perf_counter() - started)
+    scheduler.update_from_output(output, model_output)
+    update_s = time.perf_counter() - started
+    return {"schedule": 1e6 * schedule_s, "update_from_output": 1e6 * update_s}
+
+
+def busy_scheduler(settings: dict[str, Any] | None) -> Any:
+    """Make a scheduler whose decodes are under way, with a prompt that outlasts the steps.
+
+    With no settings it is the stock one.
+    """
+    scheduler = make_scheduler(DENSE, settings, max_num_batched_tokens=DECODES + CHUNK_TOKENS)
+    for number in range(DECODES):
+        add(scheduler, str(number), prompt=[number] * 100, output_tokens=10_000)
+    while scheduler.waiting:
+        timed_step_us(scheduler)
+    add(scheduler, "long", prompt=[7] * (STEPS * CHUNK_TOKENS + 1), output_tokens=1)
+    return scheduler
 
 
 def main() -> None:
-    schedulers = [
-        make_scheduler(DENSE, settings, max_num_batched_tokens=255 + CHUNK)
-        for settings in (None, {"hardware": "h100-sxm", "target_ms": 1000})
-    ]
-    for scheduler in schedulers:
-        for number in range(255):
-            add(scheduler, str(number), [number] * 100, 10_000)
-        while scheduler.waiting:
-            timed_step(scheduler)
-        add(scheduler, "long", [7] * (STEPS * CHUNK + 1), 1)
-    times_us = [[timed_step(each) for each in schedulers] for _ in range(STEPS)]
-    assert schedulers[1]._governor.step.observations > STEPS
-    for place, call in enumerate(("schedule", "update_from_output")):
-        stock = statistics.median(theirs[place] for theirs, _ in times_us)
-        added = statistics.median(ours[place] - theirs[place] for theirs, ours in times_us)
+    stock = busy_scheduler(None)
+    adapter = busy_scheduler(ADAPTER_SETTINGS)
+    turns = [(timed_step_us(stock), timed_step_us(adapter)) for _ in range(STEPS)]
+    # An adapter that had failed would fall back on the stock scheduler, and seem to cost nothing.
+    assert adapter._governor.step.observations > STEPS
+    for call in ("schedule", "update_from_output"):
+        stock_us = statistics.median(theirs[call] for theirs, _ in turns)
+        added_us = statistics.median(ours[call] - theirs[call] for theirs, ours in turns)
         print(
-            f"{call}: {stock:.0f} us, and the adapter adds {added:.0f} us, or {added / stock:.1%}"
+            f"{call}: {stock_us:.0f} us,"
+            f" and the adapter adds {added_us:.0f} us, or {added_us / stock_us:.1%}"
         )
 
 

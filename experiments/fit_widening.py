@@ -2,7 +2,9 @@
 
     python experiments/fit_widening.py
 
-The amounts minimise the pinball loss of the 5% and 95% quantiles over the cases of `left_out`.
+`opperf_ml.query.widening` says what causes and amounts are. The amounts minimise the pinball loss
+of the 5% and 95% quantiles over the cases of `left_out`. An interval's *reach* is the logarithm of
+the ratio between one of its ends and the prediction.
 """
 
 import json
@@ -19,126 +21,164 @@ from threadpoolctl import threadpool_limits
 
 from opperf_ml.core.fields import DTYPE, Size
 from opperf_ml.ops import FAMILIES
-from opperf_ml.query import entry_points as calls
 from opperf_ml.query import widening
+from opperf_ml.query.answers import Answers
 from opperf_ml.query.uncertainty import MOST_SCALE
 
 CAUSES = [
-    *(widening.GAP, widening.SETTING, widening.TEAM, *widening.FLOORS),
-    *(
-        widening.OTHER_DTYPE,
-        widening.OTHER_KERNEL,
-        widening.OTHER_CHIP,
-        widening.CHIP_DISTANCE,
-        widening.ANALYTICAL,
-    ),
+    widening.GAP,
+    widening.SETTING,
+    widening.TEAM,
+    widening.LOWER_FLOOR,
+    widening.HIGHER_FLOOR,
+    widening.KERNEL_FLOOR,
+    widening.OTHER_DTYPE,
+    widening.OTHER_KERNEL,
+    widening.OTHER_CHIP,
+    widening.CHIP_DISTANCE,
+    widening.ANALYTICAL,
 ]
 # Ascend's teams and defaults differ in their own ways from those of GPUs.
-BY_VENDOR = [widening.TEAM, *widening.FLOORS[:2], widening.OTHER_DTYPE, widening.ANALYTICAL]
-_REACH = np.log(10)  # Laplace's 95% quantile, in scales.
-_PROBE = 1e-3
-_PRIOR = np.log(0.01)
+FITTED_APART_ON_ASCEND = [
+    widening.TEAM,
+    widening.LOWER_FLOOR,
+    widening.HIGHER_FLOOR,
+    widening.OTHER_DTYPE,
+    widening.ANALYTICAL,
+]
+_TAIL = 0.05  # The share of rows that should fall beyond each end of an interval.
+_REACH_PER_SCALE = np.log(10)  # Laplace's 95% quantile.
+_PROBE_AMOUNT = 1e-3
+_LEAST_EFFECT = 1e-6
+_PRIOR_LOG_AMOUNT = np.log(0.01)
 _PRIOR_WEIGHT = 0.002  # Enough to hold an amount that no case bears on.
 _MOST_ROWS = 1500
+_FULL_WEIGHT_ROWS = 200
 
 
 class Evidence(NamedTuple):
-    """One case, as what each amount would do to it."""
+    """One case, as what each amount would do to its intervals.
 
-    errors: np.ndarray  # log(measured / predicted)
-    unwidened: np.ndarray  # [2, rows]: the squared log reach of the interval, down and up.
-    effects: dict[
-        str, np.ndarray
-    ]  # [2, rows]: what a unit of each amount adds to the square of the scale.
+    An array of [2, rows] has the lower ends and then the upper ends.
+
+    Attributes:
+        log_errors: log(measured / predicted) for each row.
+        unwidened: The squared reaches with no fitted amount, [2, rows].
+        effects: What a unit of each amount adds to the square of the scale, [2, rows].
+    """
+
+    log_errors: np.ndarray
+    unwidened: np.ndarray
+    effects: dict[str, np.ndarray]
 
 
 def evidence(case: Case) -> Evidence:
-    family, rows = FAMILIES[case.op], case.rows[~_is_artefact(case)]
+    """Probe a case's models with a little of each amount in turn."""
+    rows = case.rows[~_is_artefact(case)]
     rows = rows[np.random.default_rng(0).permutation(len(rows))[:_MOST_ROWS]]
+    plain = case.widened_by(widening.ASSUMED).answers(rows.codes)
+    unwidened = _squared_reaches(plain)
+    effects = {}
+    for name in _amount_names(case):
+        probed = case.widened_by(widening.ASSUMED | {name: _PROBE_AMOUNT}).answers(rows.codes)
+        added = (_squared_reaches(probed) - unwidened).clip(0)
+        effect = added / _PROBE_AMOUNT / _REACH_PER_SCALE**2
+        if effect.max() > _LEAST_EFFECT:
+            effects[name] = effect
+    return Evidence(np.log(rows.latency_us / plain.predicted_us), unwidened, effects)
 
-    def answers(amounts: dict[str, float]) -> tuple[np.ndarray, np.ndarray]:
-        found = case.serve({**widening.ASSUMED, **amounts}).estimate_codes(rows.codes)
-        return found[:, calls.TIME], np.square(
-            np.log(found[:, [calls.LOW, calls.HIGH]].T / found[:, calls.TIME])
-        )
 
-    predicted_us, unwidened = answers({})
-    sizes = [each.name for each in family.fields if isinstance(each, Size)]
-    on_ascend = case.name.startswith("ascend")
-    names = [f"ascend.{name}" if on_ascend and name in BY_VENDOR else name for name in CAUSES]
-    names += [f"{case.op}.{name}" for name in (*sizes, *family.ranged)]
-    effects = {
-        name: (answers({name: _PROBE})[1] - unwidened).clip(0) / _PROBE / _REACH**2
-        for name in names
-    }
-    return Evidence(
-        np.log(rows.latency_us / predicted_us),
-        unwidened,
-        {n: e for n, e in effects.items() if e.max() > 1e-6},
-    )
+def _squared_reaches(answers: Answers) -> np.ndarray:
+    ends_us = np.array([answers.low_us, answers.high_us])
+    return np.square(np.log(ends_us / answers.predicted_us))
+
+
+def _amount_names(case: Case) -> list[str]:
+    """List the keys of widening.json that may bear on a case."""
+    names = []
+    for cause in CAUSES:
+        if case.name.startswith("ascend") and cause in FITTED_APART_ON_ASCEND:
+            names.append(f"ascend.{cause}")
+        else:
+            names.append(cause)
+    family = case.family
+    sizes = [field.name for field in family.fields if isinstance(field, Size)]
+    return names + [f"{family.name}.{name}" for name in (*sizes, *family.ranged)]
 
 
 def _is_artefact(case: Case) -> np.ndarray:
-    """Rows that time something else. They are still scored, but no width could hold them and be of use."""
-    family, codes = FAMILIES[case.op], case.rows.codes
-    if case.name.startswith(
-        "ascend-910b2 linear_attention.xiaowan"
-    ):  # Prompts hold 2 ms of host time.
-        return codes[:, family.names.index("q_len")] > 1
-    if (
-        case.name == "h100-sxm moe.fp8"
-    ):  # Per-tensor fp8 fell back on a kernel that is five times slower.
-        return codes[:, family.names.index("dtype")] == DTYPE.encode("fp8")
-    return np.zeros(len(codes), bool)
+    """Mark the rows that time something else.
+
+    They are still scored, but no width could hold them and be of use.
+    """
+    columns = dict(zip(case.family.names, case.rows.codes.T, strict=True))
+    if case.name.startswith("ascend-910b2 linear_attention.xiaowan"):
+        return columns["q_len"] > 1  # Prompts hold 2 ms of host time.
+    if case.name == "h100-sxm moe.fp8":
+        # Per-tensor fp8 fell back on a kernel that is five times slower.
+        return columns["dtype"] == DTYPE.encode("fp8")
+    return np.zeros(len(case.rows), bool)
+
+
+class _PinballLoss:
+    """The loss over all cases, and its gradient, as a function of the amounts' logarithms."""
+
+    def __init__(self, cases: Sequence[Evidence], names: Sequence[str]) -> None:
+        effects = np.concatenate([_effects_of(case, names) for case in cases], axis=2)
+        self._effects = effects.reshape(len(names), -1)  # [amounts, 2 * rows]
+        self._unwidened = np.hstack([case.unwidened for case in cases])
+        self._weights = np.concatenate([_row_weights(case) for case in cases])
+        log_errors = np.concatenate([case.log_errors for case in cases])
+        self._needed_reach = np.array([-log_errors, log_errors])
+
+    def __call__(self, log_amounts: np.ndarray) -> tuple[float, np.ndarray]:
+        amounts = np.exp(log_amounts)
+        doubt = (amounts @ self._effects).reshape(2, -1)
+        capped_doubt = np.minimum(doubt, MOST_SCALE**2)
+        reach = np.sqrt(self._unwidened + _REACH_PER_SCALE**2 * capped_doubt + 1e-12)
+        slopes = np.where(self._needed_reach > reach, _TAIL - 1, _TAIL)
+        from_prior = log_amounts - _PRIOR_LOG_AMOUNT
+
+        pinball = self._weights @ (slopes * (reach - self._needed_reach)).sum(axis=0)
+        loss = pinball + _PRIOR_WEIGHT / 2 * np.square(from_prior).sum()
+
+        by_doubt = self._weights * slopes / (2 * reach) * _REACH_PER_SCALE**2
+        by_doubt[doubt >= MOST_SCALE**2] = 0
+        gradient = amounts * (self._effects @ by_doubt.ravel()) + _PRIOR_WEIGHT * from_prior
+        return loss, gradient
+
+
+def _effects_of(case: Evidence, names: Sequence[str]) -> np.ndarray:
+    no_effect = np.zeros_like(case.unwidened)
+    return np.array([case.effects.get(name, no_effect) for name in names])
+
+
+def _row_weights(case: Evidence) -> np.ndarray:
+    """A large case counts for more, but not in proportion: its rows share one team's ways."""
+    row_count = len(case.log_errors)
+    case_weight = min(row_count / _FULL_WEIGHT_ROWS, 1) ** 0.5
+    return np.full(row_count, case_weight / row_count)
 
 
 @threadpool_limits.wrap(limits=1)
 def fit(cases: Sequence[Evidence]) -> dict[str, float]:
-    """A large case counts for more, but not in proportion: its rows share one team's ways."""
-    names = sorted({*CAUSES, *(name for case in cases for name in case.effects)})
-    by_case = [[case.effects.get(name, 0 * case.unwidened) for name in names] for case in cases]
-    effects = np.concatenate(by_case, axis=2).reshape(len(names), -1)
-    errors, unwidened = (
-        np.concatenate([case.errors for case in cases]),
-        np.hstack([case.unwidened for case in cases]),
-    )
-    weights = np.concatenate(
-        [
-            np.full(len(each.errors), min(len(each.errors) / 200, 1) ** 0.5 / len(each.errors))
-            for each in cases
-        ]
-    )
-    excess = np.array([-errors, errors])
-
-    def loss(logs: np.ndarray) -> tuple[float, np.ndarray]:
-        added = (np.exp(logs) @ effects).reshape(2, -1)
-        reach = np.sqrt(unwidened + _REACH**2 * np.minimum(added, MOST_SCALE**2) + 1e-12)
-        slopes = 0.05 - (excess > reach)
-        value = (
-            weights @ (slopes * (reach - excess)).sum(axis=0)
-            + _PRIOR_WEIGHT / 2 * np.square(logs - _PRIOR).sum()
-        )
-        by_added = weights * slopes / (2 * reach) * _REACH**2 * (added < MOST_SCALE**2)
-        return value, np.exp(logs) * (effects @ by_added.ravel()) + _PRIOR_WEIGHT * (logs - _PRIOR)
-
-    found = dict(
-        zip(
-            names,
-            np.exp(minimize(loss, np.full(len(names), _PRIOR), jac=True, method="L-BFGS-B").x),
-            strict=True,
-        )
-    )
-    # A size that no case moved may well be one of the worse ones.
-    sizes = [value for name, value in found.items() if name.partition(".")[0] in FAMILIES]
-    found[widening.OUTSIDE] = np.quantile(sizes, 0.75)
-    return {name: float(f"{value:.3g}") for name, value in sorted(found.items())}
+    """Fit the amounts, to three significant digits."""
+    names = sorted(set(CAUSES).union(*(case.effects for case in cases)))
+    start = np.full(len(names), _PRIOR_LOG_AMOUNT)
+    solution = minimize(_PinballLoss(cases, names), start, jac=True, method="L-BFGS-B")
+    amounts = dict(zip(names, np.exp(solution.x), strict=True))
+    # A size that no case moved may well be one of the worse ones, so it gets the upper quartile.
+    of_sizes = [amount for name, amount in amounts.items() if name.partition(".")[0] in FAMILIES]
+    amounts[widening.OUTSIDE] = np.quantile(of_sizes, 0.75)
+    return {name: float(f"{amount:.3g}") for name, amount in sorted(amounts.items())}
 
 
 def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         whole = recipe.build_all(Path(scratch) / "whole")
         cases = [*without_each_source(whole, Path(scratch)), *without_each_range()]
-    widening.FITTED.write_text(json.dumps(fit([evidence(case) for case in cases]), indent=2) + "\n")
+    amounts = fit([evidence(case) for case in cases])
+    widening.FITTED.write_text(json.dumps(amounts, indent=2) + "\n")
     print(widening.FITTED.read_text())
 
 

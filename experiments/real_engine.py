@@ -1,89 +1,118 @@
-"""vLLM's engine on one CPU core, under a closed loop of long and short prompts. See install_cpu_engine.sh."""
+"""vLLM's engine on one CPU core, under a closed loop of requests.
+
+install_cpu_engine.sh installs it. vLLM is imported late, since it reads the environment then.
+"""
 
 import os
 import random
 import time
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from scripts.fetch_vllm import OFFLINE
 
+if TYPE_CHECKING:
+    from vllm import LLM
+    from vllm.v1.core.sched.output import SchedulerOutput
+
+Batch = list[tuple[int, int]]  # Each request's new tokens and cached tokens.
+
 MODEL = Path(__file__).parents[1] / ".cache/SmolLM2-135M"
-AT_ONCE = 6
-_ENVIRONMENT = {
-    **OFFLINE,
-    **{
-        "VLLM_CPU_KVCACHE_SPACE": "1",
-        "VLLM_CPU_OMP_THREADS_BIND": "nobind",
-        "OMP_NUM_THREADS": "1",
-    },
-    **{"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_LOGGING_LEVEL": "WARNING"},
+CONCURRENCY = 6
+_ORDINARY_TOKENS = range(100, 40_000)
+_ENVIRONMENT = OFFLINE | {
+    "OMP_NUM_THREADS": "1",
+    "VLLM_CPU_KVCACHE_SPACE": "1",
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+    "VLLM_LOGGING_LEVEL": "WARNING",
 }
 
 
+class Request(NamedTuple):
+    prompt_tokens: int
+    output_tokens: int
+
+
 class Step(NamedTuple):
-    batch: list[tuple[int, int]]
+    batch: Batch
     time_s: float
     ttfts_s: list[float]  # Of the requests that got their first token in it.
 
 
-def start(**options: Any) -> Any:
-    """Warmed up, as a server is by the time it takes requests. In fp32, since many CPUs only emulate bf16."""
+def start(**options: Any) -> "LLM":
+    """Start an engine, and warm it up as a server is by the time that it takes requests."""
     os.environ.update(_ENVIRONMENT)
     from vllm import LLM
 
-    fixed = {
-        "enforce_eager": True,
-        "async_scheduling": False,
-        "distributed_executor_backend": "uni",
-    }
-    engine = LLM(
+    llm = LLM(
         str(MODEL),
-        dtype="float32",
+        dtype="float32",  # Many CPUs only emulate bf16.
         max_model_len=6144,
         enable_prefix_caching=False,
-        **fixed,
+        enforce_eager=True,
+        async_scheduling=False,
+        distributed_executor_backend="uni",
         **options,
     )
-    list(serve(engine, [(64, 2)]))
-    return engine
+    list(serve(llm, [Request(prompt_tokens=64, output_tokens=2)]))
+    return llm
 
 
-def serve(llm: Any, requests: list[tuple[int, int]]) -> Iterator[Step]:
-    """`requests` are (prompt tokens, output tokens). Steps are timed from outside, whatever the scheduler."""
+def serve(llm: "LLM", requests: Sequence[Request]) -> Iterator[Step]:
+    """Serve the requests and yield each step, timed from outside, whatever the scheduler is."""
+    engine = llm.llm_engine
+    latest_output = _record_outputs(engine.engine_core.engine_core.scheduler)
+    waiting = deque(enumerate(requests))
+    arrived_at = {}  # Of the requests that have no token yet.
+    while waiting or engine.has_unfinished_requests():
+        while waiting and engine.get_num_unfinished_requests() < CONCURRENCY:
+            number, request = waiting.popleft()
+            _submit(llm, number, request)
+            arrived_at[str(number)] = time.perf_counter()
+
+        began_at = time.perf_counter()
+        replies = engine.step()
+        ended_at = time.perf_counter()
+
+        ttfts_s = []
+        for reply in replies:
+            if reply.request_id in arrived_at:
+                ttfts_s.append(ended_at - arrived_at.pop(reply.request_id))
+        batch = _batch_of(latest_output.pop()) if latest_output else []
+        if batch:
+            yield Step(batch, ended_at - began_at, ttfts_s)
+
+
+def _submit(llm: "LLM", number: int, request: Request) -> None:
     from vllm import SamplingParams
 
-    engine, waiting, arrived_at, outputs = llm.llm_engine, list(enumerate(requests)), {}, []
-    scheduler = engine.engine_core.engine_core.scheduler
-    scheduler.schedule = lambda *args: _kept(outputs, type(scheduler).schedule(scheduler, *args))
-    while waiting or engine.has_unfinished_requests():
-        while waiting and engine.get_num_unfinished_requests() < AT_ONCE:
-            number, (prompt, output) = waiting.pop(0)
-            tokens = random.Random(number).choices(range(100, 40_000), k=prompt)
-            wanted = SamplingParams(
-                max_tokens=output, ignore_eos=True, temperature=0, detokenize=False
-            )
-            engine.add_request(str(number), {"prompt_token_ids": tokens}, wanted)
-            arrived_at[str(number)] = time.perf_counter()
-        began_at = time.perf_counter()
-        answered, now = engine.step(), time.perf_counter()
-        ttfts_s = [
-            now - arrived_at.pop(each.request_id)
-            for each in answered
-            if each.request_id in arrived_at
-        ]
-        if outputs and (batch := _batch(outputs.pop())):
-            yield Step(batch, now - began_at, ttfts_s)
+    tokens = random.Random(number).choices(_ORDINARY_TOKENS, k=request.prompt_tokens)
+    sampling = SamplingParams(
+        max_tokens=request.output_tokens, ignore_eos=True, temperature=0, detokenize=False
+    )
+    llm.llm_engine.add_request(str(number), {"prompt_token_ids": tokens}, sampling)
 
 
-def _kept(outputs: list[Any], output: Any) -> Any:
-    outputs[:] = [output]
-    return output
+def _record_outputs(scheduler: Any) -> deque["SchedulerOutput"]:
+    """Make the scheduler leave its latest output in the queue that is returned."""
+    latest_output: deque[SchedulerOutput] = deque(maxlen=1)
+
+    def schedule(*arguments: Any) -> "SchedulerOutput":
+        # It calls the class's method, so that serving again does not wrap this wrapper.
+        output = type(scheduler).schedule(scheduler, *arguments)
+        latest_output.append(output)
+        return output
+
+    scheduler.schedule = schedule
+    return latest_output
 
 
-def _batch(output: Any) -> list[tuple[int, int]]:
-    known = output.scheduled_cached_reqs
-    cached = dict(zip(known.req_ids, known.num_computed_tokens, strict=True))
-    cached |= {each.req_id: each.num_computed_tokens for each in output.scheduled_new_reqs}
-    return [(new, cached[name]) for name, new in output.num_scheduled_tokens.items()]
+def _batch_of(output: "SchedulerOutput") -> Batch:
+    running = output.scheduled_cached_reqs
+    cached_tokens = dict(zip(running.req_ids, running.num_computed_tokens, strict=True))
+    for request in output.scheduled_new_reqs:
+        cached_tokens[request.req_id] = request.num_computed_tokens
+    return [(new, cached_tokens[name]) for name, new in output.num_scheduled_tokens.items()]

@@ -1,4 +1,8 @@
-"""The shipped models: which tables each is trained on, how those were timed, and how to hold out a fifth."""
+"""The shipped models: which tables each is trained on, and how to train them again.
+
+A *table* is one file of measurements, of one op on one chip. Its *source* is the last part of the
+file's name, and its *method* says how it was timed.
+"""
 
 import ast
 import dataclasses
@@ -11,9 +15,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from public_data import data_folder
+from public_data import LLM_TRAIN_PROFILE, data_folder
 
-from opperf_ml import importers as formats
 from opperf_ml.bundle.bundle import Bundle
 from opperf_ml.bundle.directory import BundleDirectory
 from opperf_ml.bundle.file import read_bundle, write_bundle
@@ -22,66 +25,94 @@ from opperf_ml.core.home import Home
 from opperf_ml.data.rows import Rows, timing
 from opperf_ml.data.store import Measurement
 from opperf_ml.hardware import profile_or_placeholder
+from opperf_ml.importers import read_measurements
 from opperf_ml.ops import FAMILIES
 from opperf_ml.query.catalogue import Catalogue
 from opperf_ml.query.loaded_family import LoadedFamily
 from opperf_ml.train import DEFAULT_TRIALS, train
 
 ROOT = Path(__file__).parents[1]
-A2, A3, PR, H100 = "ascend-910b2", "ascend-910-9392", "ascend-950pr-9579", "h100-sxm"
-# The method says what a timing includes (see `Timing.named`). The rest keeps the sources apart.
-_NPU, _XIAOWAN = "events source=aiconfigurator-npu", "events source=xiaowan"
-_GLM5, _CANN_BENCH, _AIC = (
-    "profiler source=glm5",
-    "profiler-cold source=cann-bench",
-    "aiconfigurator source=main",
-)
-RECIPES = {  # The tables of each model, by source, the preferred first; "" is the one in tables/.
+
+A2 = "ascend-910b2"
+A3 = "ascend-910-9392"
+ASCEND_950PR = "ascend-950pr-9579"
+H100 = "h100-sxm"
+
+MAIN = ""  # The source of a table in tables/. The others are in sources/.
+
+# A method's first word says what its times include (see `Timing.named`). What follows "source="
+# keeps different teams' rows apart.
+_AICONFIGURATOR = "aiconfigurator source=main"
+_AICONFIGURATOR_NPU = "events source=aiconfigurator-npu"
+_CANN_BENCH = "profiler-cold source=cann-bench"
+_GLM5_PROFILE = "profiler source=glm5"
+_XIAOWAN = "events source=xiaowan"
+
+# For each model, the method of each of its sources. The preferred source comes first.
+RECIPES = {
     (A2, "gemm"): {
-        "": _NPU,
+        MAIN: _AICONFIGURATOR_NPU,
         "xiaowan": _XIAOWAN,
-        "xiaowan-bmm": f"{_XIAOWAN}-bmm",
+        "xiaowan-bmm": "events source=xiaowan-bmm",
         "glm5-sweep": "events source=glm5",
     },
     (A2, "attention"): {
-        "": _NPU,
-        "xiaowan-256-decode": f"{_XIAOWAN}-256",
-        "xiaowan-256-prefill": f"{_XIAOWAN}-256",
-        "xiaowan-mla-prefill": f"{_XIAOWAN}-mla",
+        MAIN: _AICONFIGURATOR_NPU,
+        "xiaowan-256-decode": "events source=xiaowan-256",
+        "xiaowan-256-prefill": "events source=xiaowan-256",
+        "xiaowan-mla-prefill": "events source=xiaowan-mla",
     },
     (A2, "moe"): {
-        "": _NPU,
-        **dict.fromkeys(("xiaowan-bf16", "xiaowan-w8a8", "xiaowan-few-tokens"), _XIAOWAN),
+        MAIN: _AICONFIGURATOR_NPU,
+        "xiaowan-bf16": _XIAOWAN,
+        "xiaowan-w8a8": _XIAOWAN,
+        "xiaowan-few-tokens": _XIAOWAN,
     },
     (A2, "mla"): {"xiaowan": _XIAOWAN},
     (A2, "linear_attention"): {
-        **dict.fromkeys(
-            ("xiaowan-decode", "xiaowan-prefill", "xiaowan-prefill-hostbound"), _XIAOWAN
-        ),
+        "xiaowan-decode": _XIAOWAN,
+        "xiaowan-prefill": _XIAOWAN,
+        "xiaowan-prefill-hostbound": _XIAOWAN,
         "megagdn-triton": "events source=megagdn",
     },
     (A2, "collective"): {"hccl-test": "eager source=hccl-test"},
-    (A3, "gemm"): {"glm5-profile": _GLM5},
-    (A3, "grouped_gemm"): {"glm5-profile": _GLM5},
-    (A3, "elementwise"): {"glm5-profile": _GLM5},
-    (A3, "collective"): dict.fromkeys(("msmodeling", "msmodeling-padded"), "msmodeling"),
-    **{
-        (PR, op): {"cann-bench": _CANN_BENCH}
-        for op in ("gemm", "grouped_gemm", "attention", "mla", "elementwise")
-    },
-    (H100, "gemm"): {"": _AIC, "fp8": _AIC},
-    (H100, "attention"): {"": _AIC, "windows-fp8": "aiconfigurator source=windows"},
-    (H100, "moe"): {"": _AIC, "fp8": _AIC},
-    **{(H100, op): {"": _AIC} for op in ("mla", "indexer", "sparse_attention")},
-    (H100, "linear_attention"): {"aiconfigurator": _AIC},
-    (H100, "elementwise"): {"": "profiler-warm source=vidur"},
-    (H100, "collective"): {"": _AIC, "vllm-graph": "graph-cold source=vllm"},
+    (A3, "gemm"): {"glm5-profile": _GLM5_PROFILE},
+    (A3, "grouped_gemm"): {"glm5-profile": _GLM5_PROFILE},
+    (A3, "elementwise"): {"glm5-profile": _GLM5_PROFILE},
+    (A3, "collective"): {"msmodeling": "msmodeling", "msmodeling-padded": "msmodeling"},
+    (ASCEND_950PR, "gemm"): {"cann-bench": _CANN_BENCH},
+    (ASCEND_950PR, "grouped_gemm"): {"cann-bench": _CANN_BENCH},
+    (ASCEND_950PR, "attention"): {"cann-bench": _CANN_BENCH},
+    (ASCEND_950PR, "mla"): {"cann-bench": _CANN_BENCH},
+    (ASCEND_950PR, "elementwise"): {"cann-bench": _CANN_BENCH},
+    (H100, "gemm"): {MAIN: _AICONFIGURATOR, "fp8": _AICONFIGURATOR},
+    (H100, "attention"): {MAIN: _AICONFIGURATOR, "windows-fp8": "aiconfigurator source=windows"},
+    (H100, "moe"): {MAIN: _AICONFIGURATOR, "fp8": _AICONFIGURATOR},
+    (H100, "mla"): {MAIN: _AICONFIGURATOR},
+    (H100, "indexer"): {MAIN: _AICONFIGURATOR},
+    (H100, "sparse_attention"): {MAIN: _AICONFIGURATOR},
+    (H100, "linear_attention"): {"aiconfigurator": _AICONFIGURATOR},
+    (H100, "elementwise"): {MAIN: "profiler-warm source=vidur"},
+    (H100, "collective"): {MAIN: _AICONFIGURATOR, "vllm-graph": "graph-cold source=vllm"},
 }
 # No row of these is under 55 us, whatever its size: the host's launches are in them.
-_BY_DTYPE = {(H100, "gemm"): {"fp8_block": "eager source=main"}}
+_METHODS_BY_DTYPE = {(H100, "gemm"): {"fp8_block": "eager source=main"}}
 # A profile holds the few layers of one model, so the rest comes from the same cores on an A2.
 BASES = {(A3, "gemm"): (A2, "gemm")}
+
 _LEAST_ROWS = 4
+_HELD_OUT_SHARE = 0.2
+_MODEL_CACHE = ROOT / ".cache" / "models"
+# The modules that decide what training gives, under opperf_ml/.
+_FITTING_CODE = (
+    "train.py",
+    "features.py",
+    "fitting/*.py",
+    "bundle/*.py",
+    "ops/*.py",
+    "tiling/*.py",
+    "hardware/profile.py",
+)
 
 
 class Table(NamedTuple):
@@ -92,61 +123,98 @@ class Table(NamedTuple):
     @property
     def path(self) -> Path:
         if self.source == "llm-train-profile":
-            return data_folder() / "raw/profiler/llm-train"
-        if self.source:
-            return data_folder() / f"sources/{self.hardware}/{self.op}.{self.source}.csv"
-        return data_folder() / f"tables/{self.hardware}/{self.op}.csv"
+            return data_folder() / LLM_TRAIN_PROFILE
+        if self.source == MAIN:
+            return data_folder() / f"tables/{self.hardware}/{self.op}.csv"
+        return data_folder() / f"sources/{self.hardware}/{self.op}.{self.source}.csv"
+
+    @property
+    def source_stem(self) -> str:
+        """The first word of the source, which related tables share."""
+        return self.source.partition("-")[0]
 
     @property
     def team(self) -> str:
+        """Who measured it."""
         if not self.hardware.startswith("ascend"):
             return f"{self.hardware} {self.op}"  # Each op has a collector of its own.
-        return (
-            self.source.split("-")[0] or "glm5"
-        )  # One author made the GLM-5 tables and the main ones.
+        if self.source == MAIN:
+            return "glm5"  # One author made the GLM-5 tables and the main ones.
+        return self.source_stem
+
+    @property
+    def timing(self) -> str:
+        """The timing to ask for when predicting its rows."""
+        return SERVING if self.source.endswith("profile") else MEASURED
 
     def __str__(self) -> str:
-        return f"{self.hardware} {self.op}.{self.source}".rstrip(".")
+        if self.source == MAIN:
+            return f"{self.hardware} {self.op}"
+        return f"{self.hardware} {self.op}.{self.source}"
 
 
 def tables(hardware: str, op: str) -> list[Table]:
+    """List a shipped model's tables, the preferred one first."""
     return [Table(hardware, op, source) for source in RECIPES[hardware, op]]
 
 
 @cache
 def measurements(table: Table) -> list[Measurement]:
-    """In the order of `Rows`."""
-    rows = formats.read_measurements(
-        table.path, profile_or_placeholder(table.hardware), table.op
-    ).rows
-    method = RECIPES.get((table.hardware, table.op), {}).get(table.source, _GLM5)
+    """Read a table, in the order that `Rows` keeps, and give each row its method.
+
+    Every call returns the same objects, which is how `build` knows the rows to leave out.
+    """
+    rows = read_measurements([table.path], profile_or_placeholder(table.hardware), table.op).rows
     rows.sort(key=lambda row: FAMILIES[table.op].as_record(row.shape))
-    by_dtype = _BY_DTYPE.get((table.hardware, table.op), {})
-    return [
-        dataclasses.replace(row, method=by_dtype.get(row.shape.get("dtype"), method))
-        for row in rows
-    ]
+    return [dataclasses.replace(row, method=_method(table, row)) for row in rows]
 
 
-def rows_of(op: str, found: Iterable[Measurement]) -> Rows:
-    """The timings are preferred in the order in which they come."""
-    found = list(found)
-    rows, order = Rows.of(FAMILIES[op], found), list(dict.fromkeys(map(timing, found)))
-    places = np.array([order.index(name) for name in rows.timing], np.intp)
-    return dataclasses.replace(rows, timing=tuple(order), timed_by=places[rows.timed_by])
+def _method(table: Table, row: Measurement) -> str:
+    model = (table.hardware, table.op)
+    by_dtype = _METHODS_BY_DTYPE.get(model, {})
+    dtype = row.shape.get("dtype")
+    if dtype in by_dtype:
+        return by_dtype[dtype]
+    return RECIPES.get(model, {}).get(table.source, _GLM5_PROFILE)
+
+
+def rows_of(op: str, measured: Iterable[Measurement]) -> Rows:
+    """Gather measurements as `Rows`, whose timings are preferred in the order that they come."""
+    measured = list(measured)
+    rows = Rows.of(FAMILIES[op], measured)
+    preferred = list(dict.fromkeys(timing(row) for row in measured))
+    new_numbers = np.array([preferred.index(name) for name in rows.timing], np.intp)
+    return dataclasses.replace(rows, timing=tuple(preferred), timed_by=new_numbers[rows.timed_by])
 
 
 def fifths(hardware: str, op: str, seed: int) -> dict[Table, list[Measurement]]:
-    """A random fifth of each table. A shape that several tables have is held out of all of them, or of none."""
-    held, decided, key = {}, {}, FAMILIES[op].key
+    """Choose a random fifth of each of a model's tables.
+
+    A shape that several tables have is held out of all of them, or of none.
+    """
+    key = FAMILIES[op].key
+    is_held: dict[object, bool] = {}
+    held_rows = {}
     for table in tables(hardware, op):
-        new = [row for row in measurements(table) if key(row.shape) not in decided]
-        chosen = set(
-            np.random.default_rng(seed).permutation(len(new))[: round(0.2 * len(new))].tolist()
-        )
-        decided |= {key(row.shape): place in chosen for place, row in enumerate(new)}
-        held[table] = [row for row in measurements(table) if decided[key(row.shape)]]
-    return held
+        rows = measurements(table)
+        undecided = [row for row in rows if key(row.shape) not in is_held]
+        shuffled = np.random.default_rng(seed).permutation(len(undecided))
+        chosen = set(shuffled[: round(_HELD_OUT_SHARE * len(undecided))].tolist())
+        for number, row in enumerate(undecided):
+            is_held[key(row.shape)] = number in chosen
+        held_rows[table] = [row for row in rows if is_held[key(row.shape)]]
+    return held_rows
+
+
+def build_all(folder: Path, held_out_seed: int | None = None) -> BundleDirectory:
+    """Train every model into a folder. With a seed, each lacks that seed's `fifths`."""
+    directory = BundleDirectory(folder)
+    for hardware, op in RECIPES:
+        left_out: Iterable[Measurement] = ()
+        if held_out_seed is not None:
+            left_out = chain.from_iterable(fifths(hardware, op, held_out_seed).values())
+        build(hardware, op, directory, left_out)
+    return directory
 
 
 def build(
@@ -156,86 +224,69 @@ def build(
     left_out: Iterable[Measurement] = (),
     trials: int = DEFAULT_TRIALS,
 ) -> None:
-    """Train on all rows but `left_out`, and save the model in `directory`, where its base must be already."""
-    dropped, path = set(map(id, left_out)), directory.path(hardware, op)
-    rows = rows_of(
-        op,
-        (
-            row
-            for table in tables(hardware, op)
-            for row in measurements(table)
-            if id(row) not in dropped
-        ),
-    )
+    """Train a model on all of its rows but `left_out`, and save it in `directory`.
+
+    Its base, if it has one, must be there already. With too few rows, no model is left there.
+    """
+    left_out_ids = {id(row) for row in left_out}
+    every_row = chain.from_iterable(measurements(table) for table in tables(hardware, op))
+    rows = rows_of(op, (row for row in every_row if id(row) not in left_out_ids))
+    path = directory.path(hardware, op)
     path.unlink(missing_ok=True)
-    if len(rows) >= _LEAST_ROWS:
-        base = directory.load(*BASES[hardware, op]) if (hardware, op) in BASES else None
-        write_bundle(trained(hardware, op, rows, base, trials), path)
+    if len(rows) < _LEAST_ROWS:
+        return
+    base = directory.load(*BASES[hardware, op]) if (hardware, op) in BASES else None
+    write_bundle(trained(hardware, op, rows, base, trials), path)
 
 
 def trained(
     hardware: str, op: str, rows: Rows, base: Bundle | None = None, trials: int = 1
 ) -> Bundle:
-    """Kept in .cache under a digest of the rows and of the code that fits them, since the experiments share models."""
-    origin = [model.card["rows_digest"] for model in base.regimes.values()] if base else None
-    key = repr(
-        (
-            hardware,
-            op,
-            rows.digest(),
-            rows.timing,
-            rows.timed_by.tolist(),
-            origin,
-            trials,
-            _fitting_code(),
-        )
-    )
-    path = ROOT / ".cache" / "models" / f"{hashlib.sha256(key.encode()).hexdigest()[:20]}.npz"
+    """Train a model, or read it from .cache, since the experiments share many models."""
+    path = _cache_path(hardware, op, rows, base, trials)
     if not path.exists():
         print(f"training {hardware} {op} on {len(rows):,} rows", file=sys.stderr, flush=True)
-        options = {"base": base, "trials": trials, "baselines": False, "least_rows": _LEAST_ROWS}
-        write_bundle(
-            train(FAMILIES[op], profile_or_placeholder(hardware), rows, **options).bundle, path
+        training = train(
+            FAMILIES[op],
+            profile_or_placeholder(hardware),
+            rows,
+            base=base,
+            trials=trials,
+            baselines=False,
+            least_rows=_LEAST_ROWS,
         )
+        write_bundle(training.bundle, path)
     return read_bundle(path)
 
 
-def build_all(folder: Path, seed: int | None = None) -> BundleDirectory:
-    """Every model; with a seed, without that split's fifth of each table."""
-    directory = BundleDirectory(folder)
-    for hardware, op in RECIPES:
-        held = fifths(hardware, op, seed).values() if seed is not None else ()
-        build(hardware, op, directory, chain(*held))
-    return directory
-
-
-def timing_of(table: Table) -> str:
-    return SERVING if table.source.endswith("profile") else MEASURED
-
-
-def serve(directory: BundleDirectory, table: Table) -> LoadedFamily:
-    """As an installed wheel with these models would answer."""
-    catalogue = Catalogue(Home(directory.folder / "no home"), directory)
-    family, hardware = FAMILIES[table.op], catalogue.hardware(table.hardware)
-    return LoadedFamily(family, hardware, catalogue.resolve(family, hardware), timing_of(table))
+def _cache_path(hardware: str, op: str, rows: Rows, base: Bundle | None, trials: int) -> Path:
+    """Name a model by a digest of all that goes into it, the fitting code included."""
+    base_rows = [model.card["rows_digest"] for model in base.regimes.values()] if base else None
+    timed_rows = (rows.digest(), rows.timing, rows.timed_by.tolist())
+    digest = _digest((hardware, op, timed_rows, base_rows, trials, _fitting_code_digest()))
+    return _MODEL_CACHE / f"{digest[:20]}.npz"
 
 
 @cache
-def _fitting_code() -> str:
+def _fitting_code_digest() -> str:
+    """Digest the chips' profiles and the code's syntax trees, which layout does not change."""
     package = ROOT / "opperf_ml"
-    patterns = (
-        "train.py",
-        "features.py",
-        "fitting/*.py",
-        "model/*.py",
-        "ops/*.py",
-        "tiling/*.py",
-        "hardware/p*.py",
-    )
-    trees = [
-        ast.dump(ast.parse(path.read_bytes()))
-        for pattern in patterns
-        for path in sorted(package.glob(pattern))
-    ]
-    profiles = [path.read_text() for path in sorted(package.glob("hardware/*.json"))]
-    return hashlib.sha256(repr((trees, profiles)).encode()).hexdigest()
+    texts = [path.read_text() for path in sorted(package.glob("hardware/*.json"))]
+    for pattern in _FITTING_CODE:
+        paths = sorted(package.glob(pattern))
+        if not paths:  # Stale models would be reused in silence.
+            raise FileNotFoundError(f"_FITTING_CODE names {pattern}, which is not in {package}")
+        texts += [ast.dump(ast.parse(path.read_bytes())) for path in paths]
+    return _digest(texts)
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(repr(value).encode()).hexdigest()
+
+
+def load_as_installed(directory: BundleDirectory, table: Table) -> LoadedFamily:
+    """Load what would answer for a table's rows, if the wheel shipped this directory's models."""
+    catalogue = Catalogue(Home(directory.folder / "no home"), directory)
+    family = FAMILIES[table.op]
+    hardware = catalogue.hardware(table.hardware)
+    return LoadedFamily(family, hardware, catalogue.resolve(family, hardware), table.timing)

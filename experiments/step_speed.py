@@ -1,107 +1,129 @@
 """StepModel's calls beside AIConfigurator's off-grid GEMM query, as ratios within one run.
 
-    OPPERF_ML_SHARED=FOLDER python experiments/step_speed.py [--calls 300] [--rounds 9]
+    python experiments/step_speed.py [--calls 300] [--rounds 9]
 
-It needs `pip install aiconfigurator-core==0.12.0`. Batches are Python lists of tuples, and no two in a round are the
-same. The peer's operators are built beforehand, outside the timing. Each figure is the median over the rounds.
+Batches are Python lists of tuples, and no two in a round are the same. The peer's operators are
+built outside the timing. Each figure is the median over the rounds.
 """
 
-import argparse
-import os
 import random
 import statistics
 import time
 import warnings
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
+from typing import NamedTuple
 
+from command_line import parser_for
 from peer import peer_queries
+from public_data import data_folder
 
 from opperf_ml import StepModel, UnmeasuredWarning
 
-MODELS = (("Qwen3-8B", 2, "bf16"), ("DeepSeek-V3", 16, "w8a8"), ("DeepSeek-V3.2", 16, "w8a8"))
+Call = Callable[[], object]
+
+# Each has a model's name, its TP and its dtype.
+DEPLOYMENTS = (("Qwen3-8B", 2, "bf16"), ("DeepSeek-V3", 16, "w8a8"), ("DeepSeek-V3.2", 16, "w8a8"))
+REQUESTS = 256
+PROMPTS = 4  # So many of a mixed batch's requests are chunks of prompts.
 PEER_QUERIES = 1000
-Calls = list[Callable[[], object]]
+# The most that a call should cost, in the peer's queries.
+PREDICT_TARGET = 20
+SEARCH_TARGET = 100
 
 
-def step_calls(step: StepModel, rng: random.Random, count: int) -> dict[str, tuple[int, Calls]]:
-    """Each case's target, in the peer's queries, and its calls."""
-
-    def decodes(requests: int) -> list[tuple[int, int]]:
-        return [(1, rng.randint(100, 4000)) for _ in range(requests)]
-
-    def mixed() -> list[tuple[int, int]]:
-        return decodes(252) + [
-            (rng.randint(2, 2 ** rng.randint(3, 11)), rng.randint(0, 4000)) for _ in range(4)
-        ]
-
-    def search(limit: int, cached: int, align: int) -> Callable[[], int]:
-        running = decodes(255)
-        # A budget that cuts the request somewhere, so that the search has work to do.
-        budget_us = step.predict(
-            [*running, (rng.randint(128, min(limit, 4096)), cached)], quantile=0.9
-        )
-        return partial(
-            step.max_tokens_within,
-            budget_us,
-            running,
-            limit=limit,
-            cached=cached,
-            align=align,
-            quantile=0.9,
-        )
-
-    makers = {
-        "predict, 256 requests": (20, lambda: partial(step.predict, mixed())),
-        "predict, 256 requests, quantile": (
-            20,
-            lambda: partial(step.predict, mixed(), quantile=0.9),
-        ),
-        "max_tokens_within, align 128, limit 3,000": (100, lambda: search(3000, 2048, 128)),
-        "max_tokens_within, align 16, limit 32,768": (100, lambda: search(32768, 2048, 16)),
-        "max_tokens_within, align 1, limit 8,192": (100, lambda: search(8192, 2048, 1)),
-        "max_tokens_within, align 1, 65,536 cached": (100, lambda: search(8192, 65536, 1)),
-    }
-    return {
-        name: (target, [make() for _ in range(count)]) for name, (target, make) in makers.items()
-    }
+def decodes(rng: random.Random, count: int) -> list[tuple[int, int]]:
+    return [(1, rng.randint(100, 4000)) for _ in range(count)]
 
 
-def mean_us(calls: Calls) -> float:
-    start = time.process_time()
+def prediction(step: StepModel, rng: random.Random, **keywords: float) -> Call:
+    """Prepare a call of `predict` on a mixed batch."""
+    batch = decodes(rng, REQUESTS - PROMPTS)
+    for _ in range(PROMPTS):
+        new_tokens = rng.randint(2, 2 ** rng.randint(3, 11))
+        batch.append((new_tokens, rng.randint(0, 4000)))
+    return partial(step.predict, batch, **keywords)
+
+
+def search(step: StepModel, rng: random.Random, align: int, limit: int, cached: int = 2048) -> Call:
+    """Prepare a call of `max_tokens_within`, for one prompt beside decodes."""
+    running = decodes(rng, REQUESTS - 1)
+    # The budget cuts the prompt somewhere, so that the search has work to do.
+    fitting_tokens = rng.randint(128, min(limit, 4096))
+    budget_us = step.predict([*running, (fitting_tokens, cached)], quantile=0.9)
+    return partial(
+        step.max_tokens_within,
+        budget_us,
+        running,
+        limit=limit,
+        cached=cached,
+        align=align,
+        quantile=0.9,
+    )
+
+
+class Case(NamedTuple):
+    target: int
+    prepare_call: Callable[[StepModel, random.Random], Call]
+
+
+CASES = {
+    "predict, 256 requests": Case(PREDICT_TARGET, prediction),
+    "predict, 256 requests, quantile": Case(PREDICT_TARGET, partial(prediction, quantile=0.9)),
+    "max_tokens_within, align 128, limit 3,000": Case(
+        SEARCH_TARGET, partial(search, align=128, limit=3000)
+    ),
+    "max_tokens_within, align 16, limit 32,768": Case(
+        SEARCH_TARGET, partial(search, align=16, limit=32_768)
+    ),
+    "max_tokens_within, align 1, limit 8,192": Case(
+        SEARCH_TARGET, partial(search, align=1, limit=8192)
+    ),
+    "max_tokens_within, align 1, 65,536 cached": Case(
+        SEARCH_TARGET, partial(search, align=1, limit=8192, cached=65_536)
+    ),
+}
+
+
+def mean_us(calls: list[Call]) -> float:
+    """Make the calls, and return the CPU time of each."""
+    started = time.process_time()
     for call in calls:
         call()
-    return (time.process_time() - start) / len(calls) * 1e6
+    return (time.process_time() - started) / len(calls) * 1e6
+
+
+def report(name: str, calls: list[Call], round_count: int, rng: random.Random) -> None:
+    our_us = []
+    peer_us = []
+    ratios = []
+    for _ in range(round_count):
+        our_us.append(mean_us(calls))
+        peer_us.append(mean_us(peer_queries(rng, PEER_QUERIES)))
+        ratios.append(our_us[-1] / peer_us[-1])
+    print(
+        f"  {name:<44}{statistics.median(our_us):9.1f} us = {statistics.median(ratios):6.1f}"
+        f" queries of {statistics.median(peer_us):.1f} us (target {CASES[name].target})"
+    )
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("--calls", type=int, default=300)
+    parser = parser_for(__doc__)
+    parser.add_argument("--calls", type=int, default=300, help="how many are in a round")
     parser.add_argument("--rounds", type=int, default=9)
     args = parser.parse_args()
-    if not (folder := os.environ.get("OPPERF_ML_SHARED")):
-        parser.error("set OPPERF_ML_SHARED to the folder that holds data/")
+    configs = data_folder() / "raw/model-configs"
     warnings.simplefilter("ignore", UnmeasuredWarning)
     rng = random.Random(0)
-    mean_us(peer_queries(rng, PEER_QUERIES))
-    for name, tp, dtype in MODELS:
-        step = StepModel(
-            Path(folder) / f"data/raw/model-configs/{name}.json", "ascend-910b2", tp, dtype=dtype
-        )
-        print(f"{name}, TP {tp}, {dtype}")
-        for case, (target, calls) in step_calls(step, rng, args.calls).items():
-            rounds = [
-                (mean_us(calls), mean_us(peer_queries(rng, PEER_QUERIES)))
-                for _ in range(args.rounds)
-            ]
-            ours, theirs = map(statistics.median, zip(*rounds, strict=True))
-            ratio = statistics.median(one / other for one, other in rounds)
-            print(
-                f"  {case:<44}{ours:9.1f} us = {ratio:6.1f} queries of {theirs:.1f} us (target {target})"
-            )
+    mean_us(peer_queries(rng, PEER_QUERIES))  # This warms the peer up.
+    for model, tp, dtype in DEPLOYMENTS:
+        step = StepModel(configs / f"{model}.json", "ascend-910b2", tp=tp, dtype=dtype)
+        print(f"{model}, TP {tp}, {dtype}")
+        calls_by_case = {}
+        for name, case in CASES.items():
+            calls_by_case[name] = [case.prepare_call(step, rng) for _ in range(args.calls)]
+        for name, calls in calls_by_case.items():
+            report(name, calls, args.rounds, rng)
 
 
 if __name__ == "__main__":

@@ -1,12 +1,17 @@
-"""Peak memory of `predict --shapes` and `status`, on a large input and on one a tenth of its size.
+"""The peak memory of `predict --shapes` and of `status`.
 
-python experiments/table_memory.py
+    python experiments/table_memory.py
+
+Each runs on a large input, and on one a tenth of its size. The peak is read from /proc, so this
+needs Linux.
 """
 
 import os
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -16,65 +21,75 @@ from opperf_ml.data.store import Measurement, Store
 from opperf_ml.hardware import profile_or_placeholder
 from opperf_ml.ops import FAMILIES
 
-PEAK = """
+PREDICTED_ROWS = 2_000_000
+STORED_ROWS = 500_000
+# This runs the command, and ends its stderr with a line such as "VmHWM: 190000 kB".
+MEASURED_COMMAND = """
 from opperf_ml.cli import main
 main()
 raise SystemExit(next(line for line in open("/proc/self/status") if "VmHWM" in line))
 """
 
 
-def peak_mb(*words: object) -> float:
-    command = [sys.executable, "-c", PEAK, *map(str, words)]
-    done = subprocess.run(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True)
-    if "opperf-ml:" in done.stderr:
-        sys.exit(done.stderr)
-    return int(done.stderr.split()[-2]) * 1024 / 1e6
-
-
-def sizes(rows: int) -> np.ndarray:
-    return np.random.default_rng(0).integers(1, 16385, (rows, 3))
-
-
-def predicting(folder: Path, rows: int, *words: object) -> float:
-    np.savetxt(folder / "shapes.csv", sizes(rows), "%d", ",", header="m,n,k", comments="")
-    return peak_mb("predict", "--op", "gemm", "--shapes", folder / "shapes.csv", *words)
-
-
-def listing(folder: Path, rows: int) -> float:
-    home, shape = (
-        Home(folder / str(rows)),
-        FAMILIES["gemm"].shape((1, 1, 1), profile_or_placeholder("cpu")),
+def peak_mb(*arguments: str | Path) -> float:
+    """Run the command in a fresh process, and return that process's peak memory."""
+    process = subprocess.run(
+        [sys.executable, "-c", MEASURED_COMMAND, *arguments],
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.PIPE,
+        text=True,
     )
+    if "opperf-ml:" in process.stderr:
+        sys.exit(process.stderr)
+    *_, peak_kib, _unit = process.stderr.split()
+    return int(peak_kib) * 1024 / 1e6
+
+
+def random_gemm_sizes(row_count: int) -> np.ndarray:
+    return np.random.default_rng(0).integers(1, 16_385, (row_count, 3))
+
+
+def predict_mb(folder: Path, flags: list[str | Path], row_count: int) -> float:
+    shapes = folder / "shapes.csv"
+    sizes = random_gemm_sizes(row_count)
+    np.savetxt(shapes, sizes, fmt="%d", delimiter=",", header="m,n,k", comments="")
+    return peak_mb("predict", "--op", "gemm", "--shapes", shapes, *flags)
+
+
+def status_mb(folder: Path, row_count: int) -> float:
+    home = Home(folder / str(row_count))
+    defaults = FAMILIES["gemm"].shape((1, 1, 1), profile_or_placeholder("cpu"))
     made_up = (
-        Measurement("gemm", shape | {"m": m, "n": n, "k": k}, 1.0, "table")
-        for m, n, k in sizes(rows).tolist()
+        Measurement("gemm", defaults | {"m": m, "n": n, "k": k}, 1.0, "table")
+        for m, n, k in random_gemm_sizes(row_count).tolist()
     )
     Store(home.store).add("cpu", made_up)
     return peak_mb("status", "--home", home.root)
 
 
+def report(name: str, row_count: int, measure_mb: Callable[[int], float]) -> None:
+    tenth_mb = measure_mb(row_count // 10)
+    whole_mb = measure_mb(row_count)
+    print(
+        f"{name:22}{row_count:10,} rows: {whole_mb:4.0f} MB,"
+        f" {whole_mb / tenth_mb:.2f} times that of a tenth",
+        flush=True,
+    )
+
+
 def main() -> None:
-    with tempfile.TemporaryDirectory() as name:
-        folder, os.environ["OPPERF_ML_HOME"] = Path(name), name
-        predicting(folder, 1)  # Compiles, if nothing has yet.
-        cases = {
-            "predict, to CSV": (
-                2_000_000,
-                lambda rows: predicting(folder, rows, "--out", folder / "out.csv"),
-            ),
-            "predict, to Parquet": (
-                2_000_000,
-                lambda rows: predicting(folder, rows, "--out", folder / "out.parquet"),
-            ),
-            "predict, as JSON": (2_000_000, lambda rows: predicting(folder, rows, "--json")),
-            "status": (500_000, lambda rows: listing(folder, rows)),
+    with tempfile.TemporaryDirectory() as scratch:
+        os.environ["OPPERF_ML_HOME"] = scratch
+        folder = Path(scratch)
+        predict_mb(folder, flags=[], row_count=1)  # This compiles, if nothing has yet.
+        outputs: dict[str, list[str | Path]] = {
+            "to CSV": ["--out", folder / "out.csv"],
+            "to Parquet": ["--out", folder / "out.parquet"],
+            "as JSON": ["--json"],
         }
-        for case, (rows, measure) in cases.items():
-            small, large = measure(rows // 10), measure(rows)
-            print(
-                f"{case:22}{rows:10,} rows: {large:4.0f} MB, {large / small:.2f} times that of a tenth",
-                flush=True,
-            )
+        for name, flags in outputs.items():
+            report(f"predict, {name}", PREDICTED_ROWS, partial(predict_mb, folder, flags))
+        report("status", STORED_ROWS, partial(status_mb, folder))
 
 
 if __name__ == "__main__":
