@@ -52,6 +52,7 @@ def card_lines(bundle: Bundle, held_out: Rows, scores: Scores) -> Iterator[str]:
     """Yield a line for each source of each regime."""
     for regime, regime_model in bundle.regimes.items():
         for model in regime_model.by_timing:
+            assert model.timing, "only a model of format 1 has none"
             in_group = (scores.regimes == regime) & is_timed_by(held_out, model.timing.name)
             group_scores = scores[in_group]
             source = model.timing.name.rpartition("=")[2]

@@ -76,7 +76,9 @@ def report(kind: str, longest: int) -> None:
         shortest = shortest or cost
         time_ratio = cost.cpu_s / shortest.cpu_s
         memory_ratio = cost.peak_memory / shortest.peak_memory
-        print(f"{kind:10}{row_count:11,}{tenths:8}{time_ratio:8.1f}{memory_ratio:10.2f}", flush=True)
+        print(
+            f"{kind:10}{row_count:11,}{tenths:8}{time_ratio:8.1f}{memory_ratio:10.2f}", flush=True
+        )
 
 
 def main() -> None:

@@ -36,13 +36,15 @@ def decodes(rng: random.Random, count: int) -> list[tuple[int, int]]:
     return [(1, rng.randint(100, 4000)) for _ in range(count)]
 
 
-def prediction(step: StepModel, rng: random.Random, **keywords: float) -> Call:
+def prediction(step: StepModel, rng: random.Random, quantile: float | None = None) -> Call:
     """Prepare a call of `predict` on a mixed batch."""
     batch = decodes(rng, REQUESTS - PROMPTS)
     for _ in range(PROMPTS):
         new_tokens = rng.randint(2, 2 ** rng.randint(3, 11))
         batch.append((new_tokens, rng.randint(0, 4000)))
-    return partial(step.predict, batch, **keywords)
+    if quantile is None:  # Passing a keyword would add to the time.
+        return partial(step.predict, batch)
+    return partial(step.predict, batch, quantile=quantile)
 
 
 def search(step: StepModel, rng: random.Random, align: int, limit: int, cached: int = 2048) -> Call:

@@ -24,7 +24,7 @@ def main() -> None:
     hardware = dataclasses.replace(chip, clock_mhz=PROFILED_CLOCK_MHZ)
     rows = read_rows(LLM_TRAIN_PROFILE, hardware, family.name)
     description = describe(family, hardware, rows.codes)
-    at_full_rate_us = description.terms[:, family.terms.index("vector")]
+    at_full_rate_us = description.terms[:, family.formulas.terms.index("vector_us")]
     shares = at_full_rate_us / (rows.latency_us - hardware.vector_launch_us)
 
     shapes = [family.decode(codes) for codes in rows.codes]
