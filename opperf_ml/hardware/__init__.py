@@ -90,6 +90,7 @@ def _variant_of(known: Hardware, name: str) -> Hardware:
         fp32_tflops=0,
         int8_tops=0,
         fp8_tflops=0,
+        visible_memory_gib=0,
     )
 
 
@@ -119,6 +120,8 @@ def _read_profile(path: Path) -> Hardware:
         raise HardwareError(f"{path}: a hardware profile is one JSON object")
     like = figures.pop("like", None)
     inherited = _figures_of_built_in(like, path) if like else {}
+    if figures.get("memory_gib") not in (None, inherited.get("memory_gib")):
+        inherited.pop("visible_memory_gib", None)  # It was seen on memory of another size.
     for key, value in figures.items():
         if isinstance(value, bool) and key != "profiled":
             raise HardwareError(f"{path}: {key} is {value!r}; only profiled takes true or false")

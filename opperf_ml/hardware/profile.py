@@ -41,7 +41,7 @@ _PEAKS = ("fp16_tflops", "fp32_tflops", "int8_tops", "fp8_tflops")
 _COUNTS = ("cores", "vector_cores", "mesh_peers", "node_devices")
 _CHOICES = {"vendor": VENDORS, "expert_dispatch": ("", *EXPERT_DISPATCHES)}
 _LEAST = {  # Any other figure need only be positive.
-    **dict.fromkeys(("vector_cores", "mesh_peers", *_PEAKS), 0),
+    **dict.fromkeys(("vector_cores", "mesh_peers", "visible_memory_gib", *_PEAKS), 0),
     **dict.fromkeys(("cores", "node_devices", "l0c_kib", "l1_kib"), 1),
 }
 
@@ -131,6 +131,7 @@ class Hardware:
     profiled: bool = True  # False for a bare name, whose figures are only placeholders.
     expert_dispatch: str = ""  # In place of its generation's.
     matrix_formats: tuple[str, ...] = ()  # Likewise.
+    visible_memory_gib: float = 0  # What the runtime reports of `memory_gib`; 0 if it is not known.
 
     @classmethod
     def from_mapping(cls, figures: Mapping[str, Any], origin: str) -> "Hardware":
@@ -164,6 +165,11 @@ class Hardware:
             value = getattr(self, key)
             if not least <= value <= most:
                 return f"{key} is {value!r}; it must be {unit}, from {least:g} to {most:g}"
+        if self.visible_memory_gib > self.memory_gib:
+            return (
+                f"visible_memory_gib is {self.visible_memory_gib!r}; it must be at most"
+                f" memory_gib ({self.memory_gib:g})"
+            )
         return None
 
     @property

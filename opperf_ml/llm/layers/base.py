@@ -21,6 +21,7 @@ class Cache(NamedTuple):
     token_bytes: int = 0
     window: int = 0  # The most tokens of a request that it keeps; 0 for all of them.
     state_bytes: int = 0  # For each request, whatever its length.
+    convolution_bytes: int = 0  # The part of one recurrent state that is a convolution's inputs.
 
 
 class SpreadAttention(NamedTuple):

@@ -52,8 +52,11 @@ class LinearAttention(Mixer):
         recurrent = setup.share(self.value_heads) * self.key_dim * self.value_dim
         convolution = setup.share(self.channels) * (self.convolution - 1)
         activation_bytes = DTYPES[setup.precision.activations].weight_bits // 8
-        state_bytes = recurrent * _STATE_ELEMENT_BYTES + convolution * activation_bytes
-        return Cache(state_bytes=state_bytes * setup.decode_tokens)
+        convolution_bytes = convolution * activation_bytes
+        state_bytes = recurrent * _STATE_ELEMENT_BYTES + convolution_bytes
+        return Cache(
+            state_bytes=state_bytes * setup.decode_tokens, convolution_bytes=convolution_bytes
+        )
 
     def check_split(self, tp: int, ep: int) -> None:
         check_heads_divide(tp, self.value_heads)
