@@ -20,8 +20,9 @@ from opperf_ml.core.errors import (
 from opperf_ml.llm.limits import ServerLimits
 from opperf_ml.llm.memory import Memory
 
-# Importing the module first, then rebinding its name, leaves `opperf_ml.predict` as the function for good.
+# Importing the module, then rebinding its name, leaves `opperf_ml.predict` as the function.
 from opperf_ml.predict import Estimate, Estimates, Predictor, estimate, predict
+from opperf_ml.simulation.metrics import Figures
 from opperf_ml.simulation.run import Simulation, simulate
 from opperf_ml.step.breakdown import StepPart
 from opperf_ml.step.step_model import StepModel
@@ -34,6 +35,7 @@ __all__ = [
     "DeviceError",
     "Estimate",
     "Estimates",
+    "Figures",
     "HardwareError",
     "Memory",
     "MissingExtraError",

@@ -3,13 +3,15 @@
 import ast
 import graphlib
 import re
+from functools import cache
 from pathlib import Path
 
 import opperf_ml
 from opperf_ml.compiled.sources import reachable_files
 
 PACKAGE = Path(opperf_ml.__file__).parent
-# From the top down. A module belongs to the first line that matches, and imports from that line and those below.
+# From the top down. A module belongs to the first line that matches it, and may import from that
+# line and those below.
 ORDER = [
     "__main__ __init__",
     "cli",
@@ -39,6 +41,9 @@ ORDER = [
     "compiled",
     "core version",
 ]
+# These read or write the command lines of other programs.
+KNOW_OTHERS_FLAGS = ("tracking.server", "engines.vllm", "llm.backends", "llm.launch")
+OTHERS_FLAGS = {"--head", "--profiling-database-path", "--include"}  # Of Ray, msModeling and hf.
 
 
 def module_name(path):
@@ -48,38 +53,38 @@ def module_name(path):
 TREES = {module_name(path): ast.parse(path.read_text()) for path in PACKAGE.rglob("*.py")}
 
 
-def imports(module):
+def imported_names(tree):
     """Wherever they stand: in a function, or under TYPE_CHECKING."""
-    found = set()
-    for node in ast.walk(TREES[module]):
-        if isinstance(node, ast.Import | ast.ImportFrom):
-            assert not getattr(node, "level", 0), module
-            names = [
-                f"{node.module}.{each.name}" if hasattr(node, "module") else each.name
-                for each in node.names
-            ]
-            for name in (
-                name.removeprefix("opperf_ml.") for name in names if name.startswith("opperf_ml.")
-            ):
-                found.add(name if name in TREES else name.rpartition(".")[0] or "__init__")
-    return found
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert not node.level, "the compile cache follows only absolute imports"
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+@cache
+def imports(module):
+    modules = set()
+    for full_name in imported_names(TREES[module]):
+        package, _, name = full_name.partition(".")
+        if package == "opperf_ml" and name:
+            parent, _, _ = name.rpartition(".")
+            modules.add(name if name in TREES else parent or "__init__")
+    return modules
+
+
+def is_within(module, packages):
+    return any(f"{module}.".startswith(f"{package}.") for package in packages)
 
 
 def rank(module):
-    return next(
-        place
-        for place, line in enumerate(ORDER)
-        if any(f"{module}.".startswith(f"{each}.") for each in line.split())
-    )
+    return next(place for place, line in enumerate(ORDER) if is_within(module, line.split()))
 
 
 def test_imports_go_down_the_order():
-    assert [
-        (module, other)
-        for module in TREES
-        for other in imports(module)
-        if rank(other) < rank(module)
-    ] == []
+    edges = [(module, imported) for module in TREES for imported in imports(module)]
+    assert [(module, imported) for module, imported in edges if rank(imported) < rank(module)] == []
 
 
 def test_imports_form_no_cycle():
@@ -89,33 +94,24 @@ def test_imports_form_no_cycle():
 
 
 def test_the_compile_cache_follows_every_import():
-    for module in TREES.keys() - {"__init__"}:
+    modules = [module for module in TREES if rank(module) >= rank("step")]  # None above compiles.
+    for module in modules:
         files = reachable_files([f"opperf_ml.{module}"])
         followed = {module_name(path) for path in files if path.suffix == ".py"}
         assert imports(module) <= followed, module
 
 
 def test_the_command_touches_no_store_model_or_device():
-    used = set().union(*(imports(module) for module in TREES if module.startswith("cli")))
-    assert {
-        name
-        for name in used
-        if re.match(
-            r"data|importers|fitting|train$|bundle\.(?!calibration|timing)|measure.*(fleet|open)",
-            name,
-        )
-    } == set()
+    forbidden = re.compile(
+        r"data|importers|fitting|train$|bundle\.(?!calibration|timing)|measure.*(fleet|open)"
+    )
+    used = set().union(*(imports(module) for module in TREES if is_within(module, ["cli"])))
+    assert list(filter(forbidden.match, used)) == []
 
 
 def test_only_the_command_knows_of_flags():
-    others = {"--head", "--profiling-database-path"}  # Ray's and msModeling's.
     for module, tree in TREES.items():
-        if not module.startswith("cli") and module not in (
-            "tracking.server",
-            "engines.vllm",
-            "engines.vllm_flags",
-        ):
+        if not module.startswith(("cli", *KNOW_OTHERS_FLAGS)):
             source = ast.unparse(tree)
-            assert (
-                "argparse" not in source and set(re.findall(r"--[a-z][a-z-]+", source)) <= others
-            ), module
+            assert "argparse" not in source, module
+            assert set(re.findall(r"--[a-z][a-z-]+", source)) <= OTHERS_FLAGS, module

@@ -1,6 +1,6 @@
 """Whatever the command does, as Python calls, and the types of their results.
 
-Keywords are named as the flags are, with `base` for `--from`, the chip to start from. Wherever a
+Keywords are named as the flags are, with `base` for the chip to start from. Wherever a
 table is taken, it may be a path or a DataFrame. Progress goes to the `opperf_ml` logger.
 """
 
