@@ -13,8 +13,9 @@ from typing import Any, NamedTuple
 from opperf_ml.core.errors import HardwareError, nearest_name
 from opperf_ml.core.home import Home
 from opperf_ml.hardware.host import host_profile
+from opperf_ml.hardware.products import product_named
 from opperf_ml.hardware.profile import Hardware, canonical_name
-from opperf_ml.hardware.vendor_files import generations, vendor_files
+from opperf_ml.hardware.vendor_files import vendor_files
 
 __all__ = ["Hardware", "find_profile", "known_profiles", "profile_or_placeholder"]
 
@@ -38,7 +39,7 @@ def known_profiles(home: Home | None = None) -> dict[str, Hardware]:
 
 
 def find_profile(name: str | os.PathLike[str], home: Home | None = None) -> Hardware | None:
-    """The profile for a name, a runtime's name or a JSON file's path. None if there is none."""
+    """The profile for a chip's or a product's name, or a JSON file's path, if there is one."""
     if str(name).lower().endswith(".json"):
         entry = _Entry(_read_profile(Path(name)), str(name))
     else:
@@ -69,14 +70,13 @@ def profile_or_placeholder(name: str, home: Home | None = None) -> Hardware:
 
 def product_line(name: str) -> str | None:
     """For a name that fixes no one chip, such as A3: the chips that it may mean, in words."""
-    for line, generation in generations().items():
-        if re.fullmatch(generation.spellings, _key(name)):
-            chips = [chip.name for chip in _built_in().values() if chip.generation == line]
-            return (
-                f"{line} is a line of several chips, and `npu-smi info` shows which you have:"
-                f" {', '.join(chips)}"
-            )
-    return None
+    product = product_named(name, _built_in().values())
+    if not product:
+        return None
+    return (
+        f"{product.line} is a line of several chips, and `npu-smi info` shows which you have:"
+        f" {', '.join(chip.name for chip in product.chips)}"
+    )
 
 
 def _variant_of(known: Hardware, name: str) -> Hardware:
@@ -137,12 +137,16 @@ def _figures_of_built_in(like: object, path: Path) -> dict[str, Any]:
 
 
 def _named(name: str, profiles: Sequence[Hardware]) -> Hardware | None:
-    """The last profile with that name or alias, since a user's come after the built-in ones."""
+    """The last profile with that name or alias, since a user's come after the built-in ones.
+
+    Failing that, the built-in chip that a product of that name must have.
+    """
     wanted = _key(name)
     for profile in reversed(profiles):
         if wanted in map(_key, (profile.name, *profile.aliases)):
             return profile
-    return None
+    product = product_named(name, _built_in().values())
+    return product.chips[0] if product and len(product.chips) == 1 else None
 
 
 def _key(name: str) -> str:

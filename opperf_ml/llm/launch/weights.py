@@ -1,0 +1,87 @@
+"""What a launch line says of the model: its config, and the types of its weights and its cache."""
+
+import re
+from pathlib import PurePath
+from typing import Any
+
+from opperf_ml.core.errors import ConfigError, UsageError
+from opperf_ml.llm.config import SIDE_FILES, GivenConfig, ModelConfig, read_config
+from opperf_ml.llm.launch.flags import Flags, merged
+
+_FLOAT_DTYPES = {"half": "float16", "float": "float32"}
+_DTYPE_IN_A_NAME = re.compile(r"w\da\d+|(?<![a-z])fp8")
+_DTYPES_OF_METHODS = {"ascend": "w8a8", "awq": "w4a16", "gptq": "w4a16"}
+
+
+def model_name(flags: Flags) -> str:
+    """It is empty if the line names no model."""
+    named = flags.take("--model")
+    if named is None and flags.positionals:
+        named = flags.positionals.pop(0)
+    return str(named or "")
+
+
+def served_config(flags: Flags, model: str, given: GivenConfig | None) -> dict[str, Any]:
+    """The config as vLLM has it once the line has changed it."""
+    location = flags.take("--hf-config-path") or model
+    config = _located_config(str(location)) if given is None else read_config(given)
+    changes = read_config(flags.json_object("--hf-overrides"))
+    if rope_scaling := flags.json_object("--rope-scaling"):
+        changes["rope_scaling"] = rope_scaling
+    dtype = flags.text("--dtype")
+    if dtype and dtype != "auto":
+        changes["torch_dtype"] = _FLOAT_DTYPES.get(dtype, dtype)
+    return merged(config, changes)
+
+
+def weights_dtype(flags: Flags, model: str, config: ModelConfig) -> tuple[str | None, list[str]]:
+    """The type, or None where the config settles it; and what had to be assumed."""
+    method = flags.text("--quantization")
+    stored_method = _stored_method(config)
+    is_described = config.get("quantize") or any(name in config for name in SIDE_FILES)
+    # The config of a model that was published in fp8 is often given for its integer conversion.
+    if is_described or stored_method not in (None, "fp8"):
+        return None, []
+    if method == "fp8":
+        return (None if stored_method else "fp8"), []
+    in_name = _DTYPE_IN_A_NAME.search(PurePath(model).name.lower())
+    if in_name and in_name[0] != stored_method:
+        return in_name[0], [
+            f"the config does not describe the quantised weights, so they are taken as"
+            f" {in_name[0]}, from the model's name"
+        ]
+    if not method:
+        return None, []
+    dtype = _DTYPES_OF_METHODS.get(method.removesuffix("_marlin"))
+    if not dtype:
+        raise UsageError(
+            f"the command's --quantization is {method!r:.60}, which the config does not describe;"
+            " give the checkpoint's own config, or `dtype=`"
+        )
+    return dtype, [
+        f"--quantization is {method}, but the config does not describe the quantised weights,"
+        f" so they are taken as {dtype}"
+    ]
+
+
+def cache_dtype(flags: Flags) -> str | None:
+    """vLLM names a type's layouts too, as in fp8_e4m3."""
+    name = flags.text("--kv-cache-dtype")
+    return name and next((dtype for dtype in ("fp8", "int8") if name.startswith(dtype)), name)
+
+
+def _located_config(location: str) -> dict[str, Any]:
+    remedy = "beside the command, `StepModel.from_command` takes config=, and the others `model=`"
+    if not location:
+        raise UsageError(f"the command names no model; {remedy}")
+    try:
+        return read_config(location)
+    except ConfigError as error:
+        raise ConfigError(f"{error} ({remedy})") from error
+
+
+def _stored_method(config: ModelConfig) -> Any:
+    scheme = config.get("quantization_config")
+    if not scheme:
+        return None
+    return scheme.get("quant_method", "") if isinstance(scheme, dict) else scheme
