@@ -46,8 +46,13 @@ def run(args: argparse.Namespace) -> None:
     parts = step.breakdown(batch)
     result = {
         "hardware": step.hardware,
-        "tp": args.tp or 1,
-        "ep": args.ep or 1,
+        "tp": step.tp,
+        "ep": step.ep,
+        "dp": step.dp,
+        "pp": step.pp,
+        "dcp": step.dcp,
+        "pcp": step.pcp,
+        "graph_mode": step.graph_mode,
         "dtype": step.dtype,
         "predicted_us": step.predict(batch),
         "low_us": step.predict(batch, quantile=LOW_LEVEL),
@@ -91,13 +96,15 @@ def _shares_by_source(parts: list[StepPart]) -> dict[str, float]:
 
 
 def _headline(result: dict[str, Any]) -> str:
+    degrees = ["tp", "ep", *(name for name in ("dp", "pp", "dcp", "pcp") if result[name] > 1)]
+    split = ", ".join(f"{name} {result[name]}" for name in degrees)
     template = (
-        "{predicted_us:,.0f} us on {hardware} (tp {tp}, ep {ep}, {dtype});"
+        "{predicted_us:,.0f} us on {hardware} ({split}, {dtype});"
         " 90% interval {low_us:,.0f} to {high_us:,.0f} us"
     )
     if "quantile" in result:
         template += "; quantile {quantile:g} is {quantile_us:,.0f} us"
-    return template.format_map(result)
+    return template.format(**result, split=split)
 
 
 def _parts_table(parts: list[StepPart]) -> str:

@@ -67,7 +67,15 @@ def step_model_of(args: argparse.Namespace) -> StepModel:
 
 def _add_model(parser: argparse._ActionsContainer) -> None:
     parser.add_argument(
-        "--model", metavar="CONFIG", help="a Hugging Face config.json, or the folder that holds it"
+        "--model",
+        metavar="CONFIG",
+        help="a Hugging Face config.json, the folder that holds it, or the id of a cached model",
+    )
+    parser.add_argument(
+        "--command",
+        metavar="LINE",
+        help="a `vllm serve` line, which is parsed and never run. Other flags override it, and"
+        " --model stands for a model that is not at hand",
     )
 
 

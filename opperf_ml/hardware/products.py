@@ -8,7 +8,9 @@ from opperf_ml.hardware.profile import Hardware
 from opperf_ml.hardware.vendor_files import generations
 
 # A rating in TFLOPS or a memory size, as in "64G x 16". The T of an Atlas 800T is for training.
-_FIGURE = re.compile(r"(?<![a-z\d])(?![89]00 ?t)(\d{2,3}) ?(t(?:flops)?|g(?:i?b)?)(?![a-z\d])(?: ?[x\u00d7*] ?\d+)?")
+_FIGURE = re.compile(
+    r"(?<![a-z\d])(?![89]00 ?t)(\d{2,3}) ?(t(?:flops)?|g(?:i?b)?)(?![a-z\d])(?: ?[x\u00d7*] ?\d+)?"
+)
 _FILLER = re.compile(r"\b(?:huawei|ascend|die|pcie|server|inference|training)\b|[\s()]")
 # The chips behind each rating, inferred from msModeling's profiles. An A3's rating is of two dies.
 # The 9381 has the same figures as the 9382.

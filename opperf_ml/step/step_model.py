@@ -14,6 +14,7 @@ from opperf_ml.core.files import PathOrName
 from opperf_ml.core.home import Home
 from opperf_ml.llm.config import GivenConfig, ModelConfig, read_config
 from opperf_ml.llm.deployment import Deployment
+from opperf_ml.llm.launch.server import read_server
 from opperf_ml.llm.limits import NO_LIMITS, ServerLimits
 from opperf_ml.llm.memory import MEMORY_SHARE, RESERVE_BYTES, Memory, memory_of
 from opperf_ml.llm.options import DeploymentOptions, spells_out_options
@@ -90,6 +91,50 @@ class StepModel:
         """
         given = DeploymentOptions.from_keywords({"tp": tp, "ep": ep, "dtype": dtype, **options})
         self._start(read_config(config), hardware, home, strict, given)
+
+    @classmethod
+    def from_command(
+        cls,
+        line: str,
+        hardware: PathOrName | None = None,
+        *,
+        config: GivenConfig | None = None,
+        home: PathOrName | None = None,
+        strict: bool = False,
+        **overrides: Any,
+    ) -> "StepModel":
+        """Make the step model of the server that a `vllm serve` line starts.
+
+        The line is parsed and never run. Its limits are kept as `limits`, and any of its settings
+        that matters but is not modelled is named in `assumptions`.
+
+        Args:
+            line: The pasted text, of at most 65,536 characters. It may have line breaks, comments,
+                `export` lines, and variables that it sets.
+            hardware: As in `StepModel`.
+            config: The model's config, where the model that the line names is not at hand.
+            home: As in `StepModel`.
+            strict: As in `StepModel`.
+            **overrides: Keywords of `StepModel`, such as `tp=8`, that replace what the line says.
+
+        Returns:
+            The step model, with the engine "vllm".
+
+        Raises:
+            UsageError: The text is not one launch line of vLLM's, or a value cannot be read.
+            ConfigError: The model's config cannot be found or read.
+
+        Example:
+            >>> line = "vllm serve examples/small-model -tp 2 --max-num-seqs 64 --enforce-eager"
+            >>> step = StepModel.from_command(line, hardware="ascend-910b3")
+            >>> step.tp, step.graph_mode, step.limits.max_requests
+            (2, 'none', 64)
+        """
+        server = read_server(line, config, **overrides)
+        options = server.options(Catalogue(Home.find(home)).hardware(hardware))
+        step = object.__new__(cls)
+        step._start(server.config, hardware, home, strict, options, server.limits, server.notes)
+        return step
 
     def _start(
         self,

@@ -18,6 +18,7 @@ from opperf_ml.hardware.profile import canonical_name
 from opperf_ml.importers import read_measurements
 from opperf_ml.importers.detect import as_tables
 from opperf_ml.llm.config import GivenConfig
+from opperf_ml.llm.launch.server import Server, read_server
 from opperf_ml.llm.options import OPTION_NAMES
 from opperf_ml.ops import Family, get_family
 from opperf_ml.query.catalogue import Catalogue
@@ -25,8 +26,8 @@ from opperf_ml.step.step_model import StepModel
 
 log = logging.getLogger(__name__)
 
-# What a workflow's `**step_options` may hold: a deployment's options, and a saved correction.
-STEP_OPTIONS = (*OPTION_NAMES, "correction")
+# What a workflow's `**step_options` may hold: options, a launch line and a saved correction.
+STEP_OPTIONS = (*OPTION_NAMES, "command", "correction")
 
 _PLOT_FORMATS = ("png", "svg", "pdf")
 
@@ -81,14 +82,18 @@ def base_bundle(base: PathOrName | None, home: Home, family: Family, needed: boo
 
 def required_model(model: GivenConfig | None) -> GivenConfig:
     if not model:
-        raise UsageError("`model=` is missing; give the model's Hugging Face config.json")
+        raise UsageError(
+            "`model=` is missing; give the model's Hugging Face config.json, or a launch line as"
+            " `command=`"
+        )
     return model
 
 
 def checked_step_options(model: GivenConfig | None, options: Mapping[str, Any]) -> dict[str, Any]:
     """Refuse a misspelt option or a missing model, and return the options that are not None."""
     arguments.known_keywords(options, STEP_OPTIONS)
-    required_model(model)
+    if options.get("command") is None:
+        required_model(model)
     return {name: value for name, value in options.items() if value is not None}
 
 
@@ -101,10 +106,26 @@ def step_model(
     """Build the `StepModel` that `options`, any of `STEP_OPTIONS`, describe."""
     keywords = checked_step_options(model, options)
     correction = keywords.pop("correction", None)
-    step = StepModel(required_model(model), hardware, **keywords, home=home)
+    if "command" in keywords:
+        line = keywords.pop("command")
+        step = StepModel.from_command(line, hardware, config=model, home=home, **keywords)
+    else:
+        step = StepModel(required_model(model), hardware, **keywords, home=home)
     if correction:
         step.load_correction(correction)
     return step
+
+
+def launched_server(model: GivenConfig | None, options: Mapping[str, Any]) -> Server | None:
+    """Read the launch line among `options`, if there is one, and log what it had to assume."""
+    overrides = dict(options)
+    line = overrides.pop("command", None)
+    if line is None:
+        return None
+    server = read_server(line, model, **overrides)
+    for note in server.notes:
+        log.warning("warning: %s", note)
+    return server
 
 
 def checked_picture(plot: PathOrName | None) -> Path | None:

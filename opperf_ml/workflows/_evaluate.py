@@ -88,7 +88,8 @@ def evaluate(
         model: With `steps`, a Hugging Face config.json, its folder or its contents.
         home: The folder of measurements and models. The default is `Predictor`'s.
         **step_options: With `steps`, the keywords of `StepModel` that describe the deployment,
-            such as `tp=4`; and `correction`, a file that `StepModel.save_correction` wrote.
+            such as `tp=4`; `command`, a `vllm serve` line that gives them and the model; and
+            `correction`, a file that `StepModel.save_correction` wrote.
 
     Returns:
         An `Evaluated` for an op, or an `EvaluatedSteps` for a trace.
@@ -116,6 +117,8 @@ def evaluate(
         trace = arguments.path("steps", steps)
         step = step_model(model, hardware, home, step_options)
         parameters = {"model": model if isinstance(model, str | Path) else "a dict", **step_options}
+        if parameters.pop("command", None):  # It may hold an API key, so it is not logged.
+            parameters["model"] = repr(step)
         return evaluate_steps(trace, step, limit_pct, home_folder, parameters)
 
     if not op or model or step_options:

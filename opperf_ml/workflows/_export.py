@@ -28,7 +28,13 @@ from opperf_ml.ops import get_family
 from opperf_ml.predict import OnDemand, Predictor
 from opperf_ml.query.catalogue import Catalogue
 from opperf_ml.step.step_model import StepModel
-from opperf_ml.workflows._arguments import STEP_OPTIONS, named_hardware, step_model, stored_name
+from opperf_ml.workflows._arguments import (
+    STEP_OPTIONS,
+    launched_server,
+    named_hardware,
+    step_model,
+    stored_name,
+)
 
 DATABASES = {"msmodeling": msmodeling, "aiconfigurator": aiconfigurator}
 FORMATS = ("table", *DATABASES, "vllm-ascend")
@@ -117,7 +123,7 @@ def export(
         quantile: For "vllm-ascend", give the time that this share of steps stays under.
         home: The folder of measurements and models. The default is `Predictor`'s.
         **step_options: With `model`, the keywords of `StepModel` that describe its deployment,
-            such as `tp=4`.
+            such as `tp=4`; or `command`, a `vllm serve` line that describes it.
 
     Returns:
         An `ExportedRows` for "table", an `ExportedSteps` for "vllm-ascend", and otherwise an
@@ -145,7 +151,10 @@ def export(
 
     if correction or quantile:
         raise UsageError('`correction=` and `quantile=` go with `format="vllm-ascend"`')
-    _check_model_goes_with(model, format, step_options)
+    server = launched_server(model, options)
+    model = server.config if server else model
+    options.pop("command", None)
+    _check_model_goes_with(model, format, options | {"dtype": None})
     op = op and get_family(op).name
     if not model:
         dtype = dtype and DTYPE.canonical(dtype)
@@ -157,7 +166,9 @@ def export(
     database = DATABASES[format]
     profile = Catalogue(home_folder).hardware(hardware)
     predictor = OnDemand(hardware, home=home, timing=SERVING)
-    if model:
+    if server:
+        grids = _predict_deployment(predictor, server.deployment(profile), database.EXPRESSIBLE, op)
+    elif model:
         config = read_config(model)
         deployment = Deployment.of(config, profile, DeploymentOptions.from_keywords(options))
         grids = _predict_deployment(predictor, deployment, database.EXPRESSIBLE, op)

@@ -19,10 +19,16 @@ from opperf_ml.core.home import Home
 from opperf_ml.llm.backends import Launch, find_backend
 from opperf_ml.llm.config import GivenConfig, ModelConfig, read_config, size
 from opperf_ml.llm.deployment import Deployment
+from opperf_ml.llm.limits import NO_LIMITS
 from opperf_ml.llm.memory import MEMORY_SHARE, Memory, memory_of, shortfall
 from opperf_ml.llm.options import SPLIT_OPTION_NAMES, DeploymentOptions
 from opperf_ml.query.catalogue import Catalogue
-from opperf_ml.simulation.run import DEFAULT_MAX_BATCH_TOKENS, Simulation, simulate
+from opperf_ml.simulation.run import (
+    DEFAULT_MAX_BATCH_TOKENS,
+    DEFAULT_MAX_BATCH_TOKENS,
+    Simulation,
+    simulate,
+)
 from opperf_ml.simulation.search import (
     LatencyLimits,
     Split,
@@ -117,7 +123,7 @@ def plan(
     max_batch_tokens: int = DEFAULT_MAX_BATCH_TOKENS,
     accept_length: float = 1.0,
     decode_only: bool = False,
-    memory_share: float = MEMORY_SHARE,
+    memory_share: float | None = None,
     plot: PathOrName | None = None,
     home: PathOrName | None = None,
     **step_options: Any,

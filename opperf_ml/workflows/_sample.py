@@ -142,6 +142,7 @@ def sample(
         retry_failed: Whether to try only the shapes that failed before.
         model: A Hugging Face config.json, its folder or its contents. The shapes that this model
             runs are favoured. The keywords below say how it is deployed, as for `StepModel`.
+        command: A `vllm serve` line, which gives `model` and the keywords below.
         tp: Devices in tensor parallel: one degree, or a list of them.
         ep: Devices that share out the experts.
         dp: Data-parallel ranks.

@@ -129,7 +129,9 @@ def _method_of(draft_model: object) -> str:
     if not draft_model:
         return "mtp"
     name = str(draft_model).lower()
-    return next((method for method in ("eagle3", "eagle", "ngram") if method in name), "draft_model")
+    return next(
+        (method for method in ("eagle3", "eagle", "ngram") if method in name), "draft_model"
+    )
 
 
 def _limits(flags: Flags) -> ServerLimits:

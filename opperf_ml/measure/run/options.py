@@ -1,6 +1,7 @@
 """The measuring keywords of `sample` and `train`, checked and in their plain form."""
 
 import dataclasses
+import logging
 import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
@@ -14,6 +15,7 @@ from opperf_ml.data.tables.sheet import Table
 from opperf_ml.hardware import Hardware
 from opperf_ml.llm.config import GivenConfig, read_config
 from opperf_ml.llm.deployment import Deployment
+from opperf_ml.llm.launch.server import read_server
 from opperf_ml.llm.options import OPERATOR_OPTION_NAMES, DeploymentOptions
 from opperf_ml.measure.run.device_names import device_names
 from opperf_ml.sampler import STRATEGIES
@@ -22,6 +24,8 @@ DEFAULT_BUDGET = 300
 OPEN_ENDED_BUDGET = 5000  # Where time or a target error is what ends the run.
 DEFAULT_TIMEOUT_S = 120.0
 TIMERS = ("graph", "eager", "profiler")
+log = logging.getLogger(__name__)
+
 CACHE_MODES = ("cold", "warm")
 
 _LONGEST_TIMEOUT_S = 86_400
@@ -75,7 +79,7 @@ class MeasuringOptions:
         cls, keywords: Mapping[str, Any], seed: int = 0, holdout: bool = False
     ) -> "MeasuringOptions":
         """Check a caller's measuring keywords, each on its own and then together."""
-        given = given_keywords(keywords)
+        given = _with_command_read(given_keywords(keywords))
         field_values = {}
         model_options = {}
         for name, value in given.items():
@@ -171,13 +175,30 @@ _FIELD_KEYWORDS = tuple(
     for option in dataclasses.fields(MeasuringOptions)
     if option.name not in ("model_options", "seed", "holdout")
 )
-KEYWORDS = (*_FIELD_KEYWORDS, *_MODEL_OPTION_DEFAULTS)
+KEYWORDS = (*_FIELD_KEYWORDS, *_MODEL_OPTION_DEFAULTS, "command")
 
 
 def given_keywords(keywords: Mapping[str, Any]) -> dict[str, Any]:
     """The measuring keywords that ask for something. A misspelt one is refused."""
     arguments.known_keywords(keywords, KEYWORDS)
     return {name: value for name, value in keywords.items() if _asks_for_something(name, value)}
+
+
+def _with_command_read(given: Mapping[str, Any]) -> dict[str, Any]:
+    """The keywords, with the model and the options of any launch line in place of the line."""
+    keywords = dict(given)
+    if "command" not in keywords:
+        return keywords
+    overrides = {name: keywords[name] for name in OPERATOR_OPTION_NAMES if name in keywords}
+    if "tp" in overrides:
+        overrides["tp"] = max(_CHECKS["tp"]("tp", overrides["tp"]))
+    server = read_server(keywords.pop("command"), keywords.get("model"), **overrides)
+    for note in server.notes:
+        log.warning("warning: %s", note)
+    options = {
+        name: value for name, value in server.keywords.items() if name in OPERATOR_OPTION_NAMES
+    }
+    return options | keywords | {"model": server.config}
 
 
 def _asks_for_something(name: str, value: Any) -> bool:

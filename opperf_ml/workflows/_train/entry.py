@@ -86,6 +86,7 @@ def train(
         retry_failed: Whether to measure only the shapes that failed before.
         model: A Hugging Face config.json, its folder or its contents. The keywords below say how
             it is deployed, as for `StepModel`.
+        command: A `vllm serve` line, which gives `model` and the keywords below.
         tp: Devices in tensor parallel. With an `op` it may be a list of degrees.
         ep: Devices that share out the experts.
         dp: Data-parallel ranks.
@@ -112,7 +113,7 @@ def train(
         >>> trained.training_rows, trained.error["basis"]
         (300, 'held-out')
     """
-    if op is None and measuring.get("model") is None:
+    if op is None and measuring.get("model") is None and measuring.get("command") is None:
         raise UsageError("give `op=`, or `model=` for every op that a deployment runs")
     family = None if op is None else family_or_all(op)
     home_folder = Home.find(home)

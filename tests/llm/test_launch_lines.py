@@ -1,0 +1,224 @@
+"""Reading a pasted launch line."""
+
+import copy
+import json
+import pickle
+
+import pytest
+
+from opperf_ml import ConfigError, ServerLimits, StepModel, UsageError, cli, simulate, workflows
+from opperf_ml.hardware import find_profile
+from opperf_ml.llm.config import DESCRIPTION
+from opperf_ml.llm.launch.server import read_server
+from opperf_ml.llm.launch.shell import MOST_CHARACTERS
+from opperf_ml.measure.run.options import MeasuringOptions
+from tests.llm.configs import DENSE, MOE
+
+A2 = "ascend-910b2"
+SCRIPT = r"""#!/bin/sh
+# It's the first node.
+nic_name="eth0"; local_ip=$(hostname -I | awk '{print $1}')
+export HCCL_IF_IP=$local_ip GLOO_SOCKET_IFNAME=${nic_name}
+export HCCL_BUFFSIZE=1024
+export TP=2 MODEL="/models/my moe"
+SHARE=0.95
+
+OMP_NUM_THREADS=1 nohup vllm serve "$MODEL" \
+    --host 0.0.0.0 --port $1 --served-model-name one two \
+    -tp $TP -dp=${RANKS:-2} --enable_expert_parallel \  # Experts on all four.
+    --gpu-memory-utilization=$SHARE --max-num-seqs 44 --max-model-len 32K \
+    --max_num_batched_tokens 4k --no-enable-prefix-caching --async-scheduling
+    --speculative-config "{\"method\": \"deepseek_mtp\", \"num_speculative_tokens\": $TP}" \
+    --compilation-config '{
+        "cudagraph_mode": "FULL_DECODE_ONLY"
+    }' --additional-config '{"enable_cpu_binding": true, "ascend_scheduler": {"enabled": false}}' \
+    --brand-new 7 > "log $TP.txt" 2>&1 &
+echo started
+"""
+
+
+def deployment(flags, config=DENSE, hardware=A2, **overrides):
+    server = read_server(f"vllm serve model {flags}", config, **overrides)
+    return server.deployment(find_profile(hardware))
+
+
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+def test_a_whole_script_is_read(newline):
+    served = read_server(SCRIPT.replace("\n", newline), MOE).deployment(find_profile(A2))
+    assert (served.tp, served.dp, served.ep) == (2, 2, 4)
+    assert (served.speculative_tokens, served.draft) == (2, "mtp")
+    assert served.graph_mode == "full_decode_only"
+    assert served.limits == ServerLimits(
+        memory_share=0.95,
+        max_batch_tokens=4000,
+        max_requests=44,
+        max_request_tokens=32768,
+        prefix_caching=False,
+        async_scheduling=True,
+    )
+    named = {note.split()[0]: "not known" in note for note in served.assumptions}
+    assert named == {
+        "--additional-config.enable_cpu_binding": False,
+        "HCCL_BUFFSIZE": False,
+        "OMP_NUM_THREADS": False,
+        "--brand-new": True,
+    }
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "vllm serve {} -tp 2",
+        "vllm serve --trust-remote-code --port 80 {} --tensor-parallel 2 | tee log",
+        "python3 -m vllm.entrypoints.openai.api_server --model={} --tensor_parallel_size=2",
+        "docker run -e HF_TOKEN=x image /opt/bin/vllm serve '{}' -tp 4 -tp 2",
+        "ARGS='-tp 2 --seed 1'\ncd /tmp && exec vllm serve {} $ARGS",
+    ],
+)
+def test_each_way_of_writing_a_line_means_the_same(line, config_file):
+    server = read_server(line.format(config_file))
+    assert (server.keywords, server.notes) == ({"engine": "vllm", "tp": 2}, ())
+    assert server.limits == ServerLimits()
+
+
+def test_nothing_in_a_line_is_run(tmp_path):
+    marker = tmp_path / "ran"
+    read_server(f"touch {marker}; vllm serve $(touch {marker}) --port `touch {marker}`", DENSE)
+    assert not marker.exists()
+
+
+@pytest.mark.parametrize(
+    ("flags", "mode"),
+    [
+        ("", "full_and_piecewise"),
+        ("--enforce-eager", "none"),
+        ("--no-enforce-eager -O3", "full_and_piecewise"),
+        ("-O0", "none"),
+        ("-O 1", "piecewise"),
+        ("-cc.cudagraph_mode=FULL", "full"),
+        ("--compilation-config.cudagraph_mode piecewise", "piecewise"),
+        ("""-O '{"level": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}'""", "full_decode_only"),
+    ],
+)
+def test_the_graph_mode(flags, mode):
+    assert deployment(flags).graph_mode == mode
+
+
+@pytest.mark.parametrize(
+    ("flags", "hardware", "largest"),
+    [
+        ("", A2, 256),
+        ("--max-num-seqs 44", A2, 40),
+        ("--max-num-seqs 100", A2, 96),
+        ("--max-num-seqs 300", A2, 288),
+        ("--max-num-seqs 44", "h100-sxm", 88),
+        ("--max-num-batched-tokens 100", A2, 100),
+        ("--max-num-seqs 16 -sc.method ngram -sc.num_speculative_tokens 2", A2, 48),
+        ("--max-num-seqs 44 -cc.cudagraph_capture_sizes [4,44]", A2, 44),
+        ("--cudagraph-capture-sizes 4 600 --port 1", A2, 600),
+        ("--max-cudagraph-capture-size 1030", A2, 1024),
+        ("", "cpu", 0),
+    ],
+)
+def test_the_largest_graph_is_the_engines(flags, hardware, largest):
+    assert deployment(flags, hardware=hardware).most_captured == largest
+
+
+@pytest.mark.parametrize(
+    ("model_and_flags", "dtype"),
+    [("m -q ascend", "w8a8"), ("org/M-W4A8 --quantization ascend", "w4a8"), ("M-w8a8", "w8a8")],
+)
+def test_a_quantisation_that_is_not_described_says_what_it_took(model_and_flags, dtype):
+    server = read_server(f"vllm serve {model_and_flags}", MOE)
+    assert server.keywords["dtype"] == dtype
+    assert f"taken as {dtype}" in server.notes[0]
+
+
+def test_a_description_settles_the_quantisation():
+    server = read_server("vllm serve M-w4a8 -q ascend", DENSE | {DESCRIPTION: {}})
+    assert "dtype" not in server.keywords
+    assert not server.notes
+
+
+def test_a_line_changes_the_config_and_the_types():
+    overrides = json.dumps({"text_config": {"num_hidden_layers": 3}})
+    flags = f"--dtype half --kv-cache-dtype fp8_e5m2 --hf-overrides '{overrides}'"
+    served = deployment(flags, hardware="h100-sxm")
+    assert (served.precision.name, served.precision.cache) == ("fp16", "fp8")
+    assert len(served.model.layers) == 3
+
+
+def test_stages_follow_the_partition_in_the_environment():
+    line = "VLLM_PP_LAYER_PARTITION=3,9 vllm serve m -pp 2"
+    stages = read_server(line, MOE).deployment(find_profile(A2)).stages
+    assert [stage.layers for stage in stages] == [range(3), range(3, 12)]
+
+
+def test_an_override_replaces_a_flag_and_what_follows_from_it():
+    served = deployment("-tp $1 -dp 2 -ep", MOE, tp=4)
+    assert (served.tp, served.ep) == (4, 8)
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("python -m sglang.launch_server --model-path m --tp 2", "SGLang"),
+        ("trtllm-serve m", "TensorRT-LLM"),
+        ("vllm bench serve --model m", "no `vllm serve`"),
+        ("vllm serve m\nvllm serve m", "2 servers"),
+        ("vllm serve m -cc '{", "not closed"),
+        ("vllm serve m -cc '{mode: 3}'", "not valid JSON"),
+        ("vllm serve m -sc mtp", "JSON object"),
+        ("vllm serve m -tp $TP", "does not set"),
+        ("vllm serve m -tp", "no value"),
+        ("vllm serve m -tp 0", "tp"),
+        ("vllm serve m --max-num-seqs 0", "at least 1"),
+        ("vllm serve m --gpu-memory-utilization 90", "at most 1"),
+        ("vllm serve m -cc.cudagraph_mode=FAST", "FULL_DECODE_ONLY"),
+        ("vllm serve m -q bitsandbytes", "bitsandbytes"),
+        ("vllm serve m --config serve.yaml", "not read"),
+        pytest.param("vllm serve m" + " " * MOST_CHARACTERS, "65,536", id="long"),
+        pytest.param("a=x\n" + "a=$a$a\n" * 40 + "vllm serve m", "65,536", id="doubling"),
+        (["vllm", "serve"], "text"),
+    ],
+)
+def test_a_line_that_cannot_be_read_is_refused_with_its_cause(line, cause):
+    with pytest.raises(UsageError, match=cause):
+        read_server(line, DENSE)
+
+
+def test_a_model_that_is_not_at_hand_says_how_to_give_it(tmp_path):
+    with pytest.raises(ConfigError, match="config="):
+        read_server(f"vllm serve {tmp_path}/elsewhere")
+
+
+def test_a_step_model_keeps_its_limits_and_notes_and_simulates_by_them():
+    line = "vllm serve m -tp 2 --max-num-seqs 2 --max-num-batched-tokens 64 --enable-lora"
+    step = StepModel.from_command(line, hardware=A2, config=DENSE)
+    twin = copy.copy(step)
+    twin.reload()
+    for other in (twin, pickle.loads(pickle.dumps(step))):
+        assert other.limits == ServerLimits(max_batch_tokens=64, max_requests=2)
+        assert "--enable-lora" in other.assumptions[0]
+        assert other.predict([(1, 10)] * 3) == step.predict([(1, 10)] * 3)
+    load = {"concurrency": 4, "input_tokens": 200, "output_tokens": 5}
+    steps = simulate(step, **load).steps
+    assert steps == simulate(step, **load, max_batch_tokens=64, max_requests=2).steps
+    assert steps > simulate(step, **load, max_requests=4).steps
+    assert steps > simulate(step, **load, max_batch_tokens=8192).steps
+
+
+def test_the_command_takes_a_line(config_file, capsys):
+    words = ["step", "--command", "vllm serve m -tp 2 -pp 2", "--model", str(config_file)]
+    assert cli.main([*words, "--json", "8x1+100"]) == 0
+    result = json.loads(capsys.readouterr().out)
+    assert (result["tp"], result["pp"], result["graph_mode"]) == (2, 2, "full_and_piecewise")
+
+
+def test_the_workflows_take_a_line(config_file, tmp_path):
+    line = f"vllm serve {config_file} -tp 2 --max-num-batched-tokens 512"
+    assert MeasuringOptions.from_keywords({"command": line}).tp == (2,)
+    exported = workflows.export("gemm", format="aiconfigurator", command=line, out=tmp_path / "db")
+    assert exported.files
+    plan = workflows.plan(command=line, devices=1, input_tokens=64, output_tokens=4, tpot_ms=1)
+    assert {candidate.tp for candidate in plan.candidates} == {1}
