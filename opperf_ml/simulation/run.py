@@ -73,7 +73,7 @@ def simulate(
     output_tokens: int | None = None,
     requests: int | None = None,
     output_spread: float = 0.0,
-    max_batch_tokens: int = DEFAULT_MAX_BATCH_TOKENS,
+    max_batch_tokens: int | None = None,
     max_requests: int | None = None,
     accept_length: float = 1.0,
     decode_only: bool = False,
@@ -98,9 +98,10 @@ def simulate(
         requests: How many to send in all. By default, four for each one in flight, or 1,000.
         output_spread: Answers are longer or shorter by up to this share of their length. At 0, a
             closed loop's requests end together, and their successors come in bursts.
-        max_batch_tokens: The most new tokens in a step: vLLM's `max_num_batched_tokens`.
-        max_requests: The most requests that run at once: vLLM's `max_num_seqs`. By default 256,
-            or `concurrency` if that is more.
+        max_batch_tokens: The most new tokens in a step: vLLM's `max_num_batched_tokens`. By
+            default that of the step's launch line, or else 8,192.
+        max_requests: The most requests that run at once: vLLM's `max_num_seqs`. By default that of
+            the step's launch line. Without one it is 256, or `concurrency` if that is more.
         accept_length: The tokens that a request gains in a step, from 1 to one more than the
             deployment's `speculative_tokens`.
         decode_only: Prompts arrive already cached, as on the decode side of a split deployment.
@@ -138,8 +139,10 @@ def simulate(
         seed=seed,
     ).with_outputs_spread(output_spread, seed)
     _check_decoding(step, traffic, accept_length, decode_only)
+    if max_batch_tokens is None:
+        max_batch_tokens = step.limits.max_batch_tokens or DEFAULT_MAX_BATCH_TOKENS
     if max_requests is None:
-        max_requests = max(DEFAULT_MAX_REQUESTS, traffic.concurrency)
+        max_requests = step.limits.max_requests or max(DEFAULT_MAX_REQUESTS, traffic.concurrency)
     rules = BatchingRules(
         max_batch_tokens=arguments.whole("max_batch_tokens", max_batch_tokens),
         max_requests=arguments.whole("max_requests", max_requests),

@@ -19,16 +19,11 @@ from opperf_ml.core.home import Home
 from opperf_ml.llm.backends import Launch, find_backend
 from opperf_ml.llm.config import GivenConfig, ModelConfig, read_config, size
 from opperf_ml.llm.deployment import Deployment
-from opperf_ml.llm.limits import NO_LIMITS
+from opperf_ml.llm.limits import NO_LIMITS, ServerLimits
 from opperf_ml.llm.memory import MEMORY_SHARE, Memory, memory_of, shortfall
 from opperf_ml.llm.options import SPLIT_OPTION_NAMES, DeploymentOptions
 from opperf_ml.query.catalogue import Catalogue
-from opperf_ml.simulation.run import (
-    DEFAULT_MAX_BATCH_TOKENS,
-    DEFAULT_MAX_BATCH_TOKENS,
-    Simulation,
-    simulate,
-)
+from opperf_ml.simulation.run import DEFAULT_MAX_BATCH_TOKENS, Simulation, simulate
 from opperf_ml.simulation.search import (
     LatencyLimits,
     Split,
@@ -40,6 +35,7 @@ from opperf_ml.simulation.traffic import Traffic
 from opperf_ml.workflows._arguments import (
     checked_picture,
     checked_step_options,
+    launched_server,
     required_model,
     step_model,
 )
@@ -120,7 +116,7 @@ def plan(
     ttft_ms: float | None = None,
     tpot_ms: float | None = None,
     output_spread: float = _OUTPUT_SPREAD,
-    max_batch_tokens: int = DEFAULT_MAX_BATCH_TOKENS,
+    max_batch_tokens: int | None = None,
     accept_length: float = 1.0,
     decode_only: bool = False,
     memory_share: float | None = None,
@@ -141,14 +137,16 @@ def plan(
         ttft_ms: The limit on the median time to the first token. By default there is none.
         tpot_ms: The limit on the mean time for each later token. By default there is none.
         output_spread: Answers are longer or shorter by up to this share of their length.
-        max_batch_tokens: The most new tokens in a step.
+        max_batch_tokens: The most new tokens in a step. By default the command's, or 8,192.
         accept_length: The tokens that a request gains in a step, with `speculative_tokens`.
         decode_only: Prompts arrive already cached, as on the decode side of a split deployment.
-        memory_share: The share of each device's memory that the engine may use.
+        memory_share: The share of each device's memory that the engine may use. By default the
+            command's, or 0.9.
         plot: A .png, .svg or .pdf file, for throughput against each user's speed.
         home: The folder of stored measurements and models.
         **step_options: `StepModel`'s keywords, but for those of a split, such as `tp` and `ep`.
             `engine` is "vllm" by default, and the launch flags are vLLM's whatever it is.
+            `command`, a `vllm serve` line, gives the model and the options. Its split is ignored.
 
     Returns:
         The splits that meet the limits, the best first, or the reason why none does.
@@ -171,7 +169,11 @@ def plan(
         >>> leader.tp, leader.tpot_us <= 20_000
         (1, True)
     """
-    options = _shared_options(model, step_options)
+    config, options, line_limits = _shared_settings(model, step_options)
+    if max_batch_tokens is None:
+        max_batch_tokens = line_limits.max_batch_tokens or DEFAULT_MAX_BATCH_TOKENS
+    if memory_share is None:
+        memory_share = line_limits.memory_share or MEMORY_SHARE
     devices = arguments.whole("devices", devices, most=_MOST_DEVICES)
     picture = checked_picture(plot)
     load = _Load(
@@ -186,7 +188,7 @@ def plan(
         load=load,
         memory_share=arguments.positive("memory_share", memory_share, most=1),
         limits=LatencyLimits(_limit_us("ttft_ms", ttft_ms), _limit_us("tpot_ms", tpot_ms)),
-        config=read_config(required_model(model)),
+        config=config,
         options=options,
         devices=devices,
         hardware=hardware,
@@ -198,12 +200,19 @@ def plan(
     return result
 
 
-def _shared_options(model: GivenConfig | None, step_options: dict[str, Any]) -> DeploymentOptions:
-    """Return the options that all splits have in common."""
+def _shared_settings(
+    model: GivenConfig | None, step_options: dict[str, Any]
+) -> tuple[ModelConfig, DeploymentOptions, ServerLimits]:
+    """Return what all splits have in common."""
     keywords = {"engine": "vllm", **checked_step_options(model, step_options)}
     if refused := keywords.keys() & {*SPLIT_OPTION_NAMES, "correction"}:
         raise UsageError(f"a plan tries every split, so it takes no `{min(refused)}=`")
-    return DeploymentOptions.from_keywords(keywords)
+    server = launched_server(model, keywords)
+    if not server:
+        config = read_config(required_model(model))
+        return config, DeploymentOptions.from_keywords(keywords), NO_LIMITS
+    unsplit = {**server.keywords, **dict.fromkeys(SPLIT_OPTION_NAMES)}
+    return server.config, DeploymentOptions.from_keywords(unsplit), server.limits
 
 
 def _limit_us(name: str, limit_ms: float | None) -> float:

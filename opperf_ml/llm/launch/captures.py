@@ -69,7 +69,7 @@ def graph_mode(flags: Flags) -> tuple[str | None, list[str]]:
         raise refusal("cudagraph_mode", asked, f"one of {', '.join(GRAPH_MODES).upper()}")
     level = flags.whole("--optimization-level")
     compiler = flags.take("--compilation-config.mode", "--compilation-config.level")
-    if str(compiler).lower() in ("0", "none"):
+    if compiler in (0, "0", "none", "NONE"):
         level = 0
     if flags.switch("--enforce-eager"):
         return "none", []
