@@ -63,6 +63,12 @@ class Terms(NamedTuple):
     bulk_setup_us: float  # The protocol for long messages has a fixed cost.
     bulk_hops_us: float  # It has another for each hop.
     unaligned_us: float  # A reduction is slower where each rank's share starts off a boundary.
+    # No model is fitted on these. Each pair adds up to `hops_us`, which `query.across_nodes` parts
+    # into the hops that were measured and those that were not.
+    link_hops_us: float
+    network_hops_us: float
+    two_node_hops_us: float  # Those over links, and the first over the network.
+    further_hops_us: float
 
 
 class Features(NamedTuple):
@@ -119,17 +125,23 @@ def describe(shape: Collective, chip: Chip) -> tuple[Terms, Features]:
     local_ranks = shape.ranks / shape.nodes
     link_share, link_hops = _link_share_and_hops(chip, local_ranks)
     link_us = passes * shape.bytes * (local_ranks - 1) / local_ranks / (chip.link_rate * link_share)
-    pass_latency_us = link_hops * chip.link_latency_us + (shape.nodes - 1) * chip.network_latency_us
+    links_latency_us = link_hops * chip.link_latency_us
+    network_hops = shape.nodes - 1
+    first_network_hop = min(network_hops, 1.0)
     share_alignment = alignment(round_up(shape.bytes / shape.ranks, _WORD_BYTES), _ALIGNED_BYTES)
     terms = Terms(
         link_us=link_us,
         memory_us=2 * shape.bytes / chip.memory_rate,
         network_us=passes * _network_bytes(shape, local_ranks) / chip.network_rate,
-        hops_us=passes * pass_latency_us,
+        hops_us=passes * (links_latency_us + network_hops * chip.network_latency_us),
         short_protocol_us=link_us / (1 + shape.bytes / (_SHORT_MESSAGE_BYTES * shape.ranks)),
         bulk_setup_us=_BULK_LATENCIES * chip.link_latency_us,
         bulk_hops_us=_BULK_LATENCIES * link_hops * chip.link_latency_us,
         unaligned_us=link_us * min(_ALIGNED_BYTES / share_alignment - 1, _MOST_UNALIGNED_PASSES),
+        link_hops_us=passes * links_latency_us,
+        network_hops_us=passes * network_hops * chip.network_latency_us,
+        two_node_hops_us=passes * (links_latency_us + first_network_hop * chip.network_latency_us),
+        further_hops_us=passes * (network_hops - first_network_hop) * chip.network_latency_us,
     )
     features = Features(
         bytes_over_short=shape.bytes / _SHORT_MESSAGE_BYTES,

@@ -23,6 +23,7 @@ from opperf_ml.hardware import Hardware
 from opperf_ml.ops import Family
 from opperf_ml.ops.family import Regime
 from opperf_ml.query import widening
+from opperf_ml.query.across_nodes import at_link_speed
 from opperf_ml.query.records import ANALYTICAL, EXTRAPOLATED, MODEL, TRANSFERRED
 
 _ROOFLINE_SCALE = assumed(
@@ -285,6 +286,8 @@ def _borrowed(model: RegimeModel, donor: _Donor, hardware: Hardware) -> RegimeMo
     """Adapt the donor's model, or one of its alternatives, to answer on `hardware`."""
     *inherited, last = model.layers
     if not donor.is_same_chip:
+        if donor.bundle.family.across_devices:
+            last = at_link_speed(last, hardware)
         # Terms are times at peak rates, so giving a roofline another chip's profile rescales it.
         last = dataclasses.replace(last, hardware=hardware)
     if donor.lends_corrections:

@@ -18,6 +18,7 @@ from opperf_ml.core.rounding import ceil_div
 from opperf_ml.hardware import Hardware
 from opperf_ml.ops import Family
 from opperf_ml.query import entry_points, records, widening
+from opperf_ml.query.across_nodes import with_profile_network
 from opperf_ml.query.donors import ResolvedModel, analytical
 from opperf_ml.query.records import (
     MOST_INPUTS,
@@ -98,7 +99,7 @@ class Packing:
             candidates = self._candidates(preferred.model)
             model_counts.append(len(candidates))
             for model in candidates:
-                candidate = preferred._replace(model=model)
+                candidate = preferred._replace(model=with_profile_network(family, model))
                 self.models.append(candidate)
                 packed_models.append(self._pack_model(regime, candidate))
         self.address = self._arena.keep(self._pack_family(resolved, packed_models, model_counts))
