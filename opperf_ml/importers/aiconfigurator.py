@@ -39,6 +39,7 @@ COLLECTIVES = {
 ELEMENT_BYTES = 2
 
 _SIXTEEN_BIT_TYPES = ("half", "float16", "bfloat16")
+_W4A16_EXPERTS = ("int4_wo", "w4a16_mxfp4")  # Both widen their weights to 16 bits as they go.
 _NEAR_UNIFORM_ROUTING = ("uniform", "power_law_1.01")
 _EIGHT_BIT_CACHE = (
     "attention over an 8-bit cache takes the cache's dtype, whatever the type of the arithmetic"
@@ -153,8 +154,9 @@ def _moe(cells: _Cells) -> Fields:
     routing = cells.text("distribution")
     if routing not in _NEAR_UNIFORM_ROUTING:
         raise Skipped(f"routing is {routing:.30}, where ours is random and near uniform")
+    has_4_bit_weights = cells.text("moe_dtype") in _W4A16_EXPERTS
     return {
-        "dtype": cells.dtype("moe_dtype"),
+        "dtype": "w4a16" if has_4_bit_weights else cells.dtype("moe_dtype"),
         "tokens": cells.size("num_tokens"),
         "hidden": cells.size("hidden_size"),
         "intermediate": cells.size("inter_size") / max(cells.size("moe_tp_size"), 1),
