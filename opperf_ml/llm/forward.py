@@ -55,12 +55,20 @@ def draft_layer(deployment: Deployment) -> Layer | None:
 def _embedding(build: OperatorBuilder) -> Iterator[Operator]:
     yield build.copy("embedding", build.hidden)
     yield build.all_reduce()
-    yield build.vector("residual norm", "add_rms_norm", build.hidden)
+    yield _residual_norm(build)
+
+
+def _residual_norm(build: OperatorBuilder) -> Operator:
+    norm = build.vector("residual norm", "add_rms_norm", build.hidden)
+    fused_up_to = build.kernels.norm_in_all_reduce_tokens
+    if not fused_up_to or build.setup.tp == 1:
+        return norm
+    return norm.where(lambda load: load.tokens > fused_up_to)
 
 
 def _layers(build: OperatorBuilder, layer_counts: Mapping[Layer, int]) -> Iterator[Operator]:
     for layer, count in layer_counts.items():
-        yield build.for_layers(2 * count).vector("residual norm", "add_rms_norm", build.hidden)
+        yield _residual_norm(build.for_layers(2 * count))
         yield from mixer_operators(layer.mixer, build.for_layers(count))
         yield from layer.mlp.operators(build.for_layers(count))
 

@@ -75,7 +75,13 @@ class Kernels:
     own_kernels: frozenset[str] = frozenset()
 
     fused_qk_norm_head_dim: int = 0  # At this head size, q norm, k norm and RoPE are one kernel.
+    rotates_in_cache_write: bool = False  # Otherwise a decode's RoPE is a kernel of its own.
     prompts_attend_in_16_bits: bool = False  # Even where the cache is narrower.
+
+    # Up to this many tokens, the residual norm is a part of the all-reduce before it.
+    norm_in_all_reduce_tokens: int = 0
+    # The columns that a block of threads takes in a dense MLP's activation. 0 for a whole row.
+    activation_tile: int = 0
 
     fuses_latent_cache_write: bool = False  # With MLA's KV norm and its keys' RoPE.
     pads_latent_heads: bool = False  # To a power of two.

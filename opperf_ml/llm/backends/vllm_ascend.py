@@ -27,8 +27,8 @@ _EXPERTS_FIXED_US = assumed(
 )
 _BUSIEST_RANK_DEVIATIONS = assumed(1.5, "The greatest of about ten draws of even routing.")
 ASCEND_HOST_COSTS = assumed(
-    HostCosts(step_us=1000, request_us=15, hidden_request_us=100, replay_us=20, launch_us=120),
-    "Ascend hosts mostly have slower ARM cores. The fit starts from these.",
+    HostCosts(step_us=1000, request_us=15, hidden_request_us=30, replay_us=20, launch_us=120),
+    "Ascend hosts mostly have slower ARM cores, so each cost is a few times that beside a GPU.",
 )
 
 

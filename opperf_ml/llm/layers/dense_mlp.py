@@ -24,7 +24,8 @@ class DenseMlp(Mlp):
         """All but the all-reduce. `up` and `down` say which of a checkpoint's matrices they are."""
         width = build.share(self.intermediate)
         yield from build.linear(f"{name} gate and up", up, 2 * width, build.hidden, bias=self.bias)
-        yield build.vector(f"{name} swiglu", "swiglu", width)
+        tile = min(build.kernels.activation_tile or width, width)
+        yield build.vector(f"{name} swiglu", "swiglu", tile, rows=width / tile)
         yield from build.linear(
             f"{name} down", down, build.hidden, width, after_norm=False, bias=self.bias
         )

@@ -88,7 +88,10 @@ class GroupedAttention(Mixer):
             yield build.collective(
                 "qk variance all-reduce", "all_reduce", 2, build.setup.tp, bits=32
             )
-        yield build.vector("rope", "rope", all_heads * self.rope_dim)
+        rope = build.vector("rope", "rope", all_heads * self.rope_dim)
+        if build.kernels.rotates_in_cache_write:
+            rope = rope.for_requests(lambda load: load.new > 1)
+        yield rope
 
     def _attention(self, build: OperatorBuilder) -> Iterator[Operator]:
         def attention_in(dtype: str) -> Operator:
