@@ -1,87 +1,141 @@
-"""Fit each engine's host costs and the steps' intervals to published runs, and write opperf_ml/llm/engines.json.
+"""Fit each engine's host costs, and the width of a step's interval, to published measurements.
 
     python experiments/fit_engines.py
 
-It prints the errors of that fit, and those with each model left out of it in turn.
+It writes host_costs.json and prior_scales.json in the package. It prints the errors of that fit,
+and those with each deployment, and then each model, left out of it in turn. To fit on more rows,
+widen `is_described` in published.py.
 """
 
 import json
-from collections import defaultdict
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from pathlib import Path
 
 import numpy as np
-from published import Published, published
+from published import TABLES, Published, is_described, published
 from scipy.optimize import least_squares
 
-from opperf_ml.llm import engine
-from opperf_ml.llm.engine import HostCosts
+from opperf_ml.llm.backends import Backend, HostCosts
+from opperf_ml.llm.backends.base import FITTED_HOST_COSTS
+from opperf_ml.step.correction.prior import FITTED_SCALES
 
-# Where no run bears on a cost it stays near these, in microseconds. Ascend hosts are mostly slower ARM cores.
-PRIORS = {"nvidia": HostCosts(300, 5, 10, 2, 30), "ascend": HostCosts(1000, 15, 100, 20, 120)}
+# In natural logarithms: a row's expected error, and how far a cost may be from its assumed value.
 _NOISE = 0.05
-_PRIOR_WIDTH = 1.0  # In natural logarithms.
+_PRIOR_WIDTH = 1.0
+# A cost stays assumed unless the rows move it by this much, again as a logarithm.
+_LEAST_MOVE = 0.1
+
+# In a closed loop, each request's prompt delays all the others, so slow launches in prompt steps
+# also make TPOT grow with the requests. No published row tells `hidden_request_us` from that, and
+# a fit would use it to override the operators in every large decode.
+_FITTED_COSTS = ("step_us", "request_us", "replay_us", "launch_us")
+
+Grouping = Callable[[Published], Hashable]
 
 
-def fit_costs(rows: Sequence[Published], prior: HostCosts) -> HostCosts:
-    """A model's rows share its errors, so together they count as the root of their number."""
-    models = [(row.model, row.table) for row in rows]
-    weights = np.array([models.count(each) for each in models]) ** -0.25
-
-    def residuals(logs: np.ndarray) -> np.ndarray:
-        errors = [
-            np.log(row.predicted_us(HostCosts(*np.exp(logs))) / row.measured_us) / _NOISE
-            for row in rows
-        ]
-        softened = np.array(errors) * np.sqrt(2 / (1 + np.sqrt(1 + np.square(errors))))
-        return np.concatenate([weights * softened, (logs - np.log(prior)) / _PRIOR_WIDTH])
-
-    return HostCosts(
-        *(float(f"{each:.3g}") for each in np.exp(least_squares(residuals, np.log(prior)).x))
-    )
+def fit_costs(backend: Backend, rows: Sequence[Published]) -> dict[str, float]:
+    """The costs that the backend's rows move from their assumed values."""
+    rows = [row for row in rows if row.backend.name == backend.name and is_described(row)]
+    assumed = backend.assumed_host_costs
+    if not (rows and backend.engine):
+        return {}
+    moves = _fit_moves(rows, assumed, _FITTED_COSTS)
+    moved = [name for name, move in moves.items() if abs(move) >= _LEAST_MOVE]
+    if not moved:
+        return {}
+    costs = _moved_costs(assumed, _fit_moves(rows, assumed, moved))
+    return {name: _rounded(getattr(costs, name)) for name in moved}
 
 
-def log_errors(rows: Sequence[Published], leaving_out: bool) -> np.ndarray:
-    fits = {}
+def _fit_moves(
+    rows: Sequence[Published], assumed: HostCosts, names: Sequence[str]
+) -> dict[str, float]:
+    """The logarithm of each named cost over its assumed value."""
+    # A model's rows in one table share its errors, so they count as the root of their number.
+    sizes = Counter((row.model, row.table) for row in rows)
+    weights = np.array([sizes[row.model, row.table] for row in rows]) ** -0.25
+
+    def residuals(moves: np.ndarray) -> np.ndarray:
+        costs = _moved_costs(assumed, dict(zip(names, moves, strict=True)))
+        errors = np.array([_log_error(row, costs) for row in rows]) / _NOISE
+        softened = errors * np.sqrt(2 / (1 + np.sqrt(1 + errors**2)))  # Outliers pull less.
+        return np.concatenate([weights * softened, moves / _PRIOR_WIDTH])
+
+    return dict(zip(names, least_squares(residuals, np.zeros(len(names))).x, strict=True))
+
+
+def _moved_costs(assumed: HostCosts, moves: Mapping[str, float]) -> HostCosts:
+    moved = {name: getattr(assumed, name) * np.exp(move) for name, move in moves.items()}
+    return assumed._replace(**moved)
+
+
+def _log_error(row: Published, costs: HostCosts) -> float:
+    return np.log(row.predicted_us(costs) / row.measured_us)
+
+
+def log_errors(rows: Sequence[Published], leaving_out: Grouping | None = None) -> np.ndarray:
+    """Each row's error, under costs that were fitted without the rows of its group."""
+    fits: dict[Hashable, HostCosts] = {}
+    errors = []
     for row in rows:
-        if row.engine and (key := (row.engine, row.vendor, leaving_out and row.model)) not in fits:
-            own = [
-                each
-                for each in rows
-                if (each.engine, each.vendor) == key[:2] and each.model != key[2]
-            ]
-            fits[key] = fit_costs(own, PRIORS[row.vendor])
-    costs = (
-        fits.get((row.engine, row.vendor, leaving_out and row.model), HostCosts()) for row in rows
-    )
-    return np.log(
-        [row.predicted_us(each) / row.measured_us for row, each in zip(rows, costs, strict=True)]
-    )
+        backend = row.backend
+        group = leaving_out(row) if leaving_out else None
+        if (backend.name, group) not in fits:
+            seen = [other for other in rows if not leaving_out or leaving_out(other) != group]
+            moved = fit_costs(backend, seen)
+            fits[backend.name, group] = backend.assumed_host_costs._replace(**moved)
+        errors.append(_log_error(row, fits[backend.name, group]))
+    return np.array(errors)
 
 
-def main() -> None:
-    rows, hosts = published(), defaultdict(dict)
-    for name, vendor in sorted({(row.engine, row.vendor) for row in rows if row.engine}):
-        own = [row for row in rows if (row.engine, row.vendor) == (name, vendor)]
-        hosts[name][vendor] = fit_costs(own, PRIORS[vendor])._asdict()
-    fitted, left_out, scales = log_errors(rows, False), log_errors(rows, True), {}
-    tables, vendors = (
-        np.array([getattr(row, name) for row in rows]) for name in ("table", "vendor")
-    )
-    print("| Rows | Count | MAPE | With its model left out |\n|---|---|---|---|")
-    for vendor in PRIORS:
-        for table in ("steps", "serving"):
-            own = (vendors == vendor) & (tables == table)
-            figures = (
-                f"{100 * np.abs(np.expm1(errors[own])).mean():.1f}" for errors in (fitted, left_out)
-            )
-            print(f"| {table}, {vendor} | {own.sum()} | {' | '.join(figures)} |")
-        # A Laplace scale is the mean size of the errors. A user's model is somewhere between fitted and left out.
-        scale = np.abs([fitted, left_out])[:, (vendors == vendor) & (tables == "steps")].mean()
-        scales |= {row.generation: float(f"{scale:.3g}") for row in rows if row.vendor == vendor}
-    engine.FITTED.write_text(
-        json.dumps({"hosts": hosts, "scales": scales}, indent=2, sort_keys=True) + "\n"
-    )
+def prior_scales(rows: Sequence[Published], errors: Sequence[np.ndarray]) -> dict[str, float]:
+    """Each generation's Laplace scale: the mean size of the errors on its vendor's steps."""
+    scales = {}
+    for row in rows:
+        is_like = [other.table == "steps" and other.chips == row.chips for other in rows]
+        scales[row.generation] = _rounded(np.abs(errors)[:, is_like].mean())
+    return scales
+
+
+def print_errors(rows: Sequence[Published], errors: Mapping[str, np.ndarray]) -> None:
+    print(f"| Rows | Count | In the fit | {' | '.join(errors)} |")
+    print("|---" * (3 + len(errors)) + "|")
+    is_fitted = np.array([bool(row.backend.engine) and is_described(row) for row in rows])
+    for chips in ("Ascend", "GPU"):
+        for table in TABLES:
+            chosen = np.array([(row.chips, row.table) == (chips, table) for row in rows])
+            mapes_pct = [100 * np.abs(np.expm1(logs[chosen])).mean() for logs in errors.values()]
+            cells = [f"{table}, {chips}", str(chosen.sum()), str(is_fitted[chosen].sum())]
+            cells += [f"{mape_pct:.1f}" for mape_pct in mapes_pct]
+            print(f"| {' | '.join(cells)} |")
+
+
+def _rounded(value: float) -> float:
+    return float(f"{value:.3g}")
+
+
+def _write(path: Path, contents: Mapping[str, object]) -> None:
+    path.write_text(json.dumps(contents, indent=2, sort_keys=True) + "\n")
+
+
+def fit_and_write(rows: Sequence[Published]) -> None:
+    backends = {row.backend.name: row.backend for row in rows}
+    costs = {name: fit_costs(backend, rows) for name, backend in backends.items()}
+    _write(FITTED_HOST_COSTS, {name: moved for name, moved in costs.items() if moved})
+
+    fitted = log_errors(rows)
+    without_deployment = log_errors(rows, leaving_out=lambda row: row.deployment)
+    without_model = log_errors(rows, leaving_out=lambda row: row.model)
+    # A user's model is somewhere between one that was fitted and one that was left out.
+    _write(FITTED_SCALES, prior_scales(rows, [fitted, without_model]))
+    errors = {
+        "MAPE": fitted,
+        "With its deployment left out": without_deployment,
+        "With its model left out": without_model,
+    }
+    print_errors(rows, errors)
 
 
 if __name__ == "__main__":
-    main()
+    fit_and_write(published())
