@@ -1,7 +1,7 @@
 """What decides a step's work, whichever config it was read from: its sizes and its layers."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal, NamedTuple
 
@@ -25,6 +25,21 @@ class Tower:
     mlp_width: int  # What an MLP's first product gives, with the gate where it has one.
     most_patches: int  # Of one image. For sound, the frames of one clip.
     patches_per_token: int  # How many become one token of the language model.
+    deepstack_levels: int = 0  # Inner blocks whose outputs also go into the language model.
+    rotary_table_elements: int = 0  # Of the language model, where images bring it M-RoPE.
+
+
+@dataclass(frozen=True)
+class Tables:
+    """What a model holds beside its matrices and its token embedding. vLLM logs it as weights."""
+
+    split_parameters: int = 0  # Embeddings that tensor parallelism splits.
+    whole_bytes: int = 0  # On every device.
+    batch_token_bytes: int = 0  # On every device, for each token that a step may have.
+
+    def device_bytes(self, tp: int, element_bytes: int, batch_tokens: int) -> int:
+        split_bytes = self.split_parameters * element_bytes // tp
+        return split_bytes + self.whole_bytes + self.batch_token_bytes * batch_tokens
 
 
 @dataclass(frozen=True)
@@ -38,6 +53,9 @@ class Architecture:
     assumptions: tuple[str, ...] = ()  # Made where the architecture is only approximated.
     towers: tuple[Tower, ...] = ()
     longest_context: int | None = None  # In tokens. None where the config does not say.
+    tables: Tables = field(default_factory=Tables)
+    mtp_layer: Layer | None = None  # None where it is like the model's other layers.
+    mtp_tables: Tables = field(default_factory=Tables)  # Held only while the MTP layer drafts.
 
     def __post_init__(self) -> None:
         for mixer, mlp in self.layer_counts:

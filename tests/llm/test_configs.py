@@ -10,6 +10,7 @@ from opperf_ml.llm.deployment import Deployment
 from opperf_ml.llm.forward import operators
 from opperf_ml.llm.options import DeploymentOptions
 from tests.llm.configs import ARCHITECTURES, DENSE, HYBRID, LATENT, MOE, SPARSE, WINDOWED
+from tests.llm.family_configs import FAMILIES
 
 FP8 = {**LATENT, "quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}
 
@@ -27,10 +28,8 @@ def test_every_published_config_loads_and_a_prompt_costs_more_than_a_decode(shar
     paths = sorted((shared / "data/steps/configs").glob("*.json"))
     assert len(paths) >= 30
     for path in paths:
-        step = StepModel(
-            path, "h100-sxm", tp=1 if "Smol" in path.name else 4, approximate="V4" in path.name
-        )
-        assert bool(step.assumptions) == ("V4" in path.name)
+        step = StepModel(path, "h100-sxm", tp=1 if "Smol" in path.name else 4)
+        assert not step.assumptions
         assert 500 < step.predict([(1, 1000)]) < step.predict([(1, 1000), (4096, 0)]) < 3e6, (
             path.name
         )
@@ -40,7 +39,7 @@ def test_the_made_up_models_cover_every_reader():
     by_class = {covered.class_name: covered.read for covered in architectures.COVERED}
     used = {
         by_class[each["architectures"][0].removesuffix("ForCausalLM")]
-        for each in ARCHITECTURES.values()
+        for each in (ARCHITECTURES | FAMILIES).values()
     }
     assert used == set(by_class.values())
 

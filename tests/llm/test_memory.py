@@ -35,7 +35,6 @@ ROUGH_COUNTS = {
     "Qwen3-VL-32B-Instruct",  # Likewise: 0.7% under.
     "Qwen3-VL-30B-A3B-Instruct",  # Likewise: 1.5% under.
     "GLM-4.7",  # Its config is a transcription, and the gap is not explained: 0.6% under.
-    "DeepSeek-V4-Flash",  # Its attention is approximated: 0.6% under.
 }
 
 
@@ -48,7 +47,7 @@ def memory(config, **options):
 @pytest.mark.parametrize("name", PARAMETERS)
 def test_weights_agree_with_the_published_count(shared, name):
     config = read_config(shared / f"data/steps/configs/{name}.json")
-    weights_bytes = memory(config, dtype="bf16", approximate="V4" in name).weights_bytes
+    weights_bytes = memory(config, dtype="bf16").weights_bytes
     tolerance = 0.02 if name in ROUGH_COUNTS else 0.005
     assert weights_bytes / 2e9 == pytest.approx(PARAMETERS[name], rel=tolerance)
 

@@ -20,13 +20,13 @@ from opperf_ml.llm.layers.latent_attention import Indexer, LatentAttention
 def read(config: ModelConfig) -> Architecture:
     if config.get("index_topk"):
         return read_sparse(config)
-    return decoder(config, [_latent_attention(config)] * layer_count(config), mlps(config))
+    return decoder(config, [latent_attention(config)] * layer_count(config), mlps(config))
 
 
 def read_sparse(config: ModelConfig) -> Architecture:
     """DeepSeek-V3.2 and GLM-5, in which an indexer picks the keys."""
     reusing_keys = replace(
-        _latent_attention(config),
+        latent_attention(config),
         q_rank=size(config, "q_lora_rank"),
         topk=size(config, "index_topk"),
     )
@@ -49,7 +49,7 @@ def mlps(config: ModelConfig) -> list[Mlp]:
     )
 
 
-def _latent_attention(config: ModelConfig) -> LatentAttention:
+def latent_attention(config: ModelConfig) -> LatentAttention:
     return LatentAttention(
         heads=size(config, "num_attention_heads"),
         q_rank=size(config, "q_lora_rank", 0),

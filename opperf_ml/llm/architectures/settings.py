@@ -1,11 +1,14 @@
-"""Settings that are not plain sizes: a config's sections, and the context that it allows."""
+"""Reading what is not a plain size: sections, defaults, switches, and the longest context."""
 
 import math
 from collections.abc import Mapping
+from typing import Any
 
 from opperf_ml.core.errors import ConfigError
 from opperf_ml.llm.config import ModelConfig, size
+from opperf_ml.llm.refusals import NotCoveredError
 
+OR_APPROXIMATE = "`approximate=True` prices the nearest that it has"
 _MOST_POSITIONS = 2**63 - 1
 _CONTEXT_SETTINGS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
 _ALREADY_SCALED = ("llama3", "longrope", "su")  # Their configs give the context after scaling.
@@ -17,6 +20,19 @@ def section(config: ModelConfig, name: str) -> ModelConfig:
     if not isinstance(value, Mapping):
         raise ConfigError(f"the config's {name} is {value!r:.60}; it must be a JSON object")
     return value
+
+
+def with_defaults(config: ModelConfig, defaults: ModelConfig) -> dict[str, Any]:
+    return {**defaults, **{name: value for name, value in config.items() if value is not None}}
+
+
+def refuse_unless(config: ModelConfig, **followed: tuple[object, ...]) -> None:
+    """Refuse each named setting that is given, and has none of the values that are followed."""
+    for name, values in followed.items():
+        value = config.get(name)
+        if value is not None and value not in values:
+            reason = f"the config sets {name} to {value!r:.60}, which the step model does not cover"
+            raise NotCoveredError(reason, OR_APPROXIMATE)
 
 
 def longest_context(config: ModelConfig) -> int | None:

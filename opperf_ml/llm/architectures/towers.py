@@ -6,12 +6,14 @@ tensor parallelism splits is as in vLLM.
 """
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from math import prod
 
 from opperf_ml.core.constants import assumed, documented
 from opperf_ml.core.rounding import ceil_div
 from opperf_ml.llm.architecture import Tower
-from opperf_ml.llm.architectures.settings import section
+from opperf_ml.llm.architectures.decoder import grouped_attention
+from opperf_ml.llm.architectures.settings import longest_context, section
 from opperf_ml.llm.config import ModelConfig, listed, size
 
 # From the tower's section of the config, and the whole config.
@@ -24,6 +26,9 @@ AUDIO = "audio_config"
 _COLOURS = 3
 _QWEN_IMAGE_TOKENS = assumed(
     16_384, "The limit in the preprocessor files that Qwen publishes, which we do not read."
+)
+_MROPE_POSITIONS = documented(
+    4, "For video, vLLM's M-RoPE table has this many times the positions of the context."
 )
 _LLAMA4_TILES = documented(17, "The transformers processor's 16 tiles, and one of the whole image.")
 _KIMI_PATCHES = documented(16_384, "The default of the transformers image processor.")
@@ -52,7 +57,12 @@ def _qwen2_vision(vision: ModelConfig, config: ModelConfig) -> Tower:
     blocks = size(vision, "depth", 32) * _block(width, mlp_width)
     merger = _merger(_merged_patches(vision) * width, size(vision, "hidden_size", 3584))
     return _qwen_tower(
-        vision, width, mlp_width, split=blocks + merger, whole=_video_patch(vision, 14) * width
+        vision,
+        config,
+        width,
+        mlp_width,
+        split=blocks + merger,
+        whole=_video_patch(vision, 14) * width,
     )
 
 
@@ -62,7 +72,12 @@ def _qwen25_vision(vision: ModelConfig, config: ModelConfig) -> Tower:
     blocks = size(vision, "depth", 32) * _gated_block(width, gate_and_up)
     merger = _merger(_merged_patches(vision) * width, size(vision, "out_hidden_size", 3584))
     return _qwen_tower(
-        vision, width, gate_and_up, split=blocks + merger, whole=_video_patch(vision, 14) * width
+        vision,
+        config,
+        width,
+        gate_and_up,
+        split=blocks + merger,
+        whole=_video_patch(vision, 14) * width,
     )
 
 
@@ -73,9 +88,11 @@ def _qwen3_vision(vision: ModelConfig, config: ModelConfig) -> Tower:
     mlp_width = size(vision, "intermediate_size", 4304)
     blocks = size(vision, "depth", 27) * _block(width, mlp_width)
     merger = _merger(_merged_patches(vision) * width, size(vision, "out_hidden_size", 3584))
-    mergers = (1 + len(listed(vision, "deepstack_visual_indexes"))) * merger
+    levels = len(listed(vision, "deepstack_visual_indexes"))
+    mergers = (1 + levels) * merger
     embeddings = (_video_patch(vision, 16) + size(vision, "num_position_embeddings", 2304)) * width
-    return _qwen_tower(vision, width, mlp_width, split=blocks + mergers, whole=embeddings)
+    tower = _qwen_tower(vision, config, width, mlp_width, split=blocks + mergers, whole=embeddings)
+    return replace(tower, deepstack_levels=levels)
 
 
 def _qwen35_vision(vision: ModelConfig, config: ModelConfig) -> Tower:
@@ -83,8 +100,9 @@ def _qwen35_vision(vision: ModelConfig, config: ModelConfig) -> Tower:
 
 
 def _qwen_tower(
-    vision: ModelConfig, width: int, mlp_width: int, *, split: int, whole: int
+    vision: ModelConfig, config: ModelConfig, width: int, mlp_width: int, *, split: int, whole: int
 ) -> Tower:
+    positions = _MROPE_POSITIONS * (longest_context(config) or 0)
     return Tower(
         modality="vision",
         parameters=split + whole,
@@ -93,6 +111,7 @@ def _qwen_tower(
         mlp_width=mlp_width,
         most_patches=_QWEN_IMAGE_TOKENS * _merged_patches(vision),
         patches_per_token=_merged_patches(vision),
+        rotary_table_elements=positions * grouped_attention(config).rope_dim,
     )
 
 
