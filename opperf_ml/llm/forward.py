@@ -46,7 +46,7 @@ def _stage(deployment: Deployment, stage: Stage) -> Iterator[Operator]:
 def draft_layer(deployment: Deployment) -> Layer | None:
     """The one layer that drafts tokens, if a model does."""
     if deployment.draft == "mtp":
-        return _mtp_layer(deployment.model)
+        return deployment.model.mtp_layer or _mtp_layer(deployment.model)
     if deployment.draft == "eagle3":
         return _eagle_layer(deployment)
     return None

@@ -263,3 +263,16 @@ def test_an_unknown_tower_is_named_in_the_assumptions():
 def test_the_longest_context_follows_rope_scaling(name, positions, rope, longest):
     config = named(name, max_position_embeddings=positions, rope_scaling=rope)
     assert read_architecture(config).longest_context == longest
+
+
+@pytest.mark.parametrize(
+    ("config", "attention_name"), [(V4, "window attention"), (M3, "block-sparse attention")]
+)
+def test_the_mtp_layer_is_not_like_the_first(config, attention_name):
+    assert listed(config, speculative_tokens=1)[f"draft {attention_name}"].calls == 1
+
+
+@pytest.mark.parametrize("config", [V4, M3])
+def test_chosen_keys_are_not_shared_out_by_context_parallelism(config):
+    with pytest.raises(UsageError, match="context parallelism"):
+        deployed(config, tp=4, dcp=2)
