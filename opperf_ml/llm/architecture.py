@@ -25,8 +25,6 @@ class Tower:
     mlp_width: int  # What an MLP's first product gives, with the gate where it has one.
     most_patches: int  # Of one image. For sound, the frames of one clip.
     patches_per_token: int  # How many become one token of the language model.
-    deepstack_levels: int = 0  # Inner blocks whose outputs also go into the language model.
-    rotary_table_elements: int = 0  # Of the language model, where images bring it M-RoPE.
 
 
 @dataclass(frozen=True)

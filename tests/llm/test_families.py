@@ -233,10 +233,11 @@ def test_towers_have_the_defaults_of_transformers(name, hidden, vision, counts):
 def test_a_tower_says_what_decides_its_peak():
     vision = {"depth": 2, "hidden_size": 64, "intermediate_size": 256, "out_hidden_size": H}
     config = named("Qwen3VL", vision_config=vision, max_position_embeddings=4096)
-    (tower,) = read_architecture(config).towers
+    model = read_architecture(config)
+    (tower,) = model.towers
     assert tower.split_parameters == 2 * 12 * 64**2 + 4 * 256 * (256 + H)
     assert (tower.width, tower.mlp_width, tower.most_patches) == (64, 256, 65_536)
-    assert (tower.deepstack_levels, tower.rotary_table_elements) == (3, 4 * 4096 * 64)
+    assert model.tables.device_bytes(1, 2, 100) == (4 * 4096 * 64 + 3 * 100 * H) * 2
 
 
 def test_an_unknown_tower_is_named_in_the_assumptions():

@@ -1,7 +1,6 @@
 """The architectures that the step model covers: a file for each, and a table of their names."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from typing import NamedTuple
 
 from opperf_ml.core.errors import ConfigError
@@ -101,16 +100,11 @@ def read_architecture(config: ModelConfig, approximate: bool = False) -> Archite
         name = _architecture_name(config)
         covered = _covered(name)
         _check_settings(config, name, covered.read)
-        return _with_towers(covered.read(config), config, covered.encoders)
+        return towers.with_towers(covered.read(config), config, covered.encoders)
     except ConfigError as refusal:
         if not approximate:
             raise
-        return _with_towers(nearest.read(config, reason_of(refusal)), config, towers.NONE)
-
-
-def _with_towers(model: Architecture, config: ModelConfig, family: towers.Towers) -> Architecture:
-    encoders, assumptions = towers.read(config, family)
-    return replace(model, towers=encoders, assumptions=model.assumptions + assumptions)
+        return towers.with_towers(nearest.read(config, reason_of(refusal)), config, towers.NONE)
 
 
 def _architecture_name(config: ModelConfig) -> str:

@@ -11,7 +11,7 @@ from math import prod
 
 from opperf_ml.core.constants import assumed, documented
 from opperf_ml.core.rounding import ceil_div
-from opperf_ml.llm.architecture import Tower
+from opperf_ml.llm.architecture import Architecture, Tables, Tower
 from opperf_ml.llm.architectures.decoder import grouped_attention
 from opperf_ml.llm.architectures.settings import longest_context, section
 from opperf_ml.llm.config import ModelConfig, listed, size
@@ -24,6 +24,9 @@ VISION = "vision_config"
 AUDIO = "audio_config"
 
 _COLOURS = 3
+_ELEMENT_BYTES = 2
+_DEEP_STACK = "deepstack_visual_indexes"
+_QWEN3_DEEP_STACK = (8, 16, 24)
 _QWEN_IMAGE_TOKENS = assumed(
     16_384, "The limit in the preprocessor files that Qwen publishes, which we do not read."
 )
@@ -37,18 +40,31 @@ _GEMMA4_AUDIO_FRAMES = assumed(750, "Thirty seconds of sound, at 40 ms a frame."
 _MINIMAX_PIXELS = documented(451_584, "The default of the transformers image processor.")
 
 
-def read(config: ModelConfig, family: Towers) -> tuple[tuple[Tower, ...], tuple[str, ...]]:
-    """The towers that the config has a section for, and what had to be assumed of them."""
-    towers = []
-    assumptions = []
+def with_towers(model: Architecture, config: ModelConfig, family: Towers) -> Architecture:
+    """The language model, with each tower that the config has a section for."""
     for name in (VISION, AUDIO):
         if config.get(name) is None:
             continue
-        if name in family:
-            towers.append(family[name](section(config, name), config))
-        else:
-            assumptions.append(f"the encoder in {name} is not covered, so its memory is left out")
-    return tuple(towers), tuple(assumptions)
+        read = family.get(name)
+        if read is None:
+            assumption = f"the encoder in {name} is not covered, so its memory is left out"
+            model = replace(model, assumptions=(*model.assumptions, assumption))
+            continue
+        model = replace(model, towers=(*model.towers, read(section(config, name), config)))
+        if read in _QWEN_DEEP_STACKS:
+            model = replace(model, tables=_qwen_tables(config, _QWEN_DEEP_STACKS[read]))
+    return model
+
+
+def _qwen_tables(config: ModelConfig, usual_deep_stack: tuple[int, ...]) -> Tables:
+    """What images add to the language model: M-RoPE's table, and the deep stack's buffers."""
+    vision = {_DEEP_STACK: usual_deep_stack, **section(config, VISION)}
+    positions = _MROPE_POSITIONS * (longest_context(config) or 0)
+    buffer_width = len(listed(vision, _DEEP_STACK)) * size(config, "hidden_size")
+    return Tables(
+        whole_bytes=positions * grouped_attention(config).rope_dim * _ELEMENT_BYTES,
+        batch_token_bytes=buffer_width * _ELEMENT_BYTES,
+    )
 
 
 def _qwen2_vision(vision: ModelConfig, config: ModelConfig) -> Tower:
@@ -57,12 +73,7 @@ def _qwen2_vision(vision: ModelConfig, config: ModelConfig) -> Tower:
     blocks = size(vision, "depth", 32) * _block(width, mlp_width)
     merger = _merger(_merged_patches(vision) * width, size(vision, "hidden_size", 3584))
     return _qwen_tower(
-        vision,
-        config,
-        width,
-        mlp_width,
-        split=blocks + merger,
-        whole=_video_patch(vision, 14) * width,
+        vision, width, mlp_width, split=blocks + merger, whole=_video_patch(vision, 14) * width
     )
 
 
@@ -72,37 +83,29 @@ def _qwen25_vision(vision: ModelConfig, config: ModelConfig) -> Tower:
     blocks = size(vision, "depth", 32) * _gated_block(width, gate_and_up)
     merger = _merger(_merged_patches(vision) * width, size(vision, "out_hidden_size", 3584))
     return _qwen_tower(
-        vision,
-        config,
-        width,
-        gate_and_up,
-        split=blocks + merger,
-        whole=_video_patch(vision, 14) * width,
+        vision, width, gate_and_up, split=blocks + merger, whole=_video_patch(vision, 14) * width
     )
 
 
 def _qwen3_vision(vision: ModelConfig, config: ModelConfig) -> Tower:
     """Some blocks' outputs (the deep stack) have mergers of their own."""
-    vision = {"deepstack_visual_indexes": (8, 16, 24), **vision}
+    vision = {_DEEP_STACK: _QWEN3_DEEP_STACK, **vision}
     width = size(vision, "hidden_size", 1152)
     mlp_width = size(vision, "intermediate_size", 4304)
     blocks = size(vision, "depth", 27) * _block(width, mlp_width)
     merger = _merger(_merged_patches(vision) * width, size(vision, "out_hidden_size", 3584))
-    levels = len(listed(vision, "deepstack_visual_indexes"))
-    mergers = (1 + levels) * merger
+    mergers = (1 + len(listed(vision, _DEEP_STACK))) * merger
     embeddings = (_video_patch(vision, 16) + size(vision, "num_position_embeddings", 2304)) * width
-    tower = _qwen_tower(vision, config, width, mlp_width, split=blocks + mergers, whole=embeddings)
-    return replace(tower, deepstack_levels=levels)
+    return _qwen_tower(vision, width, mlp_width, split=blocks + mergers, whole=embeddings)
 
 
 def _qwen35_vision(vision: ModelConfig, config: ModelConfig) -> Tower:
-    return _qwen3_vision({"deepstack_visual_indexes": (), **vision}, config)
+    return _qwen3_vision({_DEEP_STACK: (), **vision}, config)
 
 
 def _qwen_tower(
-    vision: ModelConfig, config: ModelConfig, width: int, mlp_width: int, *, split: int, whole: int
+    vision: ModelConfig, width: int, mlp_width: int, *, split: int, whole: int
 ) -> Tower:
-    positions = _MROPE_POSITIONS * (longest_context(config) or 0)
     return Tower(
         modality="vision",
         parameters=split + whole,
@@ -111,7 +114,6 @@ def _qwen_tower(
         mlp_width=mlp_width,
         most_patches=_QWEN_IMAGE_TOKENS * _merged_patches(vision),
         patches_per_token=_merged_patches(vision),
-        rotary_table_elements=positions * grouped_attention(config).rope_dim,
     )
 
 
@@ -298,6 +300,13 @@ def _sizes(config: ModelConfig, name: str) -> list[int]:
     return [size({name: value}, name) for value in listed(config, name)]
 
 
+# Qwen's vision towers, each with the deep stack of a config that names none.
+_QWEN_DEEP_STACKS: dict[TowerReader, tuple[int, ...]] = {
+    _qwen2_vision: (),
+    _qwen25_vision: (),
+    _qwen3_vision: _QWEN3_DEEP_STACK,
+    _qwen35_vision: (),
+}
 NONE: Towers = {}
 QWEN2_VL: Towers = {VISION: _qwen2_vision}
 QWEN25_VL: Towers = {VISION: _qwen25_vision}
