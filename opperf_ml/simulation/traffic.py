@@ -81,7 +81,8 @@ class Traffic:
         # Imported here, because prediction alone imports no file readers.
         from opperf_ml.data.tables.arrivals import read_arrivals
 
-        return cls(*read_arrivals(table, MOST_REQUESTS))
+        log = read_arrivals(table, MOST_REQUESTS)
+        return cls(log.arrival_us, log.input_tokens, log.output_tokens)
 
     def __len__(self) -> int:
         return len(self.arrival_us)
