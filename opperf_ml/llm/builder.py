@@ -13,7 +13,7 @@ from opperf_ml.llm.backends import Kernels
 from opperf_ml.llm.drivers import EACH_REQUEST
 from opperf_ml.llm.operator import Load, Operator, Sizing
 from opperf_ml.llm.precision import Precision, kernel_dtype
-from opperf_ml.llm.quantization import STATIC_W8A8
+from opperf_ml.llm.quantization import STATIC_W8A8, Storage
 from opperf_ml.llm.setup import Setup
 from opperf_ml.ops import FAMILIES
 
@@ -26,6 +26,7 @@ class OperatorBuilder:
     precision: Precision  # The setup's, except in a draft model that is not quantised.
     hidden: int
     layers: int = 1
+    layer_index: int = 0  # Of one of those layers. All of them are quantised alike.
 
     @property
     def kernels(self) -> Kernels:
@@ -38,6 +39,9 @@ class OperatorBuilder:
     def for_layers(self, layers: int) -> "OperatorBuilder":
         return replace(self, layers=layers)
 
+    def storage(self, matrix: str) -> Storage:
+        return self.precision.storage(matrix, self.layer_index)
+
     def is_decode(self, load: Load) -> np.ndarray:
         return load.new <= self.setup.decode_tokens
 
@@ -49,15 +53,14 @@ class OperatorBuilder:
     ) -> Iterator[Operator]:
         """A product with a `matrix` of weights that the checkpoint may quantise.
 
-        There is one operator for each type that the matrix has in these layers. A norm just before
-        it can quantise its input on the way out.
+        A norm just before it can quantise its input on the way out.
         """
-        for dtype, layers in self.precision.layers_by_dtype(matrix, self.layers):
-            build = self.for_layers(layers)
-            if dtype == STATIC_W8A8 and not after_norm:
-                quantisation = build.vector(f"{name} quantisation", "quant", k)
-                yield build.own_kernel("static_quant", k, like=quantisation)
-            yield build.product(name, n, k, dtype=kernel_dtype(dtype), bias=bias)
+        storage = self.storage(matrix)
+        if storage.dtype == STATIC_W8A8 and not after_norm:
+            quantisation = self.vector(f"{name} quantisation", "quant", k)
+            yield self.own_kernel("static_quant", k, like=quantisation)
+        product = self.product(name, n, k, dtype=kernel_dtype(storage.dtype), bias=bias)
+        yield replace(product, overhead_bits=storage.scale_bits)
 
     def product(self, name: str, n: int, k: int, **fields: Any) -> Operator:
         """A product of every token with weights, by default in the activations' type."""

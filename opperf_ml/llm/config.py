@@ -9,6 +9,7 @@ from typing import Any
 from opperf_ml.core.errors import ConfigError, ShapeError
 from opperf_ml.core.fields import Size
 from opperf_ml.llm.hub_cache import CONFIG_FILE, cached_model, is_model_id
+from opperf_ml.llm.tensor_headers import read_tensors
 
 ModelConfig = Mapping[str, Any]
 GivenConfig = str | os.PathLike[str] | ModelConfig
@@ -19,6 +20,7 @@ MODELOPT_FILE = "hf_quant_config.json"
 GPTQ_FILE = "quantize_config.json"
 AWQ_FILE = "quant_config.json"
 SIDE_FILES = (DESCRIPTION, MODELOPT_FILE, GPTQ_FILE, AWQ_FILE)
+TENSORS = "safetensors headers"  # The key under which the tensors' types and shapes are kept.
 _MOST_BYTES = 2**27  # A description lists every expert's tensors.
 # Where a multimodal model keeps its language model, from the outermost to the innermost.
 _NESTED_CONFIGS = ("thinker_config", "llm_config", "text_config")
@@ -88,6 +90,8 @@ def _read_files(path: Path) -> dict[str, Any]:
         side_file = path.with_name(name)
         if side_file.exists():
             config[name] = _read_object(side_file, "a description of quantised weights")
+    if path.name == CONFIG_FILE and (tensors := read_tensors(path.parent)):
+        config[TENSORS] = tensors
     return config
 
 

@@ -1,9 +1,10 @@
 """A deployment: a model, and how it is run."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from opperf_ml.core.errors import ConfigError, UsageError
+from opperf_ml.core.errors import UsageError
 from opperf_ml.hardware import Hardware
 from opperf_ml.llm.architecture import Architecture
 from opperf_ml.llm.architectures import read_architecture
@@ -11,8 +12,9 @@ from opperf_ml.llm.backends import Backend, find_backend
 from opperf_ml.llm.config import ModelConfig
 from opperf_ml.llm.limits import NO_LIMITS, ServerLimits
 from opperf_ml.llm.options import DeploymentOptions
-from opperf_ml.llm.precision import Precision, read_precision
-from opperf_ml.llm.refusals import NoArithmeticError, reason_of
+from opperf_ml.llm.precision import read_precision
+from opperf_ml.llm.quantization import EXPERTS
+from opperf_ml.llm.refusals import CutBlockError
 from opperf_ml.llm.setup import Setup
 from opperf_ml.llm.stages import Stage, cut_into_stages
 
@@ -36,14 +38,16 @@ class Deployment(Setup):
         check_split(model, options.tp, options.ep)
         _check_context_split(model, options)
         dp = _data_parallel_ranks(options)
-        precision, guesses = _precision(config, hardware, model, options)
+        precision = read_precision(
+            config, hardware, options, layers=len(model.layers), has_experts=bool(model.experts)
+        )
         backend = find_backend(options.engine, hardware)
         if options.kv_dtype in (None, "auto"):
             cache = backend.cache_of_weights.get(precision.name, precision.cache)
             precision = replace(precision, cache=cache)
         capture_sizes = _capture_sizes(backend, options)
-        return cls(
-            model=replace(model, assumptions=model.assumptions + guesses),
+        deployment = cls(
+            model=replace(model, assumptions=model.assumptions + precision.assumptions),
             hardware=hardware,
             options=options,
             precision=precision,
@@ -58,6 +62,15 @@ class Deployment(Setup):
             draft=_draft(model, options),
             measured_kernels=frozenset(),
         )
+        _check_blocks(deployment)
+        return deployment
+
+    def like_layers(self, indexes: range) -> list[list[int]]:
+        """Those layers, in groups that have the same sizes and are quantised alike."""
+        groups: dict[object, list[int]] = defaultdict(list)
+        for index in indexes:
+            groups[self.model.layers[index], self.precision.of_layer(index)].append(index)
+        return list(groups.values())
 
     @property
     def assumptions(self) -> tuple[str, ...]:
@@ -116,20 +129,23 @@ def _assumed_of_options(setup: Setup) -> Iterator[str]:
         )
 
 
-def _precision(
-    config: ModelConfig, hardware: Hardware, model: Architecture, options: DeploymentOptions
-) -> tuple[Precision, tuple[str, ...]]:
-    """The types, and what `approximate` had to guess of them."""
-    has_experts = bool(model.experts)
-    try:
-        return read_precision(config, hardware, has_experts, options.dtype, options.kv_dtype), ()
-    except (ConfigError, NoArithmeticError) as refusal:
-        if not options.approximate:
-            raise
-        nearest_dtype = "w8a8" if isinstance(refusal, NoArithmeticError) else None
-        dtype = options.dtype or nearest_dtype
-        precision = read_precision({}, hardware, has_experts, dtype, options.kv_dtype)
-        return precision, (f"{reason_of(refusal)}, so the weights are taken as {precision.name}",)
+def _check_blocks(deployment: Deployment) -> None:
+    """The weights of a block share one scale, so vLLM refuses to split it between devices."""
+    layers = deployment.model.layers
+    for first, *_ in deployment.like_layers(range(len(layers))):
+        layer = layers[first]
+        for split in (*layer.mixer.split_widths(deployment), *layer.mlp.split_widths(deployment)):
+            block = deployment.precision.storage(split.matrix, first).block
+            if block and split.local < split.whole and split.local % block[split.axis]:
+                remedy = "use a smaller tp"
+                if split.matrix == EXPERTS:
+                    remedy += ", or share out whole experts with `ep=`"
+                raise CutBlockError(
+                    f"tp {deployment.tp} and ep {deployment.ep} leave each device {split.local} of"
+                    f" the {split.whole} columns of {split.what}, which cuts a block of"
+                    f" {block[split.axis]} that shares one scale",
+                    remedy,
+                )
 
 
 def _capture_sizes(backend: Backend, options: DeploymentOptions) -> tuple[int, ...]:

@@ -1,6 +1,6 @@
 """The operators that one device runs in a step: the model's forward pass, and any draft's."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -34,9 +34,12 @@ def _stage(deployment: Deployment, stage: Stage) -> Iterator[Operator]:
     build = OperatorBuilder(deployment, deployment.precision, model.hidden)
     if stage.is_first:
         yield from _embedding(build)
-    yield from _layers(build, stage.layer_counts(model))
+    for indexes in deployment.like_layers(stage.layers):
+        like_layers = replace(build, layers=len(indexes), layer_index=indexes[0])
+        yield from _layers(like_layers, model.layers[indexes[0]])
     if stage.is_last:
-        for operator in _logits(build, model.vocabulary):
+        after_layers = replace(build, layer_index=len(model.layers))
+        for operator in _logits(after_layers, model.vocabulary):
             yield replace(operator, driver=LOGITS)
         yield from _draft_passes(deployment)
     else:
@@ -66,11 +69,10 @@ def _residual_norm(build: OperatorBuilder) -> Operator:
     return norm.where(lambda load: load.tokens > fused_up_to)
 
 
-def _layers(build: OperatorBuilder, layer_counts: Mapping[Layer, int]) -> Iterator[Operator]:
-    for layer, count in layer_counts.items():
-        yield _residual_norm(build.for_layers(2 * count))
-        yield from mixer_operators(layer.mixer, build.for_layers(count))
-        yield from layer.mlp.operators(build.for_layers(count))
+def _layers(build: OperatorBuilder, layer: Layer) -> Iterator[Operator]:
+    yield _residual_norm(build.for_layers(2 * build.layers))
+    yield from mixer_operators(layer.mixer, build)
+    yield from layer.mlp.operators(build)
 
 
 def _send(build: OperatorBuilder, stage: Stage) -> Iterator[Operator]:
@@ -135,10 +137,10 @@ def _draft_passes(deployment: Deployment) -> Iterator[Operator]:
     else:
         precision = deployment.precision.unquantised()
         vocabulary = min(model.vocabulary, _EAGLE_VOCABULARY)
-    build = OperatorBuilder(deployment, precision, model.hidden)
+    build = OperatorBuilder(deployment, precision, model.hidden, layer_index=len(model.layers))
     one_pass = [build.product("input projection", model.hidden, 2 * model.hidden)]
     one_pass += _embedding(build)
-    one_pass += _layers(build, {layer: 1})
+    one_pass += _layers(build, layer)
     for operator in one_pass:
         yield _renamed(operator, "draft", repeats=1)
     for operator in one_pass:
@@ -169,7 +171,8 @@ def _merged(listed: Iterable[Operator]) -> list[Operator]:
     """Different layers share many operators. Each is kept once, with all of its calls."""
     merged: dict[object, Operator] = {}
     for operator in listed:
-        key = (operator.name, operator.driver, operator.family.key(operator.shape))
+        shape_key = operator.family.key(operator.shape)
+        key = (operator.name, operator.driver, shape_key, operator.overhead_bits)
         earlier_calls = merged[key].calls if key in merged else 0
         merged[key] = replace(operator, calls=operator.calls + earlier_calls)
     return [operator for operator in merged.values() if operator.calls]

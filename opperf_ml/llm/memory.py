@@ -93,14 +93,7 @@ def _embedding_bytes(deployment: Deployment) -> int:
 
 
 def _matrix_bytes(deployment: Deployment) -> int:
-    total = 0
-    for operator in operators(deployment):
-        count = operator.family.weight_count(operator.shape)
-        if count and operator.owns_weights:
-            dtype = DTYPES[operator.shape["dtype"]]
-            scale_bits = deployment.precision.scale_bits if dtype.quantised else 0.0
-            total += int(operator.calls * count * (dtype.weight_bits + scale_bits) / 8)
-    return total
+    return sum(operator.weight_bytes for operator in operators(deployment))
 
 
 def _caches(deployment: Deployment) -> list[Cache]:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
+from opperf_ml.core.dtypes import DTYPES
 from opperf_ml.core.fields import Shape
 from opperf_ml.llm.drivers import EACH_REQUEST, TOKENS
 from opperf_ml.ops import Family
@@ -59,6 +60,16 @@ class Operator:
     fixed_us: float = 0.0  # If given, a call takes at least this and the time to move its bytes.
     owns_weights: bool = True  # False where it reads another operator's.
     no_slower_than: tuple["Operator", ...] = ()  # Each does all of its work and more.
+    overhead_bits: float = 0.0  # What scales and padding add to each of its weights.
+
+    @property
+    def weight_bytes(self) -> int:
+        """What the weights of all its calls take in memory."""
+        count = self.family.weight_count(self.shape)
+        if not (count and self.owns_weights):
+            return 0
+        bits = DTYPES[self.shape["dtype"]].weight_bits + self.overhead_bits
+        return int(self.calls * count * bits / 8)
 
     def where(self, condition: Condition) -> "Operator":
         """The same operator, run only in some steps."""

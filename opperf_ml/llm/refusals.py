@@ -1,4 +1,4 @@
-"""Errors that `approximate=True` can get past, and then has to quote."""
+"""Errors that a caller can get past, as `approximate=True` does, and then has to quote."""
 
 from opperf_ml.core.errors import ConfigError, OpperfError, UsageError
 
@@ -21,6 +21,10 @@ class NotCoveredError(Refusal, ConfigError):
 
 class NoArithmeticError(Refusal, UsageError):
     """The chip cannot multiply in a type of the weights."""
+
+
+class CutBlockError(Refusal, UsageError):
+    """The split gives two devices parts of one block of a block-scaled checkpoint."""
 
 
 def reason_of(error: OpperfError) -> str:

@@ -6,13 +6,16 @@ instantiated.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import ClassVar, NamedTuple
 
 from opperf_ml.core.errors import UsageError
 from opperf_ml.llm.builder import OperatorBuilder
 from opperf_ml.llm.operator import Operator
 from opperf_ml.llm.setup import Setup
+
+ROWS = 0  # The axis of a matrix of weights that has its outputs.
+COLUMNS = 1
 
 
 class Cache(NamedTuple):
@@ -32,6 +35,16 @@ class SpreadAttention(NamedTuple):
     output_width: int
 
 
+class SplitWidth(NamedTuple):
+    """A side of a matrix that is split between devices."""
+
+    what: str  # Words that end "the columns of ...".
+    matrix: str
+    axis: int
+    whole: int
+    local: int
+
+
 class Sublayer(ABC):
     """Either half of a layer."""
 
@@ -45,6 +58,10 @@ class Sublayer(ABC):
     @abstractmethod
     def check_split(self, tp: int, ep: int) -> None:
         """Raise `UsageError` if it cannot be split over that many devices."""
+
+    def split_widths(self, setup: Setup) -> Iterable[SplitWidth]:
+        """The sides of its quantisable matrices where a split could cut a block of weights."""
+        return ()
 
     @abstractmethod
     def describe(self) -> str:

@@ -4,9 +4,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from opperf_ml.llm.builder import OperatorBuilder
-from opperf_ml.llm.layers.base import Mlp
+from opperf_ml.llm.layers.base import COLUMNS, ROWS, Mlp, SplitWidth
 from opperf_ml.llm.operator import Operator
 from opperf_ml.llm.quantization import DOWN, UP
+from opperf_ml.llm.setup import Setup
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,11 @@ class DenseMlp(Mlp):
 
     def check_split(self, tp: int, ep: int) -> None:
         """Any split is priced, with the width rounded up."""
+
+    def split_widths(self, setup: Setup) -> Iterator[SplitWidth]:
+        local = setup.share(self.intermediate)
+        yield SplitWidth("an MLP", UP, ROWS, self.intermediate, local)
+        yield SplitWidth("an MLP", DOWN, COLUMNS, self.intermediate, local)
 
     def describe(self) -> str:
         return f"a SwiGLU MLP of width {self.intermediate}"

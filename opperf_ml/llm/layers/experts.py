@@ -6,18 +6,20 @@ from typing import NamedTuple
 
 import numpy as np
 
-from opperf_ml.core.constants import assumed
+from opperf_ml.core.constants import assumed, documented
 from opperf_ml.core.dtypes import DTYPES
 from opperf_ml.core.errors import UsageError
 from opperf_ml.core.fields import Shape
-from opperf_ml.core.rounding import ceil_div
+from opperf_ml.core.rounding import ceil_div, next_multiple
 from opperf_ml.llm.backends import Dispatch, DispatchRule, ExpertSplit
 from opperf_ml.llm.builder import OperatorBuilder
 from opperf_ml.llm.drivers import MEAN_TOKENS
-from opperf_ml.llm.layers.base import Mlp
+from opperf_ml.llm.layers.base import COLUMNS, ROWS, Mlp, SplitWidth
 from opperf_ml.llm.layers.dense_mlp import DenseMlp
 from opperf_ml.llm.operator import Load, Operator
 from opperf_ml.llm.quantization import EXPERTS, SHARED_DOWN, SHARED_UP, STATIC_W8A8
+from opperf_ml.llm.quantization.storage import MXFP4_WEIGHTS, Storage
+from opperf_ml.llm.setup import Setup
 
 _MC2_DISPATCH_US = assumed(
     47.0,
@@ -27,6 +29,8 @@ _MC2_COMBINE_US = assumed(
     29.0,
     "The least time in one profile of GLM-5 on 32 A3 dies. It is taken to hold for any model.",
 )
+_MXFP4_WIDTH_MULTIPLE = documented(128, "vLLM's Marlin kernel pads an MXFP4 expert's width to it.")
+_MXFP4_HIDDEN_MULTIPLE = documented(256, "vLLM's Marlin kernel pads an MXFP4 expert's input to it.")
 _KERNEL_DTYPES = {
     STATIC_W8A8: "w8a8",  # Experts always scale their inputs as they go.
     # The H100 table's per-tensor fp8 experts reach a sixth of its bandwidth. Published checkpoints
@@ -48,10 +52,7 @@ class Experts(Mlp):
         yield build.product("router", self.count, build.hidden)
         two_passes = build.vector("gating", "rms_norm", self.count)  # It reads each row twice.
         yield build.own_kernel("gating", self.count, like=two_passes)
-        for dtype, layers in build.precision.layers_by_dtype(EXPERTS, build.layers):
-            yield from self._routed(
-                build.for_layers(layers), rule, _KERNEL_DTYPES.get(dtype, dtype)
-            )
+        yield from self._routed(build, rule)
         # Under these two, each tensor-parallel rank sent only its share of the tokens.
         gather = build.collective("output all-gather", "all_gather", build.hidden, build.setup.tp)
         yield _under(gather, rule, Dispatch.MC2, Dispatch.ALL_TO_ALL)
@@ -66,6 +67,14 @@ class Experts(Mlp):
         if ep > self.count:
             raise UsageError(f"ep is {ep}; it must be at most the model's {self.count} experts")
 
+    def split_widths(self, setup: Setup) -> Iterator[SplitWidth]:
+        local = self.local_width(setup.expert_devices, setup.ep)
+        yield SplitWidth("an expert", EXPERTS, ROWS, self.intermediate, local)
+        yield SplitWidth("an expert", EXPERTS, COLUMNS, self.intermediate, local)
+        shared = self.shared_intermediate
+        yield SplitWidth("the shared expert", SHARED_UP, ROWS, shared, setup.share(shared))
+        yield SplitWidth("the shared expert", SHARED_DOWN, COLUMNS, shared, setup.share(shared))
+
     def describe(self) -> str:
         return f"{self.topk} of {self.count} SwiGLU experts of width {self.intermediate}"
 
@@ -78,16 +87,30 @@ class Experts(Mlp):
         split = ExpertSplit(setup.hardware, self.count, setup.tp, setup.ep, setup.most_captured)
         return build.kernels.dispatch_rule(split)
 
-    def _routed(self, build: OperatorBuilder, rule: DispatchRule, dtype: str) -> Iterator[Operator]:
+    def _routed(self, build: OperatorBuilder, rule: DispatchRule) -> Iterator[Operator]:
+        storage = build.storage(EXPERTS)
+        dtype = _KERNEL_DTYPES.get(storage.dtype, storage.dtype)
         exchanges = {method: _EXCHANGES[method](build, self, dtype) for method in rule.methods}
         for method, exchange in exchanges.items():
             yield from (_under(operator, rule, method) for operator in exchange.before_experts)
         if build.setup.token_groups == 1 and rule.within_capacity is Dispatch.GATHER:
-            yield self._products_on_all_tokens(build, dtype)
+            products = self._products_on_all_tokens(build, dtype)
         else:
-            yield self._products_on_received_rows(build, dtype)
+            products = self._products_on_received_rows(build, dtype)
+        yield replace(products, overhead_bits=self._overhead_bits(build, storage))
         for method, exchange in exchanges.items():
             yield from (_under(operator, rule, method) for operator in exchange.after_experts)
+
+    def _overhead_bits(self, build: OperatorBuilder, storage: Storage) -> float:
+        """The time needs no such term, since a measured kernel has done its own padding."""
+        if storage != MXFP4_WEIGHTS:
+            return storage.scale_bits
+        width = self.local_width(build.setup.expert_devices, build.setup.ep)
+        padded_width = next_multiple(width, _MXFP4_WIDTH_MULTIPLE)
+        padded_hidden = next_multiple(build.hidden, _MXFP4_HIDDEN_MULTIPLE)
+        growth = padded_width * padded_hidden / (width * build.hidden)
+        weight_bits = DTYPES[storage.dtype].weight_bits
+        return growth * (weight_bits + storage.scale_bits) - weight_bits
 
     def _products_on_all_tokens(self, build: OperatorBuilder, dtype: str) -> Operator:
         """Every device has every token, as when the `moe` op is measured."""

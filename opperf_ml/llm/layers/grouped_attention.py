@@ -7,7 +7,15 @@ from typing import Literal
 from opperf_ml.core.dtypes import DTYPES
 from opperf_ml.core.errors import UsageError
 from opperf_ml.llm.builder import OperatorBuilder
-from opperf_ml.llm.layers.base import Cache, Mixer, SpreadAttention, check_heads_divide
+from opperf_ml.llm.layers.base import (
+    COLUMNS,
+    ROWS,
+    Cache,
+    Mixer,
+    SplitWidth,
+    SpreadAttention,
+    check_heads_divide,
+)
 from opperf_ml.llm.operator import Operator
 from opperf_ml.llm.quantization import MIXER_IN, MIXER_OUT
 from opperf_ml.llm.setup import Setup
@@ -53,6 +61,14 @@ class GroupedAttention(Mixer):
                 f"tp is {tp}; it must be a divisor or a multiple of the model's"
                 f" {self.kv_heads} KV heads"
             )
+
+    def split_widths(self, setup: Setup) -> Iterator[SplitWidth]:
+        queries = self.heads * self.head_dim
+        keys = self.kv_heads * self.head_dim
+        local_keys = setup.share(self.kv_heads) * self.head_dim
+        yield SplitWidth("the queries", MIXER_IN, ROWS, queries, setup.share(queries))
+        yield SplitWidth("the keys", MIXER_IN, ROWS, keys, local_keys)
+        yield SplitWidth("attention's output", MIXER_OUT, COLUMNS, queries, setup.share(queries))
 
     def check_context_split(self, tp: int, dcp: int) -> None:
         """These are vLLM's conditions. Only ranks with copies of one KV head can share it out."""

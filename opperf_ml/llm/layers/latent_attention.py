@@ -14,9 +14,17 @@ from opperf_ml.core.dtypes import DTYPES
 from opperf_ml.core.rounding import ceil_div
 from opperf_ml.llm.builder import OperatorBuilder
 from opperf_ml.llm.drivers import EACH_REQUEST
-from opperf_ml.llm.layers.base import Cache, Mixer, SpreadAttention, check_heads_divide
+from opperf_ml.llm.layers.base import (
+    COLUMNS,
+    ROWS,
+    Cache,
+    Mixer,
+    SplitWidth,
+    SpreadAttention,
+    check_heads_divide,
+)
 from opperf_ml.llm.operator import Load, Operator
-from opperf_ml.llm.quantization import MIXER_IN, MIXER_OUT
+from opperf_ml.llm.quantization import INDEXER_QUERY, MIXER_IN, MIXER_OUT, QUERY_UP
 from opperf_ml.llm.setup import Setup
 
 
@@ -40,6 +48,10 @@ class LatentAttention(Mixer):
     @property
     def cached_dim(self) -> int:
         return self.kv_rank + self.rope_dim
+
+    @property
+    def _query_matrix(self) -> str:
+        return QUERY_UP if self.q_rank else MIXER_IN
 
     def operators(self, build: OperatorBuilder) -> Iterator[Operator]:
         yield from self._projections(build)
@@ -65,6 +77,12 @@ class LatentAttention(Mixer):
     def check_split(self, tp: int, ep: int) -> None:
         check_heads_divide(tp, self.heads)
 
+    def split_widths(self, setup: Setup) -> Iterator[SplitWidth]:
+        queries = self.heads * (self.nope_dim + self.rope_dim)
+        values = self.heads * self.value_dim
+        yield SplitWidth("the queries", self._query_matrix, ROWS, queries, setup.share(queries))
+        yield SplitWidth("attention's output", MIXER_OUT, COLUMNS, values, setup.share(values))
+
     def check_context_split(self, tp: int, dcp: int) -> None:
         """Every rank would otherwise hold the same cache, so any of them can share it out."""
 
@@ -87,7 +105,9 @@ class LatentAttention(Mixer):
         if self.q_rank:
             yield build.vector("q norm", "rms_norm", self.q_rank)
         query_width = heads * (self.nope_dim + self.rope_dim)
-        yield from build.linear("q projection", MIXER_IN, query_width, self.q_rank or build.hidden)
+        yield from build.linear(
+            "q projection", self._query_matrix, query_width, self.q_rank or build.hidden
+        )
         yield build.vector("rope", "rope", (heads + 1) * self.rope_dim)
 
     def _cache_write(self, build: OperatorBuilder) -> Iterator[Operator]:
@@ -179,7 +199,7 @@ class LatentAttention(Mixer):
         width = indexer.head_dim
         dtype = _indexer_dtype(build.setup)
         query_input = self.q_rank or build.hidden
-        yield from build.linear("indexer q projection", MIXER_IN, heads * width, query_input)
+        yield from build.linear("indexer q projection", INDEXER_QUERY, heads * width, query_input)
         yield build.product("indexer k projection and head weights", width + heads, build.hidden)
         yield build.vector("indexer k norm", "rms_norm", width)
         yield build.vector("indexer rope", "rope", (heads + 1) * self.rope_dim)

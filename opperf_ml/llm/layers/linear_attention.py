@@ -9,7 +9,7 @@ from opperf_ml.core.constants import documented
 from opperf_ml.core.dtypes import DTYPES
 from opperf_ml.llm.builder import OperatorBuilder
 from opperf_ml.llm.drivers import EACH_REQUEST
-from opperf_ml.llm.layers.base import Cache, Mixer, check_heads_divide
+from opperf_ml.llm.layers.base import COLUMNS, ROWS, Cache, Mixer, SplitWidth, check_heads_divide
 from opperf_ml.llm.operator import Load, Operator
 from opperf_ml.llm.quantization import LINEAR_IN, LINEAR_OUT
 from opperf_ml.llm.setup import Setup
@@ -61,6 +61,13 @@ class LinearAttention(Mixer):
     def check_split(self, tp: int, ep: int) -> None:
         check_heads_divide(tp, self.value_heads)
         check_heads_divide(tp, self.key_heads, "linear attention key heads")
+
+    def split_widths(self, setup: Setup) -> Iterator[SplitWidth]:
+        keys = self.key_heads * self.key_dim
+        values = self.value_heads * self.value_dim
+        yield SplitWidth("the keys", LINEAR_IN, ROWS, keys, setup.share(keys))
+        yield SplitWidth("the values", LINEAR_IN, ROWS, values, setup.share(values))
+        yield SplitWidth("attention's output", LINEAR_OUT, COLUMNS, values, setup.share(values))
 
     def check_context_split(self, tp: int, dcp: int) -> None:
         """It has a state and no cache, so there is nothing to share out."""
