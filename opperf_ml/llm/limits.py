@@ -17,6 +17,8 @@ class ServerLimits:
         chunked_prefill: Whether a prompt may be cut over several steps.
         async_scheduling: Whether the next step is scheduled while this one runs.
         kv_bytes: The KV cache's size on a device, which then does not follow from the share.
+        needs_longest_context: Whether the line sets no longest request, so that vLLM insists on
+            room for one of the model's own longest context.
     """
 
     memory_share: float | None = None
@@ -28,6 +30,7 @@ class ServerLimits:
     chunked_prefill: bool | None = None
     async_scheduling: bool | None = None
     kv_bytes: int | None = None
+    needs_longest_context: bool = False
 
 
 NO_LIMITS = ServerLimits()

@@ -78,7 +78,7 @@ def test_a_whole_script_is_read(newline):
 def test_each_way_of_writing_a_line_means_the_same(line, config_file):
     server = read_server(line.format(config_file))
     assert (server.keywords, server.notes) == ({"engine": "vllm", "tp": 2}, ())
-    assert server.limits == ServerLimits()
+    assert server.limits == ServerLimits(needs_longest_context=True)
 
 
 def test_nothing_in_a_line_is_run(tmp_path):
@@ -126,7 +126,13 @@ def test_the_largest_graph_is_the_engines(flags, hardware, largest):
 
 @pytest.mark.parametrize(
     ("model_and_flags", "dtype"),
-    [("m -q ascend", "w8a8"), ("org/M-W4A8 --quantization ascend", "w4a8"), ("M-w8a8", "w8a8")],
+    [
+        ("m -q ascend", "w8a8"),
+        ("org/M-W4A8 --quantization ascend", "w4a8"),
+        ("M-w8a8", "w8a8"),
+        ("M-w8a8-mxfp8 -q ascend", "mxfp8"),
+        ("<MODEL PATH> --host <IP> -q ascend", "w8a8"),
+    ],
 )
 def test_a_quantisation_that_is_not_described_says_what_it_took(model_and_flags, dtype):
     server = read_server(f"vllm serve {model_and_flags}", MOE)
@@ -146,6 +152,15 @@ def test_a_line_changes_the_config_and_the_types():
     served = deployment(flags, hardware="h100-sxm")
     assert (served.precision.name, served.precision.cache) == ("fp16", "fp8")
     assert len(served.model.layers) == 3
+
+
+def test_a_revision_is_found_in_the_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path))
+    for layers, commit in enumerate(["old", "new"], start=1):
+        snapshot = tmp_path / "models--org--model" / "snapshots" / commit
+        snapshot.mkdir(parents=True)
+        (snapshot / "config.json").write_text(json.dumps(DENSE | {"num_hidden_layers": layers}))
+    assert read_server("vllm serve org/model --revision new").config["num_hidden_layers"] == 2
 
 
 def test_stages_follow_the_partition_in_the_environment():
@@ -194,6 +209,7 @@ def test_a_model_that_is_not_at_hand_says_how_to_give_it(tmp_path):
 
 def test_a_step_model_keeps_its_limits_and_notes_and_simulates_by_them():
     line = "vllm serve m -tp 2 --max-num-seqs 2 --max-num-batched-tokens 64 --enable-lora"
+    line += " --max-model-len auto"
     step = StepModel.from_command(line, hardware=A2, config=DENSE)
     twin = copy.copy(step)
     twin.reload()

@@ -152,13 +152,14 @@ def test_each_graph_mode_launches_what_it_does_not_replay(make):
 
 
 def test_a_short_prompt_under_full_decode_only_costs_an_eager_step(shared):
-    config = shared / "data/steps/configs/Qwen3-32B.json"
+    config = shared / "data/steps/configs/Qwen2.5-14B.json"
+    batch = [(1, 1535)] * 32 + [(64, 0)]
     piecewise_ms, eager_ms = (
-        StepModel(config, "ascend-910b3", tp=4, engine="vllm", graph_mode=mode).predict(MIXED) / 1e3
+        StepModel(config, "ascend-910b2", engine="vllm", graph_mode=mode).predict(batch) / 1e3
         for mode in (None, "full_decode_only")
     )
-    assert 30 < piecewise_ms < 60
-    assert 80 < eager_ms < 120
+    assert piecewise_ms == pytest.approx(47, rel=0.2)
+    assert eager_ms == pytest.approx(100, rel=0.2)
 
 
 def test_a_correction_suits_any_graph_mode_but_no_other_split(make, tmp_path):

@@ -34,6 +34,9 @@ class Flags:
                 self.positionals.append(word)
         self._settings |= call.environment
 
+    def has(self, flag: str) -> bool:
+        return flag in self._settings
+
     def take(self, *names: str) -> Any:
         """The value of a setting, under any of its names, or None. It then counts as modelled."""
         values = [_popped(self._settings, name.split(".")) for name in names]
@@ -58,8 +61,8 @@ class Flags:
         words = re.findall(r"[^\s,\[\]]+", " ".join(map(str, listed)))
         return [whole_number(names[0], word) for word in words]
 
-    def switch(self, name: str) -> bool | None:
-        value = self.take(name)
+    def switch(self, *names: str) -> bool | None:
+        value = self.take(*names)
         return None if value is None else value not in _OFF
 
     def json_object(self, name: str) -> dict[str, Any]:

@@ -135,6 +135,7 @@ def _method_of(draft_model: object) -> str:
 
 
 def _limits(flags: Flags) -> ServerLimits:
+    names_a_length = flags.has("--max-model-len")
     return ServerLimits(
         memory_share=_share(flags, "--gpu-memory-utilization", "--device-memory-utilization"),
         max_batch_tokens=_limit(flags, "--max-num-batched-tokens"),
@@ -145,6 +146,7 @@ def _limits(flags: Flags) -> ServerLimits:
         chunked_prefill=flags.switch("--enable-chunked-prefill"),
         async_scheduling=flags.switch("--async-scheduling"),
         kv_bytes=_limit(flags, "--kv-cache-memory-bytes"),
+        needs_longest_context=not names_a_length,
     )
 
 

@@ -13,17 +13,18 @@ MOST_CHARACTERS = 65_536  # Of the text, and of all that its variables stand for
 # Pasted lines often have spaces or a comment after the backslash.
 _CONTINUATION = r"\\(?:[ \t]+(?:\#[^\n]*)?)?(?:\n|\Z)"
 _SUBSTITUTION = r"\$\((?:[^()]|\([^()]*\))*+\)|`[^`]*`"
+_PLACEHOLDER = r"<\w(?:[\w ./-]*\w)?>"  # As tutorials write <MODEL_PATH>.
 _PIECE = re.compile(
     rf"""'(?P<single>[^']*)'
     | "(?P<double>(?:[^"\\]|\\.)*+)"
-    | (?P<substitution>{_SUBSTITUTION})
+    | (?P<unknown>{_SUBSTITUTION}|{_PLACEHOLDER})
     | (?!{_CONTINUATION})\\(?P<escaped>.)
     | (?P<bare>[^\s'"\\;&|<>`$]+|\$(?:\{{[^{{}}]*\}}|\w*))""",
     re.VERBOSE | re.DOTALL,
 )
 _TOKEN = re.compile(
     rf"""(?P<gap>[^\S\n]+|{_CONTINUATION}|\#[^\n]*)
-    | (?P<redirection>[\d&]?[<>]+&?[ \t]*(?:"[^"]*"|{_SUBSTITUTION}|[^\s;&|])*+)
+    | (?!{_PLACEHOLDER})(?P<redirection>[\d&]?[<>]+&?[ \t]*(?:"[^"]*"|{_SUBSTITUTION}|[^\s;&|])*+)
     | (?P<end>[\n;&|])
     | (?P<word>(?:{_PIECE.pattern})++)""",
     re.VERBOSE | re.DOTALL,

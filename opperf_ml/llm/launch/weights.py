@@ -1,16 +1,24 @@
 """What a launch line says of the model: its config, and the types of its weights and its cache."""
 
 import re
-from pathlib import PurePath
+from pathlib import Path
 from typing import Any
 
 from opperf_ml.core.errors import ConfigError, UsageError
 from opperf_ml.llm.config import SIDE_FILES, GivenConfig, ModelConfig, read_config
+from opperf_ml.llm.hub_cache import cached_model, is_model_id
 from opperf_ml.llm.launch.flags import Flags, merged
 
 _FLOAT_DTYPES = {"half": "float16", "float": "float32"}
-_DTYPE_IN_A_NAME = re.compile(r"w\da\d+|(?<![a-z])fp8")
+_DTYPE_IN_A_NAME = re.compile(
+    r"(?:mx|nv)?fp[48]|w\da\d+(?![\w-]*(?:mx|nv)fp)"
+)  # w8a8-mxfp8 is mxfp8.
 _DTYPES_OF_METHODS = {"ascend": "w8a8", "awq": "w4a16", "gptq": "w4a16"}
+_INT8_CACHE_SWITCHES = (
+    "--additional-config.enable_sparse_sfa_c8",
+    "--additional-config.enable_sparse_c8",
+)
+_INT8_INDEXER_SWITCH = "--additional-config.enable_sparse_li_c8"
 
 
 def model_name(flags: Flags) -> str:
@@ -24,7 +32,8 @@ def model_name(flags: Flags) -> str:
 def served_config(flags: Flags, model: str, given: GivenConfig | None) -> dict[str, Any]:
     """The config as vLLM has it once the line has changed it."""
     location = flags.take("--hf-config-path") or model
-    config = _located_config(str(location)) if given is None else read_config(given)
+    revision = flags.take("--revision")
+    config = _located_config(str(location), revision) if given is None else read_config(given)
     changes = read_config(flags.json_object("--hf-overrides"))
     if rope_scaling := flags.json_object("--rope-scaling"):
         changes["rope_scaling"] = rope_scaling
@@ -44,7 +53,7 @@ def weights_dtype(flags: Flags, model: str, config: ModelConfig) -> tuple[str | 
         return None, []
     if method == "fp8":
         return (None if stored_method else "fp8"), []
-    in_name = _DTYPE_IN_A_NAME.search(PurePath(model).name.lower())
+    in_name = _DTYPE_IN_A_NAME.search(Path(model).name.lower())
     if in_name and in_name[0] != stored_method:
         return in_name[0], [
             f"the config does not describe the quantised weights, so they are taken as"
@@ -65,16 +74,21 @@ def weights_dtype(flags: Flags, model: str, config: ModelConfig) -> tuple[str | 
 
 
 def cache_dtype(flags: Flags) -> str | None:
-    """vLLM names a type's layouts too, as in fp8_e4m3."""
+    """vLLM names a type's layouts too, as in fp8_e4m3. vLLM-Ascend has switches of its own."""
+    if flags.switch(*_INT8_CACHE_SWITCHES):
+        flags.take(_INT8_INDEXER_SWITCH)
+        return "int8"
     name = flags.text("--kv-cache-dtype")
     return name and next((dtype for dtype in ("fp8", "int8") if name.startswith(dtype)), name)
 
 
-def _located_config(location: str) -> dict[str, Any]:
+def _located_config(location: str, revision: object) -> dict[str, Any]:
     remedy = "beside the command, `StepModel.from_command` takes config=, and the others `model=`"
     if not location:
         raise UsageError(f"the command names no model; {remedy}")
     try:
+        if revision and is_model_id(location) and not Path(location).exists():
+            return read_config(cached_model(location, str(revision)))
         return read_config(location)
     except ConfigError as error:
         raise ConfigError(f"{error} ({remedy})") from error
