@@ -18,7 +18,7 @@ from opperf_ml.core.errors import (
     UsageError,
 )
 from opperf_ml.llm.limits import ServerLimits
-from opperf_ml.llm.memory import Memory
+from opperf_ml.llm.memory import CachePages, Memory, MemoryPart
 
 # Importing the module, then rebinding its name, leaves `opperf_ml.predict` as the function.
 from opperf_ml.predict import Estimate, Estimates, Predictor, estimate, predict
@@ -30,6 +30,7 @@ from opperf_ml.version import __version__
 
 __all__ = [
     "BundleError",
+    "CachePages",
     "ConfigError",
     "DataError",
     "DeviceError",
@@ -38,6 +39,7 @@ __all__ = [
     "Figures",
     "HardwareError",
     "Memory",
+    "MemoryPart",
     "MissingExtraError",
     "OpperfError",
     "Predictor",

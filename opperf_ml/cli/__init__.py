@@ -27,6 +27,7 @@ _COMMANDS = {
     "predict": "predict one shape, a sweep or a table",
     "explain": "show the tiling, work terms and corrections behind a prediction",
     "step": "predict a whole LLM step, operator by operator",
+    "memory": "show whether a deployment fits, and where its memory goes",
     "simulate": "simulate serving a load: TTFT, TPOT and throughput",
     "plan": "find the best way to split a model over some devices",
     "evaluate": "score the saved model on fresh measurements, or the step model on a trace",

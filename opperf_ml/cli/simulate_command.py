@@ -94,9 +94,8 @@ def add_serving_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     step = step_model_of(args)
-    memory = step.memory(memory_share=args.memory_share or step.limits.memory_share or MEMORY_SHARE)
-    load = keywords(args, *STEP_OPTIONS, "model", "hardware", "home", "memory_share")
-    simulation = simulate(step, memory=memory, **load)
+    load = keywords(args, *STEP_OPTIONS, "model", "hardware", "home")
+    simulation = simulate(step, **load)
     title = f"{simulation.requests:,} requests on one replica of {step!r}"
     report(args, simulation, paragraphs(title, _table(simulation), _notes(simulation)))
 

@@ -46,10 +46,15 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     _add_options(parser, set(OPTION_NAMES).difference(SPLIT_OPTION_NAMES, _DTYPE))
 
 
-def add_step_arguments(parser: argparse.ArgumentParser) -> None:
-    """Add those, the split and a saved correction."""
+def add_deployment_arguments(parser: argparse.ArgumentParser) -> None:
+    """Add those, and the split."""
     add_model_arguments(parser)
     _add_options(parser, SPLIT_OPTION_NAMES)
+
+
+def add_step_arguments(parser: argparse.ArgumentParser) -> None:
+    """Add those, and a saved correction."""
+    add_deployment_arguments(parser)
     parser.add_argument(
         "--correction", metavar="FILE", help="a correction saved by StepModel.save_correction"
     )

@@ -79,6 +79,7 @@ def simulate(
     decode_only: bool = False,
     target_ms: float | None = None,
     quantile: float = DEFAULT_QUANTILE,
+    memory_share: float | None = None,
     memory: Memory | None = None,
     seed: int = 0,
 ) -> Simulation:
@@ -107,7 +108,10 @@ def simulate(
         decode_only: Prompts arrive already cached, as on the decode side of a split deployment.
         target_ms: Cut prompts so that a step takes no longer, as the vLLM adapter does.
         quantile: The share of the steps that are to meet `target_ms`.
-        memory: The room for the KV cache. By default, `step.memory()`.
+        memory_share: The share of each device's memory that the engine takes. By default the
+            launch line's, or 0.9.
+        memory: The room for the KV cache, in place of `memory_share`. By default, what
+            `step.memory` gives for this run's limits.
         seed: Of the arrivals and the answers' lengths. The same seed gives the same run.
 
     Returns:
@@ -143,10 +147,16 @@ def simulate(
         max_batch_tokens = step.limits.max_batch_tokens or DEFAULT_MAX_BATCH_TOKENS
     if max_requests is None:
         max_requests = step.limits.max_requests or max(DEFAULT_MAX_REQUESTS, traffic.concurrency)
+    if memory is None:
+        memory = step.memory(
+            memory_share=memory_share, max_batch_tokens=max_batch_tokens, max_requests=max_requests
+        )
+    elif memory_share is not None:
+        raise UsageError("`memory=` already has its share, so give that or `memory_share=`")
     rules = BatchingRules(
         max_batch_tokens=arguments.whole("max_batch_tokens", max_batch_tokens),
         max_requests=arguments.whole("max_requests", max_requests),
-        memory=memory or step.memory(),
+        memory=memory,
         accept_length=float(accept_length),
         decode_only=bool(decode_only),
     )

@@ -16,7 +16,7 @@ from opperf_ml.llm.config import GivenConfig, ModelConfig, read_config
 from opperf_ml.llm.deployment import Deployment
 from opperf_ml.llm.launch.server import read_server
 from opperf_ml.llm.limits import NO_LIMITS, ServerLimits
-from opperf_ml.llm.memory import MEMORY_SHARE, RESERVE_BYTES, Memory, memory_of
+from opperf_ml.llm.memory import Memory, memory_of
 from opperf_ml.llm.options import DeploymentOptions, spells_out_options
 from opperf_ml.llm.typical_shapes import Requests
 from opperf_ml.query.catalogue import Catalogue
@@ -364,21 +364,33 @@ class StepModel:
         return [replace(part, share=part.time_us / step_us) for part in parts]
 
     def memory(
-        self, *, memory_share: float = MEMORY_SHARE, reserve_bytes: int = RESERVE_BYTES
+        self,
+        *,
+        memory_share: float | None = None,
+        reserve_bytes: int | None = None,
+        max_batch_tokens: int | None = None,
+        max_requests: int | None = None,
     ) -> Memory:
-        """Work out what one device holds.
+        """Work out what the fullest device holds, as vLLM does when it starts.
+
+        A limit that is not given is the launch line's, or else the engine's default.
 
         Args:
-            memory_share: The share of the device's memory that the engine takes.
-            reserve_bytes: What it keeps back for activations, graphs and buffers.
+            memory_share: The share of the visible memory that the engine takes; 0.9 by default.
+            reserve_bytes: Your own figure for all but the weights and the cache. The share is then
+                taken of the chip's rated memory.
+            max_batch_tokens: The most new tokens in a step, which sizes the activations.
+            max_requests: The most requests that run at once, which sizes the sampling.
 
         Returns:
-            The weights, and the room that is left for the KV cache.
+            The weights, the room that is left for the KV cache, and where the rest goes.
         """
         return memory_of(
             self._deployment,
-            arguments.positive("memory_share", memory_share, most=1),
-            arguments.whole("reserve_bytes", reserve_bytes, least=0),
+            memory_share=memory_share,
+            reserve_bytes=reserve_bytes,
+            max_batch_tokens=max_batch_tokens,
+            max_requests=max_requests,
         )
 
     def save_correction(self, path: PathOrName) -> None:

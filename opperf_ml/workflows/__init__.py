@@ -12,6 +12,7 @@ from opperf_ml.workflows._evaluate_steps import EvaluatedSteps
 from opperf_ml.workflows._explain import ExplainedStage, Explanation, WorkTerm, explain
 from opperf_ml.workflows._export import ExportedDatabase, ExportedRows, ExportedSteps, export
 from opperf_ml.workflows._import import AssumedRows, Imported, SkippedRows, TakenRows, import_files
+from opperf_ml.workflows._memory import memory
 from opperf_ml.workflows._plan import Candidate, Plan, plan
 from opperf_ml.workflows._predict_table import Answered, predict_table
 from opperf_ml.workflows._restore import Restored, restore
@@ -64,6 +65,7 @@ __all__ = [
     "explain",
     "export",
     "import_files",
+    "memory",
     "plan",
     "predict_table",
     "restore",

@@ -25,6 +25,7 @@ from opperf_ml.llm.options import SPLIT_OPTION_NAMES, DeploymentOptions
 from opperf_ml.query.catalogue import Catalogue
 from opperf_ml.simulation.run import DEFAULT_MAX_BATCH_TOKENS, Simulation, simulate
 from opperf_ml.simulation.search import (
+    MOST_CONCURRENCY_TRIED,
     LatencyLimits,
     Split,
     requests_that_fit,
@@ -271,7 +272,7 @@ class _Planner:
         for split in splits(model, self.devices):
             options = replace(self.options, tp=split.tp, ep=split.ep)
             deployment = Deployment.of(self.config, chip, options)
-            memory = memory_of(deployment, self.memory_share)
+            memory = self._memory(deployment, max_requests=1)
             if requests_that_fit(memory, tokens):
                 trials += self._try_split(deployment, memory)
             else:
@@ -297,14 +298,27 @@ class _Planner:
             candidates=candidates,
         )
 
+    def _memory(self, deployment: Deployment, max_requests: int) -> Memory:
+        """Return the memory of a server that is launched with a candidate's flags."""
+        return memory_of(
+            deployment,
+            memory_share=self.memory_share,
+            max_batch_tokens=self.load.max_batch_tokens,
+            max_requests=max_requests,
+        )
+
     def _try_split(self, deployment: Deployment, memory: Memory) -> Iterator[_Trial]:
         max_batch_tokens = arguments.whole("max_batch_tokens", self.load.max_batch_tokens)
         most_decodes = max(max_batch_tokens // deployment.decode_tokens, 1)
-        most = min(requests_that_fit(memory, self.load.longest_request_tokens), most_decodes)
+        tokens = self.load.longest_request_tokens
+        most = min(requests_that_fit(memory, tokens), most_decodes, MOST_CONCURRENCY_TRIED)
+        # Sampling for that many takes room from the cache, which may then hold fewer.
+        most = max(min(most, requests_that_fit(self._memory(deployment, most), tokens)), 1)
         log.info("trying tp %d, ep %d", deployment.tp, deployment.ep)
         step = step_model(self.config, self.hardware, self.home, asdict(deployment.options))
 
         def simulate_at(concurrency: int) -> Simulation:
+            memory = self._memory(deployment, max_requests=concurrency)
             return simulate(step, concurrency=concurrency, memory=memory, **asdict(self.load))
 
         for concurrency, run in search_concurrency(simulate_at, most, self.limits).items():

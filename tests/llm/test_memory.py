@@ -31,9 +31,10 @@ PARAMETERS = {
 }
 # These counts are in whole billions, and cannot be met within half a percent.
 ROUGH_COUNTS = {
-    "Llama-4-Scout-17B-16E-Instruct",  # A vision tower. Measured: 1.1% under.
-    "Qwen3-VL-32B-Instruct",  # Likewise: 0.7% under.
-    "Qwen3-VL-30B-A3B-Instruct",  # Likewise: 1.5% under.
+    "Llama-4-Scout-17B-16E-Instruct",
+    "Qwen3-VL-32B-Instruct",
+    "Qwen3-VL-30B-A3B-Instruct",
+    "Qwen3.5-27B",  # The count leaves out its vision encoder, and ours is 1.6% over.
     "GLM-4.7",  # Its config is a transcription, and the gap is not explained: 0.6% under.
 }
 
@@ -65,14 +66,13 @@ def test_weights_agree_with_the_published_count(shared, name):
 def test_kv_bytes_follow_the_kind_of_layer(config, options, token_bytes):
     found = memory(config, **options)
     assert found.kv_bytes_per_token == token_bytes
-    assert found.request_bytes(found.kv_capacity_tokens) == pytest.approx(
-        found.kv_bytes, abs=token_bytes
-    )
+    capacity = found.kv_capacity_tokens
+    assert found.request_bytes(capacity) <= found.kv_bytes < found.request_bytes(capacity + 1)
 
 
 def test_windows_and_states_do_not_grow_with_the_context():
     assert memory(WINDOWED).request_bytes(10_000) == (4 * 10_000 + 8 * 1024) * 2048
-    assert memory(HYBRID).request_bytes(0) == 9 * (32 * 128 * 128 * 4 + 8192 * 3 * 2)
+    assert memory(HYBRID).state_bytes_per_request == 9 * (32 * 128 * 128 * 4 + 8192 * 3 * 2)
 
 
 def test_each_device_holds_its_own_experts():

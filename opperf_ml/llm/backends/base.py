@@ -12,6 +12,7 @@ import numpy as np
 
 from opperf_ml.core.constants import fitted
 from opperf_ml.hardware import Hardware
+from opperf_ml.llm.backends.memory_rules import MemoryRules
 
 FITTED_HOST_COSTS = fitted(
     Path(__file__).with_name("host_costs.json"),
@@ -156,6 +157,7 @@ class Backend:
     # The cache's type that a type of weights brings, unless the user names one.
     cache_of_weights: Mapping[str, str] = field(default_factory=dict)
     launch_flags: Callable[[Launch], list[str]] | None = None  # None where we write none.
+    memory_rules: MemoryRules | None = None  # None where vLLM's are taken, and that is said.
     assumptions: tuple[str, ...] = ()  # What it takes from another backend, in words for the user.
 
     @property

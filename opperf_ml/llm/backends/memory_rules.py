@@ -1,7 +1,7 @@
 """What each backend keeps in a device's memory beside the weights, and how it pages its cache."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from opperf_ml.core.constants import assumed, documented, fitted
@@ -33,14 +33,14 @@ class Page(NamedTuple):
 
 
 _ASCEND_COSTS = fitted(
-    MemoryCosts(runtime_gib=0.14, dispatch_gib=2.0, graph_layer_mib=12, encoder_copies=10),
+    MemoryCosts(runtime_gib=0.2, dispatch_gib=1.77, graph_layer_mib=13.5, encoder_copies=9.92),
     "By experiments/fit_memory.py, to the logs of vLLM-Ascend 0.11 to 0.23.",
 )
 _NVIDIA_COSTS = fitted(
     MemoryCosts(
-        runtime_gib=0.25,
-        library_gib=1.45,
-        sampler_copies=3.25,
+        runtime_gib=0.283,
+        library_gib=1.43,
+        sampler_copies=2.97,
         encoder_copies=_ASCEND_COSTS.encoder_copies,
     ),
     "By experiments/fit_memory.py, to vLLM 0.19's logs on H100s. None shows an encoder's trial, so"
@@ -54,9 +54,6 @@ _LARGE_GPU_LIMITS = documented(StepLimits(8192, 1024), "vLLM 0.23's defaults on 
 _LARGE_GPU_GIB = documented(70, "vLLM calls a GPU of this size large, unless it is an A100.")
 _GPU_BLOCK_TOKENS = documented(16, "vLLM's attention kernels take blocks in multiples of this.")
 _ASCEND_BLOCK_TOKENS = documented(128, "vLLM-Ascend's kernels take blocks in multiples of this.")
-_MARLIN_MULTIPLES = documented(
-    {"hidden": 256, "intermediate": 128}, "vLLM pads MXFP4 experts so, for its Marlin kernels."
-)
 _ASCEND_VISIBLE_SHARE = assumed(0.95, "Logs show 95% to 96% of 64 GiB, and 92% of 32 GiB.")
 _GPU_VISIBLE_SHARE = assumed(0.99, "As on the H100, whose logs show 79.19 of 80 GiB.")
 
@@ -94,8 +91,6 @@ class MemoryRules:
     hybrid_page: Callable[[int, int, int], Page] = _page_that_covers_a_state
     keeps_expert_buffers: bool = False  # Otherwise they are freed before sampling.
     copies_latent_weights: bool = False  # Whether MLA's absorbed matrices are copies, or views.
-    # The multiples to which the sizes of 4-bit experts are padded, by the field of their shape.
-    narrow_expert_multiples: Mapping[str, int] = field(default_factory=dict)
     assumptions: tuple[str, ...] = ()
 
 
@@ -105,7 +100,6 @@ VLLM_ON_NVIDIA = MemoryRules(
     visible_share=_GPU_VISIBLE_SHARE,
     default_limits=_gpu_limits,
     keeps_expert_buffers=True,
-    narrow_expert_multiples=_MARLIN_MULTIPLES,
     assumptions=(
         "graphs are taken to lie outside the engine's share, as in vLLM 0.19; vLLM 0.23 takes its"
         " estimate of them from the cache",

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from opperf_ml.core.constants import assumed, documented
 from opperf_ml.core.rounding import next_multiple
+from opperf_ml.llm.backends import memory_rules
 from opperf_ml.llm.backends.base import Backend, HostCosts, Kernels, Launch
 
 _DEFAULT_REQUESTS = documented(256, "vLLM's default max_num_seqs on all but the largest GPUs.")
@@ -75,12 +76,14 @@ _ON_NVIDIA = Backend(
     capture_sizes=default_capture_sizes,
     captures_prompts=True,
     launch_flags=_launch_flags,
+    memory_rules=memory_rules.VLLM_ON_NVIDIA,
 )
 _ON_AMD = replace(
     _ON_NVIDIA,
     name="vllm-amd",
     vendors=("amd",),
     assumed_host_costs=_ON_NVIDIA.host_costs,
+    memory_rules=memory_rules.VLLM_ON_OTHER_GPUS,
     assumptions=("vLLM is taken to have the host costs and graphs that it has on NVIDIA GPUs",),
 )
 _ON_OTHERS = replace(_ON_AMD, name="vllm-other", vendors=("other",), kernels=Kernels())
@@ -91,6 +94,7 @@ _ON_CPUS = Backend(
     kernels=Kernels(),
     assumed_host_costs=_CPU_HOST_COSTS,
     launch_flags=_launch_flags,
+    memory_rules=memory_rules.VLLM_ON_CPUS,
 )
 
 BACKENDS = (_ON_NVIDIA, _ON_AMD, _ON_OTHERS, _ON_CPUS)

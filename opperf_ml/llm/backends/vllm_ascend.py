@@ -5,7 +5,7 @@ from dataclasses import replace
 from opperf_ml.core.constants import assumed, documented
 from opperf_ml.core.errors import HardwareError
 from opperf_ml.hardware.vendor_files import EXPERT_DISPATCHES, MC2_ALWAYS, MC2_WHEN_WIDE
-from opperf_ml.llm.backends import vllm
+from opperf_ml.llm.backends import memory_rules, vllm
 from opperf_ml.llm.backends.base import (
     Backend,
     Dispatch,
@@ -80,5 +80,6 @@ BACKENDS = (
         capture_sizes=vllm.default_capture_sizes,
         captures_prompts=True,
         launch_flags=_launch_flags,
+        memory_rules=memory_rules.VLLM_ASCEND,
     ),
 )
