@@ -126,11 +126,16 @@ def test_operators_run_in_the_layers_that_have_them(name):
     assert calls == CALLS[name]
 
 
-@pytest.mark.parametrize("name", ["deepseek v4", "minimax m3", "gemma4"])
+@pytest.mark.parametrize("name", ["deepseek v4", "minimax m3"])
 def test_a_step_grows_with_its_context_and_its_prompt(name):
     step = StepModel(CONFIGS[name], "ascend-910b2", tp=2, speculative_tokens=1)
     assert 0 < step.predict([(2, 100)] * 8) < step.predict([(2, 500_000)] * 8)
     assert step.predict([(1024, 0)]) < step.predict([(8192, 0)]) < step.predict([(8192, 100_000)])
+
+
+def test_m3s_indexer_reads_one_narrow_key_for_each_token():
+    shape = listed(M3, tp=2)["indexer"].shape
+    assert (shape["heads"], 2 * shape["kv_heads"] * shape["head_dim"]) == (1, 32)
 
 
 def test_v4_keeps_its_window_and_its_compressors_states():

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from opperf_ml.core.dtypes import DTYPES
 from opperf_ml.core.errors import UsageError
+from opperf_ml.core.rounding import ceil_div
 from opperf_ml.llm.builder import OperatorBuilder
 from opperf_ml.llm.layers.base import Cache
 from opperf_ml.llm.layers.grouped_attention import GroupedAttention
@@ -49,4 +50,8 @@ class BlockSparseAttention(GroupedAttention):
         yield build.vector("indexer norm", "rms_norm", width, rows=heads + 1)
         yield build.vector("indexer rope", "rope", (heads + 1) * self.rope_dim)
         yield build.copy("indexer cache write", width)
-        yield build.attention("indexer", "indexer", heads=heads, head_dim=width, topk=self.blocks)
+        # The `indexer` op is DeepSeek's kernel, for dozens of heads and single keys. Attention of
+        # half the width has the bytes and the arithmetic of this one, which reads no values.
+        yield build.attention(
+            "indexer", "attention", heads=heads, kv_heads=1, head_dim=ceil_div(width, 2)
+        )
