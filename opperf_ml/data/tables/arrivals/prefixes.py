@@ -3,6 +3,7 @@
 import json
 from collections.abc import Hashable
 from contextlib import suppress
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -108,6 +109,6 @@ def _hash_list(cell: Any) -> list[Hashable]:
             hashes = json.loads(cell)
     if isinstance(hashes, list | tuple):
         kinds = set(map(type, hashes))
-        if all(issubclass(kind, int | str | np.integer) for kind in kinds):
+        if all(issubclass(kind, Real | str) for kind in kinds):
             return list(hashes)
     raise DataError(f"hash_ids is {cell!r:.60}; it must be a list like [0, 1, 2]")

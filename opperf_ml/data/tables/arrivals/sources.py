@@ -29,6 +29,7 @@ _NumberedRecords = Iterable[tuple[int, Any]]
 
 _DICT_NAME = Path("the dict of columns")
 _HEADER_RECORDS = 2000  # The names in so many records make the header.
+_JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 _PEEK_BYTES = 4096
 _BYTE_ORDER_MARK = b"\xef\xbb\xbf"
 
@@ -52,7 +53,7 @@ def open_log(table: Table, most_rows: int) -> Iterator[Sheet]:
         )
     elif Path(table).is_file():  # A pipe cannot be read twice, so it is taken for a table.
         path = Path(table)
-        if _starts_as_json(path):
+        if path.suffix.lower() in _JSON_SUFFIXES or _starts_as_json(path):
             with open_text(path, UTF8) as text:
                 yield _json_sheet(path, text, most_rows)
             return
@@ -119,6 +120,8 @@ def _document_sheet(path: Path, document: Any, most_rows: int) -> Sheet:
     if isinstance(document, list):
         check_row_count(path, len(document), most_rows)
         return _records_sheet(Sheet, path, enumerate(document, 1))
+    if not isinstance(document, dict):
+        raise DataError(f"{path} holds {document!r:.60}, and no requests")
     if _is_one_request(document):
         return _records_sheet(_JsonLinesSheet, path, [(1, document)])
     return _columns_sheet(path, document, most_rows, first_number=1)
