@@ -21,7 +21,8 @@ from opperf_ml.llm.backends.base import FITTED_HOST_COSTS
 from opperf_ml.step.correction.prior import FITTED_SCALES
 
 # In natural logarithms: a row's expected error, and how far a cost may be from its assumed value.
-_NOISE = 0.05
+# A step is timed directly, whereas a run's TPOT also holds the errors of simulating its load.
+_NOISE_BY_TABLE = {"steps": 0.05, "serving": 0.1, "runs": 0.1}
 _PRIOR_WIDTH = 1.0
 # A cost stays assumed unless the rows move it by this much, again as a logarithm.
 _LEAST_MOVE = 0.1
@@ -55,10 +56,11 @@ def _fit_moves(
     # A model's rows in one table share its errors, so they count as the root of their number.
     sizes = Counter((row.model, row.table) for row in rows)
     weights = np.array([sizes[row.model, row.table] for row in rows]) ** -0.25
+    noise = np.array([_NOISE_BY_TABLE[row.table] for row in rows])
 
     def residuals(moves: np.ndarray) -> np.ndarray:
         costs = _moved_costs(assumed, dict(zip(names, moves, strict=True)))
-        errors = np.array([_log_error(row, costs) for row in rows]) / _NOISE
+        errors = np.array([_log_error(row, costs) for row in rows]) / noise
         softened = errors * np.sqrt(2 / (1 + np.sqrt(1 + errors**2)))  # Outliers pull less.
         return np.concatenate([weights * softened, moves / _PRIOR_WIDTH])
 

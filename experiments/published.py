@@ -204,10 +204,13 @@ def _traffic(row: Row) -> Traffic:
 def _rules(step: StepModel, row: Row) -> BatchingRules:
     # Other engines mean something else by the share.
     gives_share = row.get("engine") == "vllm" and "memory_share" in row
+    limits = {
+        "max_batch_tokens": row.get("max_batch_tokens", _MAX_BATCH_TOKENS),
+        "max_requests": row.get("max_requests", _MAX_REQUESTS),
+    }
     return BatchingRules(
-        max_batch_tokens=row.get("max_batch_tokens", _MAX_BATCH_TOKENS),
-        max_requests=row.get("max_requests", _MAX_REQUESTS),
-        memory=step.memory(memory_share=row["memory_share"]) if gives_share else step.memory(),
+        **limits,
+        memory=step.memory(memory_share=row["memory_share"] if gives_share else None, **limits),
         accept_length=row.get("accept_length", 1.0),
         decode_only=row.get("mode") == "decode",
     )

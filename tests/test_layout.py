@@ -42,7 +42,13 @@ ORDER = [
     "core version",
 ]
 # These read or write the command lines of other programs.
-KNOW_OTHERS_FLAGS = ("tracking.server", "engines.vllm", "llm.backends", "llm.launch")
+KNOW_OTHERS_FLAGS = (
+    "tracking.server",
+    "engines.vllm",
+    "llm.backends",
+    "llm.launch",
+    "importers.launch_lines",
+)
 OTHERS_FLAGS = {"--head", "--profiling-database-path", "--include"}  # Of Ray, msModeling and hf.
 
 

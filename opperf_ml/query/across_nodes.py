@@ -14,11 +14,14 @@ import numpy as np
 from opperf_ml.bundle.regime import Layer, RegimeModel
 from opperf_ml.hardware import Hardware
 from opperf_ml.ops import Family
+from opperf_ml.ops.collective import KINDS
 from opperf_ml.ops.family import Weight
 
 _HOPS = "hops_us"
 _TRAFFIC = "network_us"
 _MEMORY = "memory_us"
+# These pass from node to node. The others send to all at once, so two nodes show all their hops.
+_RING_KINDS = ("all_reduce", "all_gather", "reduce_scatter")
 # By the most nodes measured: the terms for the hops within so many nodes, and for those beyond.
 _SPLIT_HOPS = {
     1: ("link_hops_us", "network_hops_us"),
@@ -34,6 +37,9 @@ def with_profile_network(family: Family, model: RegimeModel) -> RegimeModel:
     _, greatest_codes = model.measured_range
     most_nodes = int(greatest_codes[family.names.index("nodes")])
     if most_nodes not in _SPLIT_HOPS or not {_HOPS, _TRAFFIC} <= set(last.formulas.terms):
+        return model
+    kind = KINDS[int(greatest_codes[family.names.index("kind")])]
+    if most_nodes > 1 and kind not in _RING_KINDS:
         return model
     measured_hops, unmeasured_hops = _SPLIT_HOPS[most_nodes]
     last = _renamed(last, _HOPS, measured_hops)

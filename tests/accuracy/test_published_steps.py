@@ -16,6 +16,11 @@ from tests.accuracy import limits
 ERROR_MARGIN = 0.1
 # One of the 12 Ascend steps is 8 points of coverage.
 COVERAGE_MARGIN_PCT = 10
+# A mean error hardly notices an engine's host costs, which are a few percent of most steps. The
+# mean signed error of the engine's rows does.
+BIAS_MARGIN_PCT = 1.5
+STEP_BIASES_PCT = {"ascend": {"vllm": 2.3}, "gpu": {"sglang": -0.5, "vllm": -6.9}}
+TPOT_BIASES_PCT = {"ascend": {}, "gpu": {"sglang": 11.4, "trtllm": 1.7, "vllm": -8.8}}
 CLOSED_LOOP_ROUNDS = 4  # The requests for each one in flight, which the sources do not give.
 OPTION_TYPES = {
     "tp": int,
@@ -75,9 +80,15 @@ def simulated_tpot_ms(row, shared):
     return run.mean_tpot_us / 1000
 
 
+def assert_biases_hold(rows, predicted, measured, recorded_pct):
+    errors_pct = 100 * (list(predicted) / measured - 1)
+    biases_pct = errors_pct.groupby(rows.engine).mean().to_dict()
+    assert biases_pct == pytest.approx(recorded_pct, abs=BIAS_MARGIN_PCT)
+
+
 @pytest.mark.parametrize(
     ("vendor", "mape_pct", "coverage_pct", "width_pct"),
-    [("ascend", 6.4, 92, 44), ("gpu", 6.6, 92, 33)],
+    [("ascend", 4.7, 92, 38), ("gpu", 7.0, 92, 35)],
 )
 def test_single_steps(vendor, mape_pct, coverage_pct, width_pct, shared):
     rows = published_rows(shared, "steps", vendor)
@@ -85,13 +96,15 @@ def test_single_steps(vendor, mape_pct, coverage_pct, width_pct, shared):
     error_pct = limits.mape_pct(answers.predicted_us, rows.latency_us)
     covered_pct = limits.coverage_pct(answers.low_us, answers.high_us, rows.latency_us)
     limits.assert_error_holds(error_pct, mape_pct, ERROR_MARGIN)
+    assert_biases_hold(rows, answers.predicted_us, rows.latency_us, STEP_BIASES_PCT[vendor])
     limits.assert_coverage_holds(covered_pct, coverage_pct, COVERAGE_MARGIN_PCT)
     limits.assert_width_holds(answers.low_us, answers.high_us, answers.predicted_us, width_pct)
 
 
-@pytest.mark.parametrize(("vendor", "mape_pct"), [("ascend", 9.5), ("gpu", 8.6)])
+@pytest.mark.parametrize(("vendor", "mape_pct"), [("ascend", 9.5), ("gpu", 7.8)])
 def test_the_tpot_of_serving_runs(vendor, mape_pct, shared):
     """The runs' settings are unknown, which leaves their TTFT meaningless here."""
     rows = published_rows(shared, "serving", vendor)
     tpots_ms = [simulated_tpot_ms(row, shared) for row in rows.to_dict("records")]
     limits.assert_error_holds(limits.mape_pct(tpots_ms, rows.tpot_ms), mape_pct, ERROR_MARGIN)
+    assert_biases_hold(rows, tpots_ms, rows.tpot_ms, TPOT_BIASES_PCT[vendor])
