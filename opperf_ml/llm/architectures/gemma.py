@@ -39,8 +39,9 @@ _UNIFIED_DEFAULTS = {"max_position_embeddings": 262_144, "sliding_window": 1024}
 
 def read_gemma3(given: ModelConfig) -> Architecture:
     refuse_unless(given, use_bidirectional_attention=(False,))
+    config = with_defaults(given, _GEMMA3_DEFAULTS)
     # Its rope scaling is already in max_position_embeddings.
-    config = with_defaults(given, _GEMMA3_DEFAULTS) | {"rope_scaling": {}, "rope_parameters": {}}
+    config.update(rope_scaling=None, rope_parameters=None)
     mixers = [_attention(config, has_window) for has_window in _has_windows(config)]
     return decoder(config, mixers, [SandwichMlp(size(config, "intermediate_size"))] * len(mixers))
 
