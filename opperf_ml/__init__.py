@@ -23,7 +23,9 @@ from opperf_ml.llm.memory import CachePages, Memory, MemoryPart
 # Importing the module, then rebinding its name, leaves `opperf_ml.predict` as the function.
 from opperf_ml.predict import Estimate, Estimates, Predictor, estimate, predict
 from opperf_ml.simulation.metrics import Figures
-from opperf_ml.simulation.run import Simulation, simulate
+from opperf_ml.simulation.pools import Pool
+from opperf_ml.simulation.result import Simulation
+from opperf_ml.simulation.run import simulate
 from opperf_ml.step.breakdown import StepPart
 from opperf_ml.step.step_model import StepModel
 from opperf_ml.version import __version__
@@ -42,6 +44,7 @@ __all__ = [
     "MemoryPart",
     "MissingExtraError",
     "OpperfError",
+    "Pool",
     "Predictor",
     "ServerLimits",
     "ShapeError",

@@ -8,8 +8,8 @@ import textwrap
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TextIO
 
-# Of a result's attributes, the first is for Python and the second for the text.
-_NOT_IN_JSON = ("table", "notes")
+# Of a result's attributes, the tables are for Python and the notes for the text.
+_NOT_IN_JSON = ("table", "per_request", "notes")
 _LINK_TITLES = {"runs": "Runs", "comparison": "Beside the run before"}
 
 

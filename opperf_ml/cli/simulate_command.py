@@ -6,7 +6,8 @@ from opperf_ml.cli.parsing import keywords, natural_int, positive_float, positiv
 from opperf_ml.cli.printing import columns, paragraphs, report
 from opperf_ml.cli.step_options import add_chip_arguments, add_step_arguments, step_model_of
 from opperf_ml.llm.memory import MEMORY_SHARE
-from opperf_ml.simulation.run import Simulation, simulate
+from opperf_ml.simulation.result import Simulation
+from opperf_ml.simulation.run import simulate
 from opperf_ml.workflows._arguments import STEP_OPTIONS
 
 # The attribute of a `Simulation` that each row of times shows.

@@ -2,7 +2,6 @@
 
 import heapq
 import itertools
-import math
 from collections.abc import Callable
 
 Action = Callable[[], None]
@@ -19,14 +18,6 @@ class EventLoop:
         self.now_us = 0.0
         self._events: list[tuple[float, int, int, Action]] = []
         self._sequence = itertools.count()
-
-    @property
-    def next_event_us(self) -> float:
-        """The time of the earliest event to come, or infinity if there is none."""
-        if not self._events:
-            return math.inf
-        time_us, _, _, _ = self._events[0]
-        return time_us
 
     def call_at(self, time_us: float, action: Action) -> None:
         heapq.heappush(self._events, (time_us, _HAPPENING, next(self._sequence), action))

@@ -1,11 +1,15 @@
 """What is recorded of a run, and the figures that sum it up."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from opperf_ml.simulation.batch import Request, Stretch, TokenCounts
+from opperf_ml.simulation.batch import TokenCounts
+from opperf_ml.simulation.pricing import Stretch
+from opperf_ml.simulation.replica import Replica
+from opperf_ml.simulation.request import Request
 from opperf_ml.simulation.traffic import Traffic
 
 
@@ -14,8 +18,8 @@ class Figures:
     """The latency and throughput of a run.
 
     TTFT is the time from a request's arrival to its first token. TPOT is its mean time for each
-    later token. Statistics are over requests. Answers of one token have no TPOT, and if there are
-    no others, TPOT is given as 0.
+    later token. Statistics are over the requests after any warm-up. Answers of one token have no
+    TPOT, and if there are no others, TPOT is given as 0.
 
     Attributes:
         mean_ttft_us: The mean TTFT.
@@ -26,6 +30,7 @@ class Figures:
         p99_tpot_us: The TPOT that 99% of the requests are within.
         output_tokens_per_s: Tokens generated a second, from the first arrival to the last token.
         requests_per_s: Requests finished a second, over the same time.
+        input_tokens_per_s: Prompt tokens served a second, cached or not, over the same time.
     """
 
     mean_ttft_us: float
@@ -36,45 +41,53 @@ class Figures:
     p99_tpot_us: float
     output_tokens_per_s: float
     requests_per_s: float
-
-
-def best_and_worst(*runs: Figures) -> tuple[Figures, Figures]:
-    """Return each figure's best value among the runs, and its worst."""
-    best = {}
-    worst = {}
-    for name in vars(runs[0]):
-        values = [getattr(figures, name) for figures in runs]
-        more_is_better = name.endswith("_per_s")
-        best[name] = max(values) if more_is_better else min(values)
-        worst[name] = min(values) if more_is_better else max(values)
-    return Figures(**best), Figures(**worst)
+    input_tokens_per_s: float
 
 
 class RequestLog:
     """Each request's times. `record` listens for finished requests."""
 
     def __init__(self, traffic: Traffic) -> None:
+        self.traffic = traffic
         self.arrival_us = np.full(len(traffic), np.nan)
         self.first_token_us = np.full(len(traffic), np.nan)
         self.last_token_us = np.full(len(traffic), np.nan)
-        self.preemptions = 0
-        self._output_tokens = traffic.output_tokens
+        self.hit_tokens = np.zeros(len(traffic), np.int64)
+        self.replica = np.zeros(len(traffic), np.int64)
+        self.preemptions = np.zeros(len(traffic), np.int64)
 
     def record(self, request: Request) -> None:
-        self.arrival_us[request.number] = request.arrival_us
-        self.first_token_us[request.number] = request.first_token_us
-        self.last_token_us[request.number] = request.last_token_us
-        self.preemptions += request.preemptions
+        number = request.number
+        self.arrival_us[number] = request.arrival_us
+        self.first_token_us[number] = request.first_token_us
+        self.last_token_us[number] = request.last_token_us
+        self.hit_tokens[number] = request.hit_tokens
+        self.replica[number] = request.replica
+        self.preemptions[number] = request.preemptions
 
     @property
     def duration_us(self) -> float:
         """The time from the first arrival to the last token."""
         return float(self.last_token_us.max() - self.arrival_us[0])
 
-    def figures(self, slowdown: float = 1.0) -> Figures:
+    @property
+    def ttft_us(self) -> np.ndarray:
+        return self.first_token_us - self.arrival_us
+
+    @property
+    def tpot_us(self) -> np.ndarray:
+        """It is NaN for an answer of one token."""
+        later_tokens = self.traffic.output_tokens - 1
+        decoding_us = self.last_token_us - self.first_token_us
+        return decoding_us / np.where(later_tokens, later_tokens, np.nan)
+
+    def figures(self, warmup_requests: int = 0, slowdown: float = 1.0) -> Figures:
         """Sum up the run, with every time multiplied by `slowdown`."""
-        ttft_us = slowdown * (self.first_token_us - self.arrival_us)
-        tpot_us = self._tpot_us(slowdown)
+        ttft_us = slowdown * self.ttft_us[warmup_requests:]
+        tpot_us = slowdown * self.tpot_us[warmup_requests:]
+        tpot_us = tpot_us[~np.isnan(tpot_us)]
+        if not len(tpot_us):
+            tpot_us = np.zeros(1)
         seconds = max(slowdown * self.duration_us, 1.0) / 1e6
         return Figures(
             mean_ttft_us=float(np.mean(ttft_us)),
@@ -83,17 +96,23 @@ class RequestLog:
             mean_tpot_us=float(np.mean(tpot_us)),
             median_tpot_us=float(np.median(tpot_us)),
             p99_tpot_us=float(np.quantile(tpot_us, 0.99)),
-            output_tokens_per_s=float(self._output_tokens.sum() / seconds),
-            requests_per_s=len(ttft_us) / seconds,
+            output_tokens_per_s=float(self.traffic.output_tokens.sum() / seconds),
+            requests_per_s=len(self.traffic) / seconds,
+            input_tokens_per_s=float(self.traffic.input_tokens.sum() / seconds),
         )
 
-    def _tpot_us(self, slowdown: float) -> np.ndarray:
-        """Return the TPOT of each request that has one, or a single 0 if none has."""
-        has_tpot = self._output_tokens > 1
-        if not has_tpot.any():
-            return np.zeros(1)
-        decoding_us = slowdown * (self.last_token_us - self.first_token_us)[has_tpot]
-        return decoding_us / (self._output_tokens[has_tpot] - 1)
+    def columns(self) -> dict[str, np.ndarray]:
+        return {
+            "arrival_us": self.arrival_us,
+            "ttft_us": self.ttft_us,
+            "tpot_us": self.tpot_us,
+            "latency_us": self.last_token_us - self.arrival_us,
+            "input_tokens": self.traffic.input_tokens,
+            "output_tokens": self.traffic.output_tokens,
+            "cached_tokens": self.hit_tokens,
+            "replica": self.replica,
+            "preemptions": self.preemptions,
+        }
 
 
 @dataclass
@@ -104,29 +123,40 @@ class StepKind:
     longest_stretch_us: float = 0.0
     typical_step: TokenCounts = field(default_factory=list)
 
-    def add(self, stretch: Stretch) -> None:
-        self.time_us += stretch.time_us
-        if stretch.time_us > self.longest_stretch_us:
-            self.longest_stretch_us = stretch.time_us
-            self.typical_step = stretch.first_step
+    def add(self, time_us: float, first_step: TokenCounts) -> None:
+        self.time_us += time_us
+        if time_us > self.longest_stretch_us:
+            self.longest_stretch_us = time_us
+            self.typical_step = first_step
 
 
 class StepLog:
-    """Totals over a run's steps. `record` listens for stretches."""
+    """Totals over a pool's steps. `record` listens for stretches."""
 
     def __init__(self, target_us: float | None) -> None:
         self.steps = 0
-        self._late_steps = 0
+        self.peak_kv_share = 0.0
         self._target_us = target_us or math.inf
+        self._late_steps = 0
+        self._prompt_steps = 0
+        self._given_up_steps = 0
+        self._stretches = 0
+        self._kv_share_us = 0.0
         self._decoding = StepKind()
         self._prefilling = StepKind()
 
-    def record(self, stretch: Stretch) -> None:
+    def record(self, stretch: Stretch, replicas: Sequence[Replica]) -> None:
+        time_us = stretch.time_us
         self.steps += stretch.steps
-        if stretch.time_us / stretch.steps > self._target_us:
+        if time_us / stretch.steps > self._target_us:
             self._late_steps += stretch.steps
-        kind = self._prefilling if stretch.batch.chunks else self._decoding
-        kind.add(stretch)
+        with_prompts = [batch for batch in stretch.batches if batch and batch.chunks]
+        if with_prompts:
+            self._prompt_steps += 1
+            self._given_up_steps += any(batch.gave_target_up for batch in with_prompts)
+        kind = self._prefilling if with_prompts else self._decoding
+        kind.add(time_us, stretch.first_step)
+        self._sample_cache(time_us, replicas)
 
     @property
     def late_share(self) -> float:
@@ -134,6 +164,23 @@ class StepLog:
         return self._late_steps / max(self.steps, 1)
 
     @property
+    def given_up_share(self) -> float:
+        """The share of the steps with a prompt in which the target was set aside."""
+        return self._given_up_steps / max(self._prompt_steps, 1)
+
+    @property
+    def mean_kv_share(self) -> float:
+        """The mean share of a replica's cache that is in use, over the time that it is busy."""
+        return self._kv_share_us / (sum(kind.time_us for kind in self.kinds) or 1)
+
+    @property
     def kinds(self) -> list[StepKind]:
         """The steps of decodes alone and those with prompts, where the run had any."""
         return [kind for kind in (self._decoding, self._prefilling) if kind.typical_step]
+
+    def _sample_cache(self, time_us: float, replicas: Sequence[Replica]) -> None:
+        """A group's replicas take turns, so that a wide group costs no more to watch."""
+        self._stretches += 1
+        kv_share = replicas[self._stretches % len(replicas)].scheduler.kv_share()
+        self._kv_share_us += kv_share * time_us
+        self.peak_kv_share = max(self.peak_kv_share, kv_share)

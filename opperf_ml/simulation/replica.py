@@ -1,65 +1,42 @@
-"""A replica: one copy of a model, which runs its scheduler's batches one after another."""
+"""A replica: one data-parallel rank, with its own scheduler and cache."""
 
-from collections.abc import Callable, Iterable
-from functools import partial
+from collections import deque
+from collections.abc import Callable
 
-from opperf_ml.simulation.batch import Request, Stretch
-from opperf_ml.simulation.events import EventLoop
-from opperf_ml.simulation.pricing import StepPricer
+from opperf_ml.simulation.batch import Batch
+from opperf_ml.simulation.request import Request
 from opperf_ml.simulation.schedulers.base import Scheduler
 
-StretchListener = Callable[[Stretch], None]
 RequestListener = Callable[[Request], None]
 
 
 class Replica:
-    """A scheduler and the pricing of its steps, on an event loop.
+    """Holds each request that arrives until a batch is chosen that could have seen it."""
 
-    Attributes:
-        stretch_listeners: Each is called with every stretch of steps, as the stretch begins.
-        finish_listeners: Each is called with every request, as it gets its last token.
-    """
+    def __init__(self, number: int, scheduler: Scheduler) -> None:
+        self.number = number
+        self.scheduler = scheduler
+        self.outstanding = 0  # The requests that were routed here, and have not left.
+        self._unseen: deque[tuple[float, Request]] = deque()
 
-    def __init__(self, loop: EventLoop, scheduler: Scheduler, pricer: StepPricer) -> None:
-        self.stretch_listeners: list[StretchListener] = []
-        self.finish_listeners: list[RequestListener] = []
-        self._loop = loop
-        self._scheduler = scheduler
-        self._pricer = pricer
-        self._is_idle = True
+    @property
+    def has_unseen_requests(self) -> bool:
+        return bool(self._unseen)
 
-    def receive(self, request: Request) -> None:
-        self._scheduler.add(request)
-        if self._is_idle:
-            self._is_idle = False
-            self._loop.decide_now(self._begin_stretch)
+    def receive(self, request: Request, now_us: float) -> None:
+        self._unseen.append((now_us, request))
 
-    def _begin_stretch(self) -> None:
-        loop = self._loop
-        batch = self._scheduler.next_batch(loop.now_us)
-        if batch is None:
-            self._is_idle = True
-            return
-        if batch.already_finished:
-            self._announce(batch.already_finished)
-        if not batch.has_work:
-            loop.decide_now(self._begin_stretch)
-            return
-        # Equal steps are skipped over only as far as the next event, which may change the batch.
-        stretch = self._pricer.price(batch, horizon_us=loop.next_event_us - loop.now_us)
-        for listener in self.stretch_listeners:
-            listener(stretch)
-        loop.call_at(loop.now_us + stretch.time_us, partial(self._end_stretch, stretch))
+    def next_batch(self, now_us: float, chosen_us: float) -> Batch | None:
+        """The batch that starts now, as it would have been chosen at `chosen_us`."""
+        while self._unseen:
+            arrival_us, request = self._unseen[0]
+            if arrival_us > chosen_us:
+                break
+            self._unseen.popleft()
+            self.scheduler.add(request)
+        return self.scheduler.next_batch(now_us)
 
-    def _end_stretch(self, stretch: Stretch) -> None:
-        loop = self._loop
-        self._announce(self._scheduler.finish(stretch.batch, loop.now_us, stretch.steps))
-        if loop.next_event_us > loop.now_us:  # Nothing else happens now, which saves an event.
-            self._begin_stretch()
-        else:
-            loop.decide_now(self._begin_stretch)
-
-    def _announce(self, finished: Iterable[Request]) -> None:
-        for request in finished:
-            for listener in self.finish_listeners:
-                listener(request)
+    def finish(self, batch: Batch, now_us: float, steps: int) -> list[Request]:
+        finished = self.scheduler.finish(batch, now_us, steps)
+        self.outstanding -= len(finished)
+        return finished

@@ -1,66 +1,23 @@
 """`simulate`: the latency and throughput of a deployment under a load."""
 
-from dataclasses import dataclass
+import logging
 
-import numpy as np
-
-from opperf_ml.bundle.calibration import HIGH_LEVEL, LOW_LEVEL
-from opperf_ml.core import arguments
-from opperf_ml.core.constants import documented
 from opperf_ml.core.errors import UsageError
-from opperf_ml.llm.memory import Memory, shortfall
-from opperf_ml.query.checks import checked_quantile
-from opperf_ml.simulation.metrics import Figures, StepLog, best_and_worst
-from opperf_ml.simulation.schedulers.base import BatchingRules
-from opperf_ml.simulation.serving import Served, Server
-from opperf_ml.simulation.traffic import CLOSED_LOOP_ROUNDS, GivenTable, Traffic
-from opperf_ml.step.breakdown import OBSERVED, UNMEASURED_SOURCES
+from opperf_ml.llm.memory import Memory
+from opperf_ml.simulation import cautions
+from opperf_ml.simulation.capacity import highest_rate
+from opperf_ml.simulation.fleet import Fleet
+from opperf_ml.simulation.intervals import fast_and_slow, unmeasured_share
+from opperf_ml.simulation.loads import GivenTable
+from opperf_ml.simulation.pools import Pool
+from opperf_ml.simulation.result import Simulation
+from opperf_ml.simulation.routing import DEFAULT_ROUTER
+from opperf_ml.simulation.scenario import Scenario
+from opperf_ml.simulation.traffic import Traffic
 from opperf_ml.step.prefill_budget import DEFAULT_QUANTILE
 from opperf_ml.step.step_model import StepModel
 
-DEFAULT_MAX_REQUESTS = documented(
-    256, "vLLM's server has this max_num_seqs by default on devices smaller than an H100."
-)
-DEFAULT_MAX_BATCH_TOKENS = documented(
-    8192, "vLLM's server has this max_num_batched_tokens by default on an H100 or H200."
-)
-
-
-@dataclass(frozen=True)
-class Simulation(Figures):
-    """The `Figures` of one replica under a load, with their interval and the run's totals.
-
-    TTFT is the time from a request's arrival to its first token. TPOT is its mean time for each
-    later token.
-
-    Attributes:
-        mean_ttft_us: The mean TTFT.
-        median_ttft_us: The median TTFT.
-        p99_ttft_us: The TTFT that 99% of the requests are within.
-        mean_tpot_us: The mean TPOT.
-        median_tpot_us: The median TPOT.
-        p99_tpot_us: The TPOT that 99% of the requests are within.
-        output_tokens_per_s: Tokens generated a second, from the first arrival to the last token.
-        requests_per_s: Requests finished a second, over the same time.
-        fast: The figures with every step at the low end of its 90% interval. Under `target_ms`
-            faster steps can make a figure worse, so each is the best of the three runs.
-        slow: The same for the high end, with each figure at its worst.
-        unmeasured_share: The share of the time that is in operators not measured on this chip.
-        late_share: The share of the steps that took longer than `target_ms`; 0 without one.
-        requests: How many requests were served.
-        steps: How many steps that took.
-        preemptions: How many times a request gave up its cache to make room for others.
-        duration_us: The time from the first arrival to the last token.
-    """
-
-    fast: Figures
-    slow: Figures
-    unmeasured_share: float
-    late_share: float
-    requests: int
-    steps: int
-    preemptions: int
-    duration_us: float
+log = logging.getLogger(__name__)
 
 
 def simulate(
@@ -73,9 +30,16 @@ def simulate(
     output_tokens: int | None = None,
     requests: int | None = None,
     output_spread: float = 0.0,
+    warmup_requests: int = 0,
+    replicas: int | None = None,
+    router: str = DEFAULT_ROUTER,
+    prefill: Pool | None = None,
     max_batch_tokens: int | None = None,
     max_requests: int | None = None,
-    accept_length: float = 1.0,
+    chunked_prefill: bool | None = None,
+    prefix_caching: bool | None = None,
+    async_scheduling: bool | None = None,
+    accept_length: float | None = None,
     decode_only: bool = False,
     target_ms: float | None = None,
     quantile: float = DEFAULT_QUANTILE,
@@ -83,191 +47,120 @@ def simulate(
     memory: Memory | None = None,
     seed: int = 0,
 ) -> Simulation:
-    """Serve one replica's load as vLLM would, on a virtual clock.
+    """Serve a load as the deployment's engine would, on a virtual clock.
 
-    Give the load as exactly one of `concurrency`, `rate` and `arrivals`.
+    The load and the figures are one replica's, unless `replicas` or `prefill` is given. A server
+    setting that is None comes from the deployment's launch line, or else is the default.
 
     Args:
-        step: The deployment, which gives each step's time.
+        step: The deployment, which gives each step's time. With `prefill`, the decode side.
         concurrency: A closed loop: this many requests are in flight, and each that ends is
             replaced at once.
         rate: Poisson arrivals, this many a second.
-        arrivals: A file or a DataFrame with a row for each request. Its columns are
-            `input_tokens`, `output_tokens`, and one of `arrival_s`, `arrival_ms` and `arrival_us`.
-        input_tokens: The length of each prompt, with `concurrency` or `rate`.
-        output_tokens: The length of each answer, with `concurrency` or `rate`.
-        requests: How many to send in all. By default, four for each one in flight, or 1,000.
+        arrivals: A request log, a DataFrame or a dict of columns. It has `input_tokens` and
+            `output_tokens`, and may have a time and prefixes. With `concurrency` or `rate`, its
+            times are not used.
+        input_tokens: The length of each prompt, if there is no `arrivals`.
+        output_tokens: The length of each answer, if there is no `arrivals`.
+        requests: How many to send. By default all of `arrivals`, or four for each one in flight,
+            or 1,000.
         output_spread: Answers are longer or shorter by up to this share of their length. At 0, a
-            closed loop's requests end together, and their successors come in bursts.
-        max_batch_tokens: The most new tokens in a step: vLLM's `max_num_batched_tokens`. By
-            default that of the step's launch line, or else 8,192.
-        max_requests: The most requests that run at once: vLLM's `max_num_seqs`. By default that of
-            the step's launch line. Without one it is 256, or `concurrency` if that is more.
-        accept_length: The tokens that a request gains in a step, from 1 to one more than the
-            deployment's `speculative_tokens`.
-        decode_only: Prompts arrive already cached, as on the decode side of a split deployment.
+            closed loop's equal requests end together, and their successors come in bursts.
+        warmup_requests: Leave this many of the first requests out of the latencies.
+        replicas: How many replicas serve the load, counting every data-parallel rank.
+        router: What chooses each request's replica: "fewest_requests", "round_robin", or "prefix",
+            which follows a prompt's start to the replica that has it cached.
+        prefill: A pool that computes the prompts, and hands each request's cache to this one.
+        max_batch_tokens: The most new tokens in one replica's step. By default, 8,192.
+        max_requests: The most requests that one replica runs at once. By default 256, or its share
+            of `concurrency` if that is more.
+        chunked_prefill: Whether a prompt may be cut over several steps. By default it may, except
+            under TensorRT-LLM while every prompt fits in a step.
+        prefix_caching: Whether a prompt's start is looked up in the cache. By default it is.
+        async_scheduling: Whether each batch is chosen while the one before it runs. By default it
+            is, if the deployment has an engine.
+        accept_length: The mean tokens that a request gains in a step, from 1 (the default) to one
+            more than the deployment's `speculative_tokens`.
+        decode_only: Prompts arrive already cached, with no prefill pool simulated.
         target_ms: Cut prompts so that a step takes no longer, as the vLLM adapter does.
         quantile: The share of the steps that are to meet `target_ms`.
-        memory_share: The share of each device's memory that the engine takes. By default the
-            launch line's, or 0.9.
-        memory: The room for the KV cache, in place of `memory_share`. By default, what
-            `step.memory` gives for this run's limits.
-        seed: Of the arrivals and the answers' lengths. The same seed gives the same run.
+        memory_share: The share of a device's memory that the engine takes.
+        memory: The room for the KV cache, in place of what `step.memory` gives.
+        seed: Of all that is drawn at random. The same seed gives the same run.
 
     Returns:
-        The run's TTFT, TPOT and throughput, with their intervals.
+        The run's TTFT, TPOT and throughput, with their intervals. Its `warnings` are also logged.
 
     Raises:
-        UsageError: An argument is invalid, the model or a request does not fit in memory, or the
-            queue would never drain at this `rate`.
+        UsageError: An argument is invalid, or the model or a request does not fit in memory. So it
+            is too if `rate` overloads one replica with requests of `input_tokens`; any other
+            overload is simulated, and marked `overloaded`.
         DataError: `arrivals` cannot be read.
 
     Example:
         >>> from opperf_ml import StepModel, simulate
         >>> step = StepModel("examples/small-model", "ascend-910b2", tp=2, engine="vllm")
-        >>> run = simulate(step, concurrency=8, input_tokens=1024, output_tokens=128)
-        >>> run.requests, run.preemptions
-        (32, 0)
+        >>> run = simulate(step, rate=4, input_tokens=1024, output_tokens=128, replicas=2)
+        >>> run.requests, run.devices, run.overloaded
+        (1000, 4, False)
         >>> run.fast.mean_tpot_us < run.mean_tpot_us < run.slow.mean_tpot_us
         True
+        >>> run.good_share(ttft_ms=5000, tpot_ms=200)
+        1.0
     """
-    if not isinstance(step, StepModel):
-        raise UsageError(f"step is {step!r:.60}; it must be a StepModel")
-    traffic = Traffic.of(
-        concurrency=concurrency,
-        rate=rate,
-        arrivals=arrivals,
-        input_tokens=input_tokens,
-        output_tokens=output_tokens,
-        requests=requests,
-        seed=seed,
-    ).with_outputs_spread(output_spread, seed)
-    _check_decoding(step, traffic, accept_length, decode_only)
-    if max_batch_tokens is None:
-        max_batch_tokens = step.limits.max_batch_tokens or DEFAULT_MAX_BATCH_TOKENS
-    if max_requests is None:
-        max_requests = step.limits.max_requests or max(DEFAULT_MAX_REQUESTS, traffic.concurrency)
-    if memory is None:
-        memory = step.memory(
-            memory_share=memory_share, max_batch_tokens=max_batch_tokens, max_requests=max_requests
-        )
-    elif memory_share is not None:
-        raise UsageError("`memory=` already has its share, so give that or `memory_share=`")
-    rules = BatchingRules(
-        max_batch_tokens=arguments.whole("max_batch_tokens", max_batch_tokens),
-        max_requests=arguments.whole("max_requests", max_requests),
-        memory=memory,
-        accept_length=float(accept_length),
-        decode_only=bool(decode_only),
-    )
-    target_us = None if target_ms is None else 1000 * arguments.positive("target_ms", target_ms)
-    server = Server(step, rules, target_us, checked_quantile(quantile))
-    _check_memory(rules.memory, traffic, step.hardware)
-    if rate:
-        _check_rate(server, traffic, rate)
-    return _simulation(server, traffic)
+    simulation = run_scenario(Scenario(**locals()))
+    for warning in simulation.warnings:
+        log.warning("warning: %s", warning)
+    return simulation
 
 
-def _check_decoding(
-    step: StepModel, traffic: Traffic, accept_length: float, decode_only: bool
-) -> None:
-    decode_tokens = 1 + step.speculative_tokens
-    if not 1 <= arguments.positive("accept_length", accept_length) <= decode_tokens:
-        raise UsageError(
-            f"`accept_length=` is {accept_length}; with {step.speculative_tokens}"
-            f" `speculative_tokens=` it must be from 1 to {decode_tokens}"
-        )
-    if decode_only and traffic.output_tokens.max() < 2:
-        raise UsageError(
-            "`decode_only=` needs answers of two tokens or more, since the first comes with the"
-            " prompt"
-        )
-
-
-def _check_memory(memory: Memory, traffic: Traffic, hardware: str) -> None:
-    if not memory.fits:
-        raise UsageError(
-            f"{shortfall(memory, hardware)}; raise `tp=` or `ep=`, or take a narrower `dtype=`"
-        )
-    longest = int((traffic.input_tokens + traffic.output_tokens).max())
-    if memory.request_bytes(longest) > memory.kv_bytes:
-        raise UsageError(
-            f"a request of {longest:,} tokens is over the KV capacity of"
-            f" {memory.kv_capacity_tokens:,}"
-        )
-
-
-def _check_rate(server: Server, traffic: Traffic, rate: float) -> None:
-    """Refuse a rate above the most that can be served, which a queue that is never empty shows.
-
-    A queue's last requests leave the device partly idle. So two queues are served, one twice as
-    long as the other, and the rate is taken from the difference.
-    """
-    memory = server.rules.memory
-    cache_holds = memory.kv_bytes // memory.request_bytes(traffic.input_tokens.mean())
-    queued = CLOSED_LOOP_ROUNDS * int(min(server.rules.max_requests, cache_holds))
-    shorter = server.serve(traffic.as_backlog(queued))
-    longer = server.serve(traffic.as_backlog(2 * queued))
-    extra_us = longer.request_log.duration_us - shorter.request_log.duration_us
-    if rate * extra_us > 1e6 * queued:
-        most_rate = 1e6 * queued / extra_us
-        raise UsageError(
-            f"`rate=` is {rate:g} a second, and the queue never drains above {most_rate:.3g}"
-        )
-
-
-def _simulation(server: Server, traffic: Traffic) -> Simulation:
-    served = server.serve(traffic)
-    request_log, step_log = served
-    figures = request_log.figures()
-    fast, slow = best_and_worst(
-        figures,
-        _figures_at_quantile(server, traffic, served, LOW_LEVEL),
-        _figures_at_quantile(server, traffic, served, HIGH_LEVEL),
-    )
+def run_scenario(scenario: Scenario) -> Simulation:
+    """What `simulate` does, with nothing logged."""
+    fleet, traffic = scenario.build()
+    most_rate, overload = _check_rate(scenario, fleet, traffic)
+    served = fleet.serve(traffic)
+    warmup_requests = scenario.warmup_requests
+    fast, slow = fast_and_slow(fleet, served, warmup_requests)
+    warnings = [overload] if overload else []
+    warnings += cautions.of_the_load(fleet, traffic)
+    warnings += cautions.of_the_run(fleet, served, warmup_requests)
+    if scenario.step.speculative_tokens and scenario.accept_length is None:
+        warnings.append(cautions.drafts_never_accepted(scenario.step.speculative_tokens))
+    pools = [servers for servers in (fleet.servers, fleet.prefill) if servers]
     return Simulation(
-        **vars(figures),
+        **vars(served.requests.figures(warmup_requests)),
         fast=fast,
         slow=slow,
-        unmeasured_share=_unmeasured_share(server.step, step_log),
-        late_share=step_log.late_share,
+        unmeasured_share=unmeasured_share(fleet, served),
+        late_share=served.steps.late_share,
         requests=len(traffic),
-        steps=step_log.steps,
-        preemptions=request_log.preemptions,
-        duration_us=request_log.duration_us,
+        steps=sum(steps.steps for steps in (served.steps, served.prefill_steps) if steps),
+        preemptions=int(served.requests.preemptions.sum()),
+        duration_us=served.requests.duration_us,
+        replicas=sum(servers.replicas for servers in pools),
+        devices=sum(servers.devices for servers in pools),
+        hit_share=float(served.requests.hit_tokens.sum() / traffic.input_tokens.sum()),
+        mean_kv_share=served.steps.mean_kv_share,
+        peak_kv_share=served.steps.peak_kv_share,
+        failed_requests=traffic.failed_requests,
+        warmup_requests=warmup_requests,
+        highest_rate=most_rate,
+        overloaded=bool(overload),
+        warnings=tuple(warnings),
+        per_request=served.requests.columns(),
     )
 
 
-def _figures_at_quantile(server: Server, traffic: Traffic, served: Served, level: float) -> Figures:
-    """Return the figures with all steps at this quantile: the model's error moves them together."""
-    slowdown = _slowdown_at_quantile(server.step, served.step_log, level)
-    takes_the_same_steps = traffic.concurrency and not server.target_us
-    if takes_the_same_steps:
-        return served.request_log.figures(slowdown)
-    return server.serve(traffic, slowdown).request_log.figures()
-
-
-def _slowdown_at_quantile(step: StepModel, step_log: StepLog, level: float) -> float:
-    """Return how many times longer the run's typical steps are at this quantile."""
-    kinds = step_log.kinds
-    if not kinds:
-        return 1.0
-    factors = [
-        step.predict(kind.typical_step, quantile=level) / step.predict(kind.typical_step)
-        for kind in kinds
-    ]
-    return float(np.average(factors, weights=[kind.time_us for kind in kinds]))
-
-
-def _unmeasured_share(step: StepModel, step_log: StepLog) -> float:
-    """Return the share of the time in unmeasured operators, going by the run's typical steps."""
-    total_us = 0.0
-    unmeasured_us = 0.0
-    for kind in step_log.kinds:
-        for part in step.breakdown(kind.typical_step):
-            if part.source == OBSERVED:  # A correction of the whole step, and no operator.
-                continue
-            total_us += kind.time_us * part.share
-            if part.source in UNMEASURED_SOURCES:
-                unmeasured_us += kind.time_us * part.share
-    return unmeasured_us / (total_us or 1)
+def _check_rate(scenario: Scenario, fleet: Fleet, traffic: Traffic) -> tuple[float | None, str]:
+    """The highest rate that the fleet holds, and the warning if the traffic's is above it."""
+    if traffic.concurrency:
+        return None, ""
+    most_rate = highest_rate(fleet, traffic)
+    rate = scenario.rate or traffic.rate
+    if not rate or rate <= most_rate:
+        return most_rate, ""
+    overload = cautions.overload(rate, most_rate)
+    # Released programs find one replica's limit by this refusal.
+    if scenario.is_one_replica and scenario.arrivals is None:
+        raise UsageError(f"`rate=` is too high, and the replica is {overload}")
+    return most_rate, overload

@@ -12,7 +12,7 @@ from opperf_ml.core.errors import UsageError
 from opperf_ml.llm.architecture import Architecture
 from opperf_ml.llm.deployment import check_split
 from opperf_ml.llm.memory import Memory
-from opperf_ml.simulation.run import Simulation
+from opperf_ml.simulation.result import Simulation
 
 MOST_CONCURRENCY_TRIED = 1024
 # The search ends when a concurrency that misses is within this ratio of one that meets the limits.

@@ -1,88 +1,34 @@
 """The requests that a simulation serves, and the client that sends them.
 
 In a *closed loop*, a fixed number of requests are in flight, and each that ends is replaced at
-once. Otherwise requests arrive at their own times, however the server is doing.
+once. In an *open loop*, requests arrive at their own times, however the server is doing.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
 
 import numpy as np
 
-from opperf_ml.core import arguments
-from opperf_ml.core.constants import assumed
-from opperf_ml.core.errors import UsageError
-from opperf_ml.core.fields import LARGEST_SIZE
-from opperf_ml.simulation.batch import Request
 from opperf_ml.simulation.events import EventLoop
+from opperf_ml.simulation.request import Prefix, Request
 
-GivenTable = Any  # A path or a DataFrame. Prediction does not import pandas.
-
-MOST_REQUESTS = 1_000_000
-MOST_CONCURRENCY = 10_000
-_MOST_TOKENS = LARGEST_SIZE // 2  # Of a prompt or an answer, so that their sum is a valid size.
-_SPREAD_STREAM = 1  # Keeps the draws of answers' lengths apart from those of arrivals.
-
-CLOSED_LOOP_ROUNDS = assumed(
-    4, "A closed loop sends this many requests for each one in flight, as a short benchmark might."
-)
-_POISSON_REQUESTS = assumed(1000, "This many Poisson arrivals leave ten beyond the p99.")
+_SHUFFLE_STREAM = 3  # Keeps these draws apart from the others of a seed.
 
 
 @dataclass(frozen=True)
 class Traffic:
     """A load. Each array has an entry for each request, in the order of arrival."""
 
-    arrival_us: np.ndarray  # In a closed loop, infinite for those that wait for another to end.
+    arrival_us: np.ndarray  # In a closed loop, zeros that are not used.
     input_tokens: np.ndarray
     output_tokens: np.ndarray
+    decode_steps: np.ndarray
+    known_hit_tokens: np.ndarray
+    prefixes: Sequence[Prefix]
     concurrency: int = 0  # Of a closed loop; otherwise 0.
-
-    @classmethod
-    def of(
-        cls,
-        *,
-        concurrency: int | None = None,
-        rate: float | None = None,
-        arrivals: GivenTable | None = None,
-        input_tokens: int | None = None,
-        output_tokens: int | None = None,
-        requests: int | None = None,
-        seed: int = 0,
-    ) -> "Traffic":
-        """Check `simulate`'s keywords of these names, and make the load that they describe."""
-        loads = [load for load in (concurrency, rate, arrivals) if load is not None]
-        if len(loads) != 1:
-            raise UsageError(
-                "give the load as exactly one of `concurrency=`, `rate=` and `arrivals=`"
-            )
-        if arrivals is not None:
-            if any(value is not None for value in (input_tokens, output_tokens, requests)):
-                raise UsageError(
-                    "`arrivals=` holds the requests, so it takes no lengths and no `requests=`"
-                )
-            return cls._from_table(arrivals)
-        if concurrency is not None:
-            in_flight = arguments.whole("concurrency", concurrency, most=MOST_CONCURRENCY)
-            count = CLOSED_LOOP_ROUNDS * in_flight if requests is None else requests
-            inputs, outputs = _equal_lengths(count, input_tokens, output_tokens)
-            arrival_us = np.where(np.arange(count) < in_flight, 0.0, np.inf)
-            return cls(arrival_us, inputs, outputs, in_flight)
-        count = _POISSON_REQUESTS if requests is None else requests
-        inputs, outputs = _equal_lengths(count, input_tokens, output_tokens)
-        rng = np.random.default_rng(_checked_seed(seed))
-        gaps_us = rng.exponential(1e6 / arguments.positive("rate", rate), count)
-        return cls(gaps_us.cumsum(), inputs, outputs)
-
-    @classmethod
-    def _from_table(cls, table: GivenTable) -> "Traffic":
-        # Imported here, because prediction alone imports no file readers.
-        from opperf_ml.data.tables.arrivals import read_arrivals
-
-        log = read_arrivals(table, MOST_REQUESTS)
-        return cls(log.arrival_us, log.input_tokens, log.output_tokens)
+    seed: int = 0
+    failed_requests: int = 0  # Those of a log that were left out.
 
     def __len__(self) -> int:
         return len(self.arrival_us)
@@ -90,44 +36,49 @@ class Traffic:
     @property
     def is_in_step(self) -> bool:
         """Whether replicas that each serve such a load take the same steps at the same time."""
-        return bool(self.concurrency) and not np.ptp(self.output_tokens)
+        are_alike = not (np.ptp(self.input_tokens) or np.ptp(self.decode_steps))
+        return bool(self.concurrency) and are_alike
 
-    def with_outputs_spread(self, spread: float, seed: int) -> "Traffic":
-        """Make each answer longer or shorter, by up to the share `spread` of its length.
+    @property
+    def rate(self) -> float | None:
+        """Arrivals a second. A closed loop has none, nor do requests that all come at once."""
+        span_us = np.ptp(self.arrival_us)
+        return 1e6 * (len(self) - 1) / span_us if span_us else None
 
-        Answers of one length end together, and a closed loop then sends their successors in bursts.
-        """
-        if not spread:
-            return self
-        rng = np.random.default_rng([_checked_seed(seed), _SPREAD_STREAM])
-        spread = arguments.positive("output_spread", spread, most=1)
-        changes = spread * rng.uniform(-1, 1, len(self))
-        lengths = np.rint(self.output_tokens * (1 + changes)).clip(1)
-        return replace(self, output_tokens=lengths.astype(np.int64))
+    def final_tokens(self, number: int) -> int:
+        """The most that a request ever has in the cache: its last token is never fed back."""
+        return int(self.input_tokens[number]) + int(self.output_tokens[number]) - 1
+
+    def without_prefixes(self) -> "Traffic":
+        no_hits = np.zeros_like(self.known_hit_tokens)
+        return replace(self, known_hit_tokens=no_hits, prefixes=[()] * len(self))
+
+    def shuffled(self, stream: int) -> "Traffic":
+        """A load like this one: the same requests and gaps between arrivals, in another order."""
+        rng = np.random.default_rng([self.seed, _SHUFFLE_STREAM, stream])
+        gaps_us = np.diff(self.arrival_us, prepend=0.0)
+        reordered = self._taking(rng.permutation(len(self)))
+        return replace(reordered, arrival_us=rng.permutation(gaps_us).cumsum())
 
     def as_backlog(self, count: int) -> "Traffic":
-        """Return `count` requests of these lengths, repeated if need be, that all arrive at 0."""
-        return Traffic(
-            arrival_us=np.zeros(count),
-            input_tokens=np.resize(self.input_tokens, count),
-            output_tokens=np.resize(self.output_tokens, count),
+        """Return `count` of these requests, all arriving at once. A repeat shares no prefix."""
+        backlog = self._taking(np.arange(count) % len(self))
+        prefixes = [
+            tuple(((number // len(self), key), tokens) for key, tokens in prefix)
+            for number, prefix in enumerate(backlog.prefixes)
+        ]
+        return replace(backlog, arrival_us=np.zeros(count), prefixes=prefixes, concurrency=0)
+
+    def _taking(self, numbers: np.ndarray) -> "Traffic":
+        return replace(
+            self,
+            arrival_us=self.arrival_us[numbers],
+            input_tokens=self.input_tokens[numbers],
+            output_tokens=self.output_tokens[numbers],
+            decode_steps=self.decode_steps[numbers],
+            known_hit_tokens=self.known_hit_tokens[numbers],
+            prefixes=[self.prefixes[number] for number in numbers],
         )
-
-
-def _equal_lengths(
-    count: int, input_tokens: int | None, output_tokens: int | None
-) -> tuple[np.ndarray, np.ndarray]:
-    """Return the lengths of the prompts and of the answers of `count` like requests."""
-    if input_tokens is None or output_tokens is None:
-        raise UsageError("give each request's `input_tokens=` and `output_tokens=`")
-    count = arguments.whole("requests", count, most=MOST_REQUESTS)
-    inputs = np.full(count, arguments.whole("input_tokens", input_tokens, most=_MOST_TOKENS))
-    outputs = np.full(count, arguments.whole("output_tokens", output_tokens, most=_MOST_TOKENS))
-    return inputs, outputs
-
-
-def _checked_seed(seed: int) -> int:
-    return arguments.whole("seed", seed, least=0, most=arguments.LARGEST_SEED)
 
 
 class Client:
@@ -146,7 +97,7 @@ class Client:
         for _ in range(self._traffic.concurrency or 1):
             self._schedule_next()
 
-    def on_finish(self, request: Request) -> None:
+    def on_finish(self) -> None:
         if self._traffic.concurrency:
             self._schedule_next()
 
@@ -160,8 +111,15 @@ class Client:
 
     def _send(self, number: int) -> None:
         traffic = self._traffic
-        prompt_tokens = int(traffic.input_tokens[number])
-        final_tokens = prompt_tokens + int(traffic.output_tokens[number]) - 1
-        self._receive(Request(number, self._loop.now_us, prompt_tokens, final_tokens))
+        request = Request(
+            number=number,
+            arrival_us=self._loop.now_us,
+            prompt_tokens=int(traffic.input_tokens[number]),
+            final_tokens=traffic.final_tokens(number),
+            decode_steps=int(traffic.decode_steps[number]),
+            prefix=traffic.prefixes[number],
+            known_hit_tokens=int(traffic.known_hit_tokens[number]),
+        )
+        self._receive(request)
         if not traffic.concurrency:
             self._schedule_next()

@@ -23,7 +23,11 @@ from opperf_ml.llm.limits import NO_LIMITS, ServerLimits
 from opperf_ml.llm.memory import MEMORY_SHARE, Memory, memory_of, shortfall
 from opperf_ml.llm.options import SPLIT_OPTION_NAMES, DeploymentOptions
 from opperf_ml.query.catalogue import Catalogue
-from opperf_ml.simulation.run import DEFAULT_MAX_BATCH_TOKENS, Simulation, simulate
+from opperf_ml.simulation.loads import GivenLoad
+from opperf_ml.simulation.pools import DEFAULT_MAX_BATCH_TOKENS
+from opperf_ml.simulation.result import Simulation
+from opperf_ml.simulation.run import run_scenario
+from opperf_ml.simulation.scenario import Scenario
 from opperf_ml.simulation.search import (
     MOST_CONCURRENCY_TRIED,
     LatencyLimits,
@@ -32,7 +36,6 @@ from opperf_ml.simulation.search import (
     search_concurrency,
     splits,
 )
-from opperf_ml.simulation.traffic import Traffic
 from opperf_ml.workflows._arguments import (
     checked_picture,
     checked_step_options,
@@ -233,9 +236,12 @@ class _Load:
 
     def __post_init__(self) -> None:
         # The lengths are needed before any simulation, so they are checked as one would check them.
-        Traffic.of(
-            concurrency=1, input_tokens=self.input_tokens, output_tokens=self.output_tokens
-        ).with_outputs_spread(self.output_spread, seed=0)
+        GivenLoad(
+            concurrency=1,
+            input_tokens=self.input_tokens,
+            output_tokens=self.output_tokens,
+            output_spread=self.output_spread,
+        ).traffic()
 
     @property
     def longest_request_tokens(self) -> int:
@@ -319,7 +325,8 @@ class _Planner:
 
         def simulate_at(concurrency: int) -> Simulation:
             memory = self._memory(deployment, max_requests=concurrency)
-            return simulate(step, concurrency=concurrency, memory=memory, **asdict(self.load))
+            scenario = Scenario(step, concurrency=concurrency, memory=memory, **asdict(self.load))
+            return run_scenario(scenario)
 
         for concurrency, run in search_concurrency(simulate_at, most, self.limits).items():
             yield _Trial(self._candidate(deployment, concurrency, run), run)

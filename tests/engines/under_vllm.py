@@ -200,7 +200,9 @@ def test_the_step_model_follows_vllms_config_and_the_environment(monkeypatch):
         ({"rate": 30, "input_tokens": 1500, "output_tokens": 60}, {}),
     ],
 )
-def test_simulate_agrees_with_the_real_scheduler(load, limits):
+@both_ways
+def test_simulate_agrees_with_the_real_scheduler(load, limits, is_async):
+    limits = {"async_scheduling": is_async, **limits}
     limits = {"max_requests": 256, "max_batch_tokens": 8192, "kv_tokens": 2**20, **limits}
     assert simulated_figures(load, **limits) == pytest.approx(
         real_figures(load, **limits), rel=0.03
@@ -214,7 +216,7 @@ def simulated_figures(load, kv_tokens, **limits):
     return result.mean_ttft_us, result.mean_tpot_us, result.output_tokens_per_s
 
 
-def real_figures(load, kv_tokens, max_requests, max_batch_tokens):
+def real_figures(load, kv_tokens, max_requests, max_batch_tokens, async_scheduling):
     output_tokens = load["output_tokens"]
     gaps_us = np.random.default_rng(0).exponential(1e6 / load.get("rate", 1), COMPARED_REQUESTS)
     requests = [
@@ -223,6 +225,7 @@ def real_figures(load, kv_tokens, max_requests, max_batch_tokens):
     ]
     scheduler = make_scheduler(
         DENSE,
+        is_async=async_scheduling,
         kv_tokens=kv_tokens,
         max_num_seqs=max_requests,
         max_num_batched_tokens=max_batch_tokens,
@@ -235,3 +238,27 @@ def real_figures(load, kv_tokens, max_requests, max_batch_tokens):
     mean_tpot_us = (last_us - first_us).mean() / (output_tokens - 1)
     seconds = (last_us.max() - arrival_us.min()) / 1e6
     return mean_ttft_us, mean_tpot_us, COMPARED_REQUESTS * output_tokens / seconds
+
+
+@both_ways
+@pytest.mark.parametrize("kv_tokens", [2**20, 12_000], ids=["roomy", "evicting"])
+def test_simulate_finds_the_prefixes_that_the_real_cache_keeps(kv_tokens, is_async):
+    rng = np.random.default_rng(0)
+    arrival_us = rng.exponential(1e6 / 15, COMPARED_REQUESTS).cumsum()
+    prefix_ids = rng.integers(1, 9, COMPARED_REQUESTS).tolist()
+    requests = [
+        Served(arrival_us[number], [prefix_id] * 2000 + [100 + number] * 200, output_tokens=30)
+        for number, prefix_id in enumerate(prefix_ids)
+    ]
+    scheduler = make_scheduler(DENSE, is_async=is_async, kv_tokens=kv_tokens)
+    steps = serve(scheduler, requests, operators().predict)
+    computed = sum(new for batch, _ in steps for new, _ in batch if new > 1)
+    ttft_us = [request.token_times_us[0] - request.arrival_us for request in requests]
+
+    log = {"arrival_us": arrival_us, "input_tokens": 2200, "output_tokens": 30}
+    log |= {"prefix_id": prefix_ids, "prefix_tokens": 2000}
+    memory = operators().memory()
+    memory = replace(memory, kv_bytes=kv_tokens * memory.kv_bytes_per_token)
+    run = simulate(operators(), arrivals=log, memory=memory, async_scheduling=is_async)
+    assert run.hit_share == pytest.approx(1 - computed / (2200 * COMPARED_REQUESTS), abs=0.01)
+    assert run.mean_ttft_us == pytest.approx(np.mean(ttft_us), rel=0.03)

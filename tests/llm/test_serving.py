@@ -8,9 +8,6 @@ import pandas as pd
 import pytest
 
 from opperf_ml import DataError, UsageError, simulate
-from opperf_ml.simulation.schedulers.base import BatchingRules
-from opperf_ml.simulation.serving import Server
-from opperf_ml.simulation.traffic import Traffic
 from opperf_ml.workflows import plan
 from tests.llm.configs import DENSE, MOE
 
@@ -40,12 +37,15 @@ def test_the_same_seed_gives_the_same_run(make):
 
 def test_accepted_drafts_save_steps_and_a_decode_side_has_no_prefill(make):
     step = make(speculative_tokens=3)
-    load = {"concurrency": 8, "requests": 8, "decode_only": True}
+    load = {"concurrency": 1, "requests": 100, "decode_only": True}
     runs = [
         simulate(step, **load, input_tokens=900, output_tokens=101, accept_length=length)
         for length in (1, 2.5)
     ]
-    assert [(run.steps, run.mean_ttft_us) for run in runs] == [(100, 0), (40, 0)]
+    assert [run.mean_ttft_us for run in runs] == [0, 0]
+    assert runs[0].steps == 100 * 100
+    assert runs[1].steps == pytest.approx(100 * 40, rel=0.02)
+    assert runs[1].p99_tpot_us > 1.1 * runs[1].median_tpot_us  # Acceptance varies.
 
 
 def test_a_target_trades_first_tokens_for_even_steps(make):
@@ -179,21 +179,6 @@ def test_a_plans_flags_are_ones_that_vllm_takes():
     assert best.concurrency <= 64
     assert "--max-model-len 76 " in best.flags
     assert "--quantization fp8" in best.flags
-
-
-def test_a_listener_hears_every_step_though_equal_ones_are_skipped(make):
-    step = make()
-    rules = BatchingRules(max_batch_tokens=768, max_requests=8, memory=step.memory())
-    traffic = Traffic.of(concurrency=4, requests=6, **LENGTHS)
-    stretches = []
-    served = Server(step, rules).serve(traffic, listeners=[stretches.append])
-    new_tokens = 0
-    for stretch in stretches:
-        new_tokens += stretch.steps * sum(new for new, _ in stretch.first_step)
-    assert new_tokens == 6 * (1000 + 49)  # A request's last token is never fed back.
-    assert len(stretches) < served.step_log.steps / 2
-    busy_us = sum(stretch.time_us for stretch in stretches)
-    assert busy_us == pytest.approx(served.request_log.duration_us)
 
 
 def test_requests_that_arrive_together_share_a_step(make):

@@ -86,6 +86,7 @@ class MemoryRules:
     costs: MemoryCosts
     is_fitted: bool = False  # Whether the costs come from this backend's own logs.
     visible_share: float = 1.0  # Of a chip's memory, where its profile does not say.
+    block_tokens: int = _GPU_BLOCK_TOKENS  # The cache's blocks, in a model that keeps no state.
     default_limits: Callable[[Hardware], StepLimits] = _usual_limits
     # From the bytes of one layer's token, its state, and the convolution's part of that state.
     hybrid_page: Callable[[int, int, int], Page] = _page_that_covers_a_state
@@ -118,6 +119,7 @@ VLLM_ASCEND = MemoryRules(
     _ASCEND_COSTS,
     is_fitted=True,
     visible_share=_ASCEND_VISIBLE_SHARE,
+    block_tokens=_ASCEND_BLOCK_TOKENS,
     hybrid_page=_page_whose_keys_cover_a_state,
     copies_latent_weights=True,
 )

@@ -30,7 +30,7 @@ def memory_of(
 ) -> Memory:
     """The memory of the fullest device. The keywords are those of `StepModel.memory`."""
     launched = deployment.limits
-    rules = _rules_of(deployment)
+    rules = memory_rules_of(deployment)
     defaults = rules.default_limits(deployment.hardware)
     fixed_kv_bytes = None
     if memory_share is None:
@@ -60,7 +60,7 @@ def memory_of(
     )
 
 
-def _rules_of(deployment: Deployment) -> MemoryRules:
+def memory_rules_of(deployment: Deployment) -> MemoryRules:
     """The backend's own rules, or else those of vLLM on the same chip."""
     backend = deployment.backend
     if backend.memory_rules:

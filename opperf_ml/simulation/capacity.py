@@ -1,0 +1,37 @@
+"""The highest rate of some traffic that a fleet can hold for as long as it lasts."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from opperf_ml.simulation.fleet import Fleet, Servers
+from opperf_ml.simulation.traffic import Traffic
+
+_ROUNDS = 4  # Of as many requests as the fleet runs at once.
+
+
+def highest_rate(fleet: Fleet, traffic: Traffic) -> float:
+    """Requests a second, from serving a queue that is never empty.
+
+    The first round starts on empty replicas and the last leaves them partly idle, so the rate is
+    that of the rounds between.
+    """
+    copies = 1
+    if not fleet.prefill and not fleet.is_one_replicas_load:  # Its groups are all alike.
+        copies = fleet.servers.replicas // fleet.servers.group_size
+        fleet = replace(fleet, servers=replace(fleet.servers, replicas=fleet.servers.group_size))
+    at_once = _requests_at_once(fleet.servers, traffic)
+    log = fleet.serve(traffic.as_backlog(_ROUNDS * at_once)).requests
+    started_us = np.sort(log.first_token_us)
+    middle_rounds_us = started_us[(_ROUNDS - 1) * at_once] - started_us[at_once]
+    return copies * 1e6 * (_ROUNDS - 2) * at_once / max(float(middle_rounds_us), 1e-3)
+
+
+def _requests_at_once(servers: Servers, traffic: Traffic) -> int:
+    """At least enough to average over requests of unlike lengths."""
+    rules = servers.rules
+    request_bytes = rules.memory.request_bytes(float(traffic.input_tokens.mean()))
+    cache_holds = int(rules.memory.kv_bytes // request_bytes)
+    on_each_replica = max(min(rules.most_running, cache_holds), 1)
+    at_once = on_each_replica * servers.replicas
+    return at_once * max(min(len(traffic), 256) // at_once, 1)

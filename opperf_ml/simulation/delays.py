@@ -1,0 +1,56 @@
+"""What a request waits for outside the steps: the server's front end, and the copy of its cache."""
+
+from typing import NamedTuple
+
+from opperf_ml.core.constants import assumed
+from opperf_ml.step.step_model import StepModel
+
+
+class Delay(NamedTuple):
+    """A wait with a part for the request, and a part for each token of its prompt.
+
+    A replica works on the tokens of one request at a time, so a burst queues for that part.
+    """
+
+    request_us: float = 0.0
+    token_us: float = 0.0
+
+
+NO_DELAY = Delay()
+_FRONT_END = assumed(
+    Delay(request_us=1000, token_us=8),
+    "Parsing, tokenizing and passing a request between processes, and streaming its first token.",
+)
+_HAND_OVER_US = assumed(1000, "The messages between a router and the two pools, before the copy.")
+
+
+def front_end_delay(step: StepModel) -> Delay:
+    """From a request's arrival until the scheduler has it. With no engine, there is none."""
+    return _FRONT_END if step.engine else NO_DELAY
+
+
+def hand_over_delay(prefill: StepModel, decode: StepModel) -> Delay:
+    """From the end of a prompt until a decode replica has its cache.
+
+    Each device sends or receives its own part over the network, so the side with the larger parts
+    sets the time.
+    """
+    sides = [(step.memory(), step._deployment.hardware.chip()) for step in (prefill, decode)]
+    rate = min(chip.network_rate for _, chip in sides)
+    state_bytes = max(memory.state_bytes_per_request for memory, _ in sides)
+    token_bytes = max(memory.kv_bytes_per_token for memory, _ in sides)
+    return Delay(request_us=_HAND_OVER_US + state_bytes / rate, token_us=token_bytes / rate)
+
+
+class DelayQueue:
+    """One replica's queue for a delay."""
+
+    def __init__(self, delay: Delay, slowdown: float = 1.0) -> None:
+        self._request_us = slowdown * delay.request_us
+        self._token_us = slowdown * delay.token_us
+        self._free_us = 0.0
+
+    def done_us(self, now_us: float, tokens: int) -> float:
+        """Queue a request, and return when it is through."""
+        self._free_us = max(self._free_us, now_us) + self._token_us * tokens
+        return self._free_us + self._request_us

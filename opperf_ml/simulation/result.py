@@ -1,0 +1,81 @@
+"""What `simulate` returns."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from opperf_ml.core import arguments
+from opperf_ml.core.errors import UsageError
+from opperf_ml.simulation.metrics import Figures
+
+
+@dataclass(frozen=True)
+class Simulation(Figures):
+    """The `Figures` of a run, with their interval, its totals and each request's times.
+
+    Attributes:
+        fast: The figures at the fast end of their 90% interval.
+        slow: The figures at the slow end.
+        unmeasured_share: The share of the steps' time that rests on no measurement on this chip.
+        late_share: The share of the steps that took longer than `target_ms`; 0 without one.
+        requests: How many requests were served.
+        steps: How many steps that took. Replicas that step together count once.
+        preemptions: How many times a request gave up its cache to make room for others.
+        duration_us: The time from the first arrival to the last token.
+        replicas: The replicas that the figures are of, in both pools.
+        devices: Their devices.
+        hit_share: The share of the prompts' tokens that were found in the prefix cache.
+        mean_kv_share: The mean share of a busy replica's KV cache that running requests hold. With
+            a prefill pool, it is the decode side's.
+        peak_kv_share: The greatest such share that was seen.
+        failed_requests: How many requests of the log had failed, and so were left out.
+        warmup_requests: How many of the first requests are left out of the latencies.
+        highest_rate: The most requests a second of this traffic that could be held for long. It is
+            None for a closed loop.
+        overloaded: Whether requests arrive faster than that. The latencies then say little, since
+            they grow with the length of the run.
+        warnings: In words, each way in which the answer is not what it seems.
+        per_request: Arrays with an entry for each request, in the order of arrival: `arrival_us`,
+            `ttft_us`, `tpot_us` (NaN for an answer of one token), `latency_us`, `input_tokens`,
+            `output_tokens`, `cached_tokens`, `replica` and `preemptions`. `pandas.DataFrame` takes
+            it as it is.
+    """
+
+    fast: Figures
+    slow: Figures
+    unmeasured_share: float
+    late_share: float
+    requests: int
+    steps: int
+    preemptions: int
+    duration_us: float
+    replicas: int
+    devices: int
+    hit_share: float
+    mean_kv_share: float
+    peak_kv_share: float
+    failed_requests: int
+    warmup_requests: int
+    highest_rate: float | None
+    overloaded: bool
+    warnings: tuple[str, ...]
+    per_request: dict[str, np.ndarray] = field(repr=False, compare=False)
+
+    def good_share(self, *, ttft_ms: float | None = None, tpot_ms: float | None = None) -> float:
+        """Find the share of the requests that meet every given target, as goodput counts them.
+
+        Args:
+            ttft_ms: The most that a request may wait for its first token.
+            tpot_ms: The most that its later tokens may take on average.
+
+        Returns:
+            The share of the requests after any warm-up, from 0 to 1.
+        """
+        if ttft_ms is None and tpot_ms is None:
+            raise UsageError("give a target: `ttft_ms=`, `tpot_ms=` or both")
+        is_late = np.zeros(self.requests, bool)
+        if ttft_ms is not None:
+            is_late |= self.per_request["ttft_us"] > 1000 * arguments.positive("ttft_ms", ttft_ms)
+        if tpot_ms is not None:
+            is_late |= self.per_request["tpot_us"] > 1000 * arguments.positive("tpot_ms", tpot_ms)
+        return float(np.mean(~is_late[self.warmup_requests :]))

@@ -1,0 +1,144 @@
+"""A scenario: a fleet and its traffic, made from `simulate`'s keywords and checked."""
+
+from dataclasses import dataclass, replace
+
+from opperf_ml.core import arguments
+from opperf_ml.core.errors import UsageError
+from opperf_ml.llm.memory import Memory
+from opperf_ml.query.checks import checked_quantile
+from opperf_ml.simulation.delays import front_end_delay, hand_over_delay
+from opperf_ml.simulation.fleet import Fleet, Servers
+from opperf_ml.simulation.loads import GivenLoad, GivenTable
+from opperf_ml.simulation.pools import Pool, caches_prefixes, servers_of
+from opperf_ml.simulation.routing import DEFAULT_ROUTER, ROUTERS
+from opperf_ml.simulation.schedulers.base import Role
+from opperf_ml.simulation.traffic import Traffic
+from opperf_ml.step.prefill_budget import DEFAULT_QUANTILE
+from opperf_ml.step.step_model import StepModel
+
+
+@dataclass(frozen=True)
+class Scenario:
+    """Its fields are `simulate`'s parameters, which that function documents."""
+
+    step: StepModel
+    concurrency: int | None = None
+    rate: float | None = None
+    arrivals: GivenTable | None = None
+    input_tokens: int | None = None
+    output_tokens: int | None = None
+    requests: int | None = None
+    output_spread: float = 0.0
+    warmup_requests: int = 0
+    replicas: int | None = None
+    router: str = DEFAULT_ROUTER
+    prefill: Pool | None = None
+    max_batch_tokens: int | None = None
+    max_requests: int | None = None
+    chunked_prefill: bool | None = None
+    prefix_caching: bool | None = None
+    async_scheduling: bool | None = None
+    accept_length: float | None = None
+    decode_only: bool = False
+    target_ms: float | None = None
+    quantile: float = DEFAULT_QUANTILE
+    memory_share: float | None = None
+    memory: Memory | None = None
+    seed: int = 0
+
+    @property
+    def is_one_replica(self) -> bool:
+        return self.replicas is None and self.prefill is None
+
+    def build(self) -> tuple[Fleet, Traffic]:
+        pool = self._pool()
+        self._check_what_goes_together()
+        traffic = self._traffic(pool)
+        arguments.whole("warmup_requests", self.warmup_requests, least=0, most=len(traffic) - 1)
+        fleet = Fleet(
+            servers=self._servers(pool, traffic),
+            router=arguments.one_of("router", self.router, list(ROUTERS)),
+            is_one_replicas_load=self.is_one_replica,
+        )
+        if self.prefill:
+            fleet = replace(
+                fleet,
+                prefill=servers_of(self.prefill, traffic, Role.PREFILL),
+                front_end=front_end_delay(self.prefill.step),
+                hand_over=hand_over_delay(self.prefill.step, self.step),
+            )
+        elif not self.decode_only:
+            fleet = replace(fleet, front_end=front_end_delay(self.step))
+        return fleet, traffic
+
+    def _pool(self) -> Pool:
+        return Pool(
+            self.step,
+            replicas=self.replicas,
+            max_batch_tokens=self.max_batch_tokens,
+            max_requests=self.max_requests,
+            memory_share=self.memory_share,
+            # A target is held by cutting prompts, whatever the engine's habit.
+            chunked_prefill=True if self.target_ms else self.chunked_prefill,
+            prefix_caching=self.prefix_caching,
+            async_scheduling=self.async_scheduling,
+        )
+
+    def _check_what_goes_together(self) -> None:
+        if self.memory is not None and self.memory_share is not None:
+            raise UsageError("`memory=` is the cache's whole size, so it takes no `memory_share=`")
+        if self.target_ms and self.chunked_prefill is False:
+            raise UsageError("`target_ms=` cuts prompts, so it needs `chunked_prefill=True`")
+        if self.prefill is None:
+            return
+        if not isinstance(self.prefill, Pool):
+            raise UsageError(f"`prefill=` is {self.prefill!r:.60}; it must be a Pool")
+        if self.decode_only or self.target_ms:
+            raise UsageError("`prefill=` goes with neither `decode_only=` nor `target_ms=`")
+        if self.prefill.step._deployment.model.layers != self.step._deployment.model.layers:
+            raise UsageError("`prefill=` must serve the same model as the decode side")
+
+    def _accept_length(self) -> float:
+        if self.accept_length is None:
+            return 1.0
+        drafts = self.step.speculative_tokens
+        if not 1 <= arguments.positive("accept_length", self.accept_length) <= 1 + drafts:
+            raise UsageError(
+                f"`accept_length=` is {self.accept_length}; with {drafts} `speculative_tokens=`"
+                f" it must be from 1 to {1 + drafts}"
+            )
+        return float(self.accept_length)
+
+    def _traffic(self, pool: Pool) -> Traffic:
+        load = GivenLoad(
+            concurrency=self.concurrency,
+            rate=self.rate,
+            arrivals=self.arrivals,
+            input_tokens=self.input_tokens,
+            output_tokens=self.output_tokens,
+            requests=self.requests,
+            output_spread=self.output_spread,
+            seed=self.seed,
+        )
+        traffic = load.traffic(self.step.speculative_tokens, self._accept_length())
+        if self.decode_only and traffic.output_tokens.max() < 2:
+            raise UsageError(
+                "`decode_only=` needs answers of two tokens or more, since the first comes with the"
+                " prompt"
+            )
+        return traffic if caches_prefixes(self.prefill or pool) else traffic.without_prefixes()
+
+    def _servers(self, pool: Pool, traffic: Traffic) -> Servers:
+        servers = servers_of(
+            pool,
+            traffic,
+            Role.DECODE if self.decode_only or self.prefill else Role.WHOLE,
+            is_one_replica=self.is_one_replica,
+            accept_length=self._accept_length(),
+            memory=self.memory,
+        )
+        quantile = checked_quantile(self.quantile)
+        if self.target_ms is None:
+            return servers
+        target_us = 1000 * arguments.positive("target_ms", self.target_ms)
+        return replace(servers, target_us=target_us, quantile=quantile)
