@@ -13,7 +13,6 @@ from opperf_ml import BundleError, Predictor
 from opperf_ml.bundle.directory import BundleDirectory
 from opperf_ml.bundle.file import read_bundle, write_bundle
 from opperf_ml.hardware import Hardware
-from opperf_ml.ops import FAMILIES
 from tests.made_up import gemm_rows, write_table
 
 GEMM_SHAPE = {"m": 128, "n": 4096, "k": 7168}
@@ -179,7 +178,17 @@ def test_the_shipped_models_are_small_and_complete():
     ops = {chip: set(names) for chip, names in directory.contents().items()}
     assert ops["ascend-910b2"] >= {"gemm", "attention", "moe", "mla", "linear_attention"}
     assert ops["ascend-910-9392"] == {"collective", "gemm", "grouped_gemm", "elementwise"}
-    assert ops["h100-sxm"] == set(FAMILIES) - {"grouped_gemm"}
+    assert ops["h100-sxm"] == {
+        "attention",
+        "collective",
+        "elementwise",
+        "gemm",
+        "indexer",
+        "linear_attention",
+        "mla",
+        "moe",
+        "sparse_attention",
+    }
 
 
 @pytest.mark.parametrize("code", [errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP])
