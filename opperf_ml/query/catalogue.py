@@ -76,12 +76,12 @@ class Catalogue:
 
     def resolve(self, family: Family, hardware: Hardware) -> list[ResolvedModel]:
         """Choose the model that answers for each of the family's regimes on this chip."""
-        own = self.bundle(hardware.name, family.name)
-        shipped_regimes = set(own.regimes) if own else set()
+        chip_bundle = self.bundle(hardware.name, family.name)
+        shipped_regimes = set(chip_bundle.regimes) if chip_bundle else set()
         if trained := self._read(self._trained, hardware.name, family.name):
             shipped_regimes -= trained.regimes.keys()
         relatives = list(self._relatives(family, hardware))
-        return resolve(family, hardware, own, relatives, shipped_regimes)
+        return resolve(family, hardware, chip_bundle, relatives, shipped_regimes)
 
     def load(self, family: Family, hardware: Hardware, timing: str = MEASURED) -> LoadedFamily:
         """Make the family ready to answer on this chip."""

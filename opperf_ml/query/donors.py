@@ -89,7 +89,7 @@ class _Donor:
 def resolve(
     family: Family,
     hardware: Hardware,
-    own: Bundle | None,
+    chip_bundle: Bundle | None,
     relatives: Sequence[Bundle],
     shipped: Collection[str] = (),
 ) -> list[ResolvedModel]:
@@ -98,9 +98,9 @@ def resolve(
     Args:
         family: The op.
         hardware: The chip that is asked about.
-        own: That chip's bundle, if it has one.
+        chip_bundle: That chip's bundle, if it has one.
         relatives: The bundles of other chips that may lend, nearest first.
-        shipped: The regimes of `own` that were measured by others than the user.
+        shipped: The regimes of that bundle that were measured by others than the user.
 
     Returns:
         One model for each of `family.regimes`, in order.
@@ -108,7 +108,7 @@ def resolve(
     copies: dict[tuple[int, bool], RegimeModel] = {}  # Regimes that borrow alike share one copy.
     resolved = []
     for name, wanted in family.regime_parts.items():
-        donors = list(_donors(family, hardware, wanted, own, relatives, shipped))
+        donors = list(_donors(family, hardware, wanted, chip_bundle, relatives, shipped))
         if not donors:
             resolved.append(analytical(family, hardware, name))
             continue
@@ -170,12 +170,12 @@ def _donors(
     family: Family,
     hardware: Hardware,
     wanted: Regime,
-    own: Bundle | None,
+    chip_bundle: Bundle | None,
     relatives: Sequence[Bundle],
     shipped: Collection[str],
 ) -> Iterator[_Donor]:
     """Yield every model that could answer for a regime, with the chip's own first."""
-    bundles = [own, *relatives] if own else relatives
+    bundles = [chip_bundle, *relatives] if chip_bundle else relatives
     for bundle in bundles:
         for name in bundle.regimes:
             offered = family.regime_parts[name]
@@ -187,8 +187,8 @@ def _donors(
                 offered=offered,
                 bundle=bundle,
                 difference=_difference(wanted, offered),
-                is_same_chip=bundle is own,
-                is_users=bundle is own and name not in shipped,
+                is_same_chip=bundle is chip_bundle,
+                is_users=bundle is chip_bundle and name not in shipped,
             )
 
 

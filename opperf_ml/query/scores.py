@@ -133,7 +133,7 @@ def errors_pct(predicted_us: np.ndarray, measured_us: np.ndarray) -> np.ndarray:
 
 def load_alone(bundle: Bundle) -> LoadedFamily:
     """Load a bundle with no shipped or other model behind it."""
-    resolved = resolve(bundle.family, bundle.hardware, own=bundle, relatives=[])
+    resolved = resolve(bundle.family, bundle.hardware, bundle, relatives=[])
     return LoadedFamily(bundle.family, bundle.hardware, resolved)
 
 

@@ -20,12 +20,12 @@ from opperf_ml.llm.options import OPERATOR_OPTION_NAMES, DeploymentOptions
 from opperf_ml.measure.run.device_names import device_names
 from opperf_ml.sampler import STRATEGIES
 
+log = logging.getLogger(__name__)
+
 DEFAULT_BUDGET = 300
 OPEN_ENDED_BUDGET = 5000  # Where time or a target error is what ends the run.
 DEFAULT_TIMEOUT_S = 120.0
 TIMERS = ("graph", "eager", "profiler")
-log = logging.getLogger(__name__)
-
 CACHE_MODES = ("cold", "warm")
 
 _LONGEST_TIMEOUT_S = 86_400
@@ -79,10 +79,10 @@ class MeasuringOptions:
         cls, keywords: Mapping[str, Any], seed: int = 0, holdout: bool = False
     ) -> "MeasuringOptions":
         """Check a caller's measuring keywords, each on its own and then together."""
-        given = _with_command_read(given_keywords(keywords))
+        asked = _with_command_read(given_keywords(keywords))
         field_values = {}
         model_options = {}
-        for name, value in given.items():
+        for name, value in asked.items():
             if name in _MODEL_OPTION_DEFAULTS:
                 model_options[name] = value
             elif name in _CHECKS:
@@ -95,7 +95,7 @@ class MeasuringOptions:
             seed=arguments.whole("seed", seed, 0, arguments.LARGEST_SEED),
             holdout=holdout,
         )
-        options._check_combination(set(given))
+        options._check_combination(set(asked))
         return options
 
     def as_keywords(self) -> dict[str, Any]:
@@ -152,11 +152,11 @@ class MeasuringOptions:
         text = self.device if self.devices is None else self.devices
         return [] if text is None else device_names(text)
 
-    def _check_combination(self, given: set[str]) -> None:
-        needing_model = given & {"tp", *self.model_options}
-        if needing_model and "model" not in given:
+    def _check_combination(self, asked_names: set[str]) -> None:
+        needing_model = asked_names & {"tp", *self.model_options}
+        if needing_model and "model" not in asked_names:
             raise UsageError(f"`{min(needing_model)}=` goes with `model=`")
-        if self.lists_shapes and given & {"model", "retry_failed", "dtype"}:
+        if self.lists_shapes and asked_names & {"model", "retry_failed", "dtype"}:
             raise UsageError(
                 "`shapes=` gives whole shapes, so it goes with none of `model=`, `retry_failed=`"
                 " and `dtype=`"
@@ -184,9 +184,9 @@ def given_keywords(keywords: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in keywords.items() if _asks_for_something(name, value)}
 
 
-def _with_command_read(given: Mapping[str, Any]) -> dict[str, Any]:
+def _with_command_read(asked: Mapping[str, Any]) -> dict[str, Any]:
     """The keywords, with the model and the options of any launch line in place of the line."""
-    keywords = dict(given)
+    keywords = dict(asked)
     if "command" not in keywords:
         return keywords
     overrides = {name: keywords[name] for name in OPERATOR_OPTION_NAMES if name in keywords}
