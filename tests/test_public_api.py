@@ -201,6 +201,7 @@ def valid_arguments(tmp_path_factory):
         "self": Predictor(home=home),
         "step": StepModel(config, home=home),
         "config": config,
+        "line": f"vllm serve {config}",
         "op": "gemm",
         "devices": 1,
         "input_tokens": 8,
@@ -216,5 +217,8 @@ def test_a_misspelt_keyword_is_a_type_error_that_names_it(name, valid_arguments)
         if parameter.name in valid_arguments:
             keywords[parameter.name] = valid_arguments[parameter.name]
     # Python itself reports an unknown keyword before a missing argument.
-    with pytest.raises(TypeError, match="hardwear"):
+    with pytest.raises(TypeError, match="hardwear") as refusal:
         CALLS[name](**keywords)
+    takes_hardware = "hardware" in inspect.signature(CALLS[name]).parameters
+    if takes_hardware and "did you mean" in str(refusal.value):
+        assert "`hardware=`" in str(refusal.value)

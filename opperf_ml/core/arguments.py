@@ -1,8 +1,9 @@
 """Checking a caller's arguments. Each check returns the value in its plain form."""
 
+import inspect
 import math
 import os
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from numbers import Integral, Real
 from pathlib import Path
 from typing import Any
@@ -43,12 +44,25 @@ def path(name: str, value: Any) -> Path:
     return Path(value)
 
 
-def known_keywords(given: Iterable[str], known: Collection[str]) -> None:
-    """Refuse a misspelt name in `**keywords`, which Python cannot check by itself."""
-    for name in given:
+def known_keywords(
+    names: Iterable[str], known: Collection[str], call: Callable[..., object] | None = None
+) -> None:
+    """Refuse a misspelt name in `**keywords`, which Python cannot check by itself.
+
+    A misspelling of one of the named parameters of `call` lands there too, so those may be
+    suggested as well.
+    """
+    for name in names:
         if name not in known:
-            nearest = nearest_name(name, known)
+            nearest = nearest_name(name, [*known, *_named_parameters(call)])
             raise UnknownKeywordError(f"there is no option `{name}=`; did you mean `{nearest}=`?")
+
+
+def _named_parameters(call: Callable[..., object] | None) -> list[str]:
+    if call is None:
+        return []
+    parameters = inspect.signature(call).parameters.values()
+    return [parameter.name for parameter in parameters if parameter.kind != parameter.VAR_KEYWORD]
 
 
 def _and_at_most(most: float) -> str:

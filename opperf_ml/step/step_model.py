@@ -17,7 +17,7 @@ from opperf_ml.llm.deployment import Deployment
 from opperf_ml.llm.launch.server import read_server
 from opperf_ml.llm.limits import NO_LIMITS, ServerLimits
 from opperf_ml.llm.memory import Memory, memory_of
-from opperf_ml.llm.options import DeploymentOptions, spells_out_options
+from opperf_ml.llm.options import OPTION_NAMES, DeploymentOptions, spells_out_options
 from opperf_ml.llm.typical_shapes import Requests
 from opperf_ml.query.catalogue import Catalogue
 from opperf_ml.query.checks import checked_quantile, notice_unmeasured
@@ -89,6 +89,7 @@ class StepModel:
             ConfigError: The config cannot be read, or describes work that is not covered.
             UsageError: The model cannot be run with these options.
         """
+        arguments.known_keywords(options, OPTION_NAMES, StepModel)
         given = DeploymentOptions.from_keywords({"tp": tp, "ep": ep, "dtype": dtype, **options})
         self._start(read_config(config), hardware, home, strict, given)
 
@@ -130,6 +131,7 @@ class StepModel:
             >>> step.tp, step.graph_mode, step.limits.max_requests
             (2, 'none', 64)
         """
+        arguments.known_keywords(overrides, OPTION_NAMES, cls.from_command)
         server = read_server(line, config, **overrides)
         options = server.options(Catalogue(Home.find(home)).hardware(hardware))
         step = object.__new__(cls)

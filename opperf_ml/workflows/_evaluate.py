@@ -105,7 +105,7 @@ def evaluate(
         >>> evaluated.error["rows"], evaluated.passed
         (2, False)
     """
-    arguments.known_keywords(step_options, STEP_OPTIONS)
+    arguments.known_keywords(step_options, STEP_OPTIONS, evaluate)
     home_folder = Home.find(home)
     limit_pct = math.inf if max_error is None else arguments.positive("max_error", max_error)
 

@@ -7,6 +7,7 @@ import os
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from opperf_ml.bundle.timing import SERVING
@@ -20,6 +21,7 @@ from opperf_ml.data.tables.write import Out, check_out, write_columns
 from opperf_ml.exporters import aiconfigurator, msmodeling, vllm_ascend
 from opperf_ml.exporters.model_grids import model_grids
 from opperf_ml.exporters.predicted import PredictedGrid, predict_grid, predict_grids, wanted_grids
+from opperf_ml.hardware import Hardware
 from opperf_ml.importers import measurement_columns, merge_repeats
 from opperf_ml.llm.config import GivenConfig, read_config
 from opperf_ml.llm.deployment import Deployment
@@ -135,7 +137,7 @@ def export(
         >>> workflows.export(out="rows.csv")
         ExportedRows(hardware='cpu', op='gemm', rows=..., flagged=0, out='rows.csv')
     """
-    arguments.known_keywords(step_options, STEP_OPTIONS)
+    arguments.known_keywords(step_options, STEP_OPTIONS, export)
     format = arguments.one_of("format", format, FORMATS)
     home_folder = Home.find(home)
     options = {**step_options, "dtype": dtype}
@@ -163,18 +165,25 @@ def export(
 
     if not out:
         raise UsageError(f'`format="{format}"` needs `out=`, the folder to write')
-    database = DATABASES[format]
     profile = Catalogue(home_folder).hardware(hardware)
     predictor = OnDemand(hardware, home=home, timing=SERVING)
-    if server:
-        grids = _predict_deployment(predictor, server.deployment(profile), database.EXPRESSIBLE, op)
-    elif model:
-        config = read_config(model)
-        deployment = Deployment.of(config, profile, DeploymentOptions.from_keywords(options))
-        grids = _predict_deployment(predictor, deployment, database.EXPRESSIBLE, op)
+    expressible = DATABASES[format].EXPRESSIBLE
+    if model:
+        deployment = server.deployment(profile) if server else _deployment(model, profile, options)
+        grids = _predict_deployment(predictor, deployment, expressible, op)
     else:
-        grids = predict_grids(predictor.estimate_many, database.EXPRESSIBLE, op, dtype)
-    files = database.write(arguments.path("out", out), grids, profile)
+        grids = predict_grids(predictor.estimate_many, expressible, op, dtype)
+    return _write_database(format, arguments.path("out", out), grids, profile)
+
+
+def _deployment(model: GivenConfig, profile: Hardware, options: Mapping[str, Any]) -> Deployment:
+    return Deployment.of(read_config(model), profile, DeploymentOptions.from_keywords(options))
+
+
+def _write_database(
+    format: str, folder: Path, grids: list[PredictedGrid], profile: Hardware
+) -> ExportedDatabase:
+    files = DATABASES[format].write(folder, grids, profile)
     return ExportedDatabase(
         hardware=profile.name,
         files={str(path): rows for path, rows in files.items()},

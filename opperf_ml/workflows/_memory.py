@@ -56,7 +56,7 @@ def memory(
         >>> memory.fits, sum(part.size_bytes for part in memory.parts) / 2**30
         (True, 64.0)
     """
-    arguments.known_keywords(step_options, OPTION_NAMES)
+    arguments.known_keywords(step_options, OPTION_NAMES, memory)
     options = {name: value for name, value in step_options.items() if value is not None}
     chip = Catalogue(Home.find(home)).hardware(hardware)
     deployment = _deployment(model, command, chip, options)

@@ -37,6 +37,7 @@ from opperf_ml.simulation.search import (
     splits,
 )
 from opperf_ml.workflows._arguments import (
+    STEP_OPTIONS,
     checked_picture,
     checked_step_options,
     launched_server,
@@ -173,6 +174,7 @@ def plan(
         >>> leader.tp, leader.tpot_us <= 20_000
         (1, True)
     """
+    arguments.known_keywords(step_options, STEP_OPTIONS, plan)
     config, options, line_limits = _shared_settings(model, step_options)
     if max_batch_tokens is None:
         max_batch_tokens = line_limits.max_batch_tokens or DEFAULT_MAX_BATCH_TOKENS

@@ -9,7 +9,7 @@ from typing import Any, Literal, overload
 
 from opperf_ml import importers
 from opperf_ml.bundle.bundle import Bundle
-from opperf_ml.core import extras
+from opperf_ml.core import arguments, extras
 from opperf_ml.core.errors import DeviceError, UsageError
 from opperf_ml.core.files import PathOrName
 from opperf_ml.core.home import Home
@@ -19,7 +19,7 @@ from opperf_ml.data.tables.write import check_out, write_columns
 from opperf_ml.hardware import profile_or_placeholder
 from opperf_ml.hardware.profile import MIB
 from opperf_ml.measure.run.opening import open_setup, runnable_families
-from opperf_ml.measure.run.options import MeasuringOptions, given_keywords
+from opperf_ml.measure.run.options import KEYWORDS, MeasuringOptions, given_keywords
 from opperf_ml.measure.run.replay import Replayer
 from opperf_ml.measure.run.session import Collected, Session
 from opperf_ml.ops import Family
@@ -169,6 +169,7 @@ def sample(
         >>> sampled.train_shapes
         20
     """
+    arguments.known_keywords(measuring, KEYWORDS, sample)
     family = family_or_all(op)
     home_folder = Home.find(home)
     if not family and (replay is not None or out):

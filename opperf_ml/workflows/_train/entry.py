@@ -13,7 +13,7 @@ from opperf_ml.core.files import PathOrName
 from opperf_ml.core.home import Home
 from opperf_ml.data.tables.sheet import Table, is_frame
 from opperf_ml.importers.detect import as_tables
-from opperf_ml.measure.run.options import MeasuringOptions
+from opperf_ml.measure.run.options import KEYWORDS, MeasuringOptions
 from opperf_ml.tracking import runs
 from opperf_ml.tracking.lookup import run_links
 from opperf_ml.workflows._arguments import base_bundle, family_or_all
@@ -113,6 +113,7 @@ def train(
         >>> trained.training_rows, trained.error["basis"]
         (300, 'held-out')
     """
+    arguments.known_keywords(measuring, KEYWORDS, train)
     if op is None and measuring.get("model") is None and measuring.get("command") is None:
         raise UsageError("give `op=`, or `model=` for every op that a deployment runs")
     family = None if op is None else family_or_all(op)
