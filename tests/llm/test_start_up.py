@@ -147,6 +147,13 @@ def test_a_cache_of_a_fixed_size_must_fit_the_device():
     assert "cache of 60.0" in memory_of(launched(DENSE, kv_bytes=60 * GIB)).failure
 
 
+def test_another_engines_large_budget_is_not_tried():
+    usual = memory(MOE, "h100-sxm", engine="sglang")
+    large = memory(MOE, "h100-sxm", engine="sglang", max_batch_tokens=163_840)
+    assert large.kv_bytes == usual.kv_bytes
+    assert "sglang is taken" in large.assumptions[0]
+
+
 def test_with_no_engine_vllm_is_assumed_and_named(make):
     account = make().memory()
     assert account.kv_bytes == memory(DENSE, tp=2).kv_bytes

@@ -90,6 +90,8 @@ class MemoryRules:
     default_limits: Callable[[Hardware], StepLimits] = _usual_limits
     # From the bytes of one layer's token, its state, and the convolution's part of that state.
     hybrid_page: Callable[[int, int, int], Page] = _page_that_covers_a_state
+    # Otherwise the room that it keeps is for steps within its default limits, whatever is asked.
+    tries_its_limits: bool = True
     keeps_expert_buffers: bool = False  # Otherwise they are freed before sampling.
     copies_latent_weights: bool = False  # Whether MLA's absorbed matrices are copies, or views.
     assumptions: tuple[str, ...] = ()

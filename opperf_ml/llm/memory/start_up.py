@@ -68,10 +68,15 @@ def memory_rules_of(deployment: Deployment) -> MemoryRules:
     rules = find_backend("vllm", deployment.hardware).memory_rules
     assert rules, "vLLM states its use of memory on every vendor's chips"
     if backend.engine:
-        borrowing = f"{backend.engine} is taken to use memory as vLLM does"
+        borrowing = f"{backend.engine} is taken to use no more memory than vLLM does by default"
     else:
         borrowing = "no engine is named, so memory is worked out as vLLM would use it"
-    return replace(rules, is_fitted=False, assumptions=(borrowing, *rules.assumptions))
+    return replace(
+        rules,
+        is_fitted=False,
+        tries_its_limits=not backend.engine,
+        assumptions=(borrowing, *rules.assumptions),
+    )
 
 
 @dataclass(frozen=True)
@@ -138,7 +143,10 @@ class _StartUp:
         weights = weight_parts(deployment, stage, listed, self.rules, self.limits.max_batch_tokens)
         if self.reserve_bytes is not None:
             return [*weights, MemoryPart("reserve", "reserve", self.reserve_bytes, "assumed")]
-        return weights + TrialStep(deployment, stage, listed, self.rules, self.limits).parts()
+        limits = self.limits
+        if not self.rules.tries_its_limits:
+            limits = StepLimits(*map(min, limits, self.rules.default_limits(deployment.hardware)))
+        return weights + TrialStep(deployment, stage, listed, self.rules, limits).parts()
 
     def _unusable_parts(self, taken_bytes: int) -> Iterator[MemoryPart]:
         if spare_bytes := self._visible_bytes - taken_bytes:

@@ -65,7 +65,8 @@ class TrialStep:
         experts = _part("experts' rows", "activations", self._expert_bytes(calls), "computed")
         lasting = [experts] if self.rules.keeps_expert_buffers else []
         hidden_states = self._hidden_states(_HIDDEN_STATES)
-        widest = max(calls, key=lambda call: call.tensor_bytes)
+        other_calls = [call for call in calls if not runs_experts(call.operator)]
+        widest = max(other_calls, key=lambda call: call.tensor_bytes)
         tensors = _part(widest.operator.name, "activations", widest.tensor_bytes, "computed")
         phases = [[hidden_states, tensors, *lasting], [hidden_states, experts]]
         if self.stage.is_last:
