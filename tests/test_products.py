@@ -22,6 +22,11 @@ def test_a_product_with_one_chip_resolves(name, chip):
     assert find_profile(name).name == chip
 
 
+def test_a_duo_has_the_memory_of_its_card():
+    names = ("Atlas 300I Duo", "300I Duo 48GB", "300I Pro")
+    assert [find_profile(name).memory_gib for name in names] == [44.7, 22.4, 22.4]
+
+
 @pytest.mark.parametrize(
     ("name", "chips"),
     [

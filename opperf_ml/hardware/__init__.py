@@ -48,6 +48,8 @@ def find_profile(name: str | os.PathLike[str], home: Home | None = None) -> Hard
         if not profile:
             return None
         entry = entries[profile.name]
+        if not entry.users_file:  # A product may give its chip another amount of memory.
+            return profile
     if fault := entry.fault():
         raise HardwareError(f"{entry.users_file}: {fault}")
     return entry.profile

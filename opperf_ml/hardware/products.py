@@ -2,9 +2,11 @@
 
 import re
 from collections.abc import Collection
+from dataclasses import replace
 from typing import NamedTuple
 
-from opperf_ml.hardware.profile import Hardware
+from opperf_ml.core.constants import documented
+from opperf_ml.hardware.profile import GIB, Hardware
 from opperf_ml.hardware.vendor_files import generations
 
 # A rating in TFLOPS or a memory size, as in "64G x 16". The T of an Atlas 800T is for training.
@@ -22,8 +24,11 @@ _RATED = {
     ("A3", 560): ("ascend-910-9362",),
     ("950", 425): ("ascend-950pr-957b", "ascend-950pr-957c"),
 }
-# Cards that are made with one chip alone.
-_CARDS = {"(atlas)?300[iv](duo|pro)": "ascend-310p3"}
+_CARD = re.compile("(?:atlas)?300i(?:(?P<duo>duo)|pro)")
+_CARD_CHIP = "ascend-310p3"
+_DUO_GB = documented(
+    96, "An Atlas 300I Duo is reported with 96 GB for its two chips, and one of them to show 44."
+)
 
 
 class Product(NamedTuple):
@@ -36,10 +41,12 @@ def product_named(name: str, chips: Collection[Hardware]) -> Product | None:
     words = re.sub(r"[_-]", " ", name.lower())
     figures = {unit[0]: int(number) for number, unit in _FIGURE.findall(words)}
     stem = _FILLER.sub("", _FIGURE.sub("", words))
-    for pattern, chip_name in _CARDS.items():
-        if re.fullmatch(pattern, stem):
-            [chip] = [chip for chip in chips if chip.name == chip_name]
-            return Product(chip.generation, [chip])
+    if card := _CARD.fullmatch(stem):
+        [chip] = [chip for chip in chips if chip.name == _CARD_CHIP]
+        if card["duo"]:  # Its chips have more memory than the profile's, which is a 300I Pro's.
+            chip_bytes = figures.get("g", _DUO_GB) * 10**9 / 2
+            chip = replace(chip, memory_gib=round(chip_bytes / GIB, 1))
+        return Product(chip.generation, [chip])
     for line, generation in generations().items():
         if any(re.fullmatch(generation.spellings, spelled) for spelled in (stem, f"atlas{stem}")):
             of_line = [chip for chip in chips if chip.generation == line]
