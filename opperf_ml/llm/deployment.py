@@ -62,7 +62,13 @@ class Deployment(Setup):
             draft=_draft(model, options),
             measured_kernels=frozenset(),
         )
-        _check_blocks(deployment)
+        try:
+            _check_blocks(deployment)
+        except CutBlockError as refusal:
+            if not options.approximate:
+                raise
+            guesses = (*deployment.model.assumptions, f"{refusal.reason}, so it may not start")
+            return replace(deployment, model=replace(model, assumptions=guesses))
         return deployment
 
     def like_layers(self, indexes: range) -> list[list[int]]:

@@ -22,6 +22,8 @@ from opperf_ml.llm.deployment import Deployment
 from opperf_ml.llm.limits import NO_LIMITS, ServerLimits
 from opperf_ml.llm.memory import MEMORY_SHARE, Memory, memory_of, shortfall
 from opperf_ml.llm.options import SPLIT_OPTION_NAMES, DeploymentOptions
+from opperf_ml.llm.quantization.schemes import names_its_method
+from opperf_ml.llm.refusals import CutBlockError
 from opperf_ml.query.catalogue import Catalogue
 from opperf_ml.simulation.loads import GivenLoad
 from opperf_ml.simulation.pools import DEFAULT_MAX_BATCH_TOKENS
@@ -279,7 +281,11 @@ class _Planner:
         too_small: dict[Split, Memory] = {}
         for split in splits(model, self.devices):
             options = replace(self.options, tp=split.tp, ep=split.ep)
-            deployment = Deployment.of(self.config, chip, options)
+            try:
+                deployment = Deployment.of(self.config, chip, options)
+            except CutBlockError as refusal:
+                log.info("%s", refusal.reason)
+                continue
             memory = self._memory(deployment, max_requests=1)
             if requests_that_fit(memory, tokens):
                 trials += self._try_split(deployment, memory)
@@ -363,7 +369,7 @@ class _Planner:
             memory_share=self.memory_share,
             dtype=precision.name,
             is_quantised=precision.name != precision.activations,
-            config_names_quantisation=bool(self.config.get("quantization_config")),
+            config_names_quantisation=names_its_method(self.config),
             kv_dtype=precision.cache,
             speculative_tokens=deployment.speculative_tokens,
             draft=deployment.draft,

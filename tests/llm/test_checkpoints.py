@@ -19,6 +19,7 @@ from opperf_ml.llm.quantization import (
     SHARED_UP,
     UP,
 )
+from opperf_ml.workflows import plan
 from tests.llm.configs import DENSE, HYBRID, LATENT, MOE
 
 GIB = 2**30
@@ -102,6 +103,14 @@ def test_a_split_that_cuts_an_experts_block_is_refused(made_up):
         deployed(made_up("fp8-blocks"), tp=2)
     assert deployed(made_up("fp8-blocks"), tp=2, ep=2).precision.name == "fp8_block"
     assert deployed(made_up("fp8-blocks"), tp=2, dtype="bf16").precision.name == "bf16"
+    assert "cuts a block" in deployed(made_up("fp8-blocks"), tp=2, approximate=True).assumptions[0]
+
+
+def test_a_plan_passes_over_a_split_that_cuts_a_block():
+    config = quantised(DENSE | {"intermediate_size": 640}, FP8_BLOCKS)
+    lengths = {"input_tokens": 16, "output_tokens": 4, "max_batch_tokens": 16}
+    result = plan(config, hardware="h100-sxm", devices=2, **lengths)
+    assert {candidate.tp for candidate in result.candidates} == {1}
 
 
 @pytest.mark.parametrize(
