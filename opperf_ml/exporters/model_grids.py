@@ -13,6 +13,7 @@ import numpy as np
 
 from opperf_ml.core.fields import Shape
 from opperf_ml.exporters.dense_grid import dense_grid, request_grid
+from opperf_ml.llm.builder import OperatorBuilder
 from opperf_ml.llm.deployment import Deployment
 from opperf_ml.llm.drivers import EACH_REQUEST
 from opperf_ml.llm.forward import operators
@@ -81,9 +82,15 @@ def _step_rows(deployment: Deployment) -> Iterator[_Row]:
         for shape in _shapes_over_loads(operator):
             if known := _as_the_tools_know_it(op, shape):
                 yield _Row(op, known)
-        if operator.family.across_devices:  # The tools interpolate over sizes.
-            for size in np.unique(dense_grid(op)["bytes"]).tolist():
-                yield _Row(op, operator.shape | {"bytes": size})
+        if operator.family.across_devices:
+            yield from _rows_over_sizes(operator)
+
+
+def _rows_over_sizes(exchange: Operator) -> Iterator[_Row]:
+    """The tools interpolate over an exchange's sizes."""
+    op = exchange.family.name
+    for size in np.unique(dense_grid(op)["bytes"]).tolist():
+        yield _Row(op, exchange.shape | {"bytes": size})
 
 
 def _shapes_over_loads(operator: Operator) -> list[Shape]:
@@ -149,6 +156,9 @@ def _expert_rows(deployment: Deployment) -> Iterator[_Row]:
     for dtype in {shape["dtype"] for shape in shapes}:
         for tokens in axes.EXPERT_TOKENS:
             yield _Row("moe", layer | {"tokens": tokens, "dtype": dtype})
+    if deployment.ep > 1:  # The tool may dispatch by all-to-all where our backend does not.
+        build = OperatorBuilder(deployment, deployment.precision, deployment.model.hidden)
+        yield from _rows_over_sizes(build.collective("dispatch", "all_to_all", 1, deployment.ep))
 
 
 def _vector_row(

@@ -1,4 +1,4 @@
-"""The example and the accuracy figures in docs/accuracy.md."""
+"""The example and the accuracy figures in docs/evidence/."""
 
 import random
 
