@@ -23,8 +23,11 @@ def parts_of(step, batch):
 
 
 def test_under_vllm_ascend_twice_the_devices_decode_faster():
-    on_four, on_eight = (StepModel(QWEN3_32B, "ascend-910b2", tp, engine="vllm") for tp in (4, 8))
-    for requests in (32, 64, 128, 256, 512):
+    """Each batch has a graph. A step without one waits for the host's launches at any tp."""
+    sizes = (32, 64, 128, 256, 512)
+    options = {"engine": "vllm", "capture_sizes": sizes}
+    on_four, on_eight = (StepModel(QWEN3_32B, "ascend-910b2", tp, **options) for tp in (4, 8))
+    for requests in sizes:
         decodes = [(1, 1500)] * requests
         assert on_eight.predict(decodes) < 0.95 * on_four.predict(decodes), requests
 
