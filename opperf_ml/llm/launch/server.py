@@ -60,7 +60,8 @@ def read_server(line: str, config: GivenConfig | None = None, **overrides: Any) 
     served_config = weights.served_config(flags, model, config)
     if "dtype" in overrides:
         flags.take("--quantization")
-        dtype, dtype_notes = None, list[str]()
+        dtype = overrides["dtype"]
+        dtype_notes: list[str] = []
     else:
         dtype, dtype_notes = weights.weights_dtype(flags, model, served_config)
     speculation, draft_notes = _speculation(flags)
