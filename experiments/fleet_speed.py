@@ -19,7 +19,6 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from public_data import data_folder
 
 ROOT = Path(__file__).resolve().parents[1]
 RELEASE = "aeba5ca"
@@ -27,13 +26,13 @@ REPLICAS = 16
 RATE = 1.5  # Requests a second.
 
 
-def serve(requests: int, rate: float, replicas: int) -> dict[str, float]:
+def serve(data: str, requests: int, rate: float, replicas: int) -> dict[str, float]:
     """Simulate with whichever copy of the package this process imports."""
     from opperf_ml import StepModel, simulate
 
-    config = data_folder() / "steps/configs/Qwen3-32B.json"
+    config = Path(data) / "steps/configs/Qwen3-32B.json"
     step = StepModel(config, "ascend-910b3", tp=4, engine="vllm")
-    log = pd.read_csv(data_folder() / "traces/azure_conv.csv")
+    log = pd.read_csv(Path(data) / "traces/azure_conv.csv")
     arrivals = pd.DataFrame(
         {
             "arrival_s": np.random.default_rng(0).exponential(1 / rate, requests).cumsum(),
@@ -53,8 +52,10 @@ def peak_mib() -> float:
 
 
 def in_a_process(checkout: Path, home: str, *load: float) -> dict[str, float]:
+    from public_data import data_folder  # It imports modules that the release lacks.
+
     environment = os.environ | {"PYTHONPATH": str(checkout), "OPPERF_ML_HOME": home}
-    command = [sys.executable, __file__, "--serve", json.dumps(load)]
+    command = [sys.executable, __file__, "--serve", json.dumps([str(data_folder()), *load])]
     return json.loads(subprocess.check_output(command, env=environment))
 
 
