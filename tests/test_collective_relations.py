@@ -125,7 +125,7 @@ def test_a_model_is_unchanged_on_the_nodes_that_it_measured(catalogue, name, nod
         shapes = codes(kind, 2 ** np.arange(12, 29), 8 * nodes, nodes)
         before, after = (
             model.layers[-1].roofline.time_us(model.layers[-1].describe(FAMILY, shapes))
-            for model in (stored, with_profile_network(FAMILY, stored))
+            for model in (stored, with_profile_network(FAMILY, kind, stored))
         )
         np.testing.assert_allclose(after, before, rtol=1e-12)
 

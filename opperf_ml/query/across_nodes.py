@@ -14,7 +14,6 @@ import numpy as np
 from opperf_ml.bundle.regime import Layer, RegimeModel
 from opperf_ml.hardware import Hardware
 from opperf_ml.ops import Family
-from opperf_ml.ops.collective import KINDS
 from opperf_ml.ops.family import Weight
 
 _HOPS = "hops_us"
@@ -29,7 +28,7 @@ _SPLIT_HOPS = {
 }
 
 
-def with_profile_network(family: Family, model: RegimeModel) -> RegimeModel:
+def with_profile_network(family: Family, regime: str, model: RegimeModel) -> RegimeModel:
     """Return the model with the profile's costs for the network that its rows never crossed."""
     if not family.across_devices:
         return model
@@ -38,8 +37,7 @@ def with_profile_network(family: Family, model: RegimeModel) -> RegimeModel:
     most_nodes = int(greatest_codes[family.names.index("nodes")])
     if most_nodes not in _SPLIT_HOPS or not {_HOPS, _TRAFFIC} <= set(last.formulas.terms):
         return model
-    kind = KINDS[int(greatest_codes[family.names.index("kind")])]
-    if most_nodes > 1 and kind not in _RING_KINDS:
+    if most_nodes > 1 and family.regime_parts[regime].variant not in _RING_KINDS:
         return model
     measured_hops, unmeasured_hops = _SPLIT_HOPS[most_nodes]
     last = _renamed(last, _HOPS, measured_hops)

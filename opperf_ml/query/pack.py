@@ -99,7 +99,7 @@ class Packing:
             candidates = self._candidates(preferred.model)
             model_counts.append(len(candidates))
             for model in candidates:
-                candidate = preferred._replace(model=with_profile_network(family, model))
+                candidate = preferred._replace(model=with_profile_network(family, regime, model))
                 self.models.append(candidate)
                 packed_models.append(self._pack_model(regime, candidate))
         self.address = self._arena.keep(self._pack_family(resolved, packed_models, model_counts))
