@@ -2,8 +2,8 @@
 
 import re
 
-# `budget=`, `mix=True` or `device="cpu"`, with the backticks.
-_KEYWORD = re.compile(r'`(?P<name>[a-z_]+)=(?:True|"(?P<value>[^"`]*)")?`')
+# `budget=`, `mix=True`, `tp=8` or `device="cpu"`, with the backticks.
+_KEYWORD = re.compile(r'`(?P<name>[a-z_]+)=(?:True|(?P<number>\d+)|"(?P<value>[^"`]*)")?`')
 _FLAG_OF_KEYWORD = {"base": "from"}  # Python reserves the word `from`.
 
 
@@ -15,4 +15,5 @@ def with_flags(message: str) -> str:
 def _as_flag(keyword: re.Match[str]) -> str:
     name = _FLAG_OF_KEYWORD.get(keyword["name"], keyword["name"])
     flag = "--" + name.replace("_", "-")
-    return f"{flag} {keyword['value']}" if keyword["value"] else flag
+    value = keyword["value"] or keyword["number"]
+    return f"{flag} {value}" if value else flag

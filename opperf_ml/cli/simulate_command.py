@@ -1,24 +1,24 @@
 """`opperf-ml simulate`."""
 
 import argparse
+from pathlib import Path
+from typing import Any
 
+from opperf_ml.cli.flags import with_flags
 from opperf_ml.cli.parsing import keywords, natural_int, positive_float, positive_int
-from opperf_ml.cli.printing import columns, paragraphs, report
+from opperf_ml.cli.prefill_options import PREFILL_FLAGS, add_prefill_arguments, prefill_pool_of
+from opperf_ml.cli.printing import report
+from opperf_ml.cli.simulation_text import simulation_text
 from opperf_ml.cli.step_options import add_chip_arguments, add_step_arguments, step_model_of
-from opperf_ml.llm.memory import MEMORY_SHARE
+from opperf_ml.core.errors import UsageError
+from opperf_ml.data.tables.write import check_out
 from opperf_ml.simulation.result import Simulation
+from opperf_ml.simulation.routing import DEFAULT_ROUTER, ROUTERS
 from opperf_ml.simulation.run import simulate
-from opperf_ml.workflows._arguments import STEP_OPTIONS
+from opperf_ml.workflows._arguments import STEP_OPTIONS, checked_picture
 
-# The attribute of a `Simulation` that each row of times shows.
-_TIME_ROWS = {
-    "mean TTFT": "mean_ttft_us",
-    "median TTFT": "median_ttft_us",
-    "p99 TTFT": "p99_ttft_us",
-    "mean TPOT": "mean_tpot_us",
-    "median TPOT": "median_tpot_us",
-    "p99 TPOT": "p99_tpot_us",
-}
+_DEPLOYMENT_FLAGS = ("model", "hardware", "home", *STEP_OPTIONS, *PREFILL_FLAGS)
+_RESULT_FLAGS = ("good_ttft_ms", "good_tpot_ms", "out", "plot")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,41 +26,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_chip_arguments(parser)
     add_serving_arguments(parser)
     _add_load_arguments(parser)
+    _add_fleet_arguments(parser)
     _add_scheduling_arguments(parser)
-    parser.add_argument("--seed", type=natural_int)
-
-
-def _add_load_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add(
-        "--concurrency",
-        type=positive_int,
-        help="a closed loop of this many requests, for one replica",
-    )
-    add("--rate", type=positive_float, help="Poisson arrivals, this many a second")
-    add("--arrivals", metavar="FILE", help="a table of arrival_s, input_tokens and output_tokens")
-    add(
-        "--requests", type=positive_int, help="in all (default: 4 for each one in flight, or 1,000)"
-    )
-
-
-def _add_scheduling_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add(
-        "--max-requests",
-        type=positive_int,
-        help="the most that run at once (default: 256, or the concurrency)",
-    )
-    add(
-        "--target-ms",
-        type=positive_float,
-        help="size prefill to this step time, as the vLLM adapter does",
-    )
-    add(
-        "--quantile",
-        type=float,
-        help="the share of steps that are to meet the target (default: 0.95)",
-    )
+    add_prefill_arguments(parser)
+    _add_result_arguments(parser)
 
 
 def add_serving_arguments(parser: argparse.ArgumentParser) -> None:
@@ -88,38 +57,133 @@ def add_serving_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--memory-share",
         type=positive_float,
-        help=f"of each device, for the engine (default: {MEMORY_SHARE})",
+        help="of each device, for the engine (default: the engine's)",
     )
     parser.set_defaults(engine="vllm")
 
 
-def run(args: argparse.Namespace) -> None:
-    step = step_model_of(args)
-    load = keywords(args, *STEP_OPTIONS, "model", "hardware", "home")
-    simulation = simulate(step, **load)
-    title = f"{simulation.requests:,} requests on one replica of {step!r}"
-    report(args, simulation, paragraphs(title, _table(simulation), _notes(simulation)))
-
-
-def _table(simulation: Simulation) -> str:
-    rows = [("", "predicted", "90% interval")]
-    for label, attribute in _TIME_ROWS.items():
-        time_ms = getattr(simulation, attribute) / 1000
-        fast_ms = getattr(simulation.fast, attribute) / 1000
-        slow_ms = getattr(simulation.slow, attribute) / 1000
-        rows.append((label, f"{time_ms:,.1f} ms", f"{fast_ms:,.1f} to {slow_ms:,.1f}"))
-    rate = simulation.output_tokens_per_s
-    low = simulation.slow.output_tokens_per_s
-    high = simulation.fast.output_tokens_per_s
-    rows.append(("output tokens", f"{rate:,.0f} a second", f"{low:,.0f} to {high:,.0f}"))
-    return columns(rows)
-
-
-def _notes(simulation: Simulation) -> str:
-    notes = [f"{simulation.steps:,} steps and {simulation.preemptions:,} preemptions."]
-    if simulation.late_share:
-        notes.append(f"{simulation.late_share:.1%} of the steps miss the target.")
-    notes.append(
-        f"{simulation.unmeasured_share:.0%} of the time is in operators not measured on this chip."
+def _add_load_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group(
+        "the load", "It is one replica's, unless --replicas or a prefill pool is given."
+    ).add_argument
+    add("--concurrency", type=positive_int, metavar="N", help="a closed loop of this many requests")
+    add("--rate", type=positive_float, help="Poisson arrivals, this many a second")
+    add(
+        "--arrivals",
+        metavar="FILE",
+        help="a request log. With --concurrency or --rate, its times are not used",
     )
-    return " ".join(notes)
+    add(
+        "--requests",
+        type=positive_int,
+        metavar="N",
+        help="in all (default: the whole log, 4 for each one in flight, or 1,000)",
+    )
+    add(
+        "--warmup-requests",
+        type=natural_int,
+        metavar="N",
+        help="leave the first N out of the latencies",
+    )
+    add("--seed", type=natural_int, help="of all that is drawn at random (default: 0)")
+
+
+def _add_fleet_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("the fleet").add_argument
+    add("--replicas", type=positive_int, metavar="N", help="counting every data-parallel rank")
+    add(
+        "--router",
+        metavar="NAME",
+        help=f"what chooses a request's replica: {', '.join(ROUTERS)} (default: {DEFAULT_ROUTER})",
+    )
+
+
+def _add_scheduling_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group(
+        "scheduling", "What is not given comes from --command, or else is the default."
+    ).add_argument
+    add(
+        "--max-requests",
+        type=positive_int,
+        metavar="N",
+        help="the most that one replica runs at once (default: 256, or its concurrency)",
+    )
+    add(
+        "--chunked-prefill",
+        action=argparse.BooleanOptionalAction,
+        help="cut prompts over several steps (default: yes; under trtllm, only if one needs it)",
+    )
+    add(
+        "--prefix-caching",
+        action=argparse.BooleanOptionalAction,
+        help="look a prompt's start up in the cache (default: yes)",
+    )
+    add(
+        "--async-scheduling",
+        action=argparse.BooleanOptionalAction,
+        help="choose each batch while the one before it runs (default: yes)",
+    )
+    add(
+        "--target-ms",
+        type=positive_float,
+        help="size prefill to this step time, as the vLLM adapter does",
+    )
+    add(
+        "--quantile",
+        type=float,
+        help="the share of steps that are to meet the target (default: 0.95)",
+    )
+
+
+def _add_result_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("the results").add_argument
+    add(
+        "--good-ttft-ms",
+        type=positive_float,
+        metavar="MS",
+        help="report the share of the requests that have their first token within this",
+    )
+    add(
+        "--good-tpot-ms",
+        type=positive_float,
+        metavar="MS",
+        help="likewise for the mean time of each later token. With both, a request must meet both",
+    )
+    add("--out", metavar="FILE", help="write each request's times, as CSV or Parquet")
+    add("--plot", metavar="FILE", help="draw each request's TTFT and TPOT, as PNG, SVG or PDF")
+
+
+def run(args: argparse.Namespace) -> None:
+    _check_result_flags(args)
+    step = step_model_of(args)
+    prefill = prefill_pool_of(args, step)
+    settings = keywords(args, *_DEPLOYMENT_FLAGS, *_RESULT_FLAGS)
+    simulation = simulate(step, prefill=prefill, **settings)
+
+    targets = {"ttft_ms": args.good_ttft_ms, "tpot_ms": args.good_tpot_ms}
+    good_share = simulation.good_share(**targets) if any(targets.values()) else None
+    text = simulation_text(args, step, prefill, simulation, good_share)
+    report(args, _as_json(simulation, good_share), text)
+    if args.out is not None:
+        simulation.save_requests(args.out)
+    if args.plot is not None:
+        simulation.plot(args.plot, **targets)
+
+
+def _check_result_flags(args: argparse.Namespace) -> None:
+    """Refuse them before the run, so that no work is lost."""
+    checked_picture(args.plot)
+    if args.good_ttft_ms and args.decode_only:
+        raise UsageError("with `decode_only=` there is no TTFT, so it takes no `good_ttft_ms=`")
+    if args.out is not None:
+        check_out(args.out)
+        if args.arrivals and Path(args.out).resolve() == Path(args.arrivals).resolve():
+            raise UsageError("`out=` would overwrite the log of `arrivals=`; name another file")
+
+
+def _as_json(simulation: Simulation, good_share: float | None) -> dict[str, Any]:
+    attributes = dict(vars(simulation))
+    del attributes["per_request"]
+    attributes["warnings"] = [with_flags(warning) for warning in simulation.warnings]
+    attributes["good_share"] = good_share
+    return attributes

@@ -5,7 +5,9 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from opperf_ml.core import arguments
-from opperf_ml.core.errors import UsageError
+from opperf_ml.core.errors import UsageError, counted
+from opperf_ml.core.files import PathOrName
+from opperf_ml.plots.paths import picture_path
 from opperf_ml.simulation.metrics import Figures
 
 
@@ -30,6 +32,7 @@ class Simulation(Figures):
         peak_kv_share: The greatest such share that was seen.
         failed_requests: How many requests of the log had failed, and so were left out.
         warmup_requests: How many of the first requests are left out of the latencies.
+        decode_only: Whether prompts arrived cached. TTFT is then only the wait for a place.
         highest_rate: The most requests a second of this traffic that could be held for long. It is
             None for a closed loop.
         overloaded: Whether requests arrive faster than that. The latencies then say little, since
@@ -56,6 +59,7 @@ class Simulation(Figures):
     peak_kv_share: float
     failed_requests: int
     warmup_requests: int
+    decode_only: bool
     highest_rate: float | None
     overloaded: bool
     warnings: tuple[str, ...]
@@ -79,3 +83,50 @@ class Simulation(Figures):
         if tpot_ms is not None:
             is_late |= self.per_request["tpot_us"] > 1000 * arguments.positive("tpot_ms", tpot_ms)
         return float(np.mean(~is_late[self.warmup_requests :]))
+
+    def save_requests(self, path: PathOrName) -> None:
+        """Write `per_request` as a table, with a row for each request.
+
+        Args:
+            path: A CSV or Parquet file. An answer of one token has an empty `tpot_us` in it.
+        """
+        # Imported here, because prediction alone imports no file writers.
+        from opperf_ml.data.tables.write import write_columns
+
+        tpot_us = self.per_request["tpot_us"]
+        tpot_cells = tpot_us.astype(object)
+        tpot_cells[np.isnan(tpot_us)] = None
+        columns = {**self.per_request, "tpot_us": tpot_cells}
+        write_columns(arguments.path("path", path), list(columns.items()))
+
+    def plot(
+        self, path: PathOrName, *, ttft_ms: float | None = None, tpot_ms: float | None = None
+    ) -> None:
+        """Draw each request's TTFT and TPOT against its arrival, and their distributions.
+
+        It needs the `train` extra. A latency that does not apply to the run is left out.
+
+        Args:
+            path: A PNG, SVG or PDF file.
+            ttft_ms: A target for TTFT, which is drawn as a line.
+            tpot_ms: Likewise for TPOT.
+        """
+        picture = picture_path("path", path)
+        from opperf_ml.plots.requests import Latency, draw_requests  # It needs matplotlib.
+
+        ttft = Latency("TTFT", self.per_request["ttft_us"], _target("ttft_ms", ttft_ms))
+        tpot = Latency("TPOT", self.per_request["tpot_us"], _target("tpot_ms", tpot_ms))
+        latencies = [] if self.decode_only else [ttft]
+        if self.mean_tpot_us:
+            latencies.append(tpot)
+        if not latencies:
+            raise UsageError("no request after the warm-up has a TTFT or a TPOT to draw")
+        title = f"{counted(self.requests, 'request')} on {counted(self.replicas, 'replica')}"
+        if self.overloaded:
+            title += ", overloaded"
+        arrival_us = self.per_request["arrival_us"]
+        draw_requests(arrival_us, latencies, self.warmup_requests, title, picture)
+
+
+def _target(keyword: str, target_ms: float | None) -> float | None:
+    return None if target_ms is None else arguments.positive(keyword, target_ms)

@@ -144,6 +144,7 @@ def run_scenario(scenario: Scenario) -> Simulation:
         peak_kv_share=served.steps.peak_kv_share,
         failed_requests=traffic.failed_requests,
         warmup_requests=warmup_requests,
+        decode_only=bool(scenario.decode_only),
         highest_rate=most_rate,
         overloaded=bool(overload),
         warnings=tuple(warnings),

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from opperf_ml.bundle.bundle import Bundle
-from opperf_ml.core import arguments, extras
+from opperf_ml.core import arguments
 from opperf_ml.core.errors import DataError, UsageError
 from opperf_ml.core.files import PathOrName
 from opperf_ml.core.home import Home
@@ -21,6 +21,7 @@ from opperf_ml.llm.config import GivenConfig
 from opperf_ml.llm.launch.server import Server, read_server
 from opperf_ml.llm.options import OPTION_NAMES
 from opperf_ml.ops import Family, get_family
+from opperf_ml.plots.paths import picture_path
 from opperf_ml.query.catalogue import Catalogue
 from opperf_ml.step.step_model import StepModel
 
@@ -28,8 +29,6 @@ log = logging.getLogger(__name__)
 
 # What a workflow's `**step_options` may hold: options, a launch line and a saved correction.
 STEP_OPTIONS = (*OPTION_NAMES, "command", "correction")
-
-_PLOT_FORMATS = ("png", "svg", "pdf")
 
 
 def family_or_all(op: str) -> Family | None:
@@ -130,11 +129,4 @@ def launched_server(model: GivenConfig | None, options: Mapping[str, Any]) -> Se
 
 def checked_picture(plot: PathOrName | None) -> Path | None:
     """Check that a plot can be drawn to this path. Call it first, so that no work is lost."""
-    if plot is None:
-        return None
-    extras.require("train", "`plot=`", "matplotlib")
-    path = arguments.path("plot", plot)
-    if path.suffix.lower().removeprefix(".") not in _PLOT_FORMATS:
-        endings = ", ".join(_PLOT_FORMATS)
-        raise UsageError(f"`plot=` is {str(path)!r}; its name must end in {endings}")
-    return path
+    return None if plot is None else picture_path("plot", plot)
