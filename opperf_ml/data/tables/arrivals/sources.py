@@ -74,7 +74,7 @@ def _count_past(items: Iterable[object], most: int) -> int:
 
 def _filled_lines(path: Path, most: int) -> int:
     with path.open("rb") as file:
-        return _count_past(filter(bytes.strip, file), most)
+        return _count_past((line for line in file if line.strip()), most)
 
 
 def _check_table_length(path: Path, most_rows: int) -> None:
