@@ -49,7 +49,8 @@ KNOW_OTHERS_FLAGS = (
     "llm.launch",
     "importers.launch_lines",
 )
-OTHERS_FLAGS = {"--head", "--profiling-database-path", "--include"}  # Of Ray, msModeling and hf.
+# Of Ray, msModeling, hf and vLLM.
+OTHERS_FLAGS = {"--head", "--profiling-database-path", "--include", "--save-detailed"}
 
 
 def module_name(path):

@@ -1,7 +1,6 @@
 """`opperf-ml simulate`."""
 
 import argparse
-from pathlib import Path
 from typing import Any
 
 from opperf_ml.cli.flags import with_flags
@@ -11,11 +10,10 @@ from opperf_ml.cli.printing import report
 from opperf_ml.cli.simulation_text import simulation_text
 from opperf_ml.cli.step_options import add_chip_arguments, add_step_arguments, step_model_of
 from opperf_ml.core.errors import UsageError
-from opperf_ml.data.tables.write import check_out
 from opperf_ml.simulation.result import Simulation
 from opperf_ml.simulation.routing import DEFAULT_ROUTER, ROUTERS
 from opperf_ml.simulation.run import simulate
-from opperf_ml.workflows._arguments import STEP_OPTIONS, checked_picture
+from opperf_ml.workflows._arguments import STEP_OPTIONS, check_table_out, checked_picture
 
 _DEPLOYMENT_FLAGS = ("model", "hardware", "home", *STEP_OPTIONS, *PREFILL_FLAGS)
 _RESULT_FLAGS = ("good_ttft_ms", "good_tpot_ms", "out", "plot")
@@ -176,9 +174,7 @@ def _check_result_flags(args: argparse.Namespace) -> None:
     if args.good_ttft_ms and args.decode_only:
         raise UsageError("with `decode_only=` there is no TTFT, so it takes no `good_ttft_ms=`")
     if args.out is not None:
-        check_out(args.out)
-        if args.arrivals and Path(args.out).resolve() == Path(args.arrivals).resolve():
-            raise UsageError("`out=` would overwrite the log of `arrivals=`; name another file")
+        check_table_out(args.out, source=args.arrivals)
 
 
 def _as_json(simulation: Simulation, good_share: float | None) -> dict[str, Any]:

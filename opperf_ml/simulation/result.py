@@ -16,6 +16,15 @@ class Simulation(Figures):
     """The `Figures` of a run, with their interval, its totals and each request's times.
 
     Attributes:
+        mean_ttft_us: The mean TTFT.
+        median_ttft_us: The median TTFT.
+        p99_ttft_us: The TTFT that 99% of the requests are within.
+        mean_tpot_us: The mean TPOT.
+        median_tpot_us: The median TPOT.
+        p99_tpot_us: The TPOT that 99% of the requests are within.
+        output_tokens_per_s: Tokens generated a second, from the first arrival to the last token.
+        requests_per_s: Requests finished a second, over the same time.
+        input_tokens_per_s: Prompt tokens served a second, cached or not, over the same time.
         fast: The figures at the fast end of their 90% interval.
         slow: The figures at the slow end.
         unmeasured_share: The share of the steps' time that rests on no measurement on this chip.

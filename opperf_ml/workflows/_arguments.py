@@ -13,6 +13,7 @@ from opperf_ml.core.files import PathOrName
 from opperf_ml.core.home import Home
 from opperf_ml.data.store import Measurement
 from opperf_ml.data.tables.sheet import Table, table_name
+from opperf_ml.data.tables.write import check_out
 from opperf_ml.hardware import Hardware, find_profile
 from opperf_ml.hardware.profile import canonical_name
 from opperf_ml.importers import read_measurements
@@ -125,6 +126,13 @@ def launched_server(model: GivenConfig | None, options: Mapping[str, Any]) -> Se
     for note in server.notes:
         log.warning("warning: %s", note)
     return server
+
+
+def check_table_out(out: PathOrName, source: PathOrName | None) -> None:
+    """Check that a table can be written to `out`, and that it is not the file being read."""
+    check_out(out)
+    if source and Path(out).resolve() == Path(source).resolve():
+        raise UsageError(f"`out=` would overwrite {source}, which is being read; name another file")
 
 
 def checked_picture(plot: PathOrName | None) -> Path | None:
