@@ -1,6 +1,6 @@
 """The limits that a server was launched with."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
@@ -17,6 +17,7 @@ class ServerLimits:
         chunked_prefill: Whether a prompt may be cut over several steps.
         async_scheduling: Whether the next step is scheduled while this one runs.
         kv_bytes: The KV cache's size on a device, which then does not follow from the share.
+        has_line: Whether there was a launch line. If so, the engine's defaults fill its gaps.
         needs_longest_context: Whether the line sets no longest request, so that vLLM insists on
             room for one of the model's own longest context.
     """
@@ -30,7 +31,8 @@ class ServerLimits:
     chunked_prefill: bool | None = None
     async_scheduling: bool | None = None
     kv_bytes: int | None = None
+    has_line: bool = field(default=True, compare=False, repr=False)
     needs_longest_context: bool = False
 
 
-NO_LIMITS = ServerLimits()
+NO_LIMITS = ServerLimits(has_line=False)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from opperf_ml.core.rounding import ceil_div
 from opperf_ml.hardware import Hardware
 from opperf_ml.llm.backends import Backend
+from opperf_ml.llm.backends.vllm import MOST_CAPTURED_BY_DEFAULT
 from opperf_ml.llm.graphs import GRAPH_MODES, GraphMode, Replay
 from opperf_ml.llm.limits import ServerLimits
 from opperf_ml.llm.options import DeploymentOptions
@@ -100,6 +101,17 @@ class Setup:
     def most_captured(self) -> int:
         """A step of more tokens than this runs eagerly."""
         return max(self.capture_sizes, default=0)
+
+    @property
+    def most_captured_decode(self) -> int:
+        """The same for a step of decodes alone.
+
+        An engine's default graphs follow its limit on requests. So where nobody has said what they
+        are, a batch of more decodes than usual shows that there are larger graphs too.
+        """
+        if self.capture_sizes and self.options.capture_sizes is None:
+            return max(self.most_captured, MOST_CAPTURED_BY_DEFAULT)
+        return self.most_captured
 
     @property
     def replays(self) -> GraphMode:

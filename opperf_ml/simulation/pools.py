@@ -7,6 +7,7 @@ from opperf_ml.core import arguments
 from opperf_ml.core.constants import documented
 from opperf_ml.core.errors import UsageError
 from opperf_ml.core.rounding import ceil_div
+from opperf_ml.llm.backends.memory_rules import StepLimits
 from opperf_ml.llm.memory import Memory, shortfall
 from opperf_ml.llm.memory.start_up import memory_rules_of
 from opperf_ml.simulation.fleet import Servers
@@ -76,13 +77,13 @@ def servers_of(
     """Settle a pool's settings for this traffic, and check that it can serve every request."""
     step = pool.step
     replicas = 1 if is_one_replica else _replicas(pool)
+    usual = _usual_limits(step, ceil_div(traffic.concurrency, replicas))
     max_batch_tokens = arguments.whole(
         "max_batch_tokens",
-        _first(pool.max_batch_tokens, step.limits.max_batch_tokens, DEFAULT_MAX_BATCH_TOKENS),
+        _first(pool.max_batch_tokens, step.limits.max_batch_tokens, usual.max_batch_tokens),
     )
-    usual_requests = max(DEFAULT_MAX_REQUESTS, ceil_div(traffic.concurrency, replicas))
     max_requests = arguments.whole(
-        "max_requests", _first(pool.max_requests, step.limits.max_requests, usual_requests)
+        "max_requests", _first(pool.max_requests, step.limits.max_requests, usual.max_requests)
     )
     memory = memory or step.memory(
         memory_share=pool.memory_share, max_batch_tokens=max_batch_tokens, max_requests=max_requests
@@ -111,6 +112,13 @@ def _first(given: Setting | None, launched: Setting | None, default: Setting) ->
     if given is not None:
         return given
     return default if launched is None else launched
+
+
+def _usual_limits(step: StepModel, concurrency: int) -> StepLimits:
+    """A server that was launched without a limit has its engine's default on that chip."""
+    if step.limits.has_line:
+        return memory_rules_of(step._deployment).default_limits(step._deployment.hardware)
+    return StepLimits(DEFAULT_MAX_BATCH_TOKENS, max(DEFAULT_MAX_REQUESTS, concurrency))
 
 
 def _replicas(pool: Pool) -> int:

@@ -41,7 +41,9 @@ class PackedStep(NamedTuple):
     cached_knots: float
     decode_tokens: float
     pcp: float  # So many ranks share out the prompts' tokens.
-    most_captured: float  # A step of more tokens runs eagerly.
+    # A step of more tokens than these runs eagerly.
+    most_captured_decode: float
+    most_captured_prompt: float
     step_us: float
     request_us: float
     hidden_request_us: float
@@ -145,9 +147,9 @@ def device_tokens(work: Work, pcp: float) -> float:
 
 @jitable
 def _kernels_floor_us(step: PackedStep, tokens: float, prompt_tokens: float) -> float:
-    if tokens > step.most_captured:
-        return step.eager_floor_us
-    return step.prompt_floor_us if prompt_tokens else step.decode_floor_us
+    if prompt_tokens:
+        return step.eager_floor_us if tokens > step.most_captured_prompt else step.prompt_floor_us
+    return step.eager_floor_us if tokens > step.most_captured_decode else step.decode_floor_us
 
 
 @jitable

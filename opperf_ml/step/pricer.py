@@ -143,7 +143,9 @@ class StepPricer:
 
     def launches(self, times: StepTimes) -> int:
         """How many of a step's kernels the host launches itself, outside a graph."""
-        if times.tokens > self.deployment.most_captured:
+        deployment = self.deployment
+        most = deployment.most_captured if times.prompt_tokens else deployment.most_captured_decode
+        if times.tokens > most:
             return self.kernel_count
         replays = self.deployment.replays
         return self._launches_under(replays.prompts if times.prompt_tokens else replays.decodes)
@@ -206,7 +208,8 @@ class StepPricer:
             cached_knots=len(tables.CACHED_KNOTS),
             decode_tokens=deployment.decode_tokens,
             pcp=deployment.pcp,
-            most_captured=deployment.most_captured,
+            most_captured_decode=deployment.most_captured_decode,
+            most_captured_prompt=deployment.most_captured,
             step_us=costs.step_us,
             request_us=costs.request_us,
             hidden_request_us=costs.hidden_request_us,

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from opperf_ml import Pool, UsageError, simulate
+from opperf_ml import Pool, StepModel, UsageError, simulate
 from opperf_ml.simulation import pricing, scenario
 from opperf_ml.simulation.delays import NO_DELAY, front_end_delay, hand_over_delay
 from opperf_ml.simulation.prefix_cache import PrefixCache
@@ -339,6 +339,12 @@ def test_the_share_within_targets_counts_a_request_that_meets_both(make):
 def test_a_bad_setting_is_named(make, keywords, message):
     with pytest.raises(UsageError, match=message):
         simulate(make("moe", A3, ep=4), **keywords, **LENGTHS)
+
+
+def test_a_line_with_no_budget_gets_the_engines_default(config_file):
+    step = StepModel.from_command(f"vllm serve {config_file.parent}", hardware="ascend-910b2")
+    heard, _ = steps_of(step, concurrency=1, requests=1, input_tokens=5000, output_tokens=1)
+    assert [counts for _, counts in heard] == [[(2048, 0)], [(2048, 2048)], [(904, 4096)]]
 
 
 def test_two_pools_must_serve_one_model(make):

@@ -23,10 +23,9 @@ def parts_of(step, batch):
 
 
 def test_under_vllm_ascend_twice_the_devices_decode_faster():
-    """Each batch has a graph. A step without one waits for the host's launches at any tp."""
     sizes = (32, 64, 128, 256, 512)
-    options = {"engine": "vllm", "capture_sizes": sizes}
-    on_four, on_eight = (StepModel(QWEN3_32B, "ascend-910b2", tp, **options) for tp in (4, 8))
+    on_four = StepModel(QWEN3_32B, "ascend-910b2", tp=4, engine="vllm")
+    on_eight = StepModel(QWEN3_32B, "ascend-910b2", tp=8, engine="vllm")
     for requests in sizes:
         decodes = [(1, 1500)] * requests
         assert on_eight.predict(decodes) < 0.95 * on_four.predict(decodes), requests

@@ -9,7 +9,9 @@ from opperf_ml.llm.backends import memory_rules
 from opperf_ml.llm.backends.base import Backend, HostCosts, Kernels, Launch
 
 _DEFAULT_REQUESTS = documented(256, "vLLM's default max_num_seqs on all but the largest GPUs.")
-_MOST_CAPTURED = documented(512, "vLLM's default limit on the tokens of a captured graph.")
+MOST_CAPTURED_BY_DEFAULT = documented(
+    512, "vLLM's default limit on the tokens of a captured graph."
+)
 _SECOND_STREAM_TOKENS = documented(
     256, "Up to this many tokens, vLLM on a GPU runs a shared expert on a second stream."
 )
@@ -29,7 +31,7 @@ GPU_KERNELS = Kernels(
 
 
 def default_capture_sizes(decode_tokens: int) -> list[int]:
-    most = min(_DEFAULT_REQUESTS * decode_tokens, _MOST_CAPTURED)
+    most = min(_DEFAULT_REQUESTS * decode_tokens, MOST_CAPTURED_BY_DEFAULT)
     sizes = [1, 2, 4, *range(8, 256, 8), *range(256, most + 1, 16)]
     return [next_multiple(size, decode_tokens) for size in sizes]
 
