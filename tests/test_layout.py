@@ -119,6 +119,6 @@ def test_the_command_touches_no_store_model_or_device():
 def test_only_the_command_knows_of_flags():
     for module, tree in TREES.items():
         if not module.startswith(("cli", *KNOW_OTHERS_FLAGS)):
-            source = ast.unparse(tree)
+            source = re.sub(r"(>>>|\.\.\.) .*", "", ast.unparse(tree))  # Less its examples.
             assert "argparse" not in source, module
             assert set(re.findall(r"--[a-z][a-z-]+", source)) <= OTHERS_FLAGS, module

@@ -46,7 +46,7 @@ def signatures():
             found[name] = parameters_of(value)
         elif inspect.isclass(value) and not issubclass(value, BaseException):
             # A result is read and not made, so its constructor is no promise.
-            if not dataclasses.is_dataclass(value):
+            if not (dataclasses.is_dataclass(value) or issubclass(value, dict)):
                 found[name] = parameters_of(value)
             for method, function in inspect.getmembers(value, inspect.isfunction):
                 if not method.startswith("_"):
