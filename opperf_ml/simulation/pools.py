@@ -9,7 +9,7 @@ from opperf_ml.core.errors import UsageError
 from opperf_ml.core.rounding import ceil_div
 from opperf_ml.llm.backends.memory_rules import StepLimits
 from opperf_ml.llm.memory import Memory, shortfall
-from opperf_ml.llm.memory.start_up import memory_rules_of
+from opperf_ml.llm.memory.start_up import default_limits_of, memory_rules_of
 from opperf_ml.simulation.fleet import Servers
 from opperf_ml.simulation.schedulers import scheduler_of
 from opperf_ml.simulation.schedulers.base import BatchingRules, Role
@@ -117,7 +117,7 @@ def _first(given: Setting | None, launched: Setting | None, default: Setting) ->
 def _usual_limits(step: StepModel, concurrency: int) -> StepLimits:
     """A server that was launched without a limit has its engine's default on that chip."""
     if step.limits.has_line:
-        return memory_rules_of(step._deployment).default_limits(step._deployment.hardware)
+        return default_limits_of(step._deployment)
     return StepLimits(DEFAULT_MAX_BATCH_TOKENS, max(DEFAULT_MAX_REQUESTS, concurrency))
 
 

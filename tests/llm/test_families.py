@@ -264,6 +264,7 @@ def test_an_unknown_tower_is_named_in_the_assumptions():
             131_072,
         ),
         ("Gemma3", None, {"rope_type": "linear", "factor": 8.0}, 131_072),
+        ("Gemma3", 131_072, {"rope_type": "linear", "factor": 8.0}, 131_072),
     ],
 )
 def test_the_longest_context_follows_rope_scaling(name, positions, rope, longest):

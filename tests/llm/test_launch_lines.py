@@ -73,12 +73,55 @@ def test_a_whole_script_is_read(newline):
         "python3 -m vllm.entrypoints.openai.api_server --model={} --tensor_parallel_size=2",
         "docker run -e HF_TOKEN=x image /opt/bin/vllm serve '{}' -tp 4 -tp 2",
         "ARGS='-tp 2 --seed 1'\ncd /tmp && exec vllm serve {} $ARGS",
+        "ARGS='--seed 1'\nARGS+=' -tp 2'\nvllm serve {} $ARGS",
+        "args=(\n  --seed 1  # It's (any) one.\n)\nargs+=(-tp '2')\nvllm serve {} \"${{args[@]}}\"",
+        "serve() {{\n  local TP=2\n  vllm serve {} -tp $TP\n}}",
+        "TP=4\nunset TP\nvllm serve {} -tp ${{TP:-2}}",
+        "TP=\nvllm serve {} -tp ${{TP:-2}}",
+        "$ vllm serve {} \\\n> -tp 2",
+        "vllm serve {} ^\r\n  -tp 2",
+        "vllm serve {} `\r\n  --seed 1 `\r\n  -tp 2",
+        "\ufeffvllm serve {} -tp 2",
+        "docker run --gpus all -p 8000:8000 vllm/vllm-openai:latest --model {} -tp 2",
     ],
 )
 def test_each_way_of_writing_a_line_means_the_same(line, config_file):
     server = read_server(line.format(config_file))
     assert (server.keywords, server.notes) == ({"engine": "vllm", "tp": 2}, ())
     assert server.limits == ServerLimits(needs_longest_context=True)
+
+
+def test_a_variable_that_a_condition_may_change_is_named():
+    script = 'TP=2\nif [ -n "$BIG" ]; then TP=4; fi\nvllm serve m -tp $TP'
+    server = read_server(script, DENSE)
+    assert server.keywords["tp"] == 4
+    assert [note.split(",")[0] for note in server.notes] == ["TP is set again after a condition"]
+
+
+def test_flags_that_the_text_does_not_show_are_not_taken_for_names():
+    (note,) = read_server("vllm serve m --served-model-name one $MORE", DENSE).notes
+    assert note.startswith("$MORE is not known")
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("vllm serve m --max-model-len 8193", "over the model's own 8,192"),
+        ("vllm serve m --max-model-len 8192", None),
+        ("VLLM_ALLOW_LONG_MAX_MODEL_LEN=1 vllm serve m --max-model-len 8193", None),
+        ("vllm serve m --max-num-batched-tokens 63 --max-num-seqs 64", "below --max-num-seqs"),
+        ("vllm serve m --max-num-batched-tokens 64 --max-num-seqs 64", None),
+        ("vllm serve m --max-num-batched-tokens 4096 --no-enable-chunked-prefill", "longest"),
+        ("vllm serve m --max-num-batched-tokens 8192 --no-enable-chunked-prefill", None),
+        ("vllm serve m -q ascend", "checkpoint's method is awq"),
+        ("vllm serve m -q awq_marlin", None),
+    ],
+)
+def test_what_vllm_would_refuse_is_named(line, cause):
+    scheme = {"quant_method": "awq", "bits": 4}
+    config = DENSE | {"max_position_embeddings": 8192, "quantization_config": scheme}
+    notes = read_server(line, config).notes
+    assert [cause in note for note in notes] == ([True] if cause else [])
 
 
 def test_nothing_in_a_line_is_run(tmp_path):
@@ -130,6 +173,8 @@ def test_the_largest_graph_is_the_engines(flags, hardware, largest):
         ("m -q ascend", "w8a8"),
         ("org/M-W4A8 --quantization ascend", "w4a8"),
         ("M-w8a8", "w8a8"),
+        ("org/M-AWQ", "w4a16"),
+        ("org/M-GPTQ-Int8", "w8a16"),
         ("M-w8a8-mxfp8 -q ascend", "mxfp8"),
         ("<MODEL PATH> --host <IP> -q ascend", "w8a8"),
     ],
@@ -180,6 +225,7 @@ def test_an_override_replaces_a_flag_and_what_follows_from_it():
         ("python -m sglang.launch_server --model-path m --tp 2", "SGLang"),
         ("trtllm-serve m", "TensorRT-LLM"),
         ("vllm bench serve --model m", "no `vllm serve`"),
+        ("# vllm serve m", "comment"),
         ("vllm serve m\nvllm serve m", "2 servers"),
         ("vllm serve m -cc '{", "not closed"),
         ("vllm serve m -cc '{mode: 3}'", "not valid JSON"),

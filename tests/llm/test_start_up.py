@@ -127,6 +127,20 @@ def test_a_launch_lines_limits_are_the_defaults():
     assert memory_of(launched(DENSE, **limits), max_batch_tokens=512).max_batch_tokens == 512
 
 
+@pytest.mark.parametrize(
+    ("given", "limits"),
+    [
+        ({"chunked_prefill": False, "max_request_tokens": 32768}, (32768, 256)),
+        ({"chunked_prefill": False, "max_request_tokens": 512}, (2048, 256)),
+        ({"max_requests": 2, "max_request_tokens": 512}, (1024, 2)),
+        ({"max_batch_tokens": 100}, (100, 100)),
+    ],
+)
+def test_a_limit_that_a_line_leaves_out_follows_those_that_it_gives(given, limits):
+    account = memory_of(launched(DENSE, **given))
+    assert (account.max_batch_tokens, account.max_requests) == limits
+
+
 def test_it_does_not_start_without_room_for_the_longest_request():
     capacity = memory(DENSE).kv_capacity_tokens
     assert memory_of(launched(DENSE, max_request_tokens=capacity)).fits

@@ -11,7 +11,8 @@ from opperf_ml.llm.refusals import NotCoveredError
 OR_APPROXIMATE = "`approximate=True` prices the nearest that it has"
 _MOST_POSITIONS = 2**63 - 1
 _CONTEXT_SETTINGS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
-_ALREADY_SCALED = ("llama3", "longrope", "su")  # Their configs give the context after scaling.
+# Configs with these give the context after scaling, and so do all of Gemma 3's.
+_ALREADY_SCALED = ("llama3", "longrope", "su")
 
 
 def section(config: ModelConfig, name: str) -> ModelConfig:
@@ -44,7 +45,8 @@ def longest_context(config: ModelConfig) -> int | None:
     rope = section(config, "rope_scaling") or section(config, "rope_parameters")
     rope_type = rope.get("rope_type") or rope.get("type")
     factor = rope.get("factor")
-    if factor is None or rope_type in _ALREADY_SCALED:
+    is_gemma3 = "gemma3" in f"{config.get('model_type')} {config.get('architectures')}".lower()
+    if factor is None or rope_type in _ALREADY_SCALED or is_gemma3:
         return positions
     if not (isinstance(factor, int | float) and 0 < factor < _MOST_POSITIONS):
         raise ConfigError(f"the config's rope factor is {factor!r:.60}; it must be above 0")

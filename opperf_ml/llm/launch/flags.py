@@ -24,6 +24,7 @@ class Flags:
     def __init__(self, call: ServerCall) -> None:
         self._settings: dict[str, Any] = {}
         self._helpers = call.helpers
+        self._uncertain = call.uncertain
         self.positionals: list[str] = []
         words = deque(call.arguments)
         while words:
@@ -87,6 +88,8 @@ class Flags:
             yield f"{name:.100} can change time or memory, and is not modelled"
         for name in unknown:
             yield f"{name:.100} is not known, and is taken to change nothing"
+        for name in self._uncertain:
+            yield f"{name:.100} is set again after a condition, and is taken to have its last value"
 
     def _read_flag(self, flag: re.Match[str], words: deque[str]) -> None:
         name = known.SHORT_FLAGS.get(flag["name"], flag["name"].replace("_", "-"))
@@ -98,7 +101,8 @@ class Flags:
             value = False
         elif name in known.LISTS:
             value = [value] if value else []
-            while _value_follows(words):
+            # A variable that is not set may stand for more flags, so it is left to be named.
+            while _value_follows(words) and not (value and words[0].startswith("$")):
                 value.append(words.popleft())
         elif value is None:
             takes_value = name not in known.SWITCHES and _value_follows(words)

@@ -103,6 +103,7 @@ UNMODELLED = Patterns("""
     --disable-sliding-window --disable-hybrid-kv-cache-manager --scheduler-* --scheduling-policy
     --long-prefill-token-threshold --max-*-partial-prefills --stream-interval --model-impl
     --runner --convert --task --worker-cls --numa-* --structured-outputs-config*
+    --cuda-graph-sizes
 
     HCCL_* NCCL_* OMP_* PYTORCH_*ALLOC_CONF LD_PRELOAD TASK_QUEUE_ENABLE CPU_AFFINITY_CONF
     VLLM_ASCEND_* VLLM_*_BACKEND VLLM_USE_* VLLM_ROCM_* VLLM_CPU_* ASCEND_BUFFER_POOL

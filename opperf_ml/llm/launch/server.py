@@ -10,6 +10,7 @@ from opperf_ml.hardware import Hardware
 from opperf_ml.llm.config import GivenConfig, ModelConfig
 from opperf_ml.llm.deployment import Deployment
 from opperf_ml.llm.launch import captures, weights
+from opperf_ml.llm.launch.conflicts import conflicts
 from opperf_ml.llm.launch.flags import Flags, refusal, whole_number
 from opperf_ml.llm.launch.shell import server_call
 from opperf_ml.llm.limits import ServerLimits
@@ -77,12 +78,20 @@ def read_server(line: str, config: GivenConfig | None = None, **overrides: Any) 
         **overrides,
     }
     limits = _limits(flags)
+    notes = [
+        *conflicts(flags, limits, served_config),
+        *dtype_notes,
+        *draft_notes,
+        *graph_notes,
+        *asked_sizes.notes(),
+        *flags.notes(),
+    ]
     return Server(
         config=served_config,
         keywords={name: value for name, value in keywords.items() if value is not None},
         limits=limits,
         asked_sizes=asked_sizes,
-        notes=(*dtype_notes, *draft_notes, *graph_notes, *asked_sizes.notes(), *flags.notes()),
+        notes=tuple(notes),
     )
 
 

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from itertools import pairwise
+from itertools import dropwhile, pairwise
 from typing import NamedTuple
 
 from opperf_ml.core.errors import UsageError
@@ -12,29 +12,40 @@ MOST_CHARACTERS = 65_536  # Of the text, and of all that its variables stand for
 
 # Pasted lines often have spaces or a comment after the backslash.
 _CONTINUATION = r"\\(?:[ \t]+(?:\#[^\n]*)?)?(?:\n|\Z)"
-_SUBSTITUTION = r"\$\((?:[^()]|\([^()]*\))*+\)|`[^`]*`"
+_WINDOWS_CONTINUATION = r"[\^`][ \t]*\n"  # Those of cmd and of PowerShell.
+_SUBSTITUTION = r"\$\((?:[^()]|\([^()]*\))*\)|`[^`]*`"
 _PLACEHOLDER = r"<\w(?:[\w ./-]*\w)?>"  # As tutorials write <MODEL_PATH>.
 _PIECE = re.compile(
     rf"""'(?P<single>[^']*)'
-    | "(?P<double>(?:[^"\\]|\\.)*+)"
+    | "(?P<double>(?:[^"\\]|\\.)*)"
     | (?P<unknown>{_SUBSTITUTION}|{_PLACEHOLDER})
     | (?!{_CONTINUATION})\\(?P<escaped>.)
     | (?P<bare>[^\s'"\\;&|<>`$]+|\$(?:\{{[^{{}}]*\}}|\w*))""",
     re.VERBOSE | re.DOTALL,
 )
+_PROMPT = r">[ \t]+(?=-)"  # A terminal shows it before each further line of a command.
+_ARRAY = re.compile(
+    r"""(?P<array>[A-Za-z_]\w*)(?P<adds>\+?)=\(
+    (?P<elements>(?:'[^']*'|"(?:[^"\\]|\\.)*"|\#[^\n]*\n|\([^()]*\)|[^()'"\#])*)\)""",
+    re.VERBOSE | re.DOTALL,
+)
 _TOKEN = re.compile(
-    rf"""(?P<gap>[^\S\n]+|{_CONTINUATION}|\#[^\n]*)
-    | (?!{_PLACEHOLDER})(?P<redirection>[\d&]?[<>]+&?[ \t]*(?:"[^"]*"|{_SUBSTITUTION}|[^\s;&|])*+)
+    rf"""(?P<gap>[^\S\n]+|{_CONTINUATION}|{_WINDOWS_CONTINUATION}|{_PROMPT}|\#[^\n]*)
+    | (?!{_PLACEHOLDER})(?P<redirection>[\d&]?[<>]+&?[ \t]*(?:"[^"]*"|{_SUBSTITUTION}|[^\s;&|])*)
     | (?P<end>[\n;&|])
-    | (?P<word>(?:{_PIECE.pattern})++)""",
+    | (?P<word>{_ARRAY.pattern}|(?:{_PIECE.pattern})+)""",
     re.VERBOSE | re.DOTALL,
 )
 _VARIABLE = re.compile(r"\$(?P<plain>\w+)|\$\{(?P<braced>\w+)(?::?[-=](?P<default>[^{}]*))?\}")
 _ESCAPE_OR_VARIABLE = re.compile(rf'\\(?P<escaped>["\\$`\n])|{_VARIABLE.pattern}')
-_ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=(.*)", re.DOTALL)
+_WHOLE_ARRAY = re.compile(r'"?\$\{(\w+)\[[@*]\]\}"?')
+_ASSIGNMENT = re.compile(r"(?P<name>[A-Za-z_]\w*)(?P<adds>\+?)=(?P<value>.*)", re.DOTALL)
+_BEFORE_AN_ASSIGNMENT = ("then", "else", "do", "{", "local", "readonly", "declare", "-a", "-r")
+_CONDITIONS = ("if", "case", "while", "[", "[[", "test")
 
 _SERVER_MODULE = "vllm.entrypoints.openai.api_server"
 _PROGRAMS = ("vllm", "vllm.entrypoints.cli.main")
+_SERVER_IMAGE = re.compile(r".*/vllm-openai[\w-]*([:@].*)?")  # It starts the server by itself.
 _OTHER_ENGINES = {
     "sglang": "SGLang",
     "trtllm": "TensorRT-LLM",
@@ -48,6 +59,7 @@ class ServerCall(NamedTuple):
     environment: dict[str, str]
     arguments: list[str]  # Those after `vllm serve`.
     helpers: frozenset[str]  # The variables that the text itself reads.
+    uncertain: list[str]  # Those of them whose value may depend on a condition.
 
 
 def server_call(text: object) -> ServerCall:
@@ -58,14 +70,15 @@ def server_call(text: object) -> ServerCall:
         raise UsageError(f"the command has over {MOST_CHARACTERS:,} characters")
     shell = _Shell()
     calls = []
-    for statement in _statements(text.replace("\r\n", "\n")):
+    for statement in _statements(text.replace("\r\n", "\n").removeprefix("\ufeff")):
         words = shell.expanded(statement)
         start = _arguments_start(words)
         if start is None:
             shell.note_variables(words)
         else:
             environment = shell.environment() | _assignments(words[:start])
-            calls.append(ServerCall(environment, words[start:], frozenset(shell.read)))
+            helpers = frozenset(shell.read)
+            calls.append(ServerCall(environment, words[start:], helpers, shell.uncertain()))
     if not calls:
         raise _no_server(text)
     if len(calls) > 1:
@@ -76,28 +89,70 @@ def server_call(text: object) -> ServerCall:
 @dataclass
 class _Shell:
     variables: dict[str, str] = field(default_factory=dict)
+    arrays: dict[str, list[str]] = field(default_factory=dict)
     exported: set[str] = field(default_factory=set)
+    changed_after_a_condition: set[str] = field(default_factory=set)
+    has_met_a_condition: bool = False
     read: set[str] = field(default_factory=set)
     substituted_characters: int = 0
 
     def expanded(self, statement: list[str]) -> list[str]:
         words = []
         for word in statement:
-            text = "".join(map(self._piece, _PIECE.finditer(word)))
-            words += text.split() if _VARIABLE.fullmatch(word) else [text]
+            if array := _ARRAY.fullmatch(word):
+                self._assign_array(array)
+            else:
+                words += self._words_of(word)
         return words
 
     def note_variables(self, words: list[str]) -> None:
-        if words[:1] == ["unset"]:
-            self.exported -= set(words)
-        elif words[:1] == ["export"]:
-            self.variables |= _assignments(words)
-            self.exported |= {word.partition("=")[0] for word in words[1:]}
+        words = list(dropwhile(_BEFORE_AN_ASSIGNMENT.__contains__, words))
+        command = words[0] if words else ""
+        if command in _CONDITIONS:
+            self.has_met_a_condition = True
+        elif command == "unset":
+            for name in words[1:]:
+                self.variables.pop(name, None)
+        elif command == "export":
+            self._assign(words)
+            self.exported |= {word.partition("=")[0].rstrip("+") for word in words[1:]}
         elif all(map(_ASSIGNMENT.fullmatch, words)):
-            self.variables |= _assignments(words)
+            self._assign(words)
+
+    def uncertain(self) -> list[str]:
+        return sorted(self.changed_after_a_condition & self.read)
 
     def environment(self) -> dict[str, str]:
         return {name: value for name, value in self.variables.items() if name in self.exported}
+
+    def _assign(self, words: list[str]) -> None:
+        for assignment in filter(None, map(_ASSIGNMENT.fullmatch, words)):
+            name = assignment["name"]
+            self._note_change(name)
+            kept = self.variables.get(name, "") if assignment["adds"] else ""
+            self.variables[name] = kept + assignment["value"]
+
+    def _assign_array(self, assignment: re.Match[str]) -> None:
+        name = assignment["array"]
+        self._note_change(name)
+        elements = list(self.arrays.get(name, [])) if assignment["adds"] else []
+        for kind, token in _tokens(assignment["elements"]):
+            if kind == "word":
+                elements += self._words_of(token)
+        self.arrays[name] = elements
+
+    def _note_change(self, name: str) -> None:
+        if self.has_met_a_condition and (name in self.variables or name in self.arrays):
+            self.changed_after_a_condition.add(name)
+
+    def _words_of(self, word: str) -> list[str]:
+        array = _WHOLE_ARRAY.fullmatch(word)
+        if array and array[1] in self.arrays:
+            elements = self.arrays[array[1]]
+            self._note_use(array[1], " ".join(elements))
+            return elements
+        text = "".join(map(self._piece, _PIECE.finditer(word)))
+        return text.split() if _VARIABLE.fullmatch(word) else [text]
 
     def _piece(self, piece: re.Match[str]) -> str:
         kind = str(piece.lastgroup)
@@ -109,13 +164,18 @@ class _Shell:
         if written["escaped"]:
             return written["escaped"].strip("\n")
         name = written["plain"] or written["braced"]
+        if written["default"] is None:
+            value = self.variables.get(name, written[0])
+        else:
+            value = self.variables.get(name) or written["default"]
+        self._note_use(name, value)
+        return value
+
+    def _note_use(self, name: str, value: str) -> None:
         self.read.add(name)
-        fallback = written[0] if written["default"] is None else written["default"]
-        value = self.variables.get(name, fallback)
         self.substituted_characters += len(value)
         if self.substituted_characters > MOST_CHARACTERS:
             raise UsageError(f"the command's variables come to over {MOST_CHARACTERS:,} characters")
-        return value
 
 
 def _statements(text: str) -> list[list[str]]:
@@ -150,14 +210,23 @@ def _arguments_start(words: list[str]) -> int | None:
     for index, (program, action) in enumerate(pairwise(words)):
         if program.rpartition("/")[2] in _PROGRAMS and action == "serve":
             return index + 2
+    for index, word in enumerate(words):
+        if _SERVER_IMAGE.fullmatch(word) and "run" in words[:index]:
+            return index + 1
     return None
 
 
 def _assignments(words: list[str]) -> dict[str, str]:
-    return {match[1]: match[2] for match in map(_ASSIGNMENT.fullmatch, words) if match}
+    matches = filter(None, map(_ASSIGNMENT.fullmatch, words))
+    return {match["name"]: match["value"] for match in matches}
 
 
 def _no_server(text: str) -> UsageError:
+    if "vllm serve" in text:
+        return UsageError(
+            "the command has `vllm serve` only inside quotes, brackets or a comment; give that line"
+            " by itself"
+        )
     for program, engine in _OTHER_ENGINES.items():
         if program in text.lower():
             return UsageError(

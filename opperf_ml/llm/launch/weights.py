@@ -13,6 +13,7 @@ _FLOAT_DTYPES = {"half": "float16", "float": "float32"}
 _DTYPE_IN_A_NAME = re.compile(
     r"(?:mx|nv)?fp[48]|w\da\d+(?![\w-]*(?:mx|nv)fp)"
 )  # w8a8-mxfp8 is mxfp8.
+_WEIGHTS_ONLY_IN_A_NAME = re.compile(r"\b(?:awq|gptq)\b(?P<wide>.*(?:int8|8bit))?")
 _DTYPES_OF_METHODS = {"ascend": "w8a8", "awq": "w4a16", "gptq": "w4a16"}
 _INT8_CACHE_SWITCHES = (
     "--additional-config.enable_sparse_sfa_c8",
@@ -50,14 +51,14 @@ def weights_dtype(flags: Flags, model: str, config: ModelConfig) -> tuple[str | 
     is_described = config.get("quantize") or any(name in config for name in SIDE_FILES)
     # The config of a model that was published in fp8 is often given for its integer conversion.
     if is_described or stored_method not in (None, "fp8"):
-        return None, []
+        return None, _mismatch_notes(method, stored_method)
     if method == "fp8":
         return (None if stored_method else "fp8"), []
-    in_name = _DTYPE_IN_A_NAME.search(Path(model).name.lower())
-    if in_name and in_name[0] != stored_method:
-        return in_name[0], [
+    in_name = _dtype_in_name(Path(model).name.lower())
+    if in_name and in_name != stored_method:
+        return in_name, [
             f"the config does not describe the quantised weights, so they are taken as"
-            f" {in_name[0]}, from the model's name"
+            f" {in_name}, from the model's name"
         ]
     if not method:
         return None, []
@@ -80,6 +81,26 @@ def cache_dtype(flags: Flags) -> str | None:
         return "int8"
     name = flags.text("--kv-cache-dtype")
     return name and next((dtype for dtype in ("fp8", "int8") if name.startswith(dtype)), name)
+
+
+def _dtype_in_name(name: str) -> str | None:
+    if dtype := _DTYPE_IN_A_NAME.search(name):
+        return dtype[0]
+    if method := _WEIGHTS_ONLY_IN_A_NAME.search(name):
+        return "w8a16" if method["wide"] else "w4a16"
+    return None
+
+
+def _mismatch_notes(method: str | None, stored_method: Any) -> list[str]:
+    """A method's faster kernels, such as awq_marlin, have its name and an ending."""
+    if not (method and stored_method) or method == "moe_wna16":
+        return []
+    if method.replace("_", "-").startswith(str(stored_method).lower().replace("_", "-")):
+        return []
+    return [
+        f"--quantization is {method:.60} and the checkpoint's method is {stored_method!s:.60},"
+        " which vLLM refuses; the checkpoint is followed"
+    ]
 
 
 def _located_config(location: str, revision: object) -> dict[str, Any]:

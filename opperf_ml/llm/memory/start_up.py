@@ -31,7 +31,7 @@ def memory_of(
     """The memory of the fullest device. The keywords are those of `StepModel.memory`."""
     launched = deployment.limits
     rules = memory_rules_of(deployment)
-    defaults = rules.default_limits(deployment.hardware)
+    defaults = default_limits_of(deployment)
     fixed_kv_bytes = None
     if memory_share is None:
         memory_share = launched.memory_share or MEMORY_SHARE
@@ -58,6 +58,19 @@ def memory_of(
         map(start_up.memory, deployment.stages),
         key=lambda memory: (memory.fits, memory.kv_capacity_tokens, memory.kv_bytes),
     )
+
+
+def default_limits_of(deployment: Deployment) -> StepLimits:
+    """The limits that the engine takes where its launch line gives none."""
+    launched = deployment.limits
+    defaults = memory_rules_of(deployment).default_limits(deployment.hardware)
+    budget = defaults.max_batch_tokens
+    if longest := _longest_request_tokens(deployment):
+        if launched.chunked_prefill is False:  # A whole prompt must then fit in one step.
+            budget = max(budget, longest)
+        most_held_tokens = longest * (launched.max_requests or defaults.max_requests)
+        budget = min(budget, most_held_tokens, LARGEST_SIZE)
+    return StepLimits(budget, min(defaults.max_requests, launched.max_batch_tokens or budget))
 
 
 def memory_rules_of(deployment: Deployment) -> MemoryRules:
@@ -128,14 +141,6 @@ class _StartUp:
         logged_bytes = self.deployment.hardware.visible_memory_gib * GIB
         return int(logged_bytes or self._rated_bytes * self.rules.visible_share)
 
-    @property
-    def _longest_request_tokens(self) -> int | None:
-        """vLLM insists on room for one such request. Only a launch line says what it is."""
-        launched = self.deployment.limits
-        if launched.needs_longest_context:
-            return self.deployment.model.longest_context
-        return launched.max_request_tokens
-
     def _held_parts(self, stage: Stage) -> list[MemoryPart]:
         """All that the engine holds before it makes the cache."""
         deployment = self.deployment
@@ -167,7 +172,7 @@ class _StartUp:
             )
         if not memory.kv_capacity_tokens:
             return f"{holding}, of {(held_bytes + memory.kv_bytes) / GIB:,.1f} that are usable"
-        longest = self._longest_request_tokens
+        longest = _longest_request_tokens(self.deployment)
         if longest and memory.request_bytes(longest) > memory.kv_bytes:
             return (
                 f"one request of the longest length (max_model_len is {longest:,}) needs"
@@ -188,12 +193,19 @@ class _StartUp:
         if memory.pages:
             yield "states are paged as in vLLM 0.23 and its Ascend plugin; later versions differ"
         longest = deployment.model.longest_context
-        is_unlimited = self._longest_request_tokens is None
+        is_unlimited = _longest_request_tokens(deployment) is None
         if is_unlimited and longest and memory.request_bytes(longest) > memory.kv_bytes > 0:
             yield (
                 f"max_model_len is taken to be below the model's own {longest:,} tokens, which the"
                 " cache cannot hold; otherwise vLLM does not start"
             )
+
+
+def _longest_request_tokens(deployment: Deployment) -> int | None:
+    """vLLM insists on room for one such request. Only a launch line says what it is."""
+    if deployment.limits.needs_longest_context:
+        return deployment.model.longest_context
+    return deployment.limits.max_request_tokens
 
 
 def _capacity_tokens(memory: Memory) -> int:
