@@ -61,7 +61,8 @@ def describe(
     # A shape that breaks a rule keeps these ones, which have a logarithm.
     outputs = np.ones((len(codes), description_size(family)))
     regimes = np.empty(len(codes), dtype=np.int64)
-    _describe_rows()(kernel(family).address, codes, np.array(hardware.chip()), outputs, regimes)
+    figures = kernel_figures(family, hardware)
+    _describe_rows()(kernel(family).address, codes, figures, outputs, regimes)
     term_places, feature_places = places(family, formulas or family.formulas)
     return Description(
         codes=codes,
@@ -71,6 +72,11 @@ def describe(
         terms=outputs.take(term_places, axis=1),
         features=_logarithms_of(outputs[:, feature_places]),
     )
+
+
+def kernel_figures(family: Family, hardware: Hardware) -> np.ndarray:
+    """What the family's kernel takes beside a shape: the chip, and then any program."""
+    return np.array([*hardware.chip(), *family.program])
 
 
 def description_size(family: Family) -> int:
@@ -92,6 +98,8 @@ def kernel(family: Family) -> CFunction:
 
     The rest of prediction calls a family through this address, and so compiles once for them all.
     """
+    if family.interpreter:
+        return family.interpreter()
     # Numba can capture functions and numbers, but not the family that holds them.
     record = family.record
     broken_rule = family.broken_rule

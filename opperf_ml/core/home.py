@@ -31,6 +31,10 @@ class Home:
         return self.root / "hardware"
 
     @property
+    def definitions(self) -> Path:
+        return self.root / "ops"
+
+    @property
     def unfinished(self) -> Path:
         return self.root / "unfinished"
 

@@ -1,17 +1,18 @@
 """The op families: each kind of operator whose latency can be predicted.
 
 A module of this folder that has a `FAMILY` is a family, and nothing else needs to list it. See
-`family.Family` for what such a module must give.
+`family.Family` for what such a module must give. `defined` makes families of users' definitions.
 """
 
 import importlib
 import pkgutil
+from collections.abc import Mapping
 
 from opperf_ml.core.errors import ShapeError, nearest_name
 from opperf_ml.core.fields import Shape
 from opperf_ml.ops.family import Family
 
-__all__ = ["FAMILIES", "Family", "Shape", "get_family"]
+__all__ = ["FAMILIES", "Family", "Shape", "get_family", "op_name"]
 
 # Lists and reports keep this order. Any other family follows, in the order of its file's name.
 _RELEASED_ORDER = (
@@ -44,12 +45,17 @@ def _find_families() -> dict[str, Family]:
 FAMILIES = _find_families()
 
 
-def get_family(op: str) -> Family:
-    """Find a family by its name, in any case and with hyphens or underscores."""
-    name = str(op).strip().lower().replace("-", "_")
-    if name not in FAMILIES:
+def op_name(op: str) -> str:
+    """Spell an op's name as we do. A user may give it in any case, and with hyphens."""
+    return str(op).strip().lower().replace("-", "_")
+
+
+def get_family(op: str, families: Mapping[str, Family] = FAMILIES) -> Family:
+    """Find a family under any spelling of its name. By default it must be a built-in one."""
+    name = op_name(op)
+    if name not in families:
         raise ShapeError(
-            f"op is {op!r} (nearest: {nearest_name(name, FAMILIES)});"
-            f" it must be one of {', '.join(FAMILIES)}"
+            f"op is {op!r} (nearest: {nearest_name(name, families)});"
+            f" it must be one of {', '.join(families)}"
         )
-    return FAMILIES[name]
+    return families[name]

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from opperf_ml.compiled.jit import jitable
+from opperf_ml.compiled.jit import CFunction, jitable
 from opperf_ml.core.dtypes import DTYPES
 from opperf_ml.core.errors import ShapeError, nearest_name
 from opperf_ml.core.fields import Field, Shape
@@ -182,6 +182,13 @@ class Family:
 
         stages: Gives the least work of each part of the layer around a record, for `explain`.
         tiling: Gives the tiling of a record on a `Chip` in full, by tiler, for `explain`.
+
+        definition: For an op that a user defined, its definition as JSON. See `ops.defined`.
+        tunable: The fields that choose among interchangeable builds of the kernel, such as its
+            block sizes. Users call a setting of them all a variant. Variants share one model.
+        samplable: Says for rows of codes which may be measured, where not every valid shape may.
+        interpreter: Gives a compiled function to call in place of compiling `describe` and `work`.
+        program: The numbers that `interpreter` runs, which it finds after the chip's figures.
     """
 
     name: str
@@ -230,6 +237,13 @@ class Family:
     # For `explain`
     stages: Callable[[Record], list[Stage]] | None = None
     tiling: Callable[[Record, Chip], dict[str, Any]] | None = None
+
+    # An op that a user defined
+    definition: str = ""
+    tunable: tuple[str, ...] = ()
+    samplable: Callable[[np.ndarray], np.ndarray] | None = None
+    interpreter: Callable[[], CFunction] | None = None
+    program: tuple[float, ...] = ()
 
     @cached_property
     def names(self) -> tuple[str, ...]:

@@ -251,7 +251,8 @@ class Packing:
     def _pack_chip(self, hardware: Hardware) -> int:
         """Give equal profiles one address, which is how the kernel sees that they are equal."""
         if hardware not in self._chip_addresses:
-            self._chip_addresses[hardware] = self._arena.keep(hardware.chip())
+            figures = features.kernel_figures(self._family, hardware)
+            self._chip_addresses[hardware] = self._arena.keep(figures)
         return self._chip_addresses[hardware]
 
     def _packed_layer(self, layer: Layer) -> PackedLayer:
