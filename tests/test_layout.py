@@ -122,3 +122,9 @@ def test_only_the_command_knows_of_flags():
             source = re.sub(r"(>>>|\.\.\.) .*", "", ast.unparse(tree))  # Less its examples.
             assert "argparse" not in source, module
             assert set(re.findall(r"--[a-z][a-z-]+", source)) <= OTHERS_FLAGS, module
+
+
+def test_the_compile_cache_of_a_query_depends_on_no_module_above_it():
+    files = reachable_files(["opperf_ml.query.entry_points"])
+    modules = [module_name(path) for path in files if path.suffix == ".py"]
+    assert min(map(rank, modules)) == rank("query")

@@ -10,6 +10,8 @@ from typing import Any
 
 _CHECKOUT = Path(__file__).parents[2]
 _DIGEST_LENGTH = 10
+# It imports nearly every module, and has nothing of its own that compiled code could use.
+_PACKAGE = "opperf_ml"
 # Parsing the files instead would add a tenth to the time of a first answer.
 _IMPORT = re.compile(
     r"^ *(?:from|import) (?P<module>opperf_ml[\w.]*)(?: import (?P<names>\([^)]*\)|.*))?",
@@ -58,7 +60,8 @@ def _imported_files(path: Path) -> list[Path]:
     candidates = []
     for statement in _IMPORT.finditer(source):
         module = statement["module"]
-        candidates.append(module)
+        if module != _PACKAGE:
+            candidates.append(module)
         for name in re.findall(r"\w+", statement["names"] or ""):
             candidates.append(f"{module}.{name}")  # An imported name may be a module too.
     files = _files_of(candidates)
