@@ -2,7 +2,6 @@
 
 import logging
 import warnings
-from pathlib import Path
 from typing import Any
 
 from vllm.config import ModelConfig as VllmModelConfig
@@ -34,7 +33,7 @@ def step_model(config: VllmConfig, hardware: str) -> StepModel:
     An unknown architecture is approximated, since observing steps makes up for that.
     """
     _refuse_unmodelled(config)
-    checkpoint = _checkpoint_config(config.model_config)
+    checkpoint = _checkpoint_config(config)
     speculative = config.speculative_config
     expert_ranks = _expert_ranks(config, checkpoint)
     with warnings.catch_warnings(record=True) as notices:
@@ -49,6 +48,7 @@ def step_model(config: VllmConfig, hardware: str) -> StepModel:
             speculative_tokens=speculative.num_speculative_tokens if speculative else 0,
             draft=_draft(speculative.method or "") if speculative else None,
             engine="vllm",
+            graph_mode=_graph_mode(config),
             capture_sizes=_capture_sizes(config),
             approximate=True,
         )
@@ -66,11 +66,13 @@ def _refuse_unmodelled(config: VllmConfig) -> None:
         raise ConfigError("only decoder-only models that generate text are modelled")
 
 
-def _checkpoint_config(model: VllmModelConfig) -> dict[str, Any]:
+def _checkpoint_config(config: VllmConfig) -> dict[str, Any]:
     """Return the model's config as vLLM runs it, with any description of its quantisation."""
+    model = config.model_config
     checkpoint = read_config(model.hf_config.to_dict())
-    if (Path(model.model) / DESCRIPTION).exists():
-        checkpoint[DESCRIPTION] = read_config(model.model)[DESCRIPTION]
+    # vLLM-Ascend has read it already, whether from a folder or from a hub.
+    if description := getattr(config.quant_config, "quant_description", None):
+        checkpoint[DESCRIPTION] = description
     checkpoint["torch_dtype"] = str(model.dtype)
     return checkpoint
 
@@ -95,8 +97,16 @@ def _kv_dtype(cache_dtype: str) -> str | None:
     return next((dtype for dtype in _NARROW_KV_DTYPES if dtype in cache_dtype), None)
 
 
-def _capture_sizes(config: VllmConfig) -> list[int]:
+def _graph_mode(config: VllmConfig) -> str | None:
+    """Return None, which is the engine's default, where vLLM has not settled the mode."""
     if config.model_config.enforce_eager:
+        return "none"
+    mode = config.compilation_config.cudagraph_mode
+    return None if mode is None else mode.name.lower()
+
+
+def _capture_sizes(config: VllmConfig) -> list[int]:
+    if _graph_mode(config) == "none":
         return []
     sizes = config.compilation_config.cudagraph_capture_sizes or []
     return [size for size in sizes if size <= MOST_CAPTURED_TOKENS]

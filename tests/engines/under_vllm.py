@@ -6,14 +6,14 @@ import random
 import warnings
 from dataclasses import replace
 from functools import cache
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from opperf_ml import StepModel, simulate
 from opperf_ml.engines.governor import Governor
-from opperf_ml.llm.config import DESCRIPTION
-from tests.engines.virtual_engine import Served, make_scheduler, serve
+from tests.engines.virtual_engine import Served, make_config, make_scheduler, scheduler_for, serve
 from tests.llm.configs import DENSE, MOE
 
 CHIP = "h100-sxm"
@@ -179,9 +179,11 @@ def test_what_we_cannot_do_is_left_to_the_stock_scheduler(settings, options, rea
 
 def test_the_step_model_follows_vllms_config_and_the_environment(monkeypatch):
     monkeypatch.setenv("OPPERF_ML_SCHEDULER", '{"hardware": "Ascend910B3", "target_ms": 80}')
-    described = {DESCRIPTION: {"model.layers.1.mlp.experts.0.up_proj.weight": "W8A8_DYNAMIC"}}
+    described = {"model.layers.1.mlp.experts.0.up_proj.weight": "W8A8_DYNAMIC"}
     split = {"tensor_parallel_size": 2, "enable_expert_parallel": True}
-    governor = make_scheduler(MOE, {}, parallel=split, files=described)._governor
+    config = make_config(MOE, {}, parallel=split)
+    config.quant_config = SimpleNamespace(quant_description=described)
+    governor = scheduler_for(config)._governor
     assert repr(governor.step) == "<StepModel of 12 layers on ascend-910b3, tp=2, ep=2, w8a8>"
     assert governor.settings.target_ms == 80
     monkeypatch.delenv("OPPERF_ML_SCHEDULER")
