@@ -5,7 +5,6 @@ A *split* is a choice of tensor and expert parallelism. A *candidate* is a split
 
 import logging
 import math
-import shlex
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
@@ -16,13 +15,13 @@ from opperf_ml.core.constants import assumed
 from opperf_ml.core.errors import UsageError
 from opperf_ml.core.files import PathOrName
 from opperf_ml.core.home import Home
-from opperf_ml.llm.backends import Launch, find_backend
-from opperf_ml.llm.config import GivenConfig, ModelConfig, read_config, size
+from opperf_ml.llm.architectures.settings import longest_context
+from opperf_ml.llm.commands import PoolLaunch, vllm_flags
+from opperf_ml.llm.config import GivenConfig, ModelConfig, read_config
 from opperf_ml.llm.deployment import Deployment
 from opperf_ml.llm.limits import NO_LIMITS, ServerLimits
 from opperf_ml.llm.memory import MEMORY_SHARE, Memory, memory_of, shortfall
 from opperf_ml.llm.options import SPLIT_OPTION_NAMES, DeploymentOptions
-from opperf_ml.llm.quantization.schemes import names_its_method
 from opperf_ml.llm.refusals import CutBlockError
 from opperf_ml.query.catalogue import Catalogue
 from opperf_ml.simulation.loads import GivenLoad
@@ -358,28 +357,19 @@ class _Planner:
         )
 
     def _vllm_flags(self, deployment: Deployment, concurrency: int) -> str:
-        precision = deployment.precision
-        launch = Launch(
-            tp=deployment.tp,
-            ep=deployment.ep,
-            replicas=deployment.replicas,
+        pool = PoolLaunch(
+            deployment=deployment,
+            replicas=deployment.dp,
             max_requests=concurrency,
             max_batch_tokens=self.load.max_batch_tokens,
             max_request_tokens=self.load.longest_request_tokens,
             memory_share=self.memory_share,
-            dtype=precision.name,
-            is_quantised=precision.name != precision.activations,
-            config_names_quantisation=names_its_method(self.config),
-            kv_dtype=precision.cache,
-            speculative_tokens=deployment.speculative_tokens,
-            draft=deployment.draft,
         )
-        launch_flags = find_backend("vllm", deployment.hardware).launch_flags
-        return shlex.join(launch_flags(launch)) if launch_flags else ""
+        return vllm_flags(self.config, pool)
 
 
 def _warn_if_too_long(config: ModelConfig, tokens: int) -> None:
-    positions = size(config, "max_position_embeddings", 0)
+    positions = longest_context(config) or 0
     if 0 < positions < tokens:
         log.warning(
             "warning: requests have up to %d tokens, and the model's config allows %d",

@@ -14,7 +14,6 @@ from opperf_ml.llm.backends.base import (
     ExpertSplit,
     HostCosts,
     Kernels,
-    Launch,
 )
 
 __all__ = [
@@ -24,7 +23,6 @@ __all__ = [
     "ExpertSplit",
     "HostCosts",
     "Kernels",
-    "Launch",
     "all_backends",
     "engine_names",
     "find_backend",

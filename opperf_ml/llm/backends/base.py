@@ -12,6 +12,7 @@ import numpy as np
 
 from opperf_ml.core.constants import fitted
 from opperf_ml.hardware import Hardware
+from opperf_ml.llm.backends.launcher import Launcher
 from opperf_ml.llm.backends.memory_rules import MemoryRules
 
 FITTED_HOST_COSTS = fitted(
@@ -120,25 +121,6 @@ class HostCosts(NamedTuple):
         return self.launch_us * launched + self.replay_us * (kernels - launched)
 
 
-@dataclass(frozen=True)
-class Launch:
-    """What a server's launch flags have to say."""
-
-    tp: int
-    ep: int
-    replicas: int
-    max_requests: int
-    max_batch_tokens: int
-    max_request_tokens: int
-    memory_share: float
-    dtype: str
-    is_quantised: bool
-    config_names_quantisation: bool
-    kv_dtype: str
-    speculative_tokens: int
-    draft: str
-
-
 def no_graphs(decode_tokens: int) -> Sequence[int]:
     return ()
 
@@ -156,9 +138,13 @@ class Backend:
     captures_prompts: bool = False
     # The cache's type that a type of weights brings, unless the user names one.
     cache_of_weights: Mapping[str, str] = field(default_factory=dict)
-    launch_flags: Callable[[Launch], list[str]] | None = None  # None where we write none.
+    launcher: Launcher | None = None  # None where we write no launch lines.
     memory_rules: MemoryRules | None = None  # None where vLLM's are taken, and that is said.
     assumptions: tuple[str, ...] = ()  # What it takes from another backend, in words for the user.
+
+    @property
+    def has_graphs(self) -> bool:
+        return self.capture_sizes is not no_graphs
 
     @property
     def fitted_host_costs(self) -> Mapping[str, float]:

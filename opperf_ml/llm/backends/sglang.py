@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from opperf_ml.llm.backends.base import Backend, Kernels
+from opperf_ml.llm.backends.sglang_launcher import SglangAscendLauncher, SglangLauncher
 from opperf_ml.llm.backends.vllm import GPU_HOST_COSTS, GPU_KERNELS, default_capture_sizes
 from opperf_ml.llm.backends.vllm_ascend import ASCEND_HOST_COSTS, CANN_KERNELS
 
@@ -13,6 +14,7 @@ _ON_NVIDIA = Backend(
     kernels=GPU_KERNELS,
     assumed_host_costs=GPU_HOST_COSTS,
     capture_sizes=default_capture_sizes,
+    launcher=SglangLauncher(),
 )
 _ON_AMD = replace(
     _ON_NVIDIA,
@@ -29,6 +31,7 @@ _ON_ASCEND = Backend(
     kernels=CANN_KERNELS,
     assumed_host_costs=ASCEND_HOST_COSTS,
     capture_sizes=default_capture_sizes,
+    launcher=SglangAscendLauncher(quantises_to_fp8=False),
     assumptions=("SGLang is taken to fuse kernels and dispatch to experts as vLLM-Ascend does",),
 )
 

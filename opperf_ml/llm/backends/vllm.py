@@ -1,12 +1,12 @@
 """vLLM on GPUs and CPUs, and what its Ascend plugin shares with it."""
 
-import json
 from dataclasses import replace
 
 from opperf_ml.core.constants import assumed, documented
 from opperf_ml.core.rounding import next_multiple
 from opperf_ml.llm.backends import memory_rules
-from opperf_ml.llm.backends.base import Backend, HostCosts, Kernels, Launch
+from opperf_ml.llm.backends.base import Backend, HostCosts, Kernels
+from opperf_ml.llm.backends.vllm_launcher import VllmLauncher
 
 _DEFAULT_REQUESTS = documented(256, "vLLM's default max_num_seqs on all but the largest GPUs.")
 MOST_CAPTURED_BY_DEFAULT = documented(
@@ -36,39 +36,6 @@ def default_capture_sizes(decode_tokens: int) -> list[int]:
     return [next_multiple(size, decode_tokens) for size in sizes]
 
 
-def serve_flags(launch: Launch, quantization: str | None) -> list[str]:
-    """The flags of `vllm serve`, given the name of a method of quantising that it must be told."""
-    flags = ["--tensor-parallel-size", str(launch.tp)]
-    if launch.replicas > 1:
-        flags += ["--data-parallel-size", str(launch.replicas)]
-    if launch.ep > 1:
-        flags += ["--enable-expert-parallel"]
-    flags += ["--max-num-seqs", str(launch.max_requests)]
-    flags += ["--max-num-batched-tokens", str(launch.max_batch_tokens)]
-    flags += ["--max-model-len", str(launch.max_request_tokens)]
-    flags += ["--gpu-memory-utilization", str(launch.memory_share)]
-    if quantization:
-        flags += ["--quantization", quantization]
-    if launch.kv_dtype == "fp8":
-        flags += ["--kv-cache-dtype", "fp8"]
-    if launch.speculative_tokens:
-        flags += ["--speculative-config", _speculative_config(launch)]
-    return flags
-
-
-def _speculative_config(launch: Launch) -> str:
-    method = "ngram" if launch.draft == "none" else launch.draft
-    config = {"method": method, "num_speculative_tokens": launch.speculative_tokens}
-    if method == "eagle3":
-        config["model"] = "DRAFT"
-    return json.dumps(config)
-
-
-def _launch_flags(launch: Launch) -> list[str]:
-    quantises_as_it_loads = launch.dtype == "fp8" and not launch.config_names_quantisation
-    return serve_flags(launch, "fp8" if quantises_as_it_loads else None)
-
-
 _ON_NVIDIA = Backend(
     name="vllm-nvidia",
     engine="vllm",
@@ -77,7 +44,7 @@ _ON_NVIDIA = Backend(
     assumed_host_costs=GPU_HOST_COSTS,
     capture_sizes=default_capture_sizes,
     captures_prompts=True,
-    launch_flags=_launch_flags,
+    launcher=VllmLauncher(),
     memory_rules=memory_rules.VLLM_ON_NVIDIA,
 )
 _ON_AMD = replace(
@@ -95,7 +62,7 @@ _ON_CPUS = Backend(
     vendors=("cpu",),
     kernels=Kernels(),
     assumed_host_costs=_CPU_HOST_COSTS,
-    launch_flags=_launch_flags,
+    launcher=VllmLauncher(quantises_to_fp8=False),
     memory_rules=memory_rules.VLLM_ON_CPUS,
 )
 

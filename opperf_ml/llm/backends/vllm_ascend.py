@@ -13,14 +13,13 @@ from opperf_ml.llm.backends.base import (
     ExpertSplit,
     HostCosts,
     Kernels,
-    Launch,
 )
+from opperf_ml.llm.backends.vllm_ascend_launcher import MC2_TOKENS, VllmAscendLauncher
 from opperf_ml.ops import collective, elementwise
 
 _FUSED_HEAD_DIM = documented(128, "vLLM-Ascend fuses q norm, k norm and RoPE at this head size.")
 _MC2_LEAST_EP = documented(16, "On an A2, in vLLM-Ascend's ascend_forward_context.py.")
 _MC2_MOST_LOCAL_EXPERTS = documented(24, "On an A2, in vLLM-Ascend's ascend_forward_context.py.")
-_MC2_TOKENS = documented(512, "vLLM-Ascend's limit on MC2's capacity where it captures no graph.")
 _EXPERTS_FIXED_US = assumed(
     2 * 10.2 + 2 * 3.9,
     "Two products and two vector kernels, at their least in one profile of GLM-5 on 32 A3 dies.",
@@ -43,17 +42,13 @@ def _dispatch_rule(split: ExpertSplit) -> DispatchRule:
             f" {split.hardware.generation!r:.40}, sends tokens to experts; give its profile an"
             f" expert_dispatch of {', '.join(EXPERT_DISPATCHES)}"
         )
-    capacity_tokens = split.most_captured or _MC2_TOKENS
+    capacity_tokens = split.most_captured or MC2_TOKENS
     if capability == MC2_ALWAYS:
         return DispatchRule(Dispatch.MC2, Dispatch.ALL_TO_ALL, capacity_tokens)
     is_wide = split.ep >= _MC2_LEAST_EP and split.experts <= _MC2_MOST_LOCAL_EXPERTS * split.ep
     if capability == MC2_WHEN_WIDE and is_wide:
         return DispatchRule(Dispatch.MC2, Dispatch.GATHER, capacity_tokens)
     return DispatchRule.always(Dispatch.GATHER)
-
-
-def _launch_flags(launch: Launch) -> list[str]:
-    return vllm.serve_flags(launch, "ascend" if launch.is_quantised else None)
 
 
 CANN_KERNELS = Kernels(
@@ -79,7 +74,7 @@ BACKENDS = (
         assumed_host_costs=ASCEND_HOST_COSTS,
         capture_sizes=vllm.default_capture_sizes,
         captures_prompts=True,
-        launch_flags=_launch_flags,
+        launcher=VllmAscendLauncher(quantises_to_fp8=False),
         memory_rules=memory_rules.VLLM_ASCEND,
     ),
 )
