@@ -26,6 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     _add_load_arguments(parser)
     _add_fleet_arguments(parser)
     _add_scheduling_arguments(parser)
+    _add_target_arguments(parser)
     add_prefill_arguments(parser)
     _add_result_arguments(parser)
 
@@ -121,10 +122,39 @@ def _add_scheduling_arguments(parser: argparse.ArgumentParser) -> None:
         action=argparse.BooleanOptionalAction,
         help="choose each batch while the one before it runs (default: yes)",
     )
+
+
+def _add_target_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group(
+        "scheduling for targets", "These are the settings of the vLLM adapter."
+    ).add_argument
+    add(
+        "--ttft-ms",
+        type=positive_float,
+        metavar="MS",
+        help="each request's target for its first token, unless the log gives it one",
+    )
+    add(
+        "--tpot-ms",
+        type=positive_float,
+        metavar="MS",
+        help="likewise for the mean time of each later token",
+    )
+    add(
+        "--deadlines",
+        action=argparse.BooleanOptionalAction,
+        help="schedule for the targets, or only count them (default: yes, with either flag above)",
+    )
+    add(
+        "--max-wait-ms",
+        type=positive_float,
+        metavar="MS",
+        help="how long a late prompt gives way to others (default: 60,000)",
+    )
     add(
         "--target-ms",
         type=positive_float,
-        help="size prefill to this step time, as the vLLM adapter does",
+        help="size prefill to this step time, which bounds the gap between tokens",
     )
     add(
         "--quantile",
@@ -159,13 +189,16 @@ def run(args: argparse.Namespace) -> None:
     simulation = simulate(step, prefill=prefill, **settings)
 
     targets = {"ttft_ms": args.good_ttft_ms, "tpot_ms": args.good_tpot_ms}
-    good_share = simulation.good_share(**targets) if any(targets.values()) else None
+    has_targets = any(targets.values()) or "ttft_target_us" in simulation.per_request
+    good_share = simulation.good_share(**targets) if has_targets else None
     text = simulation_text(args, step, prefill, simulation, good_share)
     report(args, _as_json(simulation, good_share), text)
     if args.out is not None:
         simulation.save_requests(args.out)
     if args.plot is not None:
-        simulation.plot(args.plot, **targets)
+        ttft_ms = args.good_ttft_ms or args.ttft_ms
+        tpot_ms = args.good_tpot_ms or args.tpot_ms
+        simulation.plot(args.plot, ttft_ms=ttft_ms, tpot_ms=tpot_ms)
 
 
 def _check_result_flags(args: argparse.Namespace) -> None:

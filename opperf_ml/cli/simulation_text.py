@@ -129,7 +129,11 @@ def _targets(
     if good_share is not None:
         targets_ms = {"TTFT": args.good_ttft_ms, "TPOT": args.good_tpot_ms}
         limits = [f"a {name} of {ms:,g} ms" for name, ms in targets_ms.items() if ms]
-        yield "Within targets", f"{good_share:.1%} of the requests meet {' and '.join(limits)}"
+        met = " and ".join(limits) or "their targets"
+        yield "Within targets", f"{good_share:.1%} of the requests meet {met}"
+    if args.deadlines or (args.deadlines is None and (args.ttft_ms or args.tpot_ms)):
+        longest_s = run.per_request["ttft_us"].max() / 1e6
+        yield "Longest wait", f"{_amount(longest_s)} s for a first token, scheduling by deadlines"
     if args.target_ms:
         yield "Late steps", f"{run.late_share:.1%} miss the target of {args.target_ms:,g} ms"
 

@@ -16,6 +16,8 @@ def highest_rate(fleet: Fleet, traffic: Traffic) -> float:
     The first round starts on empty replicas and the last leaves them partly idle, so the rate is
     that of the rounds between.
     """
+    # Once every prompt is past its longest wait, deadlines no longer change the batches.
+    fleet = replace(fleet, servers=replace(fleet.servers, max_wait_us=None))
     copies = 1
     if not fleet.prefill and not fleet.is_one_replicas_load:  # Its groups are all alike.
         copies = fleet.servers.replicas // fleet.servers.group_size

@@ -24,6 +24,10 @@ class Decodes:
     def __len__(self) -> int:
         return len(self._endings)
 
+    def __iter__(self) -> Iterator[Request]:
+        """In the order of `contexts`."""
+        return iter(self._context_at_step_0)
+
     def __contains__(self, request: Request) -> bool:
         return request in self._context_at_step_0
 

@@ -1,5 +1,6 @@
 """A fleet: a pool of replicas, or a prefill pool and a decode pool, on one event loop."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -15,8 +16,10 @@ from opperf_ml.simulation.request import Request
 from opperf_ml.simulation.routing import DEFAULT_ROUTER, ROUTERS
 from opperf_ml.simulation.schedulers import scheduler_of
 from opperf_ml.simulation.schedulers.base import BatchingRules, Role, Scheduler
+from opperf_ml.simulation.schedulers.deadlines import DeadlineScheduler
 from opperf_ml.simulation.traffic import Client, Traffic
-from opperf_ml.step.prefill_budget import prompt_budget
+from opperf_ml.step.deadlines import DeadlinePolicy
+from opperf_ml.step.prefill_budget import DEFAULT_QUANTILE, prompt_budget
 from opperf_ml.step.step_model import StepModel
 
 
@@ -29,7 +32,13 @@ class Servers:
     replicas: int = 1  # Whole groups, or one replica that stands for a group of like ones.
     chooses_ahead: bool = False
     target_us: float | None = None  # Prompts are cut so that a step takes no longer...
-    quantile: float | None = None  # ...at this quantile of its predicted time.
+    quantile: float = DEFAULT_QUANTILE  # ...at this quantile of its predicted time.
+    max_wait_us: float | None = None  # With a longest wait, prompts are scheduled by deadlines.
+
+    @property
+    def goes_by_time(self) -> bool:
+        """Whether slower steps would make its scheduler choose otherwise."""
+        return bool(self.target_us or self.max_wait_us)
 
     @property
     def group_size(self) -> int:
@@ -40,6 +49,17 @@ class Servers:
         return self.replicas * self.step.devices // self.step.dp
 
     def scheduler(self, slowdown: float) -> Scheduler:
+        if self.max_wait_us:
+            make_policy = partial(
+                DeadlinePolicy,
+                self.step,
+                max_wait_us=self.max_wait_us,
+                gap_us=self.target_us or math.inf,
+                quantile=self.quantile,
+                accept_length=self.rules.accept_length,
+                slowdown=slowdown,
+            )
+            return DeadlineScheduler(self.rules, make_policy)
         cut_budget = None
         if self.target_us:
             # The step model knows nothing of the slowdown, so its target is that much tighter.

@@ -96,6 +96,7 @@ class GivenLoad:
             known_hit_tokens=log.cached_tokens[:count],
             prefixes=log.prefixes[:count],
             failed_requests=log.failed,
+            targets_us=None if log.targets_us is None else log.targets_us[:count],
         )
 
     def _paced(self, traffic: Traffic) -> Traffic:

@@ -102,7 +102,7 @@ class RequestLog:
         )
 
     def columns(self) -> dict[str, np.ndarray]:
-        return {
+        columns = {
             "arrival_us": self.arrival_us,
             "ttft_us": self.ttft_us,
             "tpot_us": self.tpot_us,
@@ -113,6 +113,12 @@ class RequestLog:
             "replica": self.replica,
             "preemptions": self.preemptions,
         }
+        if self.traffic.targets_us is not None:
+            targets_us = np.where(
+                np.isinf(self.traffic.targets_us), np.nan, self.traffic.targets_us
+            )
+            columns["ttft_target_us"], columns["tpot_target_us"] = targets_us.T
+        return columns
 
 
 @dataclass

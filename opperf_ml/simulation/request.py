@@ -1,5 +1,6 @@
 """A request, and how far it has come."""
 
+import math
 from collections.abc import Hashable
 from dataclasses import dataclass
 
@@ -17,6 +18,8 @@ class Request:
     decode_steps: int  # Those that it still needs after its prompt.
     prefix: Prefix = ()
     known_hit_tokens: int = 0  # Its log says that so many were cached, whatever came before it.
+    ttft_target_us: float = math.inf
+    tpot_target_us: float = math.inf
     hit_tokens: int = 0  # The tokens of its prompt that did not have to be computed.
     cached_tokens: float = 0  # A fraction stands for draft tokens that are accepted on average.
     replica: int = 0  # The number of the replica that has it, in its pool.

@@ -49,8 +49,9 @@ class Simulation(Figures):
         warnings: In words, each way in which the answer is not what it seems.
         per_request: Arrays with an entry for each request, in the order of arrival: `arrival_us`,
             `ttft_us`, `tpot_us` (NaN for an answer of one token), `latency_us`, `input_tokens`,
-            `output_tokens`, `cached_tokens`, `replica` and `preemptions`. `pandas.DataFrame` takes
-            it as it is.
+            `output_tokens`, `cached_tokens`, `replica` and `preemptions`. A run with targets adds
+            `ttft_target_us` and `tpot_target_us`, which are NaN where a request has none.
+            `pandas.DataFrame` takes it as it is.
     """
 
     fast: Figures
@@ -77,6 +78,8 @@ class Simulation(Figures):
     def good_share(self, *, ttft_ms: float | None = None, tpot_ms: float | None = None) -> float:
         """Find the share of the requests that meet every given target, as goodput counts them.
 
+        With no arguments, each request is held to the targets that it was simulated with.
+
         Args:
             ttft_ms: The most that a request may wait for its first token.
             tpot_ms: The most that its later tokens may take on average.
@@ -84,9 +87,12 @@ class Simulation(Figures):
         Returns:
             The share of the requests after any warm-up, from 0 to 1.
         """
-        if ttft_ms is None and tpot_ms is None:
-            raise UsageError("give a target: `ttft_ms=`, `tpot_ms=` or both")
         is_late = np.zeros(self.requests, bool)
+        if ttft_ms is None and tpot_ms is None:
+            if "ttft_target_us" not in self.per_request:
+                raise UsageError("give a target: `ttft_ms=`, `tpot_ms=` or both")
+            is_late |= self.per_request["ttft_us"] > self.per_request["ttft_target_us"]
+            is_late |= self.per_request["tpot_us"] > self.per_request["tpot_target_us"]
         if ttft_ms is not None:
             is_late |= self.per_request["ttft_us"] > 1000 * arguments.positive("ttft_ms", ttft_ms)
         if tpot_ms is not None:
@@ -102,11 +108,8 @@ class Simulation(Figures):
         # Imported here, because prediction alone imports no file writers.
         from opperf_ml.data.tables.write import write_columns
 
-        tpot_us = self.per_request["tpot_us"]
-        tpot_cells = tpot_us.astype(object)
-        tpot_cells[np.isnan(tpot_us)] = None
-        columns = {**self.per_request, "tpot_us": tpot_cells}
-        write_columns(arguments.path("path", path), list(columns.items()))
+        columns = [(name, _nan_as_empty(values)) for name, values in self.per_request.items()]
+        write_columns(arguments.path("path", path), columns)
 
     def plot(
         self, path: PathOrName, *, ttft_ms: float | None = None, tpot_ms: float | None = None
@@ -135,6 +138,15 @@ class Simulation(Figures):
             title += ", overloaded"
         arrival_us = self.per_request["arrival_us"]
         draw_requests(arrival_us, latencies, self.warmup_requests, title, picture)
+
+
+def _nan_as_empty(values: np.ndarray) -> np.ndarray:
+    is_nan = np.isnan(values)
+    if not is_nan.any():
+        return values
+    cells = values.astype(object)
+    cells[is_nan] = None
+    return cells
 
 
 def _target(keyword: str, target_ms: float | None) -> float | None:

@@ -41,6 +41,10 @@ def simulate(
     async_scheduling: bool | None = None,
     accept_length: float | None = None,
     decode_only: bool = False,
+    ttft_ms: float | None = None,
+    tpot_ms: float | None = None,
+    deadlines: bool | None = None,
+    max_wait_ms: float | None = None,
     target_ms: float | None = None,
     quantile: float = DEFAULT_QUANTILE,
     memory_share: float | None = None,
@@ -58,8 +62,8 @@ def simulate(
             replaced at once.
         rate: Poisson arrivals, this many a second.
         arrivals: A request log, a DataFrame or a dict of columns. It has `input_tokens` and
-            `output_tokens`, and may have a time and prefixes. With `concurrency` or `rate`, its
-            times are not used.
+            `output_tokens`, and may have a time, prefixes and each request's own targets. With
+            `concurrency` or `rate`, its times are not used.
         input_tokens: The length of each prompt, if there is no `arrivals`.
         output_tokens: The length of each answer, if there is no `arrivals`.
         requests: How many to send. By default all of `arrivals`, or four for each one in flight,
@@ -82,8 +86,15 @@ def simulate(
         accept_length: The mean tokens that a request gains in a step, from 1 (the default) to one
             more than the deployment's `speculative_tokens`.
         decode_only: Prompts arrive already cached, with no prefill pool simulated.
-        target_ms: Cut prompts so that a step takes no longer, as the vLLM adapter does.
-        quantile: The share of the steps that are to meet `target_ms`.
+        ttft_ms: The TTFT target of each request that has none of its own.
+        tpot_ms: Likewise for TPOT.
+        deadlines: Whether to schedule for those targets, as the vLLM adapter does. By default that
+            is so if `ttft_ms` or `tpot_ms` is given. If not, the engine batches as it always does.
+        max_wait_ms: Under deadlines, a prompt that cannot meet its target gives way to others, but
+            only so far that its first token comes within this time. By default, a minute.
+        target_ms: Cut prompts so that a step takes no longer, as the vLLM adapter does. That bounds
+            the gap between a request's tokens.
+        quantile: The share of the steps that are to take no longer than they were sized for.
         memory_share: The share of a device's memory that the engine takes.
         memory: The room for the KV cache, in place of what `step.memory` gives.
         seed: Of all that is drawn at random. The same seed gives the same run.

@@ -1,5 +1,6 @@
 """A scenario: a fleet and its traffic, made from `simulate`'s keywords and checked."""
 
+import math
 from dataclasses import dataclass, replace
 
 from opperf_ml.core import arguments
@@ -13,6 +14,7 @@ from opperf_ml.simulation.pools import Pool, caches_prefixes, servers_of
 from opperf_ml.simulation.routing import DEFAULT_ROUTER, ROUTERS
 from opperf_ml.simulation.schedulers.base import Role
 from opperf_ml.simulation.traffic import Traffic
+from opperf_ml.step.deadlines import DEFAULT_MAX_WAIT_MS
 from opperf_ml.step.prefill_budget import DEFAULT_QUANTILE
 from opperf_ml.step.step_model import StepModel
 
@@ -40,6 +42,10 @@ class Scenario:
     async_scheduling: bool | None = None
     accept_length: float | None = None
     decode_only: bool = False
+    ttft_ms: float | None = None
+    tpot_ms: float | None = None
+    deadlines: bool | None = None
+    max_wait_ms: float | None = None
     target_ms: float | None = None
     quantile: float = DEFAULT_QUANTILE
     memory_share: float | None = None
@@ -49,6 +55,14 @@ class Scenario:
     @property
     def is_one_replica(self) -> bool:
         return self.replicas is None and self.prefill is None
+
+    @property
+    def has_targets(self) -> bool:
+        return self.ttft_ms is not None or self.tpot_ms is not None
+
+    @property
+    def uses_deadlines(self) -> bool:
+        return self.has_targets if self.deadlines is None else self.deadlines
 
     def build(self) -> tuple[Fleet, Traffic]:
         pool = self._pool()
@@ -79,7 +93,7 @@ class Scenario:
             max_requests=self.max_requests,
             memory_share=self.memory_share,
             # A target is held by cutting prompts, whatever the engine's habit.
-            chunked_prefill=True if self.target_ms else self.chunked_prefill,
+            chunked_prefill=True if self.target_ms or self.uses_deadlines else self.chunked_prefill,
             prefix_caching=self.prefix_caching,
             async_scheduling=self.async_scheduling,
         )
@@ -89,6 +103,7 @@ class Scenario:
             raise UsageError("`memory=` is the cache's whole size, so it takes no `memory_share=`")
         if self.target_ms and self.chunked_prefill is False:
             raise UsageError("`target_ms=` cuts prompts, so it needs `chunked_prefill=True`")
+        self._check_deadlines()
         if self.prefill is None:
             return
         if not isinstance(self.prefill, Pool):
@@ -97,6 +112,23 @@ class Scenario:
             raise UsageError("`prefill=` goes with neither `decode_only=` nor `target_ms=`")
         if self.prefill.step._deployment.model.layers != self.step._deployment.model.layers:
             raise UsageError("`prefill=` must serve the same model as the decode side")
+
+    def _check_deadlines(self) -> None:
+        if self.deadlines not in (None, True, False):
+            raise UsageError(f"`deadlines=` is {self.deadlines!r:.60}; it must be true or false")
+        if not self.uses_deadlines:
+            if self.max_wait_ms is not None:
+                raise UsageError(
+                    "`max_wait_ms=` is a setting of scheduling by deadlines, which `ttft_ms=` or"
+                    " `tpot_ms=` turns on"
+                )
+            return
+        if self.chunked_prefill is False or self.decode_only or self.prefill:
+            raise UsageError(
+                "scheduling by deadlines cuts prompts to fit beside decodes, so it goes with none"
+                " of `chunked_prefill=False`, `decode_only=` and `prefill=`; with `deadlines=False`"
+                " the targets are only counted"
+            )
 
     def _accept_length(self) -> float:
         if self.accept_length is None:
@@ -126,6 +158,15 @@ class Scenario:
                 "`decode_only=` needs answers of two tokens or more, since the first comes with the"
                 " prompt"
             )
+        if self.has_targets:
+            ttft_us = _time_us("ttft_ms", self.ttft_ms)
+            tpot_us = _time_us("tpot_ms", self.tpot_ms)
+            traffic = traffic.with_targets(ttft_us, tpot_us)
+        if self.deadlines and traffic.targets_us is None:
+            raise UsageError(
+                "`deadlines=` needs targets: `ttft_ms=`, `tpot_ms=`, or the columns ttft_target_ms"
+                " and tpot_target_ms in `arrivals=`"
+            )
         return traffic if caches_prefixes(self.prefill or pool) else traffic.without_prefixes()
 
     def _servers(self, pool: Pool, traffic: Traffic) -> Servers:
@@ -137,8 +178,15 @@ class Scenario:
             accept_length=self._accept_length(),
             memory=self.memory,
         )
-        quantile = checked_quantile(self.quantile)
-        if self.target_ms is None:
-            return servers
-        target_us = 1000 * arguments.positive("target_ms", self.target_ms)
-        return replace(servers, target_us=target_us, quantile=quantile)
+        servers = replace(servers, quantile=checked_quantile(self.quantile))
+        if self.target_ms is not None:
+            servers = replace(servers, target_us=_time_us("target_ms", self.target_ms))
+        if self.uses_deadlines:
+            max_wait_ms = DEFAULT_MAX_WAIT_MS if self.max_wait_ms is None else self.max_wait_ms
+            servers = replace(servers, max_wait_us=_time_us("max_wait_ms", max_wait_ms))
+        return servers
+
+
+def _time_us(keyword: str, time_ms: float | None) -> float:
+    """A time that is not given is infinite."""
+    return math.inf if time_ms is None else 1000 * arguments.positive(keyword, time_ms)

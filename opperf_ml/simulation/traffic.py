@@ -29,6 +29,8 @@ class Traffic:
     concurrency: int = 0  # Of a closed loop; otherwise 0.
     seed: int = 0
     failed_requests: int = 0  # Those of a log that were left out.
+    # Each request's targets for TTFT and TPOT, as a row. One that it lacks is infinite.
+    targets_us: np.ndarray | None = None
 
     def __len__(self) -> int:
         return len(self.arrival_us)
@@ -52,6 +54,13 @@ class Traffic:
     def without_prefixes(self) -> "Traffic":
         no_hits = np.zeros_like(self.known_hit_tokens)
         return replace(self, known_hit_tokens=no_hits, prefixes=[()] * len(self))
+
+    def with_targets(self, ttft_us: float, tpot_us: float) -> "Traffic":
+        """Give these targets to the requests that have none of their own."""
+        targets_us = np.tile([ttft_us, tpot_us], (len(self), 1))
+        if self.targets_us is not None:
+            targets_us = np.where(np.isinf(self.targets_us), targets_us, self.targets_us)
+        return replace(self, targets_us=targets_us)
 
     def shuffled(self, stream: int) -> "Traffic":
         """A load like this one: the same requests and gaps between arrivals, in another order."""
@@ -78,6 +87,7 @@ class Traffic:
             decode_steps=self.decode_steps[numbers],
             known_hit_tokens=self.known_hit_tokens[numbers],
             prefixes=[self.prefixes[number] for number in numbers],
+            targets_us=None if self.targets_us is None else self.targets_us[numbers],
         )
 
 
@@ -120,6 +130,8 @@ class Client:
             prefix=traffic.prefixes[number],
             known_hit_tokens=int(traffic.known_hit_tokens[number]),
         )
+        if traffic.targets_us is not None:
+            request.ttft_target_us, request.tpot_target_us = traffic.targets_us[number].tolist()
         self._receive(request)
         if not traffic.concurrency:
             self._schedule_next()

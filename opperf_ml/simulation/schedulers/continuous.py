@@ -95,7 +95,7 @@ class ContinuousBatching(ABC):
         chunks: list[Chunk] = []
         for request in self._prompts:
             if budget > 0 and request.tokens_to_go:
-                chunks.append(_next_chunk(request, budget))
+                chunks.append(next_chunk(request, budget))
                 budget -= chunks[-1].tokens
         while budget > 0 and self._can_admit():
             request = self._waiting[0]
@@ -107,7 +107,7 @@ class ContinuousBatching(ABC):
                     break
                 budget = new_tokens
             self._start_prompt(hit_tokens)
-            chunks.append(_next_chunk(request, budget))
+            chunks.append(next_chunk(request, budget))
             budget -= chunks[-1].tokens
         batch.chunks = chunks
 
@@ -228,7 +228,7 @@ class ContinuousBatching(ABC):
             self._cache.evict_for(len(self._running), self._held_tokens())
 
 
-def _next_chunk(request: Request, budget: int) -> Chunk:
+def next_chunk(request: Request, budget: int) -> Chunk:
     """Its tokens count as cached at once, so that a pipeline can take the next chunk behind it."""
     tokens = min(request.tokens_to_go, budget)
     cached_tokens = int(request.cached_tokens)

@@ -15,6 +15,9 @@ ERROR_KEYS = ("error", "errors")
 PREFIX_KEYS = ("prefix_id", "prefix_tokens")
 HASH_KEYS = ("hash_ids", "block_tokens")
 CACHED_KEY = "cached_tokens"
+# A plain `ttft_ms` is not among these, because in a server's log that is what was measured.
+TTFT_TARGET_UNITS_US = {"ttft_target_ms": MILLISECOND_US, "ttft_target_us": 1.0}
+TPOT_TARGET_UNITS_US = {"tpot_target_ms": MILLISECOND_US, "tpot_target_us": 1.0}
 
 
 class Layout(NamedTuple):
@@ -85,6 +88,7 @@ UNITLESS_TIME_KEYS = tuple(dict.fromkeys(layout.time_key for layout in LAYOUTS))
 
 KNOWN_KEYS = frozenset(
     [*TIME_UNITS_US, *UNITLESS_TIME_KEYS, *ERROR_KEYS, *PREFIX_KEYS, *HASH_KEYS, CACHED_KEY]
+    + list(TTFT_TARGET_UNITS_US | TPOT_TARGET_UNITS_US)
     + [key for layout in LAYOUTS for key in layout.length_keys]
     + [layout.telltale_key for layout in LAYOUTS if layout.telltale_key]
 )

@@ -11,6 +11,7 @@ from opperf_ml.data.tables.arrivals.cells import is_missing
 from opperf_ml.data.tables.arrivals.layouts import CACHED_KEY, ERROR_KEYS, find_layout
 from opperf_ml.data.tables.arrivals.prefixes import Prefix, PrefixReader
 from opperf_ml.data.tables.arrivals.sources import check_row_count, open_log
+from opperf_ml.data.tables.arrivals.targets import TargetReader
 from opperf_ml.data.tables.arrivals.times import ArrivalTimes, find_time_column
 from opperf_ml.data.tables.numerals import plain_number, whole_number
 from opperf_ml.data.tables.sheet import Row, Sheet, Table
@@ -29,6 +30,8 @@ class RequestLog(NamedTuple):
         cached_tokens: How much of each prompt the log says was cached. The last token never is.
         prefixes: The start of each prompt that others may share, as `(key, tokens)` segments.
         failed: How many requests were left out because they failed.
+        targets_us: A row for each request, with its own targets for TTFT and TPOT. One that is not
+            given is infinite. It is None for a log with no such columns.
     """
 
     arrival_us: np.ndarray
@@ -37,6 +40,7 @@ class RequestLog(NamedTuple):
     cached_tokens: np.ndarray
     prefixes: list[Prefix]
     failed: int
+    targets_us: np.ndarray | None
 
 
 def read_arrivals(table: Table, most_rows: int, needs_times: bool = True) -> RequestLog:
@@ -79,6 +83,7 @@ class _Requests:
         self._output_tokens = array("q")
         self._cached_tokens = array("q")
         self._prefixes: list[Prefix] = []
+        self._targets = TargetReader(sheet, self._mark)
         self._failed = 0
 
     def add(self, row: Row) -> None:
@@ -94,6 +99,7 @@ class _Requests:
         self._output_tokens.append(output_tokens)
         self._cached_tokens.append(self._cached(row, input_tokens))
         self._prefixes.append(self._prefix_reader.prefix(row, input_tokens))
+        self._targets.add(row)
 
     def as_log(self) -> RequestLog:
         if not self._prefixes:
@@ -110,6 +116,7 @@ class _Requests:
             cached_tokens=np.array(self._cached_tokens, np.int64)[order],
             prefixes=[self._prefixes[number] for number in order],
             failed=self._failed,
+            targets_us=self._targets.in_order(order),
         )
 
     def _lengths_unless_failed(self, row: Row) -> tuple[int, int] | None:
