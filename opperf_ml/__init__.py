@@ -22,6 +22,7 @@ from opperf_ml.llm.memory import CachePages, Memory, MemoryPart
 
 # Importing the module, then rebinding its name, leaves `opperf_ml.predict` as the function.
 from opperf_ml.predict import Estimate, Estimates, Predictor, estimate, predict
+from opperf_ml.simulation.forecasts.replica_model import Forecast, ReplicaModel
 from opperf_ml.simulation.metrics import Figures
 from opperf_ml.simulation.pools import Pool
 from opperf_ml.simulation.result import Simulation
@@ -39,6 +40,7 @@ __all__ = [
     "Estimate",
     "Estimates",
     "Figures",
+    "Forecast",
     "HardwareError",
     "Memory",
     "MemoryPart",
@@ -46,6 +48,7 @@ __all__ = [
     "OpperfError",
     "Pool",
     "Predictor",
+    "ReplicaModel",
     "ServerLimits",
     "ShapeError",
     "Simulation",

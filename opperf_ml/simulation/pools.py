@@ -1,6 +1,6 @@
 """A pool of replicas as a user gives it, and its settings once their defaults are settled."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from opperf_ml.core import arguments
@@ -75,9 +75,25 @@ def servers_of(
     memory: Memory | None = None,
 ) -> Servers:
     """Settle a pool's settings for this traffic, and check that it can serve every request."""
-    step = pool.step
     replicas = 1 if is_one_replica else _replicas(pool)
-    usual = _usual_limits(step, ceil_div(traffic.concurrency, replicas))
+    server = server_of(pool, memory, concurrency=ceil_div(traffic.concurrency, replicas))
+    _check_request_fits(server.rules.memory, traffic, role)
+    rules = replace(
+        server.rules,
+        role=role,
+        accept_length=accept_length,
+        chunked_prefill=_chunks_prompts(
+            pool, has_to=traffic.input_tokens.max() > server.rules.max_batch_tokens
+        ),
+        prefix_caching=role is not Role.DECODE and any(traffic.prefixes),
+    )
+    return replace(server, rules=rules, replicas=replicas)
+
+
+def server_of(pool: Pool, memory: Memory | None = None, concurrency: int = 0) -> Servers:
+    """Settle one replica's settings as far as no traffic is needed, and check that it starts."""
+    step = pool.step
+    usual = _usual_limits(step, concurrency)
     max_batch_tokens = arguments.whole(
         "max_batch_tokens",
         _first(pool.max_batch_tokens, step.limits.max_batch_tokens, usual.max_batch_tokens),
@@ -88,20 +104,17 @@ def servers_of(
     memory = memory or step.memory(
         memory_share=pool.memory_share, max_batch_tokens=max_batch_tokens, max_requests=max_requests
     )
-    _check_memory(memory, traffic, role, step.hardware)
+    _check_model_fits(memory, step.hardware)
     rules = BatchingRules(
         max_batch_tokens=max_batch_tokens,
         max_requests=max_requests,
         memory=memory,
-        role=role,
         decode_tokens=1 + step.speculative_tokens,
-        accept_length=accept_length,
-        chunked_prefill=_chunks_prompts(pool, traffic, max_batch_tokens),
-        prefix_caching=role is not Role.DECODE and any(traffic.prefixes),
+        chunked_prefill=_chunks_prompts(pool, has_to=False),
         block_tokens=_block_tokens(step, memory),
     )
     chooses_ahead = _first(pool.async_scheduling, step.limits.async_scheduling, bool(step.engine))
-    return Servers(step, rules, replicas, bool(chooses_ahead))
+    return Servers(step, rules, chooses_ahead=bool(chooses_ahead))
 
 
 def caches_prefixes(pool: Pool) -> bool:
@@ -133,8 +146,7 @@ def _replicas(pool: Pool) -> int:
     return replicas
 
 
-def _chunks_prompts(pool: Pool, traffic: Traffic, max_batch_tokens: int) -> bool:
-    has_to = traffic.input_tokens.max() > max_batch_tokens
+def _chunks_prompts(pool: Pool, has_to: bool) -> bool:
     usually = scheduler_of(pool.step.engine).chunks_by_default or has_to
     return bool(_first(pool.chunked_prefill, pool.step.limits.chunked_prefill, usually))
 
@@ -145,11 +157,14 @@ def _block_tokens(step: StepModel, memory: Memory) -> int:
     return step.limits.block_tokens or memory_rules_of(step._deployment).block_tokens
 
 
-def _check_memory(memory: Memory, traffic: Traffic, role: Role, hardware: str) -> None:
+def _check_model_fits(memory: Memory, hardware: str) -> None:
     if not memory.fits:
         raise UsageError(
             f"{shortfall(memory, hardware)}; raise `tp=` or `ep=`, or take a narrower `dtype=`"
         )
+
+
+def _check_request_fits(memory: Memory, traffic: Traffic, role: Role) -> None:
     answers = 0 if role is Role.PREFILL else traffic.output_tokens
     longest = int((traffic.input_tokens + answers).max())
     if memory.request_bytes(longest) > memory.kv_bytes:

@@ -1,6 +1,7 @@
 """The plain Python face of the compiled step: it makes the tables, and passes their addresses."""
 
 import math
+from array import array
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 
@@ -66,16 +67,21 @@ class StepPricer:
         self, correction: Correction, margins: Margins, batch: Batch, others: Iterable[Batch] | None
     ) -> float:
         """The corrected time, with the margin for its kind of step. 0 if no rank has work."""
-        priced = self._price(correction, batch, others)
+        priced = self._price(correction, packed_batch(batch), others)
         if not priced:
             return 0.0
         return priced[_TIME_US] * (margins.prompt if priced[_PROMPT_TOKENS] else margins.decode)
+
+    def packed_time_us(self, correction: Correction, packed: "array[int]") -> float:
+        """The corrected time of a batch that is packed already. 0 if it is empty."""
+        priced = self._price(correction, packed, None)
+        return priced[_TIME_US] if priced else 0.0
 
     def time_and_parts(
         self, correction: Correction, batch: Batch, others: Iterable[Batch] | None = None
     ) -> tuple[float, StepTimes] | None:
         """The corrected time, and the times that it is made from. None if no rank has work."""
-        priced = self._price(correction, batch, others)
+        priced = self._price(correction, packed_batch(batch), others)
         if not priced:
             return None
         time_us, *times = priced
@@ -159,9 +165,8 @@ class StepPricer:
         return min(piecewise, self.kernel_count)
 
     def _price(
-        self, correction: Correction, batch: Batch, others: Iterable[Batch] | None
+        self, correction: Correction, packed: "array[int]", others: Iterable[Batch] | None
     ) -> tuple[float, ...]:
-        packed = packed_batch(batch)
         ranks = _RANKS_LIKE_OURS if others is None else self._ranks(others)
         batch_at, numbers = packed.buffer_info()
         requests = numbers // 2

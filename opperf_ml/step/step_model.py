@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from array import array
 from collections.abc import Iterable
 from dataclasses import replace
 from numbers import Real
@@ -443,6 +444,10 @@ class StepModel:
     @property
     def _deployment(self) -> Deployment:
         return self._pricer.deployment
+
+    def _predict_packed(self, packed: "array[int]") -> float:
+        """Packing is most of `predict`'s time, so a caller with many like batches packs once."""
+        return self._pricer.packed_time_us(self._correction, packed)
 
     def _stage_shares(self, batch: Requests) -> tuple[float, ...]:
         """Each pipeline stage's share of the step's time, for a batch that is not empty."""

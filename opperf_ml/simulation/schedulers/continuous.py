@@ -23,6 +23,7 @@ class ContinuousBatching(ABC):
 
     engine: ClassVar[str]  # The engine that batches so.
     chunks_by_default: ClassVar[bool] = True
+    decodes_beside_prompts: ClassVar[bool] = True  # A forecast reads this in place of `fill`.
 
     def __init__(self, rules: BatchingRules, cut_budget: BudgetCut | None = None) -> None:
         self._rules = rules

@@ -8,6 +8,7 @@ class SglangScheduler(ContinuousBatching):
     """It runs a step of prompts whenever it can admit one, and the decodes wait meanwhile."""
 
     engine = "sglang"
+    decodes_beside_prompts = False
 
     def fill(self, batch: Batch) -> None:
         self.add_chunks(batch)
