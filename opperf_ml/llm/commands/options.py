@@ -5,7 +5,8 @@ from typing import Any
 
 from opperf_ml.core.rounding import next_multiple
 from opperf_ml.hardware import Hardware
-from opperf_ml.llm.backends import find_backend
+from opperf_ml.llm.architectures import read_architecture
+from opperf_ml.llm.backends import Backend, ExpertSplit, find_backend
 from opperf_ml.llm.backends.launcher import Role
 from opperf_ml.llm.commands.checkpoint import is_plain
 from opperf_ml.llm.config import ModelConfig
@@ -32,12 +33,13 @@ def launch_options(
 ) -> dict[str, Any]:
     """The keywords of `StepModel` that a launch line will carry, beyond `options`.
 
-    They depend neither on the split nor on the token budget, which has to hold a full batch.
+    Where spare graphs cost nothing, the capture sizes are the engine's defaults and the full
+    batch, so that many limits on requests share one step model.
 
     Args:
         config: The model's config, as `read_config` gives it.
         hardware: The chip.
-        options: What the user chose. A graph mode, a type or capture sizes among them are kept.
+        options: The split, and what the user chose. A graph mode, a type or sizes are kept.
         max_requests: The most requests that one replica runs at once.
         role: Which part of a request the server computes.
 
@@ -56,7 +58,9 @@ def launch_options(
         keywords["graph_mode"] = graph_mode
     if graph_mode != "none":
         decode_tokens = 1 + options.speculative_tokens
-        chosen = options.capture_sizes or ()
+        chosen: Iterable[int] = options.capture_sizes or ()
+        if not (chosen or _graphs_size_a_buffer(config, hardware, options, backend)):
+            chosen = backend.capture_sizes(decode_tokens)
         keywords["capture_sizes"] = covering_sizes(chosen, max_requests, decode_tokens)
     return keywords
 
@@ -73,3 +77,14 @@ def covering_sizes(chosen: Iterable[int], max_requests: int, decode_tokens: int)
     usual = (next_multiple(size, decode_tokens) for size in _USUAL_SIZES)
     sizes |= {size for size in usual if largest < size < full_batch}
     return tuple(sorted({*sizes, full_batch}))
+
+
+def _graphs_size_a_buffer(
+    config: ModelConfig, hardware: Hardware, options: DeploymentOptions, backend: Backend
+) -> bool:
+    """Whether the buffer for sending tokens to experts grows with the largest graph."""
+    experts = options.ep > 1 and read_architecture(config, options.approximate).experts
+    if not experts:
+        return False
+    split = ExpertSplit(hardware, experts.count, options.tp, options.ep, most_captured=0)
+    return bool(backend.kernels.dispatch_rule(split).capacity_tokens)

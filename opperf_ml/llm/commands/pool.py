@@ -117,7 +117,9 @@ def _capture_sizes(pool: PoolLaunch) -> tuple[int, ...]:
         return ()
     if deployment.options.capture_sizes is None:
         sizes = covering_sizes(sizes, pool.max_requests, deployment.decode_tokens)
-    return tuple(size for size in sizes if size <= pool.max_batch_tokens)
+    # vLLM drops a size that is over its budget, so the budget itself stands in for those.
+    most_tokens = pool.max_batch_tokens // deployment.decode_tokens * deployment.decode_tokens
+    return tuple(sorted({min(size, most_tokens) for size in sizes}))
 
 
 def _resident_share(pool: PoolLaunch) -> float:
