@@ -2,6 +2,7 @@
 
 import pytest
 
+from opperf_ml import HardwareError, Predictor
 from opperf_ml.hardware import find_profile, product_line
 
 
@@ -39,3 +40,9 @@ def test_a_duo_has_the_memory_of_its_card():
 def test_any_other_lists_its_candidates(name, chips):
     assert find_profile(name) is None
     assert product_line(name).endswith(": " + ", ".join(f"ascend-{chip}" for chip in chips.split()))
+
+
+@pytest.mark.parametrize("name", ["Atlas 800 A2 (64G x 8)", "Atlas 800 A2\uff0864G\u00d78\uff09"])
+def test_a_name_as_tutorials_write_it_lists_its_candidates(name):
+    with pytest.raises(HardwareError, match=r"no one chip.*910b3, ascend-910b4-1$"):
+        Predictor(name)

@@ -13,7 +13,7 @@ from opperf_ml.hardware.vendor_files import generations
 _FIGURE = re.compile(
     r"(?<![a-z\d])(?![89]00 ?t)(\d{2,3}) ?(t(?:flops)?|g(?:i?b)?)(?![a-z\d])(?: ?[x\u00d7*] ?\d+)?"
 )
-_FILLER = re.compile(r"\b(?:huawei|ascend|die|pcie|server|inference|training)\b|[\s()]")
+_FILLER = re.compile(r"\b(?:huawei|ascend|die|pcie|server|inference|training)\b|[\s()\uff08\uff09]")
 # The chips behind each rating, inferred from msModeling's profiles. An A3's rating is of two dies.
 # The 9381 has the same figures as the 9382.
 _RATED = {

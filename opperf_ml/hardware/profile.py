@@ -261,9 +261,13 @@ class Hardware:
         return self._fp16_rate() / slowdown
 
 
+def hyphenated(name: str) -> str:
+    return re.sub(r"[\s_]+", "-", name.strip().lower())
+
+
 def canonical_name(name: str) -> str:
     """Lower case with hyphens. It names a folder, so it holds nothing that a path would act on."""
-    canonical = re.sub(r"[\s_]+", "-", str(name).strip().lower())
+    canonical = hyphenated(str(name))
     if not _NAME.fullmatch(canonical):
         raise HardwareError(
             f"hardware name {name!r} must be 1 to 64 letters, digits, dots and hyphens"

@@ -22,6 +22,7 @@ class Generation:
     expert_dispatch: str = ""  # One of `EXPERT_DISPATCHES`, or empty where it is not known.
     dies_per_package: int = 1  # Each die is a device.
     matrix_formats: Sequence[str] = ()  # Those of `MATRIX_FORMATS` that it can multiply in.
+    has_bf16: bool = True
 
 
 @cache

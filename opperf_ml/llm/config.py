@@ -102,7 +102,8 @@ def _read_object(path: Path, what: str) -> dict[str, Any]:
         with path.open("rb") as file:
             contents = json.loads(file.read(_MOST_BYTES))
     except (OSError, ValueError, RecursionError) as error:
-        raise ConfigError(f"cannot read {path} as {what}: {error}") from error
+        cause = getattr(error, "strerror", None) or error
+        raise ConfigError(f"cannot read {path} as {what}: {cause}") from error
     if not isinstance(contents, dict):
         raise ConfigError(f"{path}: {what} is one JSON object")
     return contents

@@ -29,7 +29,8 @@ def cached_model(model_id: str, revision: str = "main") -> Path:
     raise ConfigError(
         f"{model_id} is neither a file, nor a folder, nor a model in {_hugging_face_cache()} or"
         f" {_modelscope_cache()}; give the path of its {CONFIG_FILE}, or fetch that without the"
-        f" weights: hf download {model_id} --include '*.json'"
+        f" weights: hf download {model_id} --include '*.json', or modelscope download"
+        f" {model_id} --include '*.json'"
     )
 
 

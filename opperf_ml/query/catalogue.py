@@ -13,7 +13,7 @@ from opperf_ml.core.errors import BundleError, HardwareError, nearest_name
 from opperf_ml.core.files import PathOrName
 from opperf_ml.core.home import Home
 from opperf_ml.hardware import Hardware, find_profile, known_profiles, product_line
-from opperf_ml.hardware.profile import canonical_name
+from opperf_ml.hardware.profile import canonical_name, hyphenated
 from opperf_ml.ops import Family
 from opperf_ml.query.donors import ResolvedModel, kinship, may_lend, resolve
 from opperf_ml.query.loaded_family import LoadedFamily
@@ -56,11 +56,11 @@ class Catalogue:
             name = self.default_name()
         if profile := find_profile(name, self.home):
             return profile
-        canonical = canonical_name(str(name))
-        if profile := self._profile_in_a_model(canonical):
+        if profile := self._profile_in_a_model(hyphenated(str(name))):
             return profile
-        if line := product_line(canonical):
+        if line := product_line(str(name)):
             raise HardwareError(f"hardware {str(name)!r} names no one chip. {line}")
+        canonical = canonical_name(str(name))
         nearest = nearest_name(canonical, [*known_profiles(self.home), *self._trained_ops])
         raise HardwareError(
             f"hardware {str(name)!r} has neither a profile nor a model; did you mean {nearest!r}?"

@@ -62,7 +62,7 @@ def test_the_reference_chooses_among_snapshots(monkeypatch, tmp_path):
 
 
 def test_a_model_that_is_not_cached_says_how_to_get_its_config():
-    with pytest.raises(ConfigError, match=f"hf download {MODEL_ID}"):
+    with pytest.raises(ConfigError, match=f"hf download {MODEL_ID}.*modelscope download"):
         read_config(MODEL_ID)
 
 

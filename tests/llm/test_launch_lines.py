@@ -8,7 +8,7 @@ import pytest
 
 from opperf_ml import ConfigError, ServerLimits, StepModel, UsageError, cli, simulate, workflows
 from opperf_ml.hardware import find_profile
-from opperf_ml.llm.config import DESCRIPTION
+from opperf_ml.llm.config import DESCRIPTION, TENSORS
 from opperf_ml.llm.launch.server import read_server
 from opperf_ml.llm.launch.shell import MOST_CHARACTERS
 from opperf_ml.measure.run.options import MeasuringOptions
@@ -81,6 +81,8 @@ def test_a_whole_script_is_read(newline):
         "$ vllm serve {} \\\n> -tp 2",
         "vllm serve {} ^\r\n  -tp 2",
         "vllm serve {} `\r\n  --seed 1 `\r\n  -tp 2",
+        "```shell\nvllm serve {} -tp 2 --quantization None\n```\n",
+        "docker run -e N=2 --entrypoint=/bin/bash image -lc 'cd /; vllm serve {} -tp $N'",
         "\ufeffvllm serve {} -tp 2",
         "docker run --gpus all -p 8000:8000 vllm/vllm-openai:latest --model {} -tp 2",
     ],
@@ -173,7 +175,11 @@ def test_the_largest_graph_is_the_engines(flags, hardware, largest):
         ("m -q ascend", "w8a8"),
         ("org/M-W4A8 --quantization ascend", "w4a8"),
         ("M-w8a8", "w8a8"),
-        ("org/M-AWQ", "w4a16"),
+        ("org/M_AWQ", "w4a16"),
+        ("org/M-Int8", "w8a8"),
+        ("org/M-FP4", "nvfp4"),
+        ("M-w4a8-mxfp4", "w4a8"),
+        ("hub/models--org--M-w4a8/snapshots/abc -q ascend", "w4a8"),
         ("org/M-GPTQ-Int8", "w8a16"),
         ("M-w8a8-mxfp8 -q ascend", "mxfp8"),
         ("<MODEL PATH> --host <IP> -q ascend", "w8a8"),
@@ -189,6 +195,33 @@ def test_a_description_settles_the_quantisation():
     server = read_server("vllm serve M-w4a8 -q ascend", DENSE | {DESCRIPTION: {}})
     assert "dtype" not in server.keywords
     assert not server.notes
+
+
+def test_the_weights_own_files_know_better_than_a_name():
+    tensors = {"model.layers.0.mlp.down_proj.weight": {"dtype": "BF16", "shape": [8, 8]}}
+    server = read_server("vllm serve before-w8a8", DENSE | {TENSORS: tensors})
+    assert "dtype" not in server.keywords
+
+
+@pytest.mark.parametrize(("model", "dtype"), [("M-BF16", "bf16"), ("M-FP8", None), ("M", None)])
+def test_an_fp8_config_can_stand_for_its_conversion(model, dtype):
+    config = DENSE | {"quantization_config": {"quant_method": "fp8"}}
+    assert read_server(f"vllm serve {model}", config).keywords.get("dtype") == dtype
+
+
+@pytest.mark.parametrize(
+    ("flags", "towers", "notes"),
+    [
+        ("", 1, 0),
+        ("--language-model-only", 0, 0),
+        ("""--limit-mm-per-prompt '{"image": 0, "video": 0}'""", 0, 0),
+        ("--limit-mm-per-prompt.video 0", 1, 1),
+    ],
+)
+def test_a_tower_that_no_prompt_can_use_is_not_loaded(flags, towers, notes):
+    config = DENSE | {"architectures": ["Qwen3VLForConditionalGeneration"], "vision_config": {}}
+    served = deployment(flags, config)
+    assert (len(served.model.towers), len(served.launch_notes)) == (towers, notes)
 
 
 def test_a_line_changes_the_config_and_the_types():
@@ -226,6 +259,10 @@ def test_an_override_replaces_a_flag_and_what_follows_from_it():
         ("trtllm-serve m", "TensorRT-LLM"),
         ("vllm bench serve --model m", "no `vllm serve`"),
         ("# vllm serve m", "comment"),
+        ("bash serve.sh", "only names a script"),
+        ("vllm serve m \u2014tensor-parallel-size 2", "typographic"),
+        ("vllm serve m -cc \u2018{}\u2019", "typographic"),
+        ("vllm serve m --dtype int8", "one of auto"),
         ("vllm serve m\nvllm serve m", "2 servers"),
         ("vllm serve m -cc '{", "not closed"),
         ("vllm serve m -cc '{mode: 3}'", "not valid JSON"),

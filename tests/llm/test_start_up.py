@@ -156,6 +156,22 @@ def test_a_line_with_no_length_needs_room_for_the_models_own():
     assert with_no_line.fits and "8,388,608 tokens" in with_no_line.assumptions[-1]
 
 
+@pytest.mark.parametrize(
+    ("hardware", "keywords", "doubt"),
+    [
+        ("ascend-310p3", {}, "no bf16"),
+        ("ascend-310p3", {"dtype": "fp16"}, None),
+        ("ascend-910b2", {"kv_dtype": "fp8"}, "no fp8"),
+        ("h100-sxm", {"kv_dtype": "fp8"}, None),
+        ("ascend-910b2", {"pp": 2}, "no start-up log"),
+    ],
+)
+def test_a_doubt_that_it_starts_is_named(hardware, keywords, doubt):
+    said = " ".join(memory(DENSE, hardware, **keywords).assumptions)
+    found = [text for text in ("no bf16", "no fp8", "no start-up log") if text in said]
+    assert found == ([doubt] if doubt else [])
+
+
 def test_a_cache_of_a_fixed_size_must_fit_the_device():
     assert memory_of(launched(DENSE, kv_bytes=GIB)).kv_bytes == GIB
     assert "cache of 60.0" in memory_of(launched(DENSE, kv_bytes=60 * GIB)).failure

@@ -16,6 +16,8 @@ _SCALED = re.compile(r"(\d{1,18}(?:\.\d{1,18})?)([kmgKMG])")
 _SCALES = {"k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G": 2**30}
 _OFF = (False, "0", "false", "False")
 _DEEPEST_PATH = 8
+# Word processors and chat programs put these in place of plain dashes and quotes.
+_TYPOGRAPHIC = re.compile(r"-?[\u2010-\u2015\u2212\uff0d\u2018\u2019\u201c\u201d]")
 
 
 class Flags:
@@ -26,6 +28,10 @@ class Flags:
         self._helpers = call.helpers
         self._uncertain = call.uncertain
         self.positionals: list[str] = []
+        if mistyped := next(filter(_TYPOGRAPHIC.match, call.arguments), None):
+            raise UsageError(
+                f"the command's {mistyped:.60} has a typographic dash or quote; type a plain one"
+            )
         words = deque(call.arguments)
         while words:
             word = words.popleft()
@@ -37,6 +43,10 @@ class Flags:
 
     def has(self, flag: str) -> bool:
         return flag in self._settings
+
+    def peek(self, flag: str) -> Any:
+        """The value of a flag or None, without counting it as modelled."""
+        return self._settings.get(flag)
 
     def take(self, *names: str) -> Any:
         """The value of a setting, under any of its names, or None. It then counts as modelled."""

@@ -60,6 +60,7 @@ MODELLED = Patterns("""
     --enforce-eager --cudagraph-capture-sizes --max-cudagraph-capture-size --hf-overrides
     --gpu-memory-utilization --max-num-batched-tokens --max-num-seqs --max-model-len --block-size
     --enable-prefix-caching --enable-chunked-prefill --async-scheduling --kv-cache-memory-bytes
+    --language-model-only
 """)
 
 # These change neither a step's time nor a device's memory.
@@ -99,7 +100,7 @@ UNMODELLED = Patterns("""
     --optimization-level --performance-mode --distributed-executor-backend --*-backend
     --attention-config* --kernel-config* --eplb-config* --expert-placement-strategy --dbo-*
     --*lora* --*offload* --num-gpu-blocks-override --mamba-* --mm-* --limit-mm-per-prompt*
-    --language-model-only --skip-mm-profiling --disable-custom-all-reduce --disable-cascade-attn
+    --skip-mm-profiling --disable-custom-all-reduce --disable-cascade-attn
     --disable-sliding-window --disable-hybrid-kv-cache-manager --scheduler-* --scheduling-policy
     --long-prefill-token-threshold --max-*-partial-prefills --stream-interval --model-impl
     --runner --convert --task --worker-cls --numa-* --structured-outputs-config*

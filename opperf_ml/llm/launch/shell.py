@@ -41,6 +41,9 @@ _ESCAPE_OR_VARIABLE = re.compile(rf'\\(?P<escaped>["\\$`\n])|{_VARIABLE.pattern}
 _WHOLE_ARRAY = re.compile(r'"?\$\{(\w+)\[[@*]\]\}"?')
 _ASSIGNMENT = re.compile(r"(?P<name>[A-Za-z_]\w*)(?P<adds>\+?)=(?P<value>.*)", re.DOTALL)
 _BEFORE_AN_ASSIGNMENT = ("then", "else", "do", "{", "local", "readonly", "declare", "-a", "-r")
+_CODE_FENCE = re.compile(r"^[ \t]*```\w*[ \t]*$", re.MULTILINE)  # Copied with a Markdown block.
+_SHELL = re.compile(r"(.*[/=])?(ba|z)?sh")
+_SCRIPT_FLAG = re.compile(r"-[a-z]*c")
 _CONDITIONS = ("if", "case", "while", "[", "[[", "test")
 
 _SERVER_MODULE = "vllm.entrypoints.openai.api_server"
@@ -68,10 +71,10 @@ def server_call(text: object) -> ServerCall:
         raise UsageError(f"the command is {text!r:.60}; it must be the text of a `vllm serve` line")
     if len(text) > MOST_CHARACTERS:
         raise UsageError(f"the command has over {MOST_CHARACTERS:,} characters")
+    script = _CODE_FENCE.sub("", text.replace("\r\n", "\n").removeprefix("\ufeff"))
     shell = _Shell()
     calls = []
-    for statement in _statements(text.replace("\r\n", "\n").removeprefix("\ufeff")):
-        words = shell.expanded(statement)
+    for words in shell.commands(script):
         start = _arguments_start(words)
         if start is None:
             shell.note_variables(words)
@@ -96,14 +99,15 @@ class _Shell:
     read: set[str] = field(default_factory=set)
     substituted_characters: int = 0
 
-    def expanded(self, statement: list[str]) -> list[str]:
-        words = []
-        for word in statement:
-            if array := _ARRAY.fullmatch(word):
-                self._assign_array(array)
+    def commands(self, script: str) -> Iterator[list[str]]:
+        """Each command's words, and those inside a `bash -c` that has to do with vLLM."""
+        for words in map(self._expanded, _statements(script)):
+            inner = _inner_script_index(words)
+            if inner is None:
+                yield words
             else:
-                words += self._words_of(word)
-        return words
+                yield ["export", *filter(_ASSIGNMENT.fullmatch, words[:inner])]
+                yield from map(self._expanded, _statements(words[inner]))
 
     def note_variables(self, words: list[str]) -> None:
         words = list(dropwhile(_BEFORE_AN_ASSIGNMENT.__contains__, words))
@@ -124,6 +128,15 @@ class _Shell:
 
     def environment(self) -> dict[str, str]:
         return {name: value for name, value in self.variables.items() if name in self.exported}
+
+    def _expanded(self, statement: list[str]) -> list[str]:
+        words = []
+        for word in statement:
+            if array := _ARRAY.fullmatch(word):
+                self._assign_array(array)
+            else:
+                words += self._words_of(word)
+        return words
 
     def _assign(self, words: list[str]) -> None:
         for assignment in filter(None, map(_ASSIGNMENT.fullmatch, words)):
@@ -203,6 +216,15 @@ def _tokens(text: str) -> Iterator[tuple[str, str]]:
         position = token.end()
 
 
+def _inner_script_index(words: list[str]) -> int | None:
+    has_met_a_shell = False
+    for index, (word, script) in enumerate(pairwise(words)):
+        if has_met_a_shell and _SCRIPT_FLAG.fullmatch(word) and "vllm" in script:
+            return index + 1
+        has_met_a_shell |= bool(_SHELL.fullmatch(word))
+    return None
+
+
 def _arguments_start(words: list[str]) -> int | None:
     """Whatever comes before the program, such as `nohup` or `docker run`, is passed over."""
     if _SERVER_MODULE in words:
@@ -233,4 +255,6 @@ def _no_server(text: str) -> UsageError:
                 f"the command starts {engine}, and only vLLM's launch lines are read; give the"
                 " model and its options instead, such as `tp=` and `engine=`"
             )
+    if text.strip().endswith(".sh") and len(text.split()) <= 2:
+        return UsageError('the command only names a script; give its text, as in "$(cat serve.sh)"')
     return UsageError(f"the command has no `vllm serve` or `python -m {_SERVER_MODULE}`")

@@ -190,6 +190,9 @@ class _StartUp:
                     f"the engine is taken to see {self.rules.visible_share:.0%} of the memory of"
                     f" {deployment.hardware.name}, whose profile has no visible_memory_gib"
                 )
+        yield from _doubted_types(deployment)
+        if deployment.pp > 1 or deployment.context_ranks > 1:
+            yield "no start-up log checks the memory of pipeline or context parallelism"
         if memory.pages:
             yield "states are paged as in vLLM 0.23 and its Ascend plugin; later versions differ"
         longest = deployment.model.longest_context
@@ -199,6 +202,16 @@ class _StartUp:
                 f"max_model_len is taken to be below the model's own {longest:,} tokens, which the"
                 " cache cannot hold; otherwise vLLM does not start"
             )
+
+
+def _doubted_types(deployment: Deployment) -> Iterator[str]:
+    """Types that may keep the engine from starting on this chip, however well they fit."""
+    hardware = deployment.hardware
+    precision = deployment.precision
+    if precision.activations == "bf16" and not hardware.capabilities.has_bf16:
+        yield f"{hardware.name} has no bf16, so the server is taken to be launched in float16"
+    if precision.cache == "fp8" and hardware.fp16_tflops and not hardware.fp8_tflops:
+        yield f"the engine is taken to accept an fp8 cache, though {hardware.name} has no fp8"
 
 
 def _longest_request_tokens(deployment: Deployment) -> int | None:
