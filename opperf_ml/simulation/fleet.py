@@ -1,7 +1,7 @@
 """A fleet: a pool of replicas, or a prefill pool and a decode pool, on one event loop."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
@@ -88,10 +88,14 @@ class Fleet:
     is_one_replicas_load: bool = False
 
     def serve(
-        self, traffic: Traffic, slowdown: float = 1.0, listeners: Iterable[StretchListener] = ()
+        self,
+        traffic: Traffic,
+        slowdown: float = 1.0,
+        listeners: Iterable[StretchListener] = (),
+        on_finish: Callable[[Request], None] | None = None,
     ) -> Served:
         """Serve all the traffic, with every time multiplied by `slowdown`."""
-        return _Run(self._for(traffic), traffic, slowdown, listeners).serve()
+        return _Run(self._for(traffic), traffic, slowdown, listeners, on_finish).serve()
 
     def _for(self, traffic: Traffic) -> "Fleet":
         """The replicas beside the one that is asked about are simulated only if they matter."""
@@ -144,8 +148,14 @@ class _Run:
     """Connects the clients, the pools and the logs."""
 
     def __init__(
-        self, fleet: Fleet, traffic: Traffic, slowdown: float, listeners: Iterable[StretchListener]
+        self,
+        fleet: Fleet,
+        traffic: Traffic,
+        slowdown: float,
+        listeners: Iterable[StretchListener],
+        on_finish: Callable[[Request], None] | None,
     ) -> None:
+        self._on_finish = on_finish
         self._loop = EventLoop()
         self._fleet = fleet
         self._traffic = traffic
@@ -209,4 +219,6 @@ class _Run:
         client_number = request.replica if self._fleet.is_one_replicas_load else 0
         if client_number == 0:
             self._request_log.record(request)
+            if self._on_finish:
+                self._on_finish(request)
         self._clients[client_number].on_finish()

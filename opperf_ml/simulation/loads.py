@@ -51,7 +51,7 @@ class GivenLoad:
                 " with their own times"
             )
         traffic = self._equal_requests() if self.arrivals is None else self._logged(has_a_pace)
-        traffic = self._paced(replace(traffic, seed=seed))
+        traffic = self.paced(replace(traffic, seed=seed))
         output_tokens = _spread(traffic.output_tokens, self.output_spread, seed)
         decode_steps = _decode_steps(output_tokens, speculative_tokens, accept_length, seed)
         return replace(traffic, output_tokens=output_tokens, decode_steps=decode_steps)
@@ -99,7 +99,7 @@ class GivenLoad:
             targets_us=None if log.targets_us is None else log.targets_us[:count],
         )
 
-    def _paced(self, traffic: Traffic) -> Traffic:
+    def paced(self, traffic: Traffic) -> Traffic:
         if self.concurrency is not None:
             return replace(traffic, concurrency=self._in_flight())
         if self.rate is None:

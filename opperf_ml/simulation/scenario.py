@@ -64,10 +64,11 @@ class Scenario:
     def uses_deadlines(self) -> bool:
         return self.has_targets if self.deadlines is None else self.deadlines
 
-    def build(self) -> tuple[Fleet, Traffic]:
+    def build(self, traffic: Traffic | None = None) -> tuple[Fleet, Traffic]:
+        """`traffic` stands for the load's keywords, where one load is tried on many fleets."""
         pool = self._pool()
         self._check_what_goes_together()
-        traffic = self._traffic(pool)
+        traffic = self._as_served(traffic or self._traffic(), pool)
         arguments.whole("warmup_requests", self.warmup_requests, least=0, most=len(traffic) - 1)
         fleet = Fleet(
             servers=self._servers(pool, traffic),
@@ -141,7 +142,7 @@ class Scenario:
             )
         return float(self.accept_length)
 
-    def _traffic(self, pool: Pool) -> Traffic:
+    def _traffic(self) -> Traffic:
         load = GivenLoad(
             concurrency=self.concurrency,
             rate=self.rate,
@@ -152,7 +153,9 @@ class Scenario:
             output_spread=self.output_spread,
             seed=self.seed,
         )
-        traffic = load.traffic(self.step.speculative_tokens, self._accept_length())
+        return load.traffic(self.step.speculative_tokens, self._accept_length())
+
+    def _as_served(self, traffic: Traffic, pool: Pool) -> Traffic:
         if self.decode_only and traffic.output_tokens.max() < 2:
             raise UsageError(
                 "`decode_only=` needs answers of two tokens or more, since the first comes with the"

@@ -69,6 +69,20 @@ class Traffic:
         reordered = self._taking(rng.permutation(len(self)))
         return replace(reordered, arrival_us=rng.permutation(gaps_us).cumsum())
 
+    def stretch(self, first: int, count: int) -> "Traffic":
+        """A run of these requests, with the clock starting at its first."""
+        taken = self._taking(np.arange(first, first + count))
+        return replace(taken, arrival_us=taken.arrival_us - taken.arrival_us[0])
+
+    def hastened(self, factor: float) -> "Traffic":
+        """The same requests, at a rate that is so many times higher."""
+        return replace(self, arrival_us=self.arrival_us / factor)
+
+    def prompts_alone(self) -> "Traffic":
+        """The same requests as a prefill pool sees them: each ends with its first token."""
+        no_steps = np.zeros_like(self.decode_steps)
+        return replace(self, output_tokens=no_steps + 1, decode_steps=no_steps)
+
     def as_backlog(self, count: int) -> "Traffic":
         """Return `count` of these requests, all arriving at once. A repeat shares no prefix."""
         backlog = self._taking(np.arange(count) % len(self))
