@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from opperf_ml.core.constants import assumed
+from opperf_ml.simulation.serving_fit import serving_fit
 from opperf_ml.step.step_model import StepModel
 
 
@@ -17,29 +18,35 @@ class Delay(NamedTuple):
 
 
 NO_DELAY = Delay()
-_FRONT_END = assumed(
-    Delay(request_us=1000, token_us=8),
-    "Parsing, tokenizing and passing a request between processes, and streaming its first token.",
-)
-_HAND_OVER_US = assumed(1000, "The messages between a router and the two pools, before the copy.")
+_USUAL_HOSTS = assumed("nvidia", "A chip with no published runs has an x86 host, as a GPU does.")
 
 
 def front_end_delay(step: StepModel) -> Delay:
-    """From a request's arrival until the scheduler has it. With no engine, there is none."""
-    return _FRONT_END if step.engine else NO_DELAY
+    """From a request's arrival until the scheduler has it. With no engine, there is none.
+
+    It covers parsing, tokenizing, passing the request between processes, and streaming its first
+    token. That is the host's work, so every engine shares it, and it goes by the chip's vendor.
+    """
+    if not step.engine:
+        return NO_DELAY
+    front_ends = serving_fit().front_ends
+    vendor = step._deployment.hardware.vendor
+    return Delay(**front_ends.get(vendor, front_ends[_USUAL_HOSTS]))
 
 
 def hand_over_delay(prefill: StepModel, decode: StepModel) -> Delay:
     """From the end of a prompt until a decode replica has its cache.
 
     Each device sends or receives its own part over the network, so the side with the larger parts
-    sets the time.
+    sets the time. With an engine, the router and the two servers also exchange messages, and each
+    looks for the copy's end only between its steps.
     """
     sides = [(step.memory(), step._deployment.hardware.chip()) for step in (prefill, decode)]
     rate = min(chip.network_rate for _, chip in sides)
     state_bytes = max(memory.state_bytes_per_request for memory, _ in sides)
     token_bytes = max(memory.kv_bytes_per_token for memory, _ in sides)
-    return Delay(request_us=_HAND_OVER_US + state_bytes / rate, token_us=token_bytes / rate)
+    messages_us = serving_fit().hand_over_us if decode.engine else 0.0
+    return Delay(request_us=messages_us + state_bytes / rate, token_us=token_bytes / rate)
 
 
 class DelayQueue:

@@ -131,7 +131,8 @@ def run_scenario(scenario: Scenario) -> Simulation:
     most_rate, overload = _check_rate(scenario, fleet, traffic)
     served = fleet.serve(traffic)
     warmup_requests = scenario.warmup_requests
-    fast, slow = fast_and_slow(fleet, served, warmup_requests)
+    unmeasured = unmeasured_share(fleet, served)
+    fast, slow = fast_and_slow(fleet, served, warmup_requests, unmeasured)
     warnings = [overload] if overload else []
     warnings += cautions.of_the_load(fleet, traffic)
     warnings += cautions.of_the_run(fleet, served, warmup_requests)
@@ -142,7 +143,7 @@ def run_scenario(scenario: Scenario) -> Simulation:
         **vars(served.requests.figures(warmup_requests)),
         fast=fast,
         slow=slow,
-        unmeasured_share=unmeasured_share(fleet, served),
+        unmeasured_share=unmeasured,
         late_share=served.steps.late_share,
         requests=len(traffic),
         steps=sum(steps.steps for steps in (served.steps, served.prefill_steps) if steps),
