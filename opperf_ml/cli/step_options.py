@@ -37,19 +37,19 @@ _READING: dict[object, dict[str, Any]] = {
 def add_layer_arguments(parser: argparse._ActionsContainer) -> None:
     """Add the model, and the options that decide which operators run."""
     _add_model(parser)
-    _add_options(parser, set(OPERATOR_OPTION_NAMES).difference(_DECLARED_FOR_MEASURING))
+    add_options(parser, set(OPERATOR_OPTION_NAMES).difference(_DECLARED_FOR_MEASURING))
 
 
 def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     """Add the model and every option but its split, which `plan` chooses."""
     _add_model(parser)
-    _add_options(parser, set(OPTION_NAMES).difference(SPLIT_OPTION_NAMES, _DTYPE))
+    add_options(parser, set(OPTION_NAMES).difference(SPLIT_OPTION_NAMES, _DTYPE))
 
 
 def add_deployment_arguments(parser: argparse.ArgumentParser) -> None:
     """Add those, and the split."""
     add_model_arguments(parser)
-    _add_options(parser, SPLIT_OPTION_NAMES)
+    add_options(parser, SPLIT_OPTION_NAMES)
 
 
 def add_step_arguments(parser: argparse.ArgumentParser) -> None:
@@ -62,7 +62,7 @@ def add_step_arguments(parser: argparse.ArgumentParser) -> None:
 
 def add_chip_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--hardware", help="a chip's name or profile (default: as in `predict`)")
-    _add_options(parser, _DTYPE)
+    add_options(parser, _DTYPE)
 
 
 def step_model_of(args: argparse.Namespace) -> StepModel:
@@ -84,7 +84,7 @@ def _add_model(parser: argparse._ActionsContainer) -> None:
     )
 
 
-def _add_options(parser: argparse._ActionsContainer, names: Collection[str]) -> None:
+def add_options(parser: argparse._ActionsContainer, names: Collection[str]) -> None:
     for option in fields(DeploymentOptions):
         if option.name in names:
             flag = "--" + option.name.replace("_", "-")

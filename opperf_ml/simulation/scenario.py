@@ -132,15 +132,7 @@ class Scenario:
             )
 
     def _accept_length(self) -> float:
-        if self.accept_length is None:
-            return 1.0
-        drafts = self.step.speculative_tokens
-        if not 1 <= arguments.positive("accept_length", self.accept_length) <= 1 + drafts:
-            raise UsageError(
-                f"`accept_length=` is {self.accept_length}; with {drafts} `speculative_tokens=`"
-                f" it must be from 1 to {1 + drafts}"
-            )
-        return float(self.accept_length)
+        return checked_accept_length(self.accept_length, self.step.speculative_tokens)
 
     def _traffic(self) -> Traffic:
         load = GivenLoad(
@@ -188,6 +180,17 @@ class Scenario:
             max_wait_ms = DEFAULT_MAX_WAIT_MS if self.max_wait_ms is None else self.max_wait_ms
             servers = replace(servers, max_wait_us=_time_us("max_wait_ms", max_wait_ms))
         return servers
+
+
+def checked_accept_length(accept_length: float | None, drafts: int) -> float:
+    if accept_length is None:
+        return 1.0
+    if not 1 <= arguments.positive("accept_length", accept_length) <= 1 + drafts:
+        raise UsageError(
+            f"`accept_length=` is {accept_length}; with {drafts} `speculative_tokens=` it must be"
+            f" from 1 to {1 + drafts}"
+        )
+    return float(accept_length)
 
 
 def _time_us(keyword: str, time_ms: float | None) -> float:
