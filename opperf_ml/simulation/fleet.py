@@ -8,12 +8,13 @@ from typing import NamedTuple
 
 from opperf_ml.simulation.delays import NO_DELAY, Delay, DelayQueue
 from opperf_ml.simulation.events import EventLoop
+from opperf_ml.simulation.forecasts.replay import Forecaster
 from opperf_ml.simulation.group import Group, StretchListener
 from opperf_ml.simulation.metrics import RequestLog, StepLog
 from opperf_ml.simulation.pricing import StretchPricer
 from opperf_ml.simulation.replica import Replica, RequestListener
 from opperf_ml.simulation.request import Request
-from opperf_ml.simulation.routing import DEFAULT_ROUTER, ROUTERS
+from opperf_ml.simulation.routing import DEFAULT_ROUTER, HARM_ROUTER, ROUTERS
 from opperf_ml.simulation.schedulers import scheduler_of
 from opperf_ml.simulation.schedulers.base import BatchingRules, Role, Scheduler
 from opperf_ml.simulation.schedulers.deadlines import DeadlineScheduler
@@ -87,6 +88,11 @@ class Fleet:
     # Whether the traffic is one replica's. Any that share its experts each get a load like it.
     is_one_replicas_load: bool = False
 
+    @property
+    def goes_by_time(self) -> bool:
+        """Whether slower steps would make its schedulers or its router choose otherwise."""
+        return self.servers.goes_by_time or self.router == HARM_ROUTER
+
     def serve(
         self,
         traffic: Traffic,
@@ -113,7 +119,8 @@ class _RunningPool:
         self.replicas = [
             Replica(number, servers.scheduler(slowdown)) for number in range(servers.replicas)
         ]
-        self.router = ROUTERS[router](self.replicas)
+        self.forecaster = Forecaster(servers.step, servers.rules, servers.chooses_ahead)
+        self.slowdown = slowdown
         self.step_log = StepLog(servers.target_us)
         self._loop = loop
         self._group_size = servers.group_size
@@ -125,6 +132,14 @@ class _RunningPool:
                 Group(loop, members, pricer, servers.step.pp, servers.chooses_ahead)
             )
         self.listen_to_stretches(self.step_log.record)
+        self.router = ROUTERS[router](self)
+
+    @property
+    def now_us(self) -> float:
+        return self._loop.now_us
+
+    def contexts(self, replica: Replica) -> dict[Request, int]:
+        return replica.scheduler.contexts(self._group_of(replica).steps_ended())
 
     def listen_to_stretches(self, listener: StretchListener) -> None:
         for group in self._groups:
@@ -137,11 +152,14 @@ class _RunningPool:
     def send(self, request: Request, replica: Replica, reaches_us: float) -> None:
         request.replica = replica.number
         replica.outstanding += 1
-        group = self._groups[replica.number // self._group_size]
+        group = self._group_of(replica)
         if reaches_us > self._loop.now_us:
             self._loop.call_at(reaches_us, partial(group.receive, replica, request))
         else:
             group.receive(replica, request)
+
+    def _group_of(self, replica: Replica) -> Group:
+        return self._groups[replica.number // self._group_size]
 
 
 class _Run:

@@ -52,6 +52,12 @@ class Group:
             self._cut(stretch, stretch.steps_begun_before(now_us) + self._steps_chosen_ahead)
         self._decide_soon(chosen_us=now_us)
 
+    def steps_ended(self) -> int:
+        """Count the steps of the stretch in flight that have ended. No scheduler knows of them."""
+        if not self._in_flight:
+            return 0
+        return self._in_flight[0].steps_begun_before(self._loop.now_us) - 1
+
     def _decide_soon(self, chosen_us: float) -> None:
         """Decide once all else that happens at this moment is known."""
         if not self._is_deciding and len(self._in_flight) < len(self._stage_free_us):

@@ -171,7 +171,7 @@ def _slowdown_at_quantile(fleet: Fleet, served: Served, level: float) -> float:
 
 def _figures_with(slowdown: float, fleet: Fleet, served: Served, warmup_requests: int) -> Figures:
     traffic = served.requests.traffic
-    takes_the_same_steps = traffic.concurrency and not fleet.servers.goes_by_time
+    takes_the_same_steps = traffic.concurrency and not fleet.goes_by_time
     if takes_the_same_steps:
         return served.requests.figures(warmup_requests, slowdown)
     return fleet.serve(traffic, slowdown).requests.figures(warmup_requests)

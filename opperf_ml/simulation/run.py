@@ -72,8 +72,9 @@ def simulate(
             closed loop's equal requests end together, and their successors come in bursts.
         warmup_requests: Leave this many of the first requests out of the latencies.
         replicas: How many replicas serve the load, counting every data-parallel rank.
-        router: What chooses each request's replica: "fewest_requests", "round_robin", or "prefix",
-            which follows a prompt's start to the replica that has it cached.
+        router: What chooses each request's replica: "fewest_requests", "round_robin", "prefix",
+            which follows a prompt's start to the replica that has it cached, or "harm", which
+            forecasts where it would make the fewest requests miss their targets.
         prefill: A pool that computes the prompts, and hands each request's cache to this one.
         max_batch_tokens: The most new tokens in one replica's step. By default, 8,192.
         max_requests: The most requests that one replica runs at once. By default 256, or its share

@@ -11,12 +11,17 @@ from opperf_ml.simulation.delays import front_end_delay, hand_over_delay
 from opperf_ml.simulation.fleet import Fleet, Servers
 from opperf_ml.simulation.loads import GivenLoad, GivenTable
 from opperf_ml.simulation.pools import Pool, caches_prefixes, servers_of
-from opperf_ml.simulation.routing import DEFAULT_ROUTER, ROUTERS
+from opperf_ml.simulation.routing import DEFAULT_ROUTER, HARM_ROUTER, ROUTERS
 from opperf_ml.simulation.schedulers.base import Role
 from opperf_ml.simulation.traffic import Traffic
 from opperf_ml.step.deadlines import DEFAULT_MAX_WAIT_MS
 from opperf_ml.step.prefill_budget import DEFAULT_QUANTILE
 from opperf_ml.step.step_model import StepModel
+
+_NEEDS_TARGETS = (
+    "needs targets: `ttft_ms=`, `tpot_ms=`, or the columns ttft_target_ms and tpot_target_ms in"
+    " `arrivals=`"
+)
 
 
 @dataclass(frozen=True)
@@ -158,10 +163,9 @@ class Scenario:
             tpot_us = _time_us("tpot_ms", self.tpot_ms)
             traffic = traffic.with_targets(ttft_us, tpot_us)
         if self.deadlines and traffic.targets_us is None:
-            raise UsageError(
-                "`deadlines=` needs targets: `ttft_ms=`, `tpot_ms=`, or the columns ttft_target_ms"
-                " and tpot_target_ms in `arrivals=`"
-            )
+            raise UsageError(f"`deadlines=` {_NEEDS_TARGETS}")
+        if self.router == HARM_ROUTER and traffic.targets_us is None:
+            raise UsageError(f"routing by harm {_NEEDS_TARGETS}")
         return traffic if caches_prefixes(self.prefill or pool) else traffic.without_prefixes()
 
     def _servers(self, pool: Pool, traffic: Traffic) -> Servers:

@@ -60,3 +60,9 @@ class Scheduler(Protocol):
 
     def kv_share(self) -> float:
         """The share of the KV cache that the running requests hold."""
+
+    def hit_tokens(self, request: Request) -> int:
+        """The tokens of a request's prompt that it would not have to compute, if it came now."""
+
+    def contexts(self, after_steps: int) -> dict[Request, int]:
+        """Each decoding request's cached tokens, after so many steps of the batch in flight."""

@@ -82,6 +82,17 @@ class ContinuousBatching(ABC):
     def kv_share(self) -> float:
         return self._cache.used_share(len(self._running), self._held_tokens())
 
+    def hit_tokens(self, request: Request) -> int:
+        if self._rules.role is Role.DECODE:
+            return request.prompt_tokens - 1
+        return self._cache.hit_tokens(request)
+
+    def contexts(self, after_steps: int) -> dict[Request, int]:
+        contexts = dict(zip(self._ready, self._ready.contexts(), strict=True))
+        for decodes in self._in_flight:
+            contexts.update(zip(decodes, decodes.contexts(after_steps), strict=True))
+        return contexts
+
     def add_decodes(self, batch: Batch) -> None:
         """Give the batch a decode of every request that is ready for one."""
         if self._ready:
