@@ -29,6 +29,7 @@ _COMMANDS = {
     "step": "predict a whole LLM step, operator by operator",
     "memory": "show whether a deployment fits, and where its memory goes",
     "simulate": "simulate serving a load: TTFT, TPOT and throughput",
+    "fit-runs": "correct the step model with the results of `vllm bench serve`",
     "plan": "find the best way to split a model over some devices",
     "evaluate": "score the saved model on fresh measurements, or the step model on a trace",
     "audit": "list the kernels of a profile that run slower than they should",
@@ -120,7 +121,7 @@ def _parser(words: list[str]) -> argparse.ArgumentParser:
             name, help=summary, description=summary.capitalize() + ".", allow_abbrev=False
         )
         if name in words:  # Only the command in use is imported, to keep start-up short.
-            module = importlib.import_module(f"opperf_ml.cli.{name}_command")
+            module = importlib.import_module(f"opperf_ml.cli.{name.replace('-', '_')}_command")
             module.add_arguments(command)
             # A default here would overwrite a flag that was given before the subcommand.
             _add_common_flags(command, default=argparse.SUPPRESS)

@@ -26,7 +26,19 @@ def front_end_delay(step: StepModel) -> Delay:
 
     It covers parsing, tokenizing, passing the request between processes, and streaming its first
     token. That is the host's work, so every engine shares it, and it goes by the chip's vendor.
+    A fit to the server's own runs corrects it.
     """
+    usual = _usual_front_end(step)
+    fit = step._correction.run_fit
+    if not fit:
+        return usual
+    return Delay(
+        request_us=fit.front_end_gain * usual.request_us + fit.front_end_us,
+        token_us=fit.front_end_gain * usual.token_us,
+    )
+
+
+def _usual_front_end(step: StepModel) -> Delay:
     if not step.engine:
         return NO_DELAY
     front_ends = serving_fit().front_ends

@@ -16,11 +16,13 @@ import numpy as np
 
 from opperf_ml.bundle.calibration import HIGH_LEVEL, LOW_LEVEL
 from opperf_ml.core.constants import assumed
+from opperf_ml.simulation.fitted_widths import fitted_widths, run_fit_of
 from opperf_ml.simulation.fleet import Fleet, Served
 from opperf_ml.simulation.metrics import Figures, StepKind
 from opperf_ml.simulation.serving_fit import Widths, serving_fit
 from opperf_ml.step.breakdown import OBSERVED, UNMEASURED_SOURCES
 from opperf_ml.step.correction.prior import margin
+from opperf_ml.step.correction.run_fit import RunFit
 from opperf_ml.step.step_model import StepModel
 
 _UNMEASURED_WIDTH = assumed(
@@ -93,6 +95,10 @@ def steps_width(fleet: Fleet, served: Served, unmeasured: float) -> float:
 
 
 def _ends(fleet: Fleet, served: Served, unmeasured: float) -> tuple[_End, _End]:
+    fit = run_fit_of(fleet)
+    if fit and served.steps.kinds:
+        widths = _widths_after(fit, fleet, served, unmeasured)
+        return _End(-1, widths), _End(1, widths)
     low = math.log(_slowdown_at_quantile(fleet, served, LOW_LEVEL))
     high = math.log(_slowdown_at_quantile(fleet, served, HIGH_LEVEL))
     doubt = _doubt_left(fleet.servers.step, (high - low) / 2)
@@ -107,6 +113,20 @@ def _ends(fleet: Fleet, served: Served, unmeasured: float) -> tuple[_End, _End]:
         return _End(sign, Widths(ttft, tpot))
 
     return end(-1, low), end(1, high)
+
+
+def _widths_after(fit: RunFit, fleet: Fleet, served: Served, unmeasured: float) -> Widths:
+    """A fit to runs has widths of its own. Carried from another split, it leaves more in doubt."""
+    fitted = fitted_widths(fit, fleet, served)
+    doubt = math.sqrt(1 - fit.carried_share**2)
+    unmeasured_width = doubt * _UNMEASURED_WIDTH * unmeasured
+    whole_runs = _widths_of_whole_runs(fleet)
+    ttft_width = max(doubt, _LEFT_AFTER_OBSERVING.ttft) * whole_runs.ttft
+    tpot_width = max(doubt, _LEFT_AFTER_OBSERVING.tpot) * whole_runs.tpot
+    return Widths(
+        ttft=math.hypot(fitted.ttft, unmeasured_width, ttft_width),
+        tpot=math.hypot(fitted.tpot, unmeasured_width, tpot_width),
+    )
 
 
 def _doubt_left(step: StepModel, step_width: float) -> float:

@@ -362,7 +362,7 @@ class StepModel:
         step_us, times = priced
         parts = [device_part.part for device_part in device_parts(pricer, ours, theirs)]
         parts += engine_parts(pricer, times)
-        if correction.observations:
+        if correction.has_learned:
             parts.append(correction_part(step_us - sum(part.time_us for part in parts)))
         return [replace(part, share=part.time_us / step_us) for part in parts]
 
@@ -397,7 +397,7 @@ class StepModel:
         )
 
     def save_correction(self, path: PathOrName) -> None:
-        """Save what `observe` has learned.
+        """Save what `observe` has learned, and what `workflows.fit_runs` has fitted.
 
         Args:
             path: The JSON file to write.

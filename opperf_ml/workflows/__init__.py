@@ -11,6 +11,7 @@ from opperf_ml.workflows._evaluate import Evaluated, evaluate
 from opperf_ml.workflows._evaluate_steps import EvaluatedSteps
 from opperf_ml.workflows._explain import ExplainedStage, Explanation, WorkTerm, explain
 from opperf_ml.workflows._export import ExportedDatabase, ExportedRows, ExportedSteps, export
+from opperf_ml.workflows._fit_runs.entry import fit_runs
 from opperf_ml.workflows._import import AssumedRows, Imported, SkippedRows, TakenRows, import_files
 from opperf_ml.workflows._memory import memory
 from opperf_ml.workflows._plan import Candidate, Plan, plan
@@ -64,6 +65,7 @@ __all__ = [
     "evaluate",
     "explain",
     "export",
+    "fit_runs",
     "import_files",
     "memory",
     "plan",

@@ -196,7 +196,7 @@ def test_another_deployments_correction_is_refused(make):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"version": 3}, "upgrade"),
+        ({"version": 4}, "upgrade"),
         ({"format": "other"}, "not a saved step correction"),
         ({"state": [1.0]}, "wrong length"),
         ({"residuals": [math.nan]}, "finite"),
@@ -212,3 +212,46 @@ def test_a_damaged_file_is_refused_and_loses_nothing(make, tmp_path, change, mes
     with pytest.raises(BundleError, match=message):
         step.load_correction(tmp_path / "bad.json")
     assert step.observations == 1
+
+
+def places_of_numbers(node):
+    """Each number's container and key. Of a long list, a few stand for all."""
+    keys = list(node) if isinstance(node, dict) else range(0, len(node), len(node) // 6 + 1)
+    for key in keys:
+        if isinstance(node[key], dict | list):
+            yield from places_of_numbers(node[key])
+        elif isinstance(node[key], int | float):
+            yield node, key
+
+
+@pytest.mark.filterwarnings("ignore:steps are over")
+@pytest.mark.parametrize(("version", "engine_name"), [(1, None), (2, None), (3, "vllm")])
+def test_any_damage_is_refused_or_harmless(make, tmp_path, version, engine_name):
+    contents = json.loads(SAVED.with_name(f"correction-v{version}.json").read_text())
+    batches = traffic(6)
+    times_us = [make(engine=engine_name).predict(batch) for batch in batches]
+    loaded = 0
+    for node, key in list(places_of_numbers(contents)):
+        sound = node[key]
+        for node[key] in (-1e300, -50, 0, 1e-300, 50, 9e4, 1e300, math.nan):
+            (tmp_path / "damaged.json").write_text(json.dumps(contents))
+            step = make(engine=engine_name)
+            try:
+                step.load_correction(tmp_path / "damaged.json")
+            except BundleError:
+                continue
+            loaded += 1
+            for batch, time_us in zip(batches, times_us, strict=True):
+                step.observe(batch, time_us)
+                assert 0 < step.predict(batch, quantile=0.99) < math.inf, (key, node[key])
+        node[key] = sound
+    assert loaded
+
+
+def test_a_covariance_that_cannot_be_one_is_refused(make, tmp_path):
+    """Its variances are all positive, so it once loaded, and `observe` then failed."""
+    contents = json.loads(SAVED.with_name("correction-v2.json").read_text())
+    contents["covariance"][1] = -1e9
+    (tmp_path / "bad.json").write_text(json.dumps(contents))
+    with pytest.raises(BundleError, match="negative variance"):
+        make().load_correction(tmp_path / "bad.json")

@@ -1,28 +1,39 @@
 """A correction as a JSON file."""
 
 import json
-from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from opperf_ml.core.errors import BundleError, WriteError
+from opperf_ml.core.errors import BundleError, UsageError, WriteError
 from opperf_ml.core.files import replacing
 from opperf_ml.core.migrations import Document, Migration, NewerFormat, latest_version, migrated
 from opperf_ml.llm.deployment import Deployment
-from opperf_ml.llm.options import DeploymentOptions
 from opperf_ml.step.correction.apply import FIGURES
-from opperf_ml.step.correction.kalman import Correction, Errors
+from opperf_ml.step.correction.identity import (
+    Identity,
+    differences,
+    identity_of,
+    refuse_any,
+    stored_identity,
+)
+from opperf_ml.step.correction.kalman import LEAST_NOISE, Correction, Errors
 from opperf_ml.step.correction.residuals import MOST_RESIDUALS, Pace, Residuals
+from opperf_ml.step.correction.run_fit import IS_TIME, UNKNOWNS, RunFit
 
 FORMAT = "opperf-ml step correction"
 _MOST_BYTES = 2**20
-_MOST_LOG_PACE = 10
 _FIGURES_IN_FORMAT_1 = 35
-_UNSTATED_IN_FORMAT_1 = ("engine", "kv_dtype", "speculative_tokens")  # Such a file suits any.
-# A correction carries over to a deployment that differs only in these.
-_FREE_OPTIONS = ("draft", "capture_sizes", "graph_mode", "approximate", "pp_layers")
+
+# Nothing that is learned comes near these bounds, and within them the arithmetic stays finite.
+_MOST_TIME_US = 1e10
+_MOST_FACTOR = 1e5
+_MOST_UNKNOWNS = np.where(IS_TIME, _MOST_TIME_US, _MOST_FACTOR)
+_MOST_COUNT = 2**53
+_MOST_LOG_PACE = 10
+_MOST_STEP_SCALE = 10
+_ROUNDING = 1e-9  # How far below zero it may take an eigenvalue of a correlation matrix.
 
 
 def _tell_kinds_apart(contents: Document) -> Document:
@@ -31,9 +42,7 @@ def _tell_kinds_apart(contents: Document) -> Document:
     Overheads go from units of 1,000 and 10 us to microseconds. Steps with a prompt gain an
     overhead, an attention gain and errors of their own.
     """
-    old_state = _numbers(contents["state"])
-    if len(old_state) != _FIGURES_IN_FORMAT_1:
-        raise ValueError("a list has the wrong length")
+    old_state = _numbers(contents["state"], _FIGURES_IN_FORMAT_1)
     old_covariance = _symmetric(contents["covariance"], _FIGURES_IN_FORMAT_1)
     # The new figures: two overheads, a prompt's of 0, the attention gain twice, and the others.
     old_places = [0, 1, 0, 2, *range(2, _FIGURES_IN_FORMAT_1)]
@@ -58,8 +67,13 @@ def _tell_kinds_apart(contents: Document) -> Document:
     }
 
 
+def _make_room_for_runs(contents: Document) -> Document:
+    """Format 2 to 3. No earlier correction was fitted to runs."""
+    return contents | {"run_fit": None}
+
+
 # There is one for each change of the format, and what one does never changes.
-MIGRATIONS: tuple[Migration, ...] = (_tell_kinds_apart,)
+MIGRATIONS: tuple[Migration, ...] = (_tell_kinds_apart, _make_room_for_runs)
 
 
 def write_correction(path: Path, correction: Correction, deployment: Deployment) -> None:
@@ -67,12 +81,13 @@ def write_correction(path: Path, correction: Correction, deployment: Deployment)
     contents = {
         "format": FORMAT,
         "version": latest_version(MIGRATIONS),
-        "learned_for": _identity(deployment),
+        "learned_for": identity_of(deployment),
         "observations": correction.observations,
         "state": correction.state.tolist(),
         "covariance": None if covariance is None else _lower_triangle(covariance),
         "kinds": [_stored_errors(errors) for errors in correction.errors],
         "pace": correction.pace,
+        "run_fit": _stored_run_fit(correction.run_fit) if correction.run_fit else None,
     }
     try:
         with replacing(path) as scratch:
@@ -81,15 +96,31 @@ def write_correction(path: Path, correction: Correction, deployment: Deployment)
         raise WriteError(f"cannot save the step correction as {path}: {error}") from error
 
 
+def check_replaceable(path: Path) -> None:
+    """Refuse to save over a file that is no correction, such as a benchmark's result."""
+    if not path.is_file() or not path.stat().st_size:
+        return
+    with path.open("rb") as file:
+        if FORMAT.encode() not in file.read(_MOST_BYTES):
+            raise UsageError(f"`out=` would overwrite {path}, which is no correction; name another")
+
+
 def read_correction(path: Path, deployment: Deployment) -> Correction:
+    """Read a correction that was learned for this very deployment."""
+    learned_for, correction = read_saved(path)
+    refuse_any(str(path), differences(learned_for, deployment))
+    return correction
+
+
+def read_saved(path: Path) -> tuple[Identity, Correction]:
     try:
         with path.open("rb") as file:
             contents = json.loads(file.read(_MOST_BYTES))
         if not isinstance(contents, dict) or contents.get("format") != FORMAT:
             raise BundleError(f"{path} is not a saved step correction")
-        contents = migrated(contents, contents["version"], MIGRATIONS)
-        _check_identity(path, contents["learned_for"], deployment)
-        return _correction(contents)
+        with np.errstate(all="ignore"):  # What overflows is refused as not finite.
+            contents = migrated(contents, contents["version"], MIGRATIONS)
+            return stored_identity(contents["learned_for"]), _correction(contents)
     except NewerFormat as lacking:
         raise BundleError(
             f"{path} has {lacking}, from a newer version; upgrade opperf-ml to read it"
@@ -100,56 +131,48 @@ def read_correction(path: Path, deployment: Deployment) -> Correction:
         raise BundleError(f"cannot read the step correction {path}: {error}") from error
 
 
-def _identity(deployment: Deployment) -> dict[str, Any]:
-    """What a correction was learned for."""
-    model = deployment.model
-    options = {name: getattr(deployment.options, name) for name in _option_defaults()}
-    return {
-        "hardware": deployment.hardware.name,
-        **options,
-        "dp": deployment.replicas,  # Ranks that share no experts do not change a step.
-        "dtype": deployment.precision.name,
-        "kv_dtype": deployment.precision.cache,
-        "engine": deployment.backend.engine,
-        "layers": len(model.layers),
-        "hidden": model.hidden,
-        "heads": model.heads,
-        "experts": model.experts.count if model.experts else 0,
-    }
-
-
-def _option_defaults() -> dict[str, Any]:
-    options = fields(DeploymentOptions)
-    return {option.name: option.default for option in options if option.name not in _FREE_OPTIONS}
-
-
-def _check_identity(path: Path, stored: Document, deployment: Deployment) -> None:
-    """A file that is older than an option was learned with that option's default."""
-    identity = _identity(deployment)
-    unstated = {name: identity[name] for name in _UNSTATED_IN_FORMAT_1}
-    unstated["dp"] = max(stored["ep"] // max(stored["tp"], 1), 1)
-    learned_for = _option_defaults() | unstated | stored
-    for name, value in identity.items():
-        if learned_for[name] != value:
-            raise BundleError(
-                f"{path} was learned with {name} {learned_for[name]!r:.40},"
-                f" and this step model has {value!r}"
-            )
-
-
 def _correction(contents: Document) -> Correction:
-    state = _numbers(contents["state"])
-    pace_figures = _numbers(contents["pace"])
+    state = _numbers(contents["state"], FIGURES)
+    if (state < 0).any() or (state > _MOST_UNKNOWNS[:FIGURES]).any():
+        raise ValueError("its overheads and gains must be plausible, and none negative")
     errors = tuple(map(_errors, contents["kinds"]))
-    if len(state) != FIGURES or len(pace_figures) != len(Pace._fields) or len(errors) != 2:
+    if len(errors) != 2:
         raise ValueError("a list has the wrong length")
-    pace = Pace(*pace_figures.tolist())
     triangle = contents["covariance"]
-    covariance = None if triangle is None else _symmetric(triangle, FIGURES)
-    has_sound_variances = covariance is None or (covariance.diagonal() > 0).all()
-    if abs(pace.recent) > _MOST_LOG_PACE or pace.strength < 0 or not has_sound_variances:
-        raise ValueError("its pace must be plausible, and its variances positive")
-    return Correction(state, covariance, errors, pace, int(contents["observations"]))
+    run_fit = contents["run_fit"]
+    return Correction(
+        state=state,
+        covariance=None if triangle is None else _covariance(triangle, FIGURES),
+        errors=errors,
+        pace=_pace(contents["pace"]),
+        observations=int(_within("count of steps", contents["observations"], 0, _MOST_COUNT)),
+        run_fit=None if run_fit is None else _run_fit(run_fit),
+    )
+
+
+def _pace(stored: Any) -> Pace:
+    recent, agreement, strength = _numbers(stored, len(Pace._fields))
+    return Pace(
+        recent=_within("pace", recent, -_MOST_LOG_PACE, _MOST_LOG_PACE),
+        agreement=_within("pace's agreement", agreement, -_MOST_FACTOR, _MOST_FACTOR),
+        strength=_within("pace's strength", strength, 0, _MOST_FACTOR),
+    )
+
+
+def _stored_run_fit(fit: RunFit) -> Document:
+    return fit._asdict() | {"covariance": _lower_triangle(fit.covariance)}
+
+
+def _run_fit(stored: Document) -> RunFit:
+    scales = _numbers(stored["step_scales"], 2)
+    return RunFit(
+        front_end_us=_within("front end's time", stored["front_end_us"], 0, _MOST_TIME_US),
+        front_end_gain=_factor("front end's gain", stored["front_end_gain"]),
+        covariance=_covariance(stored["covariance"], UNKNOWNS),
+        noise_factor=_factor("noise factor", stored["noise_factor"]),
+        carried_share=_within("carried share", stored["carried_share"], 0, 1),
+        step_scales=tuple(_within("steps' scale", scale, 0, _MOST_STEP_SCALE) for scale in scales),
+    )
 
 
 def _stored_errors(errors: Errors) -> Document:
@@ -164,15 +187,29 @@ def _stored_errors(errors: Errors) -> Document:
 
 def _errors(stored: Document) -> Errors:
     ratios = _numbers(stored["residuals"])
-    noise, outliers = _numbers([stored["noise"], stored["absurdities"]])
-    if not (0 < noise <= 1 and (ratios > 0).all() and len(ratios) <= MOST_RESIDUALS):
+    [noise] = _numbers([stored["noise"]])
+    if not (noise > 0 and (ratios > 0).all() and len(ratios) <= MOST_RESIDUALS):
         raise ValueError(f"its noise and its residuals, at most {MOST_RESIDUALS}, must be positive")
     return Errors(
-        noise=float(noise),
-        surprises=int(stored["run"]),
-        outliers=float(outliers),
-        residuals=Residuals(tuple(ratios.tolist()), int(stored["count"])),
+        noise=_within("noise", noise, LEAST_NOISE / 10, 1),
+        surprises=int(_within("run of surprises", stored["run"], -_MOST_COUNT, _MOST_COUNT)),
+        outliers=_within("count of outliers", stored["absurdities"], -_MOST_FACTOR, _MOST_FACTOR),
+        residuals=Residuals(
+            ratios=tuple(_factor("residual", ratio) for ratio in ratios),
+            count=int(_within("count of residuals", stored["count"], 0, _MOST_COUNT)),
+        ),
     )
+
+
+def _covariance(triangle: Any, size: int) -> np.ndarray:
+    covariance = _symmetric(triangle, size)
+    deviations = np.sqrt(covariance.diagonal())
+    if not ((deviations > 0) & (deviations < _MOST_UNKNOWNS[:size])).all():
+        raise ValueError("its variances must be positive and plausible")
+    correlations = covariance / np.outer(deviations, deviations)
+    if not np.isfinite(correlations).all() or np.linalg.eigvalsh(correlations)[0] < -_ROUNDING:
+        raise ValueError("its covariance would give some steps a negative variance")
+    return covariance
 
 
 def _lower_triangle(matrix: np.ndarray) -> list[float]:
@@ -181,17 +218,28 @@ def _lower_triangle(matrix: np.ndarray) -> list[float]:
 
 def _symmetric(triangle: Any, size: int) -> np.ndarray:
     rows, columns = np.tril_indices(size)
-    if len(triangle) != len(rows):
-        raise ValueError("a list has the wrong length")
-    values = _numbers(triangle)
+    values = _numbers(triangle, len(rows))
     matrix = np.empty((size, size))
     matrix[rows, columns] = values
     matrix[columns, rows] = values
     return matrix
 
 
-def _numbers(given: Any) -> np.ndarray:
+def _numbers(given: Any, count: int | None = None) -> np.ndarray:
     numbers = np.array(given, dtype=np.float64)
     if numbers.ndim != 1 or not np.isfinite(numbers).all():
         raise ValueError("its lists must hold finite numbers")
+    if count is not None and len(numbers) != count:
+        raise ValueError("a list has the wrong length")
     return numbers
+
+
+def _within(name: str, given: Any, least: float, most: float) -> float:
+    number = float(given)
+    if not least <= number <= most:
+        raise ValueError(f"its {name} is {number:g}; it must be from {least:g} to {most:g}")
+    return number
+
+
+def _factor(name: str, given: Any) -> float:
+    return _within(name, given, 1 / _MOST_FACTOR, _MOST_FACTOR)

@@ -30,6 +30,7 @@ from opperf_ml.step.correction.apply import (
     kind_of,
 )
 from opperf_ml.step.correction.residuals import Pace, Residuals
+from opperf_ml.step.correction.run_fit import GAINS, OVERHEADS, RunFit
 
 # The prior's standard deviations. No measurement settles them, and a few steps outweigh them.
 _OVERHEAD_US = assumed(1000, "An engine's unmodelled time for each step is about a millisecond.")
@@ -45,7 +46,7 @@ _LOCAL_OCTAVES = assumed(4, "That error fades over this many doublings of the to
 
 _FORGETTING = assumed(2e-4, "The share of the prior's uncertainty that comes back with each step.")
 _FIRST_NOISE = assumed(0.03, "A step's time repeats within a few percent.")
-_LEAST_NOISE = assumed(0.005, "No step's time is trusted more closely than this.")
+LEAST_NOISE = assumed(0.005, "No step's time is trusted more closely than this.")
 _NOISE_MEMORY_STEPS = assumed(30, "The noise is judged over about this many steps.")
 _SURPRISE = assumed(2.5, "A step more than this many standard deviations off counts for less.")
 _DRIFT_RUN = assumed(5, "This many surprises in a row on one side are a lasting change.")
@@ -53,13 +54,11 @@ _OUTLIER_FACTOR = assumed(4.0, "A step off by more than this factor is a stall o
 _OUTLIER_RUN = assumed(3.5, "Outliers are a lasting change once their fading count passes this.")
 _OUTLIER_FADING = assumed(0.95, "What is left of that count after each step.")
 
-_OVERHEADS = slice(0, ATTENTION_GAINS)
-_GAINS = slice(ATTENTION_GAINS, FIGURES)
 _ATTENTION = slice(ATTENTION_GAINS, KNOT_GAINS)
 _BY_KNOT = slice(KNOT_GAINS, FIGURES)
 
 _UNCORRECTED = np.zeros(FIGURES)
-_UNCORRECTED[_GAINS] = 1.0
+_UNCORRECTED[GAINS] = 1.0
 _LOWEST = _UNCORRECTED / 200
 
 _BOTH_KINDS = -1
@@ -131,6 +130,7 @@ class Correction:
     errors: tuple[Errors, ...] = (Errors(), Errors())  # By kind of step.
     pace: Pace = field(default_factory=Pace)
     observations: int = 0
+    run_fit: RunFit | None = None  # If the state was fitted to whole runs.
     address: int = field(init=False)  # Of the figures that compiled code reads.
     _figures: np.ndarray = field(init=False)
     _pace_factor: float = field(init=False)
@@ -145,13 +145,26 @@ class Correction:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy needs an address of its own."""
-        return Correction, (self.state, self.covariance, self.errors, self.pace, self.observations)
+        learned = (self.state, self.covariance, self.errors, self.pace, self.observations)
+        return Correction, (*learned, self.run_fit)
+
+    @property
+    def has_learned(self) -> bool:
+        return self.observations > 0 or self.run_fit is not None
 
     def margins(self, quantile: float, prior_scale: float) -> Margins:
+        scales = self.run_fit.step_scales if self.run_fit else (prior_scale, prior_scale)
         return Margins(
-            self.errors[DECODE_STEP].residuals.margin(quantile, prior_scale),
-            self.errors[PROMPT_STEP].residuals.margin(quantile, prior_scale),
+            self.errors[DECODE_STEP].residuals.margin(quantile, scales[DECODE_STEP]),
+            self.errors[PROMPT_STEP].residuals.margin(quantile, scales[PROMPT_STEP]),
         )
+
+    def sensitivity(self, step: StepTimes) -> np.ndarray:
+        """The derivatives of the logarithm of a step's time, by each overhead and log gain."""
+        inputs = self._inputs(step)
+        derivatives = inputs / (inputs @ self.state)
+        derivatives[GAINS] *= self.state[GAINS]
+        return derivatives
 
     def after(self, step: StepTimes, measured_us: float, one_token_us: float) -> "Correction":
         """The correction that has also seen this step. `one_token_us` sets the overheads' scale."""
@@ -258,8 +271,8 @@ def _prior_covariance(one_token_us: float) -> np.ndarray:
     nearness = np.exp(-np.abs(octaves[:, None] - octaves) / _LOCAL_OCTAVES)
 
     prior = np.zeros((FIGURES, FIGURES))
-    prior[_OVERHEADS, _OVERHEADS] = np.diag((np.array(_OVERHEAD_MULTIPLES) * overhead_us) ** 2)
-    prior[_GAINS, _GAINS] = _COMMON_GAIN**2 + kind_variance[_GAINS, _GAINS]
+    prior[OVERHEADS, OVERHEADS] = np.diag((np.array(_OVERHEAD_MULTIPLES) * overhead_us) ** 2)
+    prior[GAINS, GAINS] = _COMMON_GAIN**2 + kind_variance[GAINS, GAINS]
     prior[_ATTENTION, _ATTENTION] += _ATTENTION_GAIN**2 + kind_variance[_ATTENTION, _ATTENTION]
     prior[_BY_KNOT, _BY_KNOT] += nearness * (_LOCAL_GAIN**2 + kind_variance[_BY_KNOT, _BY_KNOT])
     return prior
@@ -289,7 +302,7 @@ def _innovation(
     prior = prior * level**2
     inputs = observed.inputs / observed.steady_us
     covariance = covariance + _FORGETTING * prior
-    variance = float(inputs @ covariance @ inputs) + noise**2
+    variance = max(float(inputs @ covariance @ inputs), 0.0) + noise**2  # Rounding can pass zero.
     return _Innovation(inputs, prior, covariance, observed.bounded_ratio - 1, variance)
 
 
@@ -297,7 +310,7 @@ def _adapted_noise(noise: float, surprise: float) -> float:
     """It grows after a step that was further off than expected, and shrinks after any other."""
     excess = min(surprise, 1.0) ** 2 * _SURPRISE**2 - 1
     adapted = noise * math.sqrt(1 + excess / _NOISE_MEMORY_STEPS)
-    return min(max(adapted, _LEAST_NOISE), 1.0)
+    return min(max(adapted, LEAST_NOISE), 1.0)
 
 
 def _kalman_update(

@@ -1,0 +1,1 @@
+"""Fitting a step model to the results of serving benchmarks."""
