@@ -12,7 +12,7 @@ from opperf_ml.workflows._fit_runs.report import FittedLatency
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "results", nargs="+", metavar="FILE", help="a result that `vllm bench serve` saved"
+        "results", nargs="+", metavar="FILE", help="what `vllm bench serve` saved or printed"
     )
     parser.add_argument("--out", metavar="FILE", help="save the correction, for --correction")
     add_deployment_arguments(parser)

@@ -35,6 +35,18 @@ SAVED_RUN = {
     "mean_ttft_ms": 150.0,
     "mean_tpot_ms": 18.0,
 }
+PRINTED_TABLE = """\
+============ Serving Benchmark Result ============
+Successful requests:                     8
+Failed requests:                         1
+Benchmark duration (s):                  10.00
+Total input tokens:                      4096
+Total generated tokens:                  1024
+Mean TTFT (ms):                          150.00
+Median TTFT (ms):                        140.00
+Mean TPOT (ms):                          18.00
+==================================================
+"""
 
 
 @pytest.fixture(scope="module")
@@ -207,6 +219,39 @@ def test_appended_runs_are_each_read_once(step, tmp_path, caplog):
     (tmp_path / "all.json").write_text("\n".join(map(json.dumps, runs)))
     assert [run.tpot_us for run in measured_runs(step, tmp_path / "all.json", {})] == [18e3, 19e3]
     assert "run 3 repeats" in caplog.text
+
+
+def test_a_sweeps_list_and_a_loaded_result_are_read(step, tmp_path):
+    (tmp_path / "summary.json").write_text(json.dumps([SAVED_RUN, SAVED_RUN | {"duration": 9.0}]))
+    results = [tmp_path / "summary.json", SAVED_RUN | {"max_concurrency": 4, "duration": 6.0}]
+    assert [run.settings["concurrency"] for run in measured_runs(step, results, {})] == [2, 2, 4]
+
+
+def test_a_replayed_trace_keeps_its_times(step, saved_run):
+    requests = {"input_lens": [10, 20], "output_lens": [5, 7], "start_times": [1.0, 9.0]}
+    [run] = measured_runs(step, saved_run(max_concurrency=None, **requests), {})
+    assert run.settings["arrivals"]["arrival_us"].tolist() == [0, 8e6]
+    assert run.fits_ttft
+
+
+def test_each_printed_run_has_the_load_that_was_printed_before_it(step, tmp_path):
+    (tmp_path / "bench.log").write_text(
+        "INFO starting\nTraffic request rate: inf\nMaximum request concurrency: 2\n"
+        + PRINTED_TABLE
+        + "Traffic request rate: 0.9\nMaximum request concurrency: None\n"
+        + PRINTED_TABLE.replace("18.00", "16.00")
+    )
+    closed, at_a_rate = measured_runs(step, tmp_path / "bench.log", {})
+    assert (closed.settings["concurrency"], closed.ttft_us, closed.tpot_us) == (2, 150e3, 18e3)
+    assert closed.settings["arrivals"]["input_tokens"].tolist() == [512] * 8
+    assert at_a_rate.tpot_us == 16e3
+    assert at_a_rate.settings["arrivals"]["arrival_us"][-1] == pytest.approx(10e6)
+
+
+def test_a_printed_table_with_no_load_is_refused(step, tmp_path):
+    (tmp_path / "bench.log").write_text(PRINTED_TABLE)
+    with pytest.raises(DataError, match="neither a run's rate nor its concurrency"):
+        fit_runs(step, tmp_path / "bench.log")
 
 
 @pytest.mark.parametrize(

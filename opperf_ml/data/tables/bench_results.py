@@ -1,11 +1,13 @@
 """Reading the result files of `vllm bench serve`.
 
-A file holds one JSON object for each run. It has the load's totals and its mean latencies, and
-each request's lengths and start only if the run was saved in detail.
+A file holds one JSON object for each run, or a list of them, or what the client printed. A run has
+the load's totals and its mean latencies, and each request's lengths and start only if it was saved
+in detail.
 """
 
 import json
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from numbers import Real
 from pathlib import Path
@@ -14,6 +16,7 @@ from typing import Any
 import numpy as np
 
 from opperf_ml.core.errors import DataError
+from opperf_ml.data.tables.bench_printout import HEADING, printed_results
 
 
 @dataclass(frozen=True)
@@ -43,28 +46,44 @@ def read_bench_results(path: Path, most_requests: int) -> list[BenchResult]:
     if len(records) == 1:
         names = [str(path)]
     return [
-        _result(_Record(name, record), most_requests)
+        bench_result(name, record, most_requests)
         for name, record in zip(names, records, strict=True)
     ]
 
 
+def is_bench_result(contents: Any) -> bool:
+    return isinstance(contents, Mapping) and "completed" in contents
+
+
 def _records(path: Path) -> list[Any]:
-    """The JSON values that follow one another in the file, however they are laid out."""
-    records = []
     try:
         text = path.read_text(encoding="utf-8-sig").strip()
-        place = 0
-        while place < len(text):
-            record, place = json.JSONDecoder().raw_decode(text, place)
-            records.append(record)
-            while text[place : place + 1].isspace():
-                place += 1
     except OSError as error:
         raise DataError(f"cannot read {path}: {error.strerror}") from error
+    except UnicodeError as error:
+        raise DataError(f"{path} is not UTF-8 text; save it as that") from error
+    if HEADING in text and not text.startswith("{"):
+        return printed_results(str(path), text)
+    try:
+        records = _json_records(text)
     except (ValueError, RecursionError) as error:
-        raise DataError(f"{path} is not the JSON that `vllm bench serve` saves: {error}") from error
+        raise DataError(
+            f"{path} is not what `vllm bench serve` prints, nor the JSON that it saves: {error}"
+        ) from error
     if not records:
         raise DataError(f"{path} is empty")
+    return records
+
+
+def _json_records(text: str) -> list[Any]:
+    """The values that follow one another, however they are laid out. A sweep saves a list."""
+    records = []
+    place = 0
+    while place < len(text):
+        value, place = json.JSONDecoder().raw_decode(text, place)
+        records += value if isinstance(value, list) else [value]
+        while text[place : place + 1].isspace():
+            place += 1
     return records
 
 
@@ -72,7 +91,7 @@ class _Record:
     """A run's JSON object, whose values are checked as they are taken."""
 
     def __init__(self, name: str, contents: Any) -> None:
-        if not isinstance(contents, dict) or "completed" not in contents:
+        if not is_bench_result(contents):
             raise DataError(f"{name} is not a result of `vllm bench serve`: it has no 'completed'")
         self.name = name
         self.contents = contents
@@ -104,7 +123,8 @@ class _Record:
         return values
 
 
-def _result(record: _Record, most_requests: int) -> BenchResult:
+def bench_result(name: str, contents: Any, most_requests: int) -> BenchResult:
+    record = _Record(name, contents)
     if record.contents["completed"] == 0:
         raise DataError(f"{record.name}: no request completed, so there is nothing to fit")
     completed = math.ceil(record.positive("completed"))
@@ -125,7 +145,7 @@ def _result(record: _Record, most_requests: int) -> BenchResult:
         output_tokens=np.rint(output_tokens).astype(np.int64),
         has_each_length=has_each_length,
         start_s=start_s,
-        failed=max(int(record.optional("num_prompts") or 0) - completed, 0),
+        failed=_failed(record, completed),
         rate=record.positive("request_rate", may_be_infinite=True),
         burstiness=record.optional("burstiness", may_be_infinite=True) or 1.0,
         ramps_up=record.has("ramp_up_strategy"),
@@ -135,6 +155,12 @@ def _result(record: _Record, most_requests: int) -> BenchResult:
         mean_tpot_ms=record.positive("mean_tpot_ms"),
         mean_ttft_ms=record.optional("mean_ttft_ms"),
     )
+
+
+def _failed(record: _Record, completed: int) -> int:
+    if record.contents.get("failed"):
+        return math.ceil(record.positive("failed"))
+    return max(int(record.optional("num_prompts") or 0) - completed, 0)
 
 
 def _each_request(record: _Record) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:

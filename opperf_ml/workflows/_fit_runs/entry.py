@@ -56,8 +56,9 @@ def fit_runs(
     Args:
         step: The deployment that was measured. It is not changed, and the fit does not build on
             any correction that it has.
-        results: One result or several. Each is the path of a file that `vllm bench serve` saved,
-            or a dict of `simulate`'s keywords with `mean_tpot_ms` and, if known, `mean_ttft_ms`.
+        results: One result or several. Each is the path of a file with what `vllm bench serve`
+            saved or printed, or such a result as a dict, or a dict of `simulate`'s keywords with
+            `mean_tpot_ms` and, if known, `mean_ttft_ms`.
         out: Also save the correction to this file.
         **server_settings: `simulate`'s keywords for the server, where a result does not give them:
             `replicas`, `router`, `max_batch_tokens`, `max_requests`, `memory_share`,

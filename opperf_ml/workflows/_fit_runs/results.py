@@ -14,7 +14,12 @@ from opperf_ml.core import arguments
 from opperf_ml.core.constants import assumed
 from opperf_ml.core.errors import DataError, UsageError, counted
 from opperf_ml.core.files import PathOrName
-from opperf_ml.data.tables.bench_results import BenchResult, read_bench_results
+from opperf_ml.data.tables.bench_results import (
+    BenchResult,
+    bench_result,
+    is_bench_result,
+    read_bench_results,
+)
 from opperf_ml.simulation.loads import MOST_REQUESTS
 from opperf_ml.simulation.scenario import Scenario
 from opperf_ml.simulation.sensitivity import Responses, responses
@@ -68,7 +73,9 @@ def measured_runs(
     runs = []
     benches: list[BenchResult] = []
     for number, result in enumerate(results, start=1):
-        if isinstance(result, Mapping):
+        if is_bench_result(result):
+            benches.append(bench_result(f"result {number}", result, MOST_REQUESTS))
+        elif isinstance(result, Mapping):
             runs.append(_from_keywords(f"result {number}", result, settings))
         elif isinstance(result, str | os.PathLike):
             benches += read_bench_results(arguments.path("results", result), MOST_REQUESTS)
@@ -155,6 +162,8 @@ def _from_bench(step: StepModel, bench: BenchResult, settings: Mapping[str, Any]
 def _concurrency(bench: BenchResult) -> int | None:
     """The requests in flight, if the run was a closed loop."""
     requests = len(bench.input_tokens)
+    if bench.start_s is not None and not bench.max_concurrency:
+        return None  # Whatever its rate says, the client may have followed a trace's times.
     if bench.rate == math.inf and not bench.ramps_up:
         return min(bench.max_concurrency or requests, requests)
     if not bench.max_concurrency:
@@ -183,7 +192,7 @@ def _arrivals_s(bench: BenchResult) -> np.ndarray:
 
 def _overload(bench: BenchResult) -> str:
     """Even a server that keeps up is still decoding after the last request has arrived."""
-    if bench.ramps_up:
+    if bench.ramps_up or bench.rate == math.inf:
         return ""
     sending_s = (len(bench.input_tokens) + bench.failed) / bench.rate
     if sending_s >= _KEEPING_UP_SHARE * (bench.duration_s - _decoding_s(bench)):
