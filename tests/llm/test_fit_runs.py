@@ -19,7 +19,8 @@ from opperf_ml.workflows._fit_runs.results import measured_runs
 FORMAT_3 = Path(__file__).parent / "fixtures" / "correction-v3.json"
 LIGHT = {"concurrency": 2, "input_tokens": 512, "output_tokens": 128}
 HEAVY = LIGHT | {"concurrency": 32}
-BETWEEN = LIGHT | {"concurrency": 12}
+# Equal answers end together, and the least change in a step's time can regroup their rounds.
+BETWEEN = LIGHT | {"concurrency": 12, "output_spread": 0.3}
 LONG = BETWEEN | {"input_tokens": 8192}
 OPEN = {"rate": 3.0, "requests": 60, "input_tokens": 512, "output_tokens": 128}
 SAVED_RUN = {
@@ -306,7 +307,9 @@ def test_to_another_split_a_fit_carries_in_part(make, fitted, tmp_path):
     fitted.save_correction(tmp_path / "fit.json")
     corrected, note = carried(tmp_path / "fit.json", other)
     batch = [(1, 600)] * 8
-    assert 1.1 < corrected.predict(batch) / other.predict(batch) < 1.29
+    learned = fitted.predict(batch) / make(engine="vllm").predict(batch)
+    kept = corrected.predict(batch) / other.predict(batch)
+    assert learned**0.3 < kept < learned**0.95
     assert corrected._correction.run_fit.front_end_us == fitted._correction.run_fit.front_end_us
     assert (spans(corrected, HEAVY) > spans(fitted, HEAVY)).all()
     assert "learned with tp 2" in note
