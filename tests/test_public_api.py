@@ -203,6 +203,7 @@ def valid_arguments(tmp_path_factory):
         "config": config,
         "line": f"vllm serve {config}",
         "op": "gemm",
+        "results": [],
         "devices": 1,
         "input_tokens": 8,
         "output_tokens": 8,

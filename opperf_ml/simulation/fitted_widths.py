@@ -15,7 +15,7 @@ from opperf_ml.step.posteriors import step_sensitivity
 
 
 def run_fit_of(fleet: Fleet) -> RunFit | None:
-    """The fit that sets a run's intervals. Observed steps say more, and two pools were not fitted."""
+    """The fit that sets a run's intervals. Observed steps say more, and none covers two pools."""
     step = fleet.servers.step
     return None if step.observations or fleet.prefill else step._correction.run_fit
 
