@@ -1,23 +1,30 @@
-"""Which prompts get how many tokens in the next step, so that most requests meet their targets."""
+"""Which prompts get how many tokens in the next step, so that most requests meet their targets.
+
+Every decode is always served. Prompts go in the queue's order, in steps of an efficient size, and
+each such step waits until the decodes have banked the slack for it.
+"""
 
 import math
-from bisect import bisect_left
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from functools import partial
 from itertools import chain
 from typing import Any, NamedTuple
 
+from opperf_ml.core.constants import assumed
 from opperf_ml.step.deadlines.prices import Prices, TokenCounts
-from opperf_ml.step.deadlines.queue import Order, Progress, Prompt, PromptQueue
+from opperf_ml.step.deadlines.queue import Order, Progress, Prompt, PromptQueue, Supply
+from opperf_ml.step.deadlines.recent import Recent
+from opperf_ml.step.deadlines.sizing import Chunks, Sizer, most_tokens
 from opperf_ml.step.deadlines.slack import AnswerLengths, Pace, Slack, least_slack
-from opperf_ml.step.prefill_budget import DEFAULT_QUANTILE, LEAST_CHUNK
+from opperf_ml.step.prefill_budget import DEFAULT_QUANTILE
 from opperf_ml.step.step_model import StepModel
 
 DEFAULT_MAX_WAIT_MS = 60_000.0
 
-_NEARLY_AS_EFFICIENT = 0.9
-_STEP_CHUNKS = 1.5
-_HURRY = 1.0
+_STEPS_IN_A_TTFT = assumed(
+    3, "A new request may wait for the step that runs and one that is queued, and then has its own."
+)
+_TIGHT_TARGET_SHARE = 0.1  # Steps are kept short enough for all but this share of the requests.
+_MOST_IDLE_STEPS = 32
 
 
 class Choice(NamedTuple):
@@ -35,13 +42,14 @@ class Choice(NamedTuple):
     idle_steps: float = 1
 
 
-class _Chunk(NamedTuple):
-    prompt: Prompt
-    tokens: int
+_NOTHING_CAN_RUN = Choice(idle_steps=math.inf)
 
 
 class DeadlinePolicy:
-    """Keeps an engine's prompts, and chooses among them. It knows no engine and has no clock."""
+    """Keeps an engine's prompts, and chooses among them. It knows no engine and has no clock.
+
+    Times are microseconds on any one clock, and a target that is not set is infinite.
+    """
 
     def __init__(
         self,
@@ -56,6 +64,21 @@ class DeadlinePolicy:
         accept_length: float | None = None,
         slowdown: float = 1.0,
     ) -> None:
+        """Start with no prompts.
+
+        Args:
+            step: It prices the steps. What it learns meanwhile is taken up.
+            progress_of: Given a prompt's key, it says how far the prompt has come. It is called
+                when a prompt is added, and then only around the steps that may carry it.
+            max_wait_us: A prompt that misses its target gives way to others only for so long.
+            gap_us: The longest that a step may take.
+            quantile: The share of the steps that are to keep within `gap_us`.
+            align: A chunk that does not end its prompt is a multiple of this.
+            longest_chunk: The most tokens that the engine gives one prompt in a step.
+            accept_length: The tokens that a decode gains in a step. By default, half of its drafts
+                are taken to be accepted.
+            slowdown: Steps take this many times what the model says.
+        """
         self._progress_of = progress_of
         self._max_wait_us = max_wait_us
         self._gap_us = gap_us
@@ -66,8 +89,10 @@ class DeadlinePolicy:
         self._prices = Prices(step, slowdown)
         self._queue = PromptQueue()
         self._answers = AnswerLengths()
-        self._begun: dict[Prompt, None] = {}
-        self._just_chosen: list[Prompt] = []
+        self._ttft_targets_us = Recent()
+        self._longest_step_us = math.inf
+        self._seated: dict[Prompt, None] = {}
+        self._just_chosen: Chunks = []
 
     def __len__(self) -> int:
         return len(self._queue.prompts)
@@ -76,9 +101,12 @@ class DeadlinePolicy:
         return key in self._queue.prompts
 
     def add(self, key: Hashable, arrival_us: float, ttft_us: float) -> None:
-        """Queue a request that has arrived. Its TTFT target is infinite if it has none."""
+        """Queue a request that has arrived. With no TTFT target, its target is the longest wait."""
         if ttft_us == math.inf:
             ttft_us = self._max_wait_us
+        self._ttft_targets_us.add(ttft_us)
+        tight_ttft_us = self._ttft_targets_us.quantile(_TIGHT_TARGET_SHARE)
+        self._longest_step_us = tight_ttft_us / _STEPS_IN_A_TTFT
         self._enqueue(key, arrival_us + ttft_us, arrival_us + max(ttft_us, self._max_wait_us))
 
     def resume(self, key: Hashable) -> None:
@@ -89,7 +117,7 @@ class DeadlinePolicy:
         """Forget a request whose last chunk is scheduled, or that was aborted."""
         if prompt := self._queue.prompts.get(key):
             self._queue.remove(prompt)
-            self._begun.pop(prompt, None)
+            self._seated.pop(prompt, None)
 
     def note_answer(self, output_tokens: int) -> None:
         """Learn how long answers are, from one that has ended."""
@@ -105,52 +133,54 @@ class DeadlinePolicy:
         seats: int,
         can_start: Callable[[Any], bool] | None = None,
     ) -> Choice:
+        """Choose the chunks of the next step.
+
+        Args:
+            now_us: When the step will start.
+            decodes: Its decodes.
+            paces: Those of all the decoding requests, in this step or in flight.
+            tokens: The engine's budget that the decodes leave.
+            seats: How many more requests may run.
+            can_start: Given a waiting prompt's key, it says whether the cache has room for it.
+
+        Returns:
+            The chunks. With no `paces`, there are some whenever a prompt can run.
+        """
         self._catch_up()
-        if tokens <= 0 or not (self._begun or (seats > 0 and len(self))):
-            return Choice(idle_steps=math.inf)
-        prices = self._prices
-        decode_us = prices.step_us(decodes)
+        if tokens <= 0 or not (self._seated or (seats > 0 and self._queue.prompts)):
+            return _NOTHING_CAN_RUN
+        sizer = Sizer(self._prices, decodes, self._align)
         slack = least_slack(
             now_us,
             paces,
             self._answers,
-            token_us=decode_us / self._accept_length,
-            quickest_token_us=prices.lone_decode_us / self._accept_length,
+            decode_us=sizer.decode_us,
+            lone_decode_us=self._prices.lone_decode_us,
             accept_length=self._accept_length,
         )
-        work_by = partial(self._work_by, now_us, slack, decode_us)
-        order = self._queue.order(now_us, prices, work_by)
-        if not order.overdue:
-            tokens = min(tokens, max(int(_STEP_CHUNKS * prices.efficient_tokens), self._align))
-        wanted = self._wanted(order, tokens, seats, can_start)
+        supply = self._supply(now_us, slack, sizer.decode_us)
+        order = self._queue.order(supply)
+        wanted = self._wanted(
+            order, min(tokens, self._tokens_worth_taking(order)), seats, can_start
+        )
         if not wanted:
-            return Choice()
+            return Choice(idle_steps=_MOST_IDLE_STEPS)
 
         gave_target_up = False
         if self._gap_us < math.inf:
-            within_gap = self._within(self._gap_us, decodes, wanted)
+            within_gap = sizer.within(self._gap_us, wanted, self._quantile)
             gave_target_up = not within_gap
             wanted = within_gap or wanted
         if order.overdue:
             return self._chosen(wanted, gave_target_up)
 
-        wanted = self._sparing_deadlines(now_us, decodes, wanted, order)
-        chunks = self._within(slack.time_us, decodes, wanted)
-        if chunks == wanted:
-            return self._chosen(chunks, gave_target_up)
-        if not chunks:
-            return Choice()
-        efficiency = partial(self._efficiency, decodes, decode_us)
-        if efficiency(chunks) >= _NEARLY_AS_EFFICIENT * efficiency(wanted):
-            return self._chosen(chunks, gave_target_up)
-        first = wanted[0].prompt
-        if first in order.on_time and _HURRY:
-            wanted_us = prices.step_us(decodes + _counts(wanted), self._quantile)
-            gain_us = slack.step_allowance_us - decode_us
-            wait_us = (wanted_us - slack.time_us) / gain_us * decode_us if gain_us > 0 else math.inf
-            if now_us + _HURRY * (wait_us + wanted_us) > first.deadline_us:
-                return self._chosen(chunks, gave_target_up)
-        return Choice()
+        first, _ = wanted[0]
+        deadline_us = first.deadline_us if first in order.on_time else -math.inf
+        best = sizer.best(wanted, self._longest_step_us, deadline_us, slack, supply)
+        if not best.idle_steps:
+            return self._chosen(best.chunks, gave_target_up)
+        spare_steps = order.spare_us / max(sizer.decode_us, 1.0)
+        return Choice(idle_steps=max(min(best.idle_steps, spare_steps, _MOST_IDLE_STEPS), 1))
 
     def _enqueue(self, key: Hashable, deadline_us: float, limit_us: float) -> None:
         self.remove(key)
@@ -158,31 +188,44 @@ class DeadlinePolicy:
 
     def _look_up(self, prompt: Prompt) -> None:
         prompt.tokens_to_go, prompt.cached_tokens, prompt.has_seat = self._progress_of(prompt.key)
+        prompt.work_us = self._prices.work_us(prompt.tokens_to_go, prompt.cached_tokens)
         if prompt.has_seat:
-            self._begun[prompt] = None
+            self._seated[prompt] = None
         else:
-            self._begun.pop(prompt, None)
+            self._seated.pop(prompt, None)
 
     def _catch_up(self) -> None:
-        self._prices.refresh()
-        for prompt in self._just_chosen:
+        """Take up what the model has learned, and what the engine made of the last choice."""
+        if self._prices.are_stale:
+            self._prices.read_rates()
+            for prompt in self._queue.front():
+                prompt.work_us = self._prices.work_us(prompt.tokens_to_go, prompt.cached_tokens)
+        for prompt, _ in self._just_chosen:
             if self._queue.prompts.get(prompt.key) is prompt:
                 self._look_up(prompt)
         self._just_chosen = []
 
-    def _work_by(self, now_us: float, slack: Slack, decode_us: float, time_us: float) -> float:
-        span_us = time_us - now_us
-        unhindered_us = span_us * (1 - self._prices.lone_decode_us / self._prices.efficient_step_us)
-        if span_us <= slack.time_us:
-            return unhindered_us
-        steps = (span_us - slack.time_us) / slack.step_allowance_us + 1
-        return min(unhindered_us, span_us - steps * decode_us)
+    def _supply(self, now_us: float, slack: Slack, decode_us: float) -> Supply:
+        step_us = self._prices.efficient_step_us
+        free_share = max(1 - self._prices.lone_decode_us / step_us, 0.5)
+        if slack.time_us == math.inf:
+            return Supply(now_us, free_share, free_share, 0.0, step_us)
+        decode_share = decode_us / slack.step_allowance_us
+        banked_us = slack.time_us * decode_share - decode_us
+        return Supply(now_us, free_share, 1 - decode_share, banked_us, step_us)
+
+    def _tokens_worth_taking(self, order: Order) -> int:
+        tokens = most_tokens(self._prices, self._align)
+        if not order.overdue:
+            return tokens
+        return max(tokens, sum(prompt.tokens_to_go for prompt in order.prompts[: order.overdue]))
 
     def _wanted(
         self, order: Order, tokens: int, seats: int, can_start: Callable[[Any], bool] | None
-    ) -> list[_Chunk]:
+    ) -> Chunks:
+        """Spend the tokens on the first prompts that can run."""
         chunks: dict[Prompt, int] = {}
-        for prompt in chain(order.prompts, list(self._begun)):
+        for prompt in chain(order.prompts, list(self._seated)):
             if prompt in chunks or not (prompt.has_seat or seats > 0):
                 continue
             self._look_up(prompt)
@@ -200,43 +243,8 @@ class DeadlinePolicy:
             if whole >= tokens:
                 break
             tokens -= chunk
-        return [_Chunk(*chunk) for chunk in chunks.items()]
+        return list(chunks.items())
 
-    def _sparing_deadlines(
-        self, now_us: float, decodes: TokenCounts, wanted: list[_Chunk], order: Order
-    ) -> list[_Chunk]:
-        first = wanted[0]
-        if len(wanted) == 1 or first.prompt not in order.on_time:
-            return wanted
-        in_time = self._within(first.prompt.deadline_us - now_us, decodes, wanted)
-        return in_time if len(in_time) > 1 else wanted[:1]
-
-    def _within(self, budget_us: float, decodes: TokenCounts, chunks: list[_Chunk]) -> list[_Chunk]:
-        """The most of these chunks, from the front, that a step of this time can carry."""
-        counts = _counts(chunks)
-
-        def is_too_many(count: int) -> bool:
-            return self._prices.step_us(decodes + counts[:count], self._quantile) > budget_us
-
-        if budget_us == math.inf or not is_too_many(len(chunks)):
-            return chunks
-        whole = bisect_left(range(1, len(chunks)), True, key=is_too_many)
-        tokens = self._prices.largest_chunk(
-            budget_us, decodes + counts[:whole], counts[whole], self._align, self._quantile
-        )
-        if tokens < min(LEAST_CHUNK, chunks[whole].tokens):
-            return chunks[:whole]
-        return [*chunks[:whole], _Chunk(chunks[whole].prompt, tokens)]
-
-    def _efficiency(self, decodes: TokenCounts, decode_us: float, chunks: list[_Chunk]) -> float:
-        counts = _counts(chunks)
-        added_us = self._prices.step_us(decodes + counts) - decode_us
-        return sum(self._prices.work_us(*count) for count in counts) / max(added_us, 1.0)
-
-    def _chosen(self, chunks: list[_Chunk], gave_target_up: bool) -> Choice:
-        self._just_chosen = [chunk.prompt for chunk in chunks]
-        return Choice([(chunk.prompt.key, chunk.tokens) for chunk in chunks], gave_target_up)
-
-
-def _counts(chunks: list[_Chunk]) -> TokenCounts:
-    return [(chunk.tokens, chunk.prompt.cached_tokens) for chunk in chunks]
+    def _chosen(self, chunks: Chunks, gave_target_up: bool) -> Choice:
+        self._just_chosen = chunks
+        return Choice([(prompt.key, tokens) for prompt, tokens in chunks], gave_target_up)
