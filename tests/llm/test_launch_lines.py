@@ -44,7 +44,8 @@ def deployment(flags, config=DENSE, hardware=A2, **overrides):
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])
 def test_a_whole_script_is_read(newline):
-    served = read_server(SCRIPT.replace("\n", newline), MOE).deployment(find_profile(A2))
+    config = MOE | {"num_nextn_predict_layers": 1}
+    served = read_server(SCRIPT.replace("\n", newline), config).deployment(find_profile(A2))
     assert (served.tp, served.dp, served.ep) == (2, 2, 4)
     assert (served.speculative_tokens, served.draft) == (2, "mtp")
     assert served.graph_mode == "full_decode_only"
@@ -321,3 +322,16 @@ def test_the_workflows_take_a_line(config_file, tmp_path):
     assert exported.files
     plan = workflows.plan(command=line, devices=1, input_tokens=64, output_tokens=4, tpot_ms=1)
     assert {candidate.tp for candidate in plan.candidates} == {1}
+
+
+@pytest.mark.parametrize(
+    ("line", "name"),
+    [
+        ("vllm serve Qwen/Qwen3-32B", "Qwen/Qwen3-32B"),
+        ("ROOT=/weights; vllm serve --model $ROOT/my-model", "/weights/my-model"),
+        ("vllm serve ${ROOT}/my-model", None),
+        ("vllm serve -tp 2", None),
+    ],
+)
+def test_the_model_keeps_the_name_that_the_line_gives_it(line, name):
+    assert read_server(line, MOE).model_name == name

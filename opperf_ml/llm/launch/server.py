@@ -36,6 +36,7 @@ class Server:
     limits: ServerLimits
     asked_sizes: captures.AskedSizes
     notes: tuple[str, ...]
+    model_name: str | None  # As the line names it. None if it does not, or by an unset variable.
 
     def options(self, hardware: Hardware) -> DeploymentOptions:
         """Its options on a chip, which decides the graphs that are captured by default."""
@@ -92,6 +93,7 @@ def read_server(line: str, config: GivenConfig | None = None, **overrides: Any) 
         limits=limits,
         asked_sizes=asked_sizes,
         notes=tuple(notes),
+        model_name=model if model and "$" not in model else None,
     )
 
 
