@@ -4,12 +4,14 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+from opperf_ml.core.constants import documented
 from opperf_ml.core.errors import UsageError
 from opperf_ml.hardware import Hardware
 from opperf_ml.llm.architecture import Architecture
 from opperf_ml.llm.architectures import read_architecture
 from opperf_ml.llm.backends import Backend, find_backend
 from opperf_ml.llm.config import ModelConfig
+from opperf_ml.llm.layers.base import ROWS, SplitWidth
 from opperf_ml.llm.limits import NO_LIMITS, ServerLimits
 from opperf_ml.llm.options import DeploymentOptions
 from opperf_ml.llm.precision import read_precision
@@ -17,6 +19,10 @@ from opperf_ml.llm.quantization import EXPERTS
 from opperf_ml.llm.refusals import CutBlockError
 from opperf_ml.llm.setup import Setup
 from opperf_ml.llm.stages import Stage, cut_into_stages
+
+_LEAST_EXPERT_GROUP = documented(
+    32, "vLLM halves the groups of an expert's integer weights until they fit, down to this size."
+)
 
 
 @dataclass(frozen=True)
@@ -85,8 +91,15 @@ class Deployment(Setup):
             *self.model.assumptions,
             *self.backend.assumptions,
             *_assumed_of_options(self),
+            *self.draft_assumptions,
             *self.launch_notes,
         )
+
+    @property
+    def draft_assumptions(self) -> tuple[str, ...]:
+        if self.draft == "mtp" and not self.model.has_mtp:
+            return ("the checkpoint is taken to have an MTP layer, though its config names none",)
+        return ()
 
 
 def check_split(model: Architecture, tp: int, ep: int) -> None:
@@ -136,22 +149,31 @@ def _assumed_of_options(setup: Setup) -> Iterator[str]:
 
 
 def _check_blocks(deployment: Deployment) -> None:
-    """The weights of a block share one scale, so vLLM refuses to split it between devices."""
+    """The weights of a block or a group share one scale, so vLLM refuses to split it."""
     layers = deployment.model.layers
     for first, *_ in deployment.like_layers(range(len(layers))):
         layer = layers[first]
         for split in (*layer.mixer.split_widths(deployment), *layer.mlp.split_widths(deployment)):
             block = deployment.precision.storage(split.matrix, first).block
-            if block and split.local < split.whole and split.local % block[split.axis]:
-                remedy = "use a smaller tp"
-                if split.matrix == EXPERTS:
-                    remedy += ", or share out whole experts with `ep=`"
-                raise CutBlockError(
-                    f"tp {deployment.tp} and ep {deployment.ep} leave each device {split.local} of"
-                    f" the {split.whole} columns of {split.what}, which cuts a block of"
-                    f" {block[split.axis]} that shares one scale",
-                    remedy,
-                )
+            if block and split.local < split.whole:
+                _check_block(deployment, split, block)
+
+
+def _check_block(setup: Setup, split: SplitWidth, block: tuple[int, int]) -> None:
+    is_group = block[ROWS] == 1
+    side = block[split.axis]
+    is_regrouped = is_group and split.matrix == EXPERTS and split.local % _LEAST_EXPERT_GROUP == 0
+    if split.local % side == 0 or is_regrouped:
+        return
+    remedy = "use a smaller tp"
+    if split.matrix == EXPERTS:
+        remedy += ", or share out whole experts with `ep=`"
+    raise CutBlockError(
+        f"tp {setup.tp} and ep {setup.ep} leave each device {split.local} of the {split.whole}"
+        f" columns of {split.what}, which cuts a {'group' if is_group else 'block'} of {side} that"
+        " shares one scale",
+        remedy,
+    )
 
 
 def _capture_sizes(backend: Backend, options: DeploymentOptions) -> tuple[int, ...]:

@@ -24,7 +24,7 @@ class NoArithmeticError(Refusal, UsageError):
 
 
 class CutBlockError(Refusal, UsageError):
-    """The split gives two devices parts of one block of a block-scaled checkpoint."""
+    """The split gives two devices parts of a block or a group of weights that has one scale."""
 
 
 def reason_of(error: OpperfError) -> str:

@@ -129,6 +129,31 @@ def test_no_kind_of_layer_may_have_its_blocks_cut(config, what):
         deployed(quantised(config, FP8_BLOCKS), tp=4)
 
 
+@pytest.mark.parametrize("scheme", [GPTQ, GPTQ | {"quant_method": "awq"}, FOUR_BITS])
+def test_a_split_that_cuts_a_group_is_refused(scheme):
+    config = quantised(DENSE | {"intermediate_size": 29_568}, scheme)  # As in Qwen2.5-72B.
+    assert deployed(config).precision.name == "w4a16"
+    with pytest.raises(UsageError, match=r"14784 of the 29568 columns .* group of 128"):
+        deployed(config, tp=2)
+    assert "cuts a group" in deployed(config, tp=2, approximate=True).assumptions[0]
+
+
+@pytest.mark.parametrize(
+    ("scheme", "dtype"),
+    [(GPTQ | {"group_size": 64}, None), (GPTQ | {"group_size": -1}, None), ({}, "w4a16")],
+)
+def test_only_a_stated_group_rules_out_a_split(scheme, dtype):
+    config = quantised(DENSE | {"intermediate_size": 29_568}, scheme)
+    assert dtypes(deployed(config, tp=2, dtype=dtype), DOWN) == ["w4a16"]
+
+
+def test_an_experts_groups_are_halved_down_to_32():
+    config = quantised(MOE | {"moe_intermediate_size": 768}, GPTQ)
+    assert dtypes(deployed(config, tp=8), EXPERTS) == ["w4a16"]
+    with pytest.raises(UsageError, match=r"48 of the 768 columns of an expert.*`ep=`"):
+        deployed(config, tp=16)
+
+
 def test_a_matrix_that_is_left_out_may_be_split_anywhere():
     config = quantised(DENSE | {"intermediate_size": 640}, FP8_BLOCKS, ignored_layers=["mlp"])
     assert dtypes(deployed(config, tp=4), UP, MIXER_IN) == ["bf16", "fp8_block"]
@@ -240,7 +265,9 @@ def test_mxfp4_experts_are_padded_as_in_vllms_logs(shared, tp, logged_gib):
     ("scheme", "named"),
     [
         ({"quant_method": "bitsandbytes"}, "bitsandbytes"),
+        ({"bits": 4, "group_size": 64}, "has no quant_method"),
         (GPTQ | {"bits": 3}, "3 bits"),
+        (GPTQ | {"group_size": "128"}, "group size is '128'"),
         (GPTQ | {"dynamic": {"-:(": {}}}, "cannot be read"),
         (FP8_BLOCKS | {"weight_block_size": [0, 128]}, "block is 0"),
         (FP8_BLOCKS | {"expert_dtype": "fp6"}, "fp6"),

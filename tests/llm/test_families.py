@@ -163,6 +163,13 @@ def test_v4_leaves_its_output_projections_out_of_int8():
     assert [by_name[name].shape["dtype"] for name in names] == ["w8a8", "bf16", "bf16"]
 
 
+def test_each_of_v4s_query_projections_has_its_own_type():
+    scheme = {"quant_method": "fp8", "ignored_layers": ["attn.wq_a"]}
+    by_name = listed(V4 | {"quantization_config": scheme}, approximate=True)
+    names = ("latent projection", "q projection", "indexer q projection")
+    assert [by_name[name].shape["dtype"] for name in names] == ["bf16", "w8a8", "w8a8"]
+
+
 def test_v4_holds_rotary_tables_hash_tables_and_buffers():
     model = deployed(V4).model
     tables = 2**20 * 64 * 16 + 2 * 1000 * 2 * 4

@@ -18,7 +18,7 @@ from opperf_ml.llm.layers.base import Cache, Mixer, check_heads_divide
 from opperf_ml.llm.layers.hyper_connections import hyper_connected
 from opperf_ml.llm.layers.latent_attention import Indexer
 from opperf_ml.llm.operator import Load, Operator
-from opperf_ml.llm.quantization import MIXER_IN, MIXER_OUT, STATIC_W8A8
+from opperf_ml.llm.quantization import INDEXER_QUERY, MIXER_IN, MIXER_OUT, QUERY_UP, STATIC_W8A8
 from opperf_ml.llm.setup import Setup
 
 _STATE_ELEMENT_BYTES = documented(4, "vLLM and vLLM-Ascend keep a compressor's state in fp32.")
@@ -94,7 +94,7 @@ class CompressedAttention(Mixer):
         latent_width = self.q_rank + self.head_dim
         yield from build.linear("latent projection", MIXER_IN, latent_width, build.hidden)
         yield build.vector("q norm", "rms_norm", self.q_rank)
-        yield from build.linear("q projection", MIXER_IN, heads * self.head_dim, self.q_rank)
+        yield from build.linear("q projection", QUERY_UP, heads * self.head_dim, self.q_rank)
         yield build.vector("q head norm", "rms_norm", self.head_dim, rows=heads)
         yield build.vector("kv norm", "rms_norm", self.head_dim)
         yield build.vector("rope", "rope", (heads + 1) * self.rope_dim)
@@ -108,7 +108,7 @@ class CompressedAttention(Mixer):
     def _indexing(self, build: OperatorBuilder, indexer: Indexer) -> Iterator[Operator]:
         """Every device runs the whole indexer."""
         query_width = indexer.heads * indexer.head_dim
-        yield from build.linear("indexer q projection", MIXER_IN, query_width, self.q_rank)
+        yield from build.linear("indexer q projection", INDEXER_QUERY, query_width, self.q_rank)
         yield build.product("indexer head weights", indexer.heads, build.hidden)
         yield from self._compressor(build, "indexer compressor", indexer.head_dim)
         yield build.vector("indexer rope", "rope", indexer.heads * self.rope_dim)

@@ -103,6 +103,8 @@ def _declared_scheme(config: ModelConfig, naming: Naming, has_experts: bool) -> 
     method = _method(section)
     if method == "ascend":  # Older releases of msModelSlim put the description in the config.
         return described_scheme(section, naming, has_experts)
+    if not method:
+        raise NotCoveredError("the config's quantization_config has no quant_method", NAME_A_DTYPE)
     if method not in _READERS:
         reason = f"the step model does not cover quant_method {method!r:.60}"
         raise NotCoveredError(reason, NAME_A_DTYPE)

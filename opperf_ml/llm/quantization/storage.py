@@ -24,9 +24,16 @@ class Storage(NamedTuple):
 
 def in_groups(dtype: str, group_size: int | None, zero_point_bits: int = 0) -> Storage:
     """Each group of weights has a 16-bit scale. A size of None, 0 or -1 means a whole row."""
+    if not isinstance(group_size, int | None):
+        raise ValueError(f"its group size is {group_size!r:.20}, not a whole number")
     if group_size is None or group_size < 1:
         return Storage(dtype)
-    return Storage(dtype, (16 + zero_point_bits) / group_size)
+    return Storage(dtype, (16 + zero_point_bits) / group_size, (1, group_size))
+
+
+def _in_usual_groups(dtype: str) -> Storage:
+    """The size is only assumed, so it rules out no split."""
+    return in_groups(dtype, USUAL_GROUP)._replace(block=None)
 
 
 def in_blocks(rows: int, columns: int) -> Storage:
@@ -46,7 +53,7 @@ NVFP4_WEIGHTS = NVFP4._replace(dtype="w4a16")
 
 _USUAL_STORAGE = {
     "fp8_block": in_blocks(USUAL_BLOCK, USUAL_BLOCK),
-    "w4a16": in_groups("w4a16", USUAL_GROUP),
+    "w4a16": _in_usual_groups("w4a16"),
     "mxfp8": MXFP8,
     "mxfp4": MXFP4,
     "nvfp4": NVFP4,
@@ -80,9 +87,9 @@ MODELOPT_LABELS = {
     "nvfp4": NVFP4,
     "nvfp4_awq": NVFP4,
     "w4a16_nvfp4": NVFP4_WEIGHTS,
-    "w4a16_awq": in_groups("w4a16", USUAL_GROUP),
-    "w4a8_awq": in_groups("w4a8", USUAL_GROUP),
-    "int8_pb_wo": in_groups("w8a16", USUAL_GROUP),
+    "w4a16_awq": _in_usual_groups("w4a16"),
+    "w4a8_awq": _in_usual_groups("w4a8"),
+    "int8_pb_wo": _in_usual_groups("w8a16"),
 }
 
 
