@@ -52,6 +52,12 @@ def _verdict(memory: Memory) -> str:
         verdict += f" Each request also holds {state_bytes / MIB:,.0f} MiB of states."
     if memory.pages:
         verdict += f" Tokens are held in blocks of {memory.pages.block_tokens:,}."
+    if passed_bytes := sum(token_bytes for _, token_bytes in memory.windows):
+        widest = max(window for window, _ in memory.windows)
+        verdict += (
+            f" More fit in long requests: a token over {widest:,} back has left the windows,"
+            f" and takes {memory.kv_bytes_per_token - passed_bytes:,} bytes."
+        )
     return verdict
 
 
@@ -68,6 +74,6 @@ def _limits_line(memory: Memory) -> str:
         f"For a memory share of {memory.memory_share:g}, and steps of up to"
         f" {memory.max_batch_tokens:,} tokens and {memory.max_requests:,} requests."
     )
-    if memory.stage:
+    if memory.stages > 1:
         line += f" The fullest pipeline stage is number {memory.stage}, counting from 0."
     return line

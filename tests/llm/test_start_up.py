@@ -12,7 +12,7 @@ from opperf_ml.llm.deployment import Deployment
 from opperf_ml.llm.limits import ServerLimits
 from opperf_ml.llm.memory import memory_of
 from opperf_ml.llm.options import DeploymentOptions
-from tests.llm.configs import ARCHITECTURES, DENSE, HYBRID, LATENT, MOE
+from tests.llm.configs import ARCHITECTURES, DENSE, HYBRID, LATENT, MOE, WINDOWED
 
 GIB = 2**30
 
@@ -147,6 +147,30 @@ def test_it_does_not_start_without_room_for_the_longest_request():
     too_long = memory_of(launched(DENSE, max_request_tokens=capacity + 1))
     assert not too_long.fits
     assert f"max_model_len is {capacity + 1:,}" in too_long.failure
+
+
+@pytest.mark.parametrize(("budget", "fits"), [(1024, True), (1025, False)])
+def test_the_longest_request_holds_a_steps_tokens_beside_each_window(budget, fits):
+    layer_bytes = 2 * 4 * 128 * 2
+    kv_bytes = layer_bytes * (4 * 10_000 + 8 * (1024 + 1024))
+    limits = {"max_request_tokens": 10_000, "max_batch_tokens": budget, "kv_bytes": kv_bytes}
+    assert memory_of(launched(WINDOWED, **limits)).fits == fits
+
+
+@pytest.mark.parametrize("name", ["torch_dtype", "dtype"])
+def test_a_launch_line_halves_float32_unless_it_asks_for_it(name):
+    config = DENSE | {"torch_dtype": None, name: "float32"}
+    halved = memory(config, "h100-sxm", command="vllm serve model")
+    whole = memory(config, "h100-sxm", command="vllm serve model --dtype float32")
+    assert whole.weights_bytes == 2 * halved.weights_bytes
+    assert whole.weights_bytes == memory(config, "h100-sxm").weights_bytes
+
+
+@pytest.mark.parametrize(("mtp_layers", "is_named"), [(0, True), (1, False)])
+def test_an_mtp_layer_that_the_config_lacks_is_named(mtp_layers, is_named):
+    config = LATENT | {"num_nextn_predict_layers": mtp_layers}
+    said = " ".join(memory(config, speculative_tokens=1, draft="mtp").assumptions)
+    assert ("MTP layer" in said) == is_named
 
 
 def test_a_line_with_no_length_needs_room_for_the_models_own():
@@ -284,3 +308,16 @@ def test_the_command_fails_where_the_launch_line_would(config_file, capsys):
     assert cli.main(["memory", "--command", line, "--hardware", "ascend-910b2"]) == 1
     printed = capsys.readouterr().out
     assert "It does not fit" in printed and "KV cache" in printed
+
+
+@pytest.mark.parametrize(
+    ("config", "flags", "said"),
+    [
+        (DENSE, ["--pp", "2", "--pp-layers", "9,3"], "fullest pipeline stage is number 0"),
+        (WINDOWED, [], "over 1,024 back has left the windows, and takes 8,192 bytes"),
+    ],
+)
+def test_the_command_explains_stages_and_windows(tmp_path, capsys, config, flags, said):
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert cli.main(["memory", "--model", str(tmp_path), "--hardware", "h100-sxm", *flags]) == 0
+    assert said in capsys.readouterr().out

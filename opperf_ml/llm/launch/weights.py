@@ -62,6 +62,8 @@ def served_config(flags: Flags, model: str, given: GivenConfig | None) -> dict[s
         if dtype not in _FLOAT_DTYPES:
             raise refusal("--dtype", dtype, f"one of auto, {', '.join(_FLOAT_DTYPES)}")
         changes["torch_dtype"] = _FLOAT_DTYPES[dtype]
+    elif _is_float32(merged(config, changes)):  # Unless it is asked for, vLLM halves it.
+        changes["torch_dtype"] = "bfloat16"
     return merged(config, changes | _unused_towers(flags, config))
 
 
@@ -105,6 +107,10 @@ def cache_dtype(flags: Flags) -> str | None:
         return "int8"
     name = flags.text("--kv-cache-dtype")
     return name and next((dtype for dtype in ("fp8", "int8") if name.startswith(dtype)), name)
+
+
+def _is_float32(config: ModelConfig) -> bool:
+    return (config.get("torch_dtype") or config.get("dtype")) == "float32"
 
 
 def _unused_towers(flags: Flags, config: ModelConfig) -> dict[str, None]:

@@ -59,6 +59,7 @@ class Memory:
         max_requests: The limit on requests that they are for.
         stage: The pipeline stage, from 0, whose devices hold the fewest tokens.
         assumptions: What had to be assumed of the memory, in words.
+        stages: How many stages the pipeline has.
     """
 
     weights_bytes: int
@@ -75,6 +76,7 @@ class Memory:
     max_requests: int | None = None
     stage: int = 0
     assumptions: tuple[str, ...] = ()
+    stages: int = 1
 
     @property
     def fits(self) -> bool:

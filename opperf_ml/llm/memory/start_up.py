@@ -122,6 +122,7 @@ class _StartUp:
             max_batch_tokens=self.limits.max_batch_tokens,
             max_requests=self.limits.max_requests,
             stage=stage.number,
+            stages=self.deployment.pp,
         )
         memory = replace(memory, kv_capacity_tokens=_capacity_tokens(memory))
         return replace(
@@ -173,13 +174,19 @@ class _StartUp:
         if not memory.kv_capacity_tokens:
             return f"{holding}, of {(held_bytes + memory.kv_bytes) / GIB:,.1f} that are usable"
         longest = _longest_request_tokens(self.deployment)
-        if longest and memory.request_bytes(longest) > memory.kv_bytes:
+        if longest and self._peak_bytes(memory, longest) > memory.kv_bytes:
             return (
                 f"one request of the longest length (max_model_len is {longest:,}) needs"
-                f" {memory.request_bytes(longest) / GIB:,.2f} GiB of cache, and there are"
+                f" {self._peak_bytes(memory, longest) / GIB:,.2f} GiB of cache, and there are"
                 f" {memory.kv_bytes / GIB:,.2f}"
             )
         return None
+
+    def _peak_bytes(self, memory: Memory, tokens: int) -> float:
+        """The most that one request holds. A step's tokens stay beside a window until it ends."""
+        budget = self.limits.max_batch_tokens
+        windows = tuple((window + budget, token_bytes) for window, token_bytes in memory.windows)
+        return replace(memory, windows=windows).request_bytes(tokens)
 
     def _assumptions(self, memory: Memory) -> Iterator[str]:
         deployment = self.deployment
@@ -191,13 +198,14 @@ class _StartUp:
                     f" {deployment.hardware.name}, whose profile has no visible_memory_gib"
                 )
         yield from _doubted_types(deployment)
+        yield from deployment.draft_assumptions
         if deployment.pp > 1 or deployment.context_ranks > 1:
             yield "no start-up log checks the memory of pipeline or context parallelism"
         if memory.pages:
             yield "states are paged as in vLLM 0.23 and its Ascend plugin; later versions differ"
         longest = deployment.model.longest_context
         is_unlimited = _longest_request_tokens(deployment) is None
-        if is_unlimited and longest and memory.request_bytes(longest) > memory.kv_bytes > 0:
+        if is_unlimited and longest and self._peak_bytes(memory, longest) > memory.kv_bytes > 0:
             yield (
                 f"max_model_len is taken to be below the model's own {longest:,} tokens, which the"
                 " cache cannot hold; otherwise vLLM does not start"
