@@ -27,8 +27,10 @@ def listed(config, hardware="ascend-910b2", **options):
 def test_every_published_config_loads_and_a_prompt_costs_more_than_a_decode(shared):
     paths = sorted((shared / "data/steps/configs").glob("*.json"))
     assert len(paths) >= 30
+    # Four devices do not divide the one's heads, and would cut the other's blocks.
+    narrower = {"SmolLM2-135M": 1, "Qwen3-30B-A3B-FP8": 2}
     for path in paths:
-        step = StepModel(path, "h100-sxm", tp=1 if "Smol" in path.name else 4)
+        step = StepModel(path, "h100-sxm", tp=narrower.get(path.stem, 4))
         assert not step.assumptions
         assert 500 < step.predict([(1, 1000)]) < step.predict([(1, 1000), (4096, 0)]) < 3e6, (
             path.name
