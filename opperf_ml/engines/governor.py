@@ -7,9 +7,13 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from opperf_ml.core.errors import OpperfError
+from opperf_ml.engines.correction_file import CorrectionFile
+from opperf_ml.engines.peers import PeerFilter
 from opperf_ml.engines.probing import Prober
+from opperf_ml.engines.scorecard import Scorecard
 from opperf_ml.engines.settings import AdapterSettings
+from opperf_ml.engines.timing import StepTimer
+from opperf_ml.llm.graphs import GRAPH_MODES, Replay
 from opperf_ml.step.prefill_budget import LEAST_CHUNK, prompt_budget
 from opperf_ml.step.step_model import StepModel
 from opperf_ml.step.trace import TraceWriter
@@ -54,16 +58,24 @@ class Governor:
     A file that cannot be read or written costs a warning, and never stops the engine.
     """
 
-    def __init__(self, step: StepModel, settings: AdapterSettings) -> None:
+    def __init__(
+        self, step: StepModel, settings: AdapterSettings, scorecard: Scorecard | None = None
+    ) -> None:
         self.step = step
         self.settings = settings
-        self._target_ms = settings.target_ms or math.inf
+        self.timer = StepTimer(step)
+        self.target_us = 1000 * (settings.target_ms or math.inf)
         self._prober = Prober(decode_tokens=1 + step.speculative_tokens)
+        self._peers = PeerFilter(step, self.target_us, settings.quantile)
         self._has_warned_of_target = False
         self._totals = _StepTotals()
+        self._scorecard = scorecard
         self._reported_at = time.perf_counter()
-        self._correction_file = _resume(step, settings.correction)
+        self._correction_file = None
+        if settings.correction:
+            self._correction_file = CorrectionFile(step, settings.correction)
         self._trace = _open_trace(settings.trace)
+        self._warn_of_floor()
 
     def prompt_budget(
         self,
@@ -72,27 +84,42 @@ class Governor:
         most_tokens: int,
         align: int = 1,
     ) -> int | None:
-        """Return the tokens that prompts may have in the next step, or None to give the target up.
+        """Return the tokens that prompts may have in the next step, or None if too few fit.
 
         The arguments are those of `step.prefill_budget.prompt_budget`.
         """
-        target_us = 1000 * self._target_ms
-        budget = prompt_budget(
-            self.step, target_us, self.settings.quantile, running, prompts, most_tokens, align
+        quantile = self.settings.quantile
+        return prompt_budget(
+            self.step, self.target_us, quantile, running, prompts, most_tokens, align
         )
+
+    def tokens_to_use(self, budget: int | None, decodes: int, align: int) -> int | None:
+        """Decide what prompts get, given the tokens that are predicted to fit the target.
+
+        Args:
+            budget: Those tokens, or None if too few fit to be of use.
+            decodes: The requests that the step serves besides.
+            align: Chunks are multiples of this, as a hybrid model's are of its large block.
+
+        Returns:
+            The tokens, or None to give the target up and schedule for throughput.
+        """
         if budget is not None:
             return self._prober.limit(budget)
-        probe_tokens = min(max(LEAST_CHUNK, align), most_tokens)
-        if self._prober.try_probe(probe_tokens):
-            return probe_tokens
-        self._warn_once_of_target(len(running))
+        if align > LEAST_CHUNK:  # One block is an efficient chunk, and misses the target least.
+            self._warn_once_of_target(decodes, f"get one block of {align} tokens")
+            return align
+        if self._prober.try_probe(LEAST_CHUNK):
+            return LEAST_CHUNK
+        self._warn_once_of_target(decodes, "are scheduled for throughput")
         return None
 
     def finished(self, batch: list[tuple[int, int]], measured_us: float) -> None:
         """Learn from a step that has run, and record it."""
         predicted_us = self.step.predict(batch)
-        self.step.observe(batch, measured_us)
-        is_late = measured_us > 1000 * self._target_ms
+        if self.step.replicas == 1 or self._peers.is_own(batch, predicted_us, measured_us):
+            self.step.observe(batch, measured_us)
+        is_late = measured_us > self.target_us
         if is_late:
             self._prober.note_late_step(batch)
         self._totals.add(predicted_us, measured_us, is_late)
@@ -102,20 +129,42 @@ class Governor:
 
     def close(self) -> None:
         self._report_and_save()
+        if self._correction_file:
+            self._correction_file.close()
         if self._trace:
             self._trace.close()
             self._trace = None
 
-    def _warn_once_of_target(self, running_requests: int) -> None:
+    def _warn_of_floor(self) -> None:
+        """Say at once if not even the smallest step with a prompt is likely to meet the target."""
+        floor_us = self.step.predict([(LEAST_CHUNK, 0)])
+        if floor_us <= self.target_us:
+            return
+        remedy = "Raise the target"
+        if GRAPH_MODES[self.step.graph_mode].prompts is Replay.NOTHING:
+            remedy = (
+                f"In the graph mode {self.step.graph_mode}, such steps are launched eagerly."
+                " Raise the target, or capture piecewise graphs"
+            )
+        log.warning(
+            "the target of %g ms is below the %.0f ms that any step with a prompt is predicted to"
+            " take. %s",
+            self.settings.target_ms,
+            floor_us / 1000,
+            remedy,
+        )
+
+    def _warn_once_of_target(self, running_requests: int, fate_of_prompts: str) -> None:
         if self._has_warned_of_target:
             return
         self._has_warned_of_target = True
         log.warning(
             "the target of %g ms cannot be met beside %d running requests, going by %d observed"
-            " steps. Whenever that is so, prompts are scheduled for throughput",
-            self._target_ms,
+            " steps. Whenever that is so, prompts %s",
+            self.settings.target_ms,
             running_requests,
             self.step.observations,
+            fate_of_prompts,
         )
 
     def _write_trace(self, batch: list[tuple[int, int]], measured_us: float) -> None:
@@ -129,27 +178,14 @@ class Governor:
 
     def _report_and_save(self) -> None:
         self._reported_at = time.perf_counter()
+        if self._scorecard:
+            self._scorecard.report()
         if not self._totals.steps:
             return
         self._totals.report(has_target=bool(self.settings.target_ms))
         self._totals = _StepTotals()
         if self._correction_file:
-            try:
-                self.step.save_correction(self._correction_file)
-            except OpperfError as error:
-                log.warning("%s", error)
-
-
-def _resume(step: StepModel, correction_file: Path | None) -> Path | None:
-    """Load what was learned before, and return the file if it may be saved to."""
-    if correction_file and correction_file.exists():
-        try:
-            step.load_correction(correction_file)
-        except OpperfError as error:
-            log.warning("%s. Learning afresh, and leaving that file as it is", error)
-            return None
-        log.info("resuming from %d steps in %s", step.observations, correction_file)
-    return correction_file
+            self._correction_file.save()
 
 
 def _open_trace(path: Path | None) -> TraceWriter | None:

@@ -10,6 +10,7 @@ from typing import Any
 from opperf_ml.core import arguments
 from opperf_ml.core.errors import UsageError, nearest_name
 from opperf_ml.query.checks import checked_quantile
+from opperf_ml.step.deadlines import DEFAULT_MAX_WAIT_MS
 from opperf_ml.step.prefill_budget import DEFAULT_QUANTILE
 
 # It holds the same JSON object, for an engine whose config refuses a key that it does not know.
@@ -25,6 +26,20 @@ class AdapterSettings:
     hardware: str | None = None
     trace: Path | None = None
     correction: Path | None = None
+    ttft_ms: float | None = None
+    tpot_ms: float | None = None
+    max_wait_ms: float = DEFAULT_MAX_WAIT_MS
+
+    @property
+    def has_deadlines(self) -> bool:
+        return bool(self.ttft_ms or self.tpot_ms)
+
+    @property
+    def aims(self) -> str:
+        """The targets, in words for the log."""
+        targets_ms = {"TTFT": self.ttft_ms, "TPOT": self.tpot_ms, "step": self.target_ms}
+        aims = [f"a {name} target of {ms:g} ms" for name, ms in targets_ms.items() if ms]
+        return ", ".join(aims) or "no target, so it only learns"
 
     @classmethod
     def of(cls, configured: object, rank: int = 0) -> "AdapterSettings":
@@ -35,8 +50,10 @@ class AdapterSettings:
             if name not in known:
                 nearest = nearest_name(str(name), known)
                 raise UsageError(f"there is no setting {name!r:.60}; did you mean {nearest}?")
-        if "target_ms" in values:
-            values["target_ms"] = arguments.positive("target_ms", values["target_ms"])
+            if name.endswith("_ms"):
+                values[name] = arguments.positive(name, values[name])
+        if "max_wait_ms" in values and not values.keys() & {"ttft_ms", "tpot_ms"}:
+            raise UsageError("max_wait_ms needs ttft_ms or tpot_ms")
         if "quantile" in values:
             values["quantile"] = checked_quantile(values["quantile"])
         for name in ("trace", "correction"):

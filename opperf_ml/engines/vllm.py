@@ -1,30 +1,35 @@
-"""vLLM's own scheduler, with each step's prefill sized to a latency target.
+"""vLLM's own scheduler, steered by predicted step times.
 
-    vllm serve MODEL --scheduler-cls opperf_ml.engines.vllm.Scheduler \\
-        --additional-config '{"opperf_ml": {"target_ms": 100}}'
+    OPPERF_ML_SCHEDULER='{"ttft_ms": 2000, "tpot_ms": 50}' \\
+        vllm serve MODEL --scheduler-cls opperf_ml.engines.vllm.Scheduler
 
-Only the step's token budget is changed. vLLM still decides who gets the tokens.
+vLLM's `schedule` still makes every step. We only limit it, for the length of each call.
 """
 
 import logging
 import time
-from collections import deque
 from collections.abc import Callable, Iterator
-from itertools import chain, islice
-from operator import attrgetter
-from typing import Any, NamedTuple, TypeVar
+from contextlib import contextmanager
+from functools import cache
+from typing import Any, TypeVar
 
 from vllm.config import VllmConfig
 from vllm.platforms import current_platform
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.core.sched.scheduler import Scheduler as StockScheduler
-from vllm.v1.request import Request
+from vllm.v1.request import Request, RequestStatus
 
 from opperf_ml.core.errors import OpperfError
 from opperf_ml.engines.governor import Governor
+from opperf_ml.engines.scorecard import Scorecard
 from opperf_ml.engines.settings import AdapterSettings
+from opperf_ml.engines.vllm_budget import BudgetSteering
 from opperf_ml.engines.vllm_config import step_model
+from opperf_ml.engines.vllm_deadlines import DeadlineSteering
+from opperf_ml.engines.vllm_state import batch_of, whole_chunk
+from opperf_ml.engines.vllm_steering import Steering, StepPlan, offering
+from opperf_ml.step.deadlines import DeadlinePolicy
 
 __all__ = ["Scheduler"]
 
@@ -32,36 +37,35 @@ log = logging.getLogger(__name__)
 
 Result = TypeVar("Result")
 
-# vLLM's queues, in the order in which it serves them. Releases differ in the first two.
-_QUEUES = ("kv_holding_waiting", "skipped_waiting", "waiting")
-# For so many steps a cut budget may serve no prompt, as when an image cannot be split.
-_MOST_FRUITLESS_STEPS = 50
-_MOST_STEPS_IN_FLIGHT = 16
-
-_is_prefilling = attrgetter("is_prefill_chunk")
-
-
-class _CutBudget(NamedTuple):
-    """A step's tokens under the target."""
-
-    needed_tokens: int  # For the decodes, and whatever is ahead of one.
-    prompt_tokens: int
+# Scheduling by deadline overrides or calls these, and would go wrong in silence without them.
+_NEEDED_FOR_DEADLINES = (
+    "_enqueue_waiting_request",
+    "_preempt_request",
+    "_free_request",
+    "_mamba_block_aligned_split",
+    "_request_remaining_blocks",
+    "_inflight_prefill_reserved_blocks",
+)
 
 
 class Scheduler(StockScheduler):
-    """vLLM's scheduler, sync or async, with its token budget cut so that steps meet a target.
+    """vLLM's scheduler, sync or async, steered so that requests and steps meet their targets.
 
     It builds a `StepModel` from vLLM's config, and learns from every step. If anything of ours
     raises, the reason is logged and the stock scheduler carries on alone.
 
-    vLLM constructs it, with the stock scheduler's arguments. Its settings are a JSON object: under
-    "opperf_ml" in `--additional-config`, or in the environment variable OPPERF_ML_SCHEDULER. Where
-    both give a setting, the first wins.
+    vLLM constructs it, with the stock scheduler's arguments. Its settings are a JSON object: in the
+    environment variable OPPERF_ML_SCHEDULER, or under "opperf_ml" in `--additional-config`. Where
+    both give a setting, the second wins. Any target needs chunked prefill. With no target, nothing
+    is scheduled differently, and steps are only learned from and recorded.
 
     Settings:
-        target_ms: The step time to stay under. It needs chunked prefill. Without it, nothing is
-            scheduled differently, and steps are only learned from and recorded.
-        quantile: The share of the steps that are to meet the target. The default is 0.95.
+        ttft_ms: The time within which each request is to get its first token.
+        tpot_ms: The mean time between each request's later tokens. With either of these two,
+            prompts are served by deadline, and a request may give its own in its `extra_args`.
+        max_wait_ms: A prompt that has waited about this long goes first. The default is 60,000.
+        target_ms: The step time to stay under, which bounds the gap between tokens.
+        quantile: The share of the steps that are to meet `target_ms`. The default is 0.95.
         hardware: A chip's name or profile, in place of the device's.
         trace: A file to append each step to, as a line of JSON.
         correction: A file to resume learning from. It is saved every minute and at shutdown.
@@ -70,50 +74,100 @@ class Scheduler(StockScheduler):
     """
 
     max_num_scheduled_tokens: int
+    need_mamba_block_aligned_split: bool
+
+    # Experiments put other policies here. It is called with `DeadlinePolicy`'s arguments.
+    _make_policy: Callable[..., DeadlinePolicy] = DeadlinePolicy
 
     def __new__(cls, vllm_config: VllmConfig, *args: Any, **kwargs: Any) -> "Scheduler":
-        is_async = cls is Scheduler and vllm_config.scheduler_config.async_scheduling
-        return super().__new__(_AsyncScheduler if is_async else cls)
+        is_async = vllm_config.scheduler_config.async_scheduling
+        return super().__new__(_async_kind(cls) if is_async else cls)
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self._step_timer = _StepTimer()
-        self._fruitless_steps = 0  # In a row, in which a cut budget served no prompt.
-        self._governor: Governor | None = self._guarded(self._start_governor)
+        self._governor: Governor | None = None
+        self._steering = Steering()
+        self._plan: StepPlan | None = None  # Only while vLLM schedules.
+        self._aligns_chunks = False  # Whether vLLM would, were there no plan.
+        self._guarded(self._start)
 
     def schedule(self, *args: Any, **kwargs: Any) -> SchedulerOutput:
-        """Schedule a step as vLLM does, within the budget that the target leaves."""
-        if not self._governor:
-            return super().schedule(*args, **kwargs)
-        began_at = time.perf_counter()
-        cut = None
-        if self._governor.settings.target_ms:
-            cut = self._guarded(self._cut_budget, self._governor)
-        stock_budget = self.max_num_scheduled_tokens
-        if cut:
-            self.max_num_scheduled_tokens = cut.needed_tokens + cut.prompt_tokens
-        try:
+        """Schedule a step as vLLM does, within the limits that the targets set."""
+        began_us = _now_us()
+        with self._limited_to(self._guarded(self._steering.plan, began_us)):
             output = super().schedule(*args, **kwargs)
-        finally:
-            self.max_num_scheduled_tokens = stock_budget
-        if output.total_num_scheduled_tokens:
-            self._step_timer.begin(output, began_at)
-        self._count_fruitless_steps(cut, output.total_num_scheduled_tokens)
+        self._guarded(self._note_step, output, began_us)
         return output
+
+    def get_grammar_bitmask(self, scheduler_output: SchedulerOutput) -> Any:
+        """Note the time, since vLLM calls this as soon as the worker has taken a step."""
+        if self._governor:
+            self._guarded(self._governor.timer.launched, scheduler_output, _now_us())
+        return super().get_grammar_bitmask(scheduler_output)
 
     def update_from_output(
         self, scheduler_output: SchedulerOutput, *args: Any, **kwargs: Any
     ) -> Any:
         """Learn from the time that the step took, and then update as vLLM does."""
-        if self._governor:
-            self._guarded(self._learn, self._governor, scheduler_output)
-        return super().update_from_output(scheduler_output, *args, **kwargs)
+        self._guarded(self._learn, scheduler_output)
+        outputs = super().update_from_output(scheduler_output, *args, **kwargs)
+        self._guarded(self._steering.updated, _now_us())
+        return outputs
 
     def shutdown(self) -> None:
         """Report, save the correction and close the trace, and then shut down as vLLM does."""
         if self._governor:
             self._guarded(self._governor.close)
         super().shutdown()
+
+    def _enqueue_waiting_request(self, request: Request, *args: Any, **kwargs: Any) -> None:
+        super()._enqueue_waiting_request(request, *args, **kwargs)
+        self._guarded(self._steering.queued, request, _now_us())
+
+    def _preempt_request(self, request: Request, *args: Any, **kwargs: Any) -> None:
+        super()._preempt_request(request, *args, **kwargs)
+        self._guarded(self._steering.queued, request, _now_us())
+
+    def _free_request(self, request: Request, *args: Any, **kwargs: Any) -> Any:
+        self._guarded(self._steering.finished, request, _now_us())
+        return super()._free_request(request, *args, **kwargs)
+
+    def _mamba_block_aligned_split(
+        self, request: Request, num_new_tokens: int, *hit_tokens: int
+    ) -> int:
+        """Cap a request's chunk. This is the one place where vLLM asks about each request.
+
+        A running request that gets no tokens keeps its seat and its cache.
+        """
+        plan = self._plan
+        if plan is not None and plan.chunks is not None:
+            most_tokens = plan.chunks.get(request)
+            if most_tokens is None and request.status != RequestStatus.RUNNING:
+                most_tokens = plan.newcomer_tokens
+            if most_tokens is not None:
+                start = request.num_computed_tokens + sum(hit_tokens)
+                num_new_tokens = min(num_new_tokens, whole_chunk(self, request, start, most_tokens))
+            if not (self._aligns_chunks and num_new_tokens):
+                return num_new_tokens
+        return super()._mamba_block_aligned_split(request, num_new_tokens, *hit_tokens)
+
+    @contextmanager
+    def _limited_to(self, plan: StepPlan | None) -> Iterator[None]:
+        if plan is None:
+            yield
+            return
+        stock_budget = self.max_num_scheduled_tokens
+        self._aligns_chunks = self.need_mamba_block_aligned_split
+        self._plan = plan
+        self.max_num_scheduled_tokens = plan.tokens
+        self.need_mamba_block_aligned_split |= plan.chunks is not None
+        try:
+            with offering(self, plan.offered):
+                yield
+        finally:
+            self._plan = None
+            self.max_num_scheduled_tokens = stock_budget
+            self.need_mamba_block_aligned_split = self._aligns_chunks
 
     def _guarded(self, work: Callable[..., Result], *args: object) -> Result | None:
         """Call `work`. If it raises, log why and leave all scheduling to vLLM from then on."""
@@ -126,153 +180,59 @@ class Scheduler(StockScheduler):
                 exc_info=not isinstance(error, OpperfError),
             )
             self._governor = None
+            self._steering = Steering()
             return None
 
-    def _start_governor(self) -> Governor:
+    def _start(self) -> None:
         _log_where_vllm_does()
-        settings = _settings_of(self.vllm_config)
-        if settings.target_ms and not self.scheduler_config.enable_chunked_prefill:
-            raise OpperfError("a latency target needs chunked prefill")
+        rank = self.parallel_config.data_parallel_index
+        settings = _settings_of(self.vllm_config, rank)
+        self._refuse_unmet_needs(settings)
         step = step_model(self.vllm_config, settings.hardware or _device_name())
-        governor = Governor(step, settings)
-        aim = "no target, so it only learns"
-        if settings.target_ms:
-            aim = f"a target of {settings.target_ms:g} ms"
-        log.info("opperf-ml schedules with %r and %s", step, aim)
-        return governor
+        log.info("opperf-ml schedules with %r and %s", step, settings.aims)
+        scorecard = Scorecard(settings, rank) if settings.has_deadlines else None
+        self._governor = Governor(step, settings, scorecard)
+        if scorecard:
+            self._steering = DeadlineSteering(self, self._governor, scorecard, self._make_policy)
+        elif settings.target_ms:
+            self._steering = BudgetSteering(self, self._governor)
 
-    def _count_fruitless_steps(self, cut: _CutBudget | None, scheduled_tokens: int) -> None:
-        if cut is None or scheduled_tokens > cut.needed_tokens:
-            self._fruitless_steps = 0
-        elif scheduled_tokens:
-            self._fruitless_steps += 1
-        else:  # Nothing runs at all, so waiting would change nothing.
-            self._fruitless_steps = _MOST_FRUITLESS_STEPS
-
-    def _cut_budget(self, governor: Governor) -> _CutBudget | None:
-        """Return the next step's budget under the target, or None to leave it as it is."""
-        if self._fruitless_steps >= _MOST_FRUITLESS_STEPS or not self._has_prompts():
-            return None
-        most_tokens = self.max_num_scheduled_tokens
-        longest_chunk = self.scheduler_config.long_prefill_token_threshold or most_tokens
-        needed, running_prompts = self._split_running(1 + governor.step.speculative_tokens)
-        needed = [(min(new, longest_chunk), cached) for new, cached in needed if new > 0]
-        needed_tokens = sum([new for new, _ in needed])
-        if needed_tokens >= most_tokens:
-            return None
-        prompts = chain(running_prompts, self._waiting_prompts())
-        chunks = ((min(new, longest_chunk), cached) for new, cached in prompts)
-        align = self.cache_config.block_size if self.need_mamba_block_aligned_split else 1
-        prompt_tokens = governor.prompt_budget(needed, chunks, most_tokens - needed_tokens, align)
-        return None if prompt_tokens is None else _CutBudget(needed_tokens, prompt_tokens)
-
-    def _has_prompts(self) -> bool:
-        can_admit = self._free_places() > 0 and any(self._waiting_queues())
-        return can_admit or any(map(_is_prefilling, self.running))
-
-    def _free_places(self) -> int:
-        most_requests = getattr(self, "max_num_active_reqs", 0) or self.max_num_running_reqs
-        return max(most_requests - len(self.running), 0)
-
-    def _waiting_queues(self) -> list[Any]:
-        return [getattr(self, name, ()) for name in _QUEUES]
-
-    def _split_running(
-        self, decode_tokens: int
-    ) -> tuple[list[tuple[int, int]], list[tuple[int, int]]]:
-        """Part the running requests after the last decode, as (tokens to go, cached tokens).
-
-        vLLM spends one budget in order, so whatever is ahead of that decode must be served too.
-        """
-        wanted = [
-            (
-                request.num_tokens_with_spec
-                + request.num_output_placeholders
-                - request.num_computed_tokens,
-                request.num_computed_tokens,
+    def _refuse_unmet_needs(self, settings: AdapterSettings) -> None:
+        has_target = settings.has_deadlines or settings.target_ms
+        if has_target and not self.scheduler_config.enable_chunked_prefill:
+            raise OpperfError("a latency target needs chunked prefill")
+        missing = [name for name in _NEEDED_FOR_DEADLINES if not hasattr(StockScheduler, name)]
+        if settings.has_deadlines and missing:
+            raise OpperfError(
+                f"ttft_ms and tpot_ms need vLLM 0.23 to 0.35; this scheduler has no {missing[0]}"
             )
-            for request in self.running
-        ]
-        end = len(wanted)
-        for tokens_to_go, _ in reversed(wanted):
-            if tokens_to_go <= decode_tokens:
-                break
-            end -= 1
-        return wanted[:end], wanted[end:]
 
-    def _waiting_prompts(self) -> Iterator[tuple[int, int]]:
-        """Yield (tokens to go, cached tokens) for the waiting requests that have a place."""
-        for request in islice(chain(*self._waiting_queues()), self._free_places()):
-            cached = request.num_computed_tokens or self._prefix_hit_tokens(request)
-            yield max(request.num_tokens - cached, 1), cached
+    def _note_step(self, output: SchedulerOutput, began_us: float) -> None:
+        self._steering.scheduled(output)
+        if self._governor and output.total_num_scheduled_tokens:
+            self._governor.timer.sent(output, batch_of(output), began_us)
 
-    def _prefix_hit_tokens(self, request: Request) -> int:
-        """Ask the prefix cache directly, so that vLLM's hit rate counts each request once."""
-        cache = self.kv_cache_manager
-        if hasattr(cache, "get_num_cached_tokens"):  # The newer releases.
-            return cache.get_num_cached_tokens(request)
-        if not cache.enable_caching or getattr(request, "skip_reading_prefix_cache", False):
-            return 0
-        _blocks, hit_tokens, *_ = cache.coordinator.find_longest_cache_hit(
-            request.block_hashes, request.num_tokens - 1
-        )
-        return hit_tokens
-
-    def _learn(self, governor: Governor, output: SchedulerOutput) -> None:
-        measured_us = self._step_timer.end(output)
-        if measured_us is not None and measured_us > 0:
-            governor.finished(_batch_of(output), measured_us)
+    def _learn(self, output: SchedulerOutput) -> None:
+        if self._governor and (timed := self._governor.timer.ended(output, _now_us())):
+            self._governor.finished(*timed)
 
 
-class _AsyncScheduler(Scheduler, AsyncScheduler):
-    """What `Scheduler` becomes when vLLM's config asks for async scheduling."""
+@cache
+def _async_kind(cls: type[Scheduler]) -> type[Scheduler]:
+    """Return what `Scheduler`, or a subclass, becomes when vLLM asks for async scheduling."""
+    if issubclass(cls, AsyncScheduler):
+        return cls
+    return type(f"Async{cls.__name__}", (cls, AsyncScheduler), {"__module__": cls.__module__})
 
 
-class _StepTimer:
-    """Times steps from their scheduling to their output.
-
-    With async scheduling a step is scheduled while the one before it runs. It then starts only
-    when that one ends.
-    """
-
-    def __init__(self) -> None:
-        self._in_flight = deque[tuple[SchedulerOutput, float]](maxlen=_MOST_STEPS_IN_FLIGHT)
-        self._last_ended_at = 0.0
-
-    def begin(self, step: SchedulerOutput, began_at: float) -> None:
-        self._in_flight.append((step, began_at))
-
-    def end(self, step: SchedulerOutput) -> float | None:
-        """Return the step's microseconds, or None if it was not begun here."""
-        if not any(begun is step for begun, _ in self._in_flight):
-            return None
-        oldest, began_at = self._in_flight.popleft()
-        while oldest is not step:
-            oldest, began_at = self._in_flight.popleft()
-        started_at = max(began_at, self._last_ended_at)
-        self._last_ended_at = time.perf_counter()
-        return 1e6 * (self._last_ended_at - started_at)
+def _now_us() -> float:
+    return 1e6 * time.perf_counter()
 
 
-def _batch_of(output: SchedulerOutput) -> list[tuple[int, int]]:
-    """Return the new and the cached tokens of each request in a step."""
-    new_tokens = output.num_scheduled_tokens
-    continuing = output.scheduled_cached_reqs
-    batch = [
-        (new_tokens[request_id], cached)
-        for request_id, cached in zip(
-            continuing.req_ids, continuing.num_computed_tokens, strict=True
-        )
-    ]
-    for request in output.scheduled_new_reqs:
-        batch.append((new_tokens[request.req_id], request.num_computed_tokens))
-    return batch
-
-
-def _settings_of(config: VllmConfig) -> AdapterSettings:
+def _settings_of(config: VllmConfig, rank: int) -> AdapterSettings:
     additional = config.additional_config
     configured = additional.get("opperf_ml") if isinstance(additional, dict) else None
-    return AdapterSettings.of(configured, rank=config.parallel_config.data_parallel_index)
+    return AdapterSettings.of(configured, rank)
 
 
 def _device_name() -> str:

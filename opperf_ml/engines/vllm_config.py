@@ -4,6 +4,7 @@ import logging
 import warnings
 from typing import Any
 
+from vllm import envs
 from vllm.config import ModelConfig as VllmModelConfig
 from vllm.config import VllmConfig
 
@@ -15,11 +16,6 @@ from opperf_ml.step.step_model import StepModel
 
 log = logging.getLogger(__name__)
 
-_UNMODELLED_PARALLELISM = {
-    "pipeline_parallel_size": "pipeline parallelism",
-    "decode_context_parallel_size": "context parallelism",
-    "prefill_context_parallel_size": "context parallelism",
-}
 # The keys under which a checkpoint says how it is quantised.
 _QUANTISATION_KEYS = (DESCRIPTION, "quantization_config", "quantize")
 # The weights' type that each of vLLM's methods gives, where the checkpoint does not say.
@@ -34,6 +30,7 @@ def step_model(config: VllmConfig, hardware: str) -> StepModel:
     """
     _refuse_unmodelled(config)
     checkpoint = _checkpoint_config(config)
+    parallel = config.parallel_config
     speculative = config.speculative_config
     expert_ranks = _expert_ranks(config, checkpoint)
     with warnings.catch_warnings(record=True) as notices:
@@ -41,8 +38,12 @@ def step_model(config: VllmConfig, hardware: str) -> StepModel:
         step = StepModel(
             checkpoint,
             hardware,
-            tp=config.parallel_config.tensor_parallel_size,
+            tp=parallel.tensor_parallel_size,
             ep=expert_ranks,
+            pp=parallel.pipeline_parallel_size,
+            pp_layers=_stage_layers(config),
+            dcp=parallel.decode_context_parallel_size,
+            pcp=parallel.prefill_context_parallel_size,
             dtype=_weights_dtype(config.model_config, checkpoint),
             kv_dtype=_kv_dtype(config.cache_config.cache_dtype),
             speculative_tokens=speculative.num_speculative_tokens if speculative else 0,
@@ -58,9 +59,6 @@ def step_model(config: VllmConfig, hardware: str) -> StepModel:
 
 
 def _refuse_unmodelled(config: VllmConfig) -> None:
-    for setting, parallelism in _UNMODELLED_PARALLELISM.items():
-        if getattr(config.parallel_config, setting, 1) > 1:
-            raise ConfigError(f"{parallelism} is not modelled")
     model = config.model_config
     if model.is_encoder_decoder or model.runner_type != "generate":
         raise ConfigError("only decoder-only models that generate text are modelled")
@@ -80,9 +78,18 @@ def _checkpoint_config(config: VllmConfig) -> dict[str, Any]:
 def _expert_ranks(config: VllmConfig, checkpoint: dict[str, Any]) -> int:
     parallel = config.parallel_config
     has_experts = bool(read_architecture(checkpoint, approximate=True).experts)
+    groups = parallel.data_parallel_size * parallel.prefill_context_parallel_size
     if has_experts and (parallel.enable_expert_parallel or parallel.data_parallel_size > 1):
-        return parallel.tensor_parallel_size * parallel.data_parallel_size
+        return parallel.tensor_parallel_size * groups
     return 1
+
+
+def _stage_layers(config: VllmConfig) -> tuple[int, ...] | None:
+    """Return each pipeline stage's layers, where the user has chosen them."""
+    partition = envs.VLLM_PP_LAYER_PARTITION
+    if not partition or config.parallel_config.pipeline_parallel_size == 1:
+        return None
+    return tuple(map(int, partition.split(",")))
 
 
 def _weights_dtype(model: VllmModelConfig, checkpoint: dict[str, Any]) -> str | None:

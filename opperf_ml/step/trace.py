@@ -1,9 +1,10 @@
 """A trace of measured steps: JSON lines of {"batch": [[new, cached], ...], "measured_us": ...}."""
 
 import json
+import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple, TextIO
+from typing import BinaryIO, NamedTuple
 
 from opperf_ml.core.errors import DataError, OpperfError
 from opperf_ml.step.batch import checked_batch
@@ -19,31 +20,48 @@ class TracedStep(NamedTuple):
 
 
 class TraceWriter:
-    """Appends to a trace. A full file becomes NAME.1, in place of the one before."""
+    """Appends to a trace. A full file becomes NAME.1, in place of the one before.
+
+    Processes of one machine may share a trace, since each line is appended in one write.
+    """
 
     def __init__(self, path: Path) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
         self._path = path
         self._file = self._open()
-        if self._file.tell():
-            self._file.write("\n")  # A killed writer may have left half a line.
+        if self._size():
+            self._file.write(b"\n")  # A killed writer may have left half a line.
 
     def write(self, batch: list[tuple[int, int]], measured_us: float) -> None:
-        if self._file.tell() >= MOST_BYTES:
+        if self._size() >= MOST_BYTES:
             self._start_new_file()
         step = {"batch": batch, "measured_us": round(measured_us, 1)}
-        self._file.write(json.dumps(step, separators=(",", ":")) + "\n")
+        self._file.write(json.dumps(step, separators=(",", ":")).encode() + b"\n")
 
     def close(self) -> None:
         self._file.close()
 
-    def _open(self) -> TextIO:
-        return self._path.open("a", encoding="utf-8", buffering=1)
+    def _open(self) -> BinaryIO:
+        return self._path.open("ab", buffering=0)
+
+    def _size(self) -> int:
+        return os.fstat(self._file.fileno()).st_size
 
     def _start_new_file(self) -> None:
-        self._file.close()
-        self._path.replace(self._path.with_name(f"{self._path.name}.1"))
+        """Of the writers that find a file full, only the first renames it."""
+        import fcntl  # Reading a trace must work where this is missing.
+
+        with self._file as full_file:
+            fcntl.flock(full_file, fcntl.LOCK_EX)
+            if self._is_at_its_path():
+                self._path.replace(self._path.with_name(f"{self._path.name}.1"))
         self._file = self._open()
+
+    def _is_at_its_path(self) -> bool:
+        try:
+            return os.path.samestat(os.fstat(self._file.fileno()), self._path.stat())
+        except FileNotFoundError:
+            return False
 
 
 def read_trace(path: Path, unusable: list[str]) -> Iterator[TracedStep]:

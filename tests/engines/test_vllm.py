@@ -15,14 +15,14 @@ def test_under_the_real_scheduler(version, tmp_path):
         give_up = pytest.fail if os.environ.get("CI") else pytest.skip
         give_up("needs vLLM: run python scripts/fetch_vllm.py")
     python = CACHE / "env" / "bin" / "python"
-    tests = Path(__file__).with_name("under_vllm.py")
+    tests = sorted(Path(__file__).parent.glob("under_vllm*.py"))
     folders = {
         "PYTHONPATH": str(CACHE / version),
         "VLLM_CACHE_ROOT": str(tmp_path),
         "TMPDIR": str(tmp_path),
     }
     process = subprocess.run(
-        [python, "-m", "pytest", "-q", "-p", "no:cacheprovider", tests],
+        [python, "-m", "pytest", "-q", "-p", "no:cacheprovider", "--show-capture=no", *tests],
         env=os.environ | OFFLINE | folders,
         capture_output=True,
         text=True,

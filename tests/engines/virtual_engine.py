@@ -37,7 +37,7 @@ from vllm.v1 import kv_cache_interface as caches  # noqa: E402
 from vllm.v1.core.kv_cache_utils import get_request_block_hasher, init_none_hash  # noqa: E402
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager  # noqa: E402
 from vllm.v1.outputs import ModelRunnerOutput  # noqa: E402
-from vllm.v1.request import Request  # noqa: E402
+from vllm.v1.request import Request, RequestStatus  # noqa: E402
 from vllm.v1.structured_output import StructuredOutputManager  # noqa: E402
 
 BLOCK = 16
@@ -321,6 +321,9 @@ class VirtualEngine:
                 request.arrival_us / 1e6,
             )
 
+    def abort(self, request_ids):
+        self.scheduler.finish_requests(request_ids, RequestStatus.FINISHED_ABORTED)
+
     def begin_step(self):
         """Schedule a step and launch it, and return whether it has any work."""
         if not self.scheduler.has_requests():
@@ -328,6 +331,7 @@ class VirtualEngine:
         output = self.scheduler.schedule()
         batch = batch_of(output)
         end_us = self.launch(list(batch.values())) if batch else self.now_us
+        self.scheduler.get_grammar_bitmask(output)
         self.in_flight.append((output, sampled(self.scheduler, batch), end_us))
         return bool(batch)
 
