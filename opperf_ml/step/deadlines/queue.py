@@ -136,7 +136,8 @@ def _pressure(oldest: list[Prompt], supply: Supply) -> tuple[int, int, float]:
         slack, and the time until that is so of any.
     """
     paced_share = max(supply.paced_share, _LEAST_LASTING_SHARE)
-    start_us = supply.now_us + supply.step_us
+    # Another prompt's step may have just begun, and others may share this one's last.
+    start_us = supply.now_us + 2 * supply.step_us
     pressed = 0
     overdue = 0
     least_spare_us = math.inf
