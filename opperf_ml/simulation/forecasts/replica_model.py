@@ -3,7 +3,7 @@
 import math
 import threading
 import warnings
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from opperf_ml.core import arguments
@@ -21,6 +21,7 @@ from opperf_ml.simulation.forecasts.given import (
 from opperf_ml.simulation.forecasts.learning import TPOT_DOUBT, TTFT_DOUBT, Learned
 from opperf_ml.simulation.forecasts.replay import USUAL_ANSWER_TOKENS, Forecaster, Outlook, Shortage
 from opperf_ml.simulation.pools import Pool, server_of
+from opperf_ml.simulation.scenario import checked_accept_length
 from opperf_ml.step.batch import Batch
 from opperf_ml.step.step_model import StepModel
 
@@ -86,6 +87,7 @@ class ReplicaModel:
         max_requests: int | None = None,
         chunked_prefill: bool | None = None,
         async_scheduling: bool | None = None,
+        accept_length: float | None = None,
         memory_share: float | None = None,
         memory: Memory | None = None,
         output_tokens: float = USUAL_ANSWER_TOKENS,
@@ -100,6 +102,8 @@ class ReplicaModel:
                 except under TensorRT-LLM.
             async_scheduling: Whether each batch is chosen while the one before it runs. By default
                 it is, if the deployment has an engine.
+            accept_length: The mean tokens that a request gains in a step, from 1 (the default) to
+                one more than the deployment's `speculative_tokens`.
             memory_share: The share of a device's memory that the engine takes.
             memory: The room for the KV cache, in place of what `step.memory` gives.
             output_tokens: The mean length of an answer. It tells how soon a full replica has room.
@@ -117,7 +121,9 @@ class ReplicaModel:
         )
         _check_memory(memory, memory_share)
         server = server_of(pool, memory)
-        self._forecaster = Forecaster(step, server.rules, server.chooses_ahead)
+        accept_length = checked_accept_length(accept_length, step.speculative_tokens)
+        rules = replace(server.rules, accept_length=accept_length)
+        self._forecaster = Forecaster(step, rules, server.chooses_ahead)
         self._answer_tokens = arguments.positive("output_tokens", output_tokens, most=LARGEST_SIZE)
         # The wait on a full replica is a guess, whose errors must not spoil the other forecasts.
         self._ttft = Learned(TTFT_DOUBT)
