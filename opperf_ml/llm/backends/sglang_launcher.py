@@ -1,4 +1,4 @@
-"""The commands that start SGLang."""
+"""The commands that start SGLang 1.0."""
 
 from collections.abc import Iterator
 
@@ -146,12 +146,13 @@ def _has_other_cache(launch: Launch) -> bool:
 
 def _split_flags(layout: Layout) -> list[Word]:
     flags: list[Word] = ["--tp-size", layout.tp * _ranks_in_step(layout)]
-    other_sizes = {"--pp-size": layout.pp, "--dp-size": layout.dp, "--ep-size": layout.ep}
+    ranks_flag = "--attn-dp-size" if layout.routing else "--dp-size"
+    other_sizes = {"--pp-size": layout.pp, ranks_flag: layout.dp, "--ep-size": layout.ep}
     for flag, size in other_sizes.items():
         if size > 1:
             flags += [flag, size]
     if _ranks_in_step(layout) > 1:
-        flags += ["--enable-dp-attention", "--enable-dp-lm-head"]
+        flags += ["--enable-dp-lm-head"]
     if _sends_rows(layout):
         flags += ["--moe-a2a-backend", "deepep"]
     return flags
@@ -189,12 +190,13 @@ def _draft_flags(layout: Layout) -> list[Word]:
 
 
 def _graph_flags(launch: Launch) -> list[Word]:
-    """SGLang counts a graph's size in requests."""
+    """SGLang counts a graph's size in requests. Its steps with a prompt are priced as eager."""
+    flags: list[Word] = ["--disable-prefill-cuda-graph"]
     if not launch.capture_sizes:
-        return ["--disable-cuda-graph"]
+        return [*flags, "--disable-decode-cuda-graph"]
     decode_tokens = 1 + launch.layout.speculative_tokens
     requests = {ceil_div(size, decode_tokens) for size in launch.capture_sizes}
-    return ["--cuda-graph-bs", *sorted(requests)]
+    return [*flags, "--cuda-graph-bs-decode", *sorted(requests)]
 
 
 def _node_flags(process: Process) -> list[Word]:
