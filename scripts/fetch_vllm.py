@@ -17,7 +17,7 @@ ENVIRONMENT = CACHE / "env"
 REQUIREMENTS = """
     transformers pydantic msgspec pyzmq cloudpickle psutil regex cachetools cbor2 pillow requests
     aiohttp openai openai-harmony prometheus_client blake3 pybase64 gguf py-cpuinfo uvloop
-    llguidance loguru einops
+    llguidance loguru einops partial-json-parser
 """
 WITHOUT_DEPENDENCIES = "xgrammar==0.2.9 apache-tvm-ffi==0.1.16 compressed-tensors"
 # The environment variables with which vLLM sends nothing off the machine.

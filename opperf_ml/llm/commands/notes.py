@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 
 from opperf_ml.llm.backends.launcher import Command, Launch, Launcher, Role
 from opperf_ml.llm.commands.pool import PoolLaunch
+from opperf_ml.llm.commands.refusals import memory_refusal_of
 from opperf_ml.llm.commands.shell import placeholders
 
 _SERVERS_OF_ROLES = {"whole": "server", "prefill": "prefill server", "decode": "decode server"}
@@ -18,6 +19,8 @@ def pool_notes(launcher: Launcher, launch: Launch, pool: PoolLaunch, role: Role)
             f"Requests have up to {pool.max_request_tokens:,} tokens, and the model's config allows"
             f" {longest:,}. The engine will not start until its rope scaling allows that many."
         )
+    if refusal := memory_refusal_of(pool.deployment, pool.memory):
+        yield f"Lower the limit on requests if the engine does not start: {refusal}."
     largest_graph = max(launch.capture_sizes, default=0)
     if 0 < largest_graph < pool.full_batch_tokens and role != "prefill":
         yield (

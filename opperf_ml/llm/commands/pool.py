@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from opperf_ml.core import arguments
 from opperf_ml.core.errors import UsageError
@@ -11,7 +12,7 @@ from opperf_ml.llm.commands.checkpoint import checkpoint_of
 from opperf_ml.llm.commands.options import covering_sizes
 from opperf_ml.llm.config import ModelConfig
 from opperf_ml.llm.deployment import Deployment
-from opperf_ml.llm.memory import memory_of
+from opperf_ml.llm.memory import Memory, memory_of
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,15 @@ class PoolLaunch:
     @property
     def full_batch_tokens(self) -> int:
         return self.max_requests * self.deployment.decode_tokens
+
+    @cached_property
+    def memory(self) -> Memory:
+        return memory_of(
+            self.deployment,
+            memory_share=self.memory_share,
+            max_batch_tokens=self.max_batch_tokens,
+            max_requests=self.max_requests,
+        )
 
 
 def launch_of(config: ModelConfig, pool: PoolLaunch) -> Launch:
@@ -123,11 +133,6 @@ def _capture_sizes(pool: PoolLaunch) -> tuple[int, ...]:
 
 
 def _resident_share(pool: PoolLaunch) -> float:
-    memory = memory_of(
-        pool.deployment,
-        memory_share=pool.memory_share,
-        max_batch_tokens=pool.max_batch_tokens,
-        max_requests=pool.max_requests,
-    )
+    memory = pool.memory
     taken_bytes = sum(part.size_bytes for part in memory.parts if part.kind != "unusable")
     return round(pool.memory_share * (memory.weights_bytes + memory.kv_bytes) / taken_bytes, 3)

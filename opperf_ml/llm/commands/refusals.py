@@ -7,6 +7,8 @@ from opperf_ml.core.constants import documented
 from opperf_ml.core.rounding import next_multiple
 from opperf_ml.llm.commands.pool import layout_of
 from opperf_ml.llm.deployment import Deployment
+from opperf_ml.llm.graphs import Replay
+from opperf_ml.llm.memory import Memory
 
 _VOCABULARY_MULTIPLE = documented(
     64, "vLLM and SGLang pad a vocabulary to this, and then split it."
@@ -46,6 +48,28 @@ def handoff_refusal_of(prefill: Deployment, decode: Deployment) -> str | None:
     if not launcher:
         return None
     return next(launcher.handoff_refusals(layout_of(prefill), layout_of(decode)), None)
+
+
+def memory_refusal_of(deployment: Deployment, memory: Memory) -> str | None:
+    """Say why vLLM would not capture the graphs of a hybrid model that fits.
+
+    Args:
+        deployment: The server.
+        memory: Its memory, at the limit on requests that it will be launched with.
+
+    Returns:
+        The reason, or None if there is none.
+    """
+    has_whole_graphs = deployment.replays.decodes is Replay.WHOLE
+    if not (memory.pages and has_whole_graphs and deployment.backend.engine == "vllm"):
+        return None
+    blocks = max(memory.kv_bytes, 0) // memory.pages.block_bytes
+    if (memory.max_requests or 0) <= blocks:
+        return None
+    return (
+        f"a whole graph needs a block of the cache for each of the {memory.max_requests:,} requests"
+        f" that may run, and there are about {blocks:,}"
+    )
 
 
 def _model_refusals(deployment: Deployment) -> Iterator[str]:

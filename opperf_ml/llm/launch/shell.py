@@ -36,7 +36,9 @@ _TOKEN = re.compile(
     | (?P<word>{_ARRAY.pattern}|(?:{_PIECE.pattern})+)""",
     re.VERBOSE | re.DOTALL,
 )
-_VARIABLE = re.compile(r"\$(?P<plain>\w+)|\$\{(?P<braced>\w+)(?::?[-=](?P<default>[^{}]*))?\}")
+_VARIABLE = re.compile(
+    r"\$(?P<plain>\w+)|\$\{(?P<braced>\w+)(?::?[-=](?P<default>[^{}]*)|:?\?[^{}]*)?\}"
+)
 _ESCAPE_OR_VARIABLE = re.compile(rf'\\(?P<escaped>["\\$`\n])|{_VARIABLE.pattern}')
 _WHOLE_ARRAY = re.compile(r'"?\$\{(\w+)\[[@*]\]\}"?')
 _ASSIGNMENT = re.compile(r"(?P<name>[A-Za-z_]\w*)(?P<adds>\+?)=(?P<value>.*)", re.DOTALL)
