@@ -273,7 +273,7 @@ def main() -> None:
     parser.add_argument("--requests", type=int, default=1000)
     options = parser.parse_args()
     warnings.simplefilter("ignore", UnmeasuredWarning)
-    logging.disable(logging.INFO)
+    logging.disable(logging.WARNING)
     gc.freeze()  # Or each full collection walks all of vLLM and PyTorch.
 
     cases = ("Load", "Slowdown", "Mode", "Policy")
