@@ -95,7 +95,7 @@ def simulate(
             only so far that its first token comes within this time. By default, a minute.
         target_ms: Cut prompts so that a step takes no longer, as the vLLM adapter does. That bounds
             the gap between a request's tokens.
-        quantile: The share of the steps that are to take no longer than they were sized for.
+        quantile: The share of the steps that are to meet `target_ms`.
         memory_share: The share of a device's memory that the engine takes.
         memory: The room for the KV cache, in place of what `step.memory` gives.
         seed: Of all that is drawn at random. The same seed gives the same run.
