@@ -1,13 +1,14 @@
-"""vLLM's engine on one CPU core, under a closed loop of requests.
+"""vLLM's engine on one CPU core, under a closed loop of requests or timed arrivals.
 
 install_cpu_engine.sh installs it. vLLM is imported late, since it reads the environment then.
 """
 
 import os
 import random
+import sys
 import time
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
 
 Batch = list[tuple[int, int]]  # Each request's new tokens and cached tokens.
 
-MODEL = Path(__file__).parents[1] / ".cache/SmolLM2-135M"
+MODEL = Path(sys.prefix, "SmolLM2-135M")
 CONCURRENCY = 6
 _ORDINARY_TOKENS = range(100, 40_000)
 _ENVIRONMENT = OFFLINE | {
@@ -34,6 +35,8 @@ _ENVIRONMENT = OFFLINE | {
 class Request(NamedTuple):
     prompt_tokens: int
     output_tokens: int
+    arrival_s: float = 0.0  # From the start of the run. A closed loop takes no notice of it.
+    targets: Mapping[str, float] | None = None  # Its own ttft_ms and tpot_ms.
 
 
 class Step(NamedTuple):
@@ -86,14 +89,40 @@ def serve(llm: "LLM", requests: Sequence[Request]) -> Iterator[Step]:
             yield Step(batch, ended_at - began_at, ttfts_s)
 
 
-def _submit(llm: "LLM", number: int, request: Request) -> None:
+def serve_arrivals(llm: "LLM", requests: Sequence[Request]) -> list[list[float]]:
+    """Serve each request when it arrives, and return its tokens' times from the run's start."""
+    engine = llm.llm_engine
+    coming = deque(enumerate(requests))
+    token_times_s: list[list[float]] = [[] for _ in requests]
+    began_at = time.time()
+    while coming or engine.has_unfinished_requests():
+        if not engine.has_unfinished_requests():
+            _, next_request = coming[0]
+            time.sleep(max(began_at + next_request.arrival_s - time.time(), 0))
+        while coming and began_at + coming[0][1].arrival_s <= time.time():
+            number, request = coming.popleft()
+            _submit(llm, number, request, arrival_time=began_at + request.arrival_s)
+        for reply in engine.step():
+            times_s = token_times_s[int(reply.request_id)]
+            new_tokens = len(reply.outputs[0].token_ids) - len(times_s)
+            times_s += [time.time() - began_at] * new_tokens
+    return token_times_s
+
+
+def _submit(llm: "LLM", number: int, request: Request, arrival_time: float | None = None) -> None:
     from vllm import SamplingParams
 
     tokens = random.Random(number).choices(_ORDINARY_TOKENS, k=request.prompt_tokens)
     sampling = SamplingParams(
-        max_tokens=request.output_tokens, ignore_eos=True, temperature=0, detokenize=False
+        max_tokens=request.output_tokens,
+        ignore_eos=True,
+        temperature=0,
+        detokenize=False,
+        extra_args=request.targets,
     )
-    llm.llm_engine.add_request(str(number), {"prompt_token_ids": tokens}, sampling)
+    llm.llm_engine.add_request(
+        str(number), {"prompt_token_ids": tokens}, sampling, arrival_time=arrival_time
+    )
 
 
 def _record_outputs(scheduler: Any) -> deque["SchedulerOutput"]:

@@ -12,6 +12,7 @@ from collections import deque
 from dataclasses import dataclass
 
 from opperf_ml.core.constants import assumed
+from opperf_ml.step.prefill_budget import LEAST_CHUNK
 from opperf_ml.step.step_model import StepModel
 
 Batch = list[tuple[int, int]]
@@ -43,6 +44,7 @@ class StepTimer:
         self._stages_free_us = [0.0] * step.pp  # After the steps that have ended.
         self._last_read_us = 0.0
         self._was_host_bound = False
+        self._is_start_in_doubt = False  # Of the next step, since a long one's end was hidden.
 
     def sent(self, key: object, batch: Batch, now_us: float) -> None:
         """Note that the scheduler began to make this step at `now_us`."""
@@ -84,30 +86,39 @@ class StepTimer:
         newest = self._in_flight[-1]
         return now_us - newest.launched_us < _HIDDEN_WAIT * newest.launch_us
 
-    def _seen_time_us(self, step: _SentStep, now_us: float) -> float:
+    def _seen_time_us(self, step: _SentStep, now_us: float) -> float | None:
         time_us = self._time_to_end_at(step, now_us)
         self._pass_through_stages(step, time_us)
+        is_start_known = not self._is_start_in_doubt
         self._was_host_bound = False
-        return max(time_us, step.launch_us)
+        self._is_start_in_doubt = False
+        return max(time_us, step.launch_us) if is_start_known else None
 
     def _hidden_time_us(self, step: _SentStep, now_us: float) -> float | None:
         """The step took at least its own launch, and ended by now. That is not always enough."""
         hiding = self._in_flight[-1]
         least_us = self._time_to_end_at(step, step.launched_us)
         most_us = self._time_to_end_at(step, now_us)
-        likely_us = min(max(self._step.predict(step.batch), least_us), most_us)
-        self._pass_through_stages(step, likely_us)
+        predicted_us = self._step.predict(step.batch)
 
-        # Where one such step follows another, the host sets the pace, and the device keeps up.
-        is_host_bound = step.launch_us >= _LIKE_LAUNCH * hiding.launch_us
-        is_known = is_host_bound and (
-            self._was_host_bound or most_us <= _TIGHT_BOUNDS * step.launch_us
-        )
-        self._was_host_bound = is_host_bound
+        # Where one long launch follows another, the host sets the pace if the device keeps up.
+        has_long_launch = step.launch_us >= _LIKE_LAUNCH * hiding.launch_us
+        keeps_up = not self._host_bound_us(step) < predicted_us <= most_us
+        is_tight = most_us <= _TIGHT_BOUNDS * step.launch_us
+        is_known = has_long_launch and (is_tight or (self._was_host_bound and keeps_up))
+        self._was_host_bound = has_long_launch and keeps_up
+        self._is_start_in_doubt = has_long_launch and not is_known
+
         if not is_known:
+            self._pass_through_stages(step, min(max(predicted_us, least_us), most_us))
             return None
+        self._pass_through_stages(step, max(least_us, 0.0))
         between_launches_us = now_us - step.launched_us - hiding.launch_us
         return step.launch_us + between_launches_us
+
+    def _host_bound_us(self, step: _SentStep) -> float:
+        """A step that is predicted to take longer than this is thought to wait for the device."""
+        return _TIGHT_BOUNDS * max(step.launch_us, self._step.predict([(LEAST_CHUNK, 0)]))
 
     def _time_to_end_at(self, step: _SentStep, end_us: float) -> float:
         """Find the time that makes a step end then, given when each stage came free."""

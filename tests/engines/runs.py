@@ -1,5 +1,6 @@
 """A made-up load and made-up step times, for the tests that import vLLM."""
 
+import copy
 import logging
 import random
 import warnings
@@ -9,6 +10,7 @@ import numpy as np
 import pytest
 
 from opperf_ml import StepModel
+from opperf_ml.engines import vllm_config
 from tests.engines.virtual_engine import Served, make_scheduler, serve
 from tests.llm.configs import DENSE
 
@@ -16,6 +18,19 @@ CHIP = "h100-sxm"
 TARGET_MS = 25
 TARGETED = {"hardware": CHIP, "target_ms": TARGET_MS}
 both_ways = pytest.mark.parametrize("is_async", [False, True])
+
+_step_models = {}
+
+
+def _step_model_built_once(checkpoint, hardware, **options):
+    """Building one takes longer than most of these tests. A copy learns apart."""
+    key = repr((checkpoint | {"_name_or_path": None}, hardware, options))
+    if key not in _step_models:
+        _step_models[key] = StepModel(checkpoint, hardware, **options)
+    return copy.copy(_step_models[key])
+
+
+vllm_config.StepModel = _step_model_built_once
 
 
 @cache

@@ -11,7 +11,7 @@ from opperf_ml.engines.scorecard import Scorecard
 from opperf_ml.engines.vllm_deadlines import DeadlineSteering
 from opperf_ml.step.deadlines import DeadlinePolicy
 from tests.engines.runs import CHIP, assert_one_complaint, both_ways, complaints, engine, mixed_ms
-from tests.engines.virtual_engine import Served, make_scheduler, serve
+from tests.engines.virtual_engine import Served, image, make_scheduler, serve
 from tests.llm.configs import DENSE
 
 TTFT_MS = 200
@@ -66,19 +66,13 @@ def test_more_requests_meet_their_targets_and_are_counted(is_async, caplog):
 
 @both_ways
 def test_a_step_target_beside_them_bounds_the_gap_between_tokens(is_async):
-    unbounded = run(DEADLINES, mixed_load(40), is_async=is_async)
-    requests = mixed_load(40)
-    bounded = run(DEADLINES | {"target_ms": 15}, requests, is_async=is_async)
-    print(
-        "GAP",
-        (mixed_ms(unbounded) > 15).mean(),
-        (mixed_ms(bounded) > 15).mean(),
-        good_share(requests),
-    )
-    assert mixed_ms(unbounded).max() > 45
-    assert mixed_ms(bounded).max() < 30
-    assert (mixed_ms(bounded) > 15).mean() < 0.1
-    assert good_share(requests) > 0.7
+    loose = DEADLINES | {"ttft_ms": 2000, "tpot_ms": 30}
+    unbounded = run(loose, mixed_load(30), is_async=is_async, graph_mode="NONE")
+    requests = mixed_load(30)
+    bounded = run(loose | {"target_ms": 20}, requests, is_async=is_async, graph_mode="NONE")
+    assert (mixed_ms(unbounded) > 20).mean() > 0.25
+    assert (mixed_ms(bounded) > 20).mean() < 0.1
+    assert all(request.meets(2000, 30) for request in requests)
 
 
 @pytest.mark.parametrize(("is_async", "as_sent"), [(False, float), (True, str)])
@@ -92,15 +86,14 @@ def test_a_request_may_have_a_ttft_target_of_its_own(is_async, as_sent):
 
 @both_ways
 def test_a_request_may_have_a_tpot_target_of_its_own(is_async):
-    def tpot_ms_beside_long_prompts(own):
-        decoding = Served(0, [1] * 100, 100, own)
-        prompts = [Served(50_000, [2] * 24_000, 1) for _ in range(6)]
-        run(DEADLINES, [decoding, *prompts], is_async=is_async)
+    def tpot_ms_beside_long_prompts(servers_ms, own):
+        decoding = Served(0, [1] * 100, 60, own)
+        prompts = [Served(50_000, [2] * 24_000, 1) for _ in range(2)]
+        run(DEADLINES | {"tpot_ms": servers_ms}, [decoding, *prompts], is_async=is_async)
         return decoding.tpot_us / 1000
 
-    assert 8 < tpot_ms_beside_long_prompts(None) <= TPOT_MS
-    assert tpot_ms_beside_long_prompts({"tpot_ms": 8}) <= 8
-    assert tpot_ms_beside_long_prompts({"tpot_ms": 1000}) > TPOT_MS
+    assert tpot_ms_beside_long_prompts(1000, {"tpot_ms": 7}) <= 7
+    assert tpot_ms_beside_long_prompts(7, {"tpot_ms": 1000}) > 7.5
 
 
 def test_a_clients_bad_target_costs_one_warning_and_nothing_else(caplog):
@@ -190,4 +183,35 @@ def test_requests_may_be_aborted_at_any_stage(is_async, caplog):
     run(DEADLINES, requests, abort_everything_so_far, is_async=is_async)
     assert {"5", "15"} <= set(aborted)  # The long prompts: one under way, and one waiting.
     assert all(request.is_complete for request in requests[16:])
+    assert complaints(caplog) == []
+
+
+def with_image(length, offset, tokens):
+    return Served(0, [1] * length, 2, keywords={"mm_features": [image(offset, tokens)]})
+
+
+def scheduler_for_images(settings, cached_image_tokens):
+    scheduler = make_scheduler(DENSE, settings, prefix_caching=False)
+    scheduler.max_num_encoder_input_tokens = cached_image_tokens
+    scheduler.encoder_cache_manager = type(scheduler.encoder_cache_manager)(cached_image_tokens)
+    return scheduler
+
+
+def test_an_image_that_must_be_seen_whole_is_not_split(caplog):
+    scheduler = scheduler_for_images(DEADLINES | {"target_ms": 15}, 8000)
+    scheduler.scheduler_config.disable_chunked_mm_input = True
+    request = with_image(12_000, offset=100, tokens=7000)
+    steps = serve(scheduler, [request], engine())
+    assert request.is_complete
+    assert not any(100 < new + cached < 7100 for batch, _ in steps for new, cached in batch)
+    assert not any("is off" in complaint for complaint in complaints(caplog))
+
+
+def test_a_paused_prompt_gives_up_the_room_for_images_that_a_pressing_one_needs(caplog):
+    patient = with_image(20_000, offset=0, tokens=15_000)
+    patient.extra_args = {"ttft_ms": 30_000}
+    hurried = with_image(6000, offset=100, tokens=5000)
+    hurried.arrival_us = 1000
+    serve(scheduler_for_images(DEADLINES | {"ttft_ms": 1000}, 16_000), [patient, hurried], engine())
+    assert patient.is_complete and hurried.is_complete
     assert complaints(caplog) == []

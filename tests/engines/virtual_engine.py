@@ -32,10 +32,11 @@ vllm.platforms.current_platform = CpuPlatform()  # This wheel is built for GPUs,
 
 from vllm import ModelRegistry, SamplingParams  # noqa: E402
 from vllm import config as configs  # noqa: E402
+from vllm.multimodal import inputs as media  # noqa: E402
 from vllm.utils.hashing import sha256  # noqa: E402
 from vllm.v1 import kv_cache_interface as caches  # noqa: E402
 from vllm.v1.core.kv_cache_utils import get_request_block_hasher, init_none_hash  # noqa: E402
-from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager  # noqa: E402
+from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager, MambaManager  # noqa: E402
 from vllm.v1.outputs import ModelRunnerOutput  # noqa: E402
 from vllm.v1.request import Request, RequestStatus  # noqa: E402
 from vllm.v1.structured_output import StructuredOutputManager  # noqa: E402
@@ -71,6 +72,7 @@ class Served:
     prompt: list
     output_tokens: int
     extra_args: dict | None = None  # Of its sampling parameters.
+    keywords: dict = field(default_factory=dict)  # Further ones of vLLM's `Request`.
     token_times_us: list = field(default_factory=list)
 
     @property
@@ -163,14 +165,17 @@ def make_scheduler(model, settings=None, *, scheduler_cls=None, kv_tokens=2**20,
     return scheduler_for(make_config(model, settings, **options), scheduler_cls, kv_tokens)
 
 
-def scheduler_for(config, scheduler_cls=None, kv_tokens=2**20):
+def scheduler_for(config, scheduler_cls=None, kv_tokens=2**20, is_hybrid=False):
     block = config.cache_config.block_size
     blocks = kv_tokens // block + 1
     config.cache_config.num_gpu_blocks = blocks
     init_none_hash(sha256)
+    groups = [_full_attention_group(block)]
+    if is_hybrid:
+        groups.append(_state_group(config))
     return (scheduler_cls or config.scheduler_config.get_scheduler_cls())(
         vllm_config=config,
-        kv_cache_config=caches.KVCacheConfig(blocks, [], [_full_attention_group(block)]),
+        kv_cache_config=caches.KVCacheConfig(blocks, [], groups),
         structured_output_manager=StructuredOutputManager(config),
         block_size=block,
     )
@@ -185,7 +190,19 @@ def _full_attention_group(block):
     )
 
 
-def add(scheduler, name, prompt, output_tokens, extra_args=None, arrival_s=None):
+def _state_group(config):
+    """A hybrid model's linear-attention layers, whose states are cached where blocks end."""
+    block = config.cache_config.block_size
+    sizes = {"block_size": block, "shapes": ((2 * block,),), "dtypes": (torch.bfloat16,)}
+    if hasattr(caches, "FullAttentionSpec"):
+        config.cache_config.mamba_cache_mode = "align"
+        spec = caches.MambaSpec(**sizes, mamba_cache_mode="align")
+        return caches.KVCacheGroupSpec(["state"], spec)
+    manager = MambaManager.config(enable_prefix_caching=True)
+    return caches.KVCacheGroup({"state": caches.MambaSpec(**sizes)}, manager, block)
+
+
+def add(scheduler, name, prompt, output_tokens, extra_args=None, arrival_s=None, **keywords):
     sampling = SamplingParams(max_tokens=output_tokens, ignore_eos=True, extra_args=extra_args)
     cache = scheduler.cache_config
     hasher = get_request_block_hasher(cache.block_size, sha256)
@@ -197,8 +214,19 @@ def add(scheduler, name, prompt, output_tokens, extra_args=None, arrival_s=None)
         arrival_time=arrival_s,
         block_hasher=hasher if cache.enable_prefix_caching else None,
         **_OLDER_KEYWORDS,
+        **keywords,
     )
     scheduler.add_request(request)
+
+
+def image(offset, tokens):
+    """Make one of a request's `mm_features`."""
+    return media.MultiModalFeatureSpec(
+        data=media.MultiModalKwargsItem({}),
+        modality="image",
+        identifier=f"{offset}-{tokens}",
+        mm_position=media.PlaceholderRange(offset, tokens),
+    )
 
 
 def batch_of(output):
@@ -233,6 +261,22 @@ def serve(scheduler, requests, step_us, concurrency=None, **options):
     with virtual_clock(engine):
         engine.run()
     return engine.steps
+
+
+def serve_in_lock_step(engines):
+    """Run sync engines as ranks that share experts: a step lasts as long as the slowest rank's.
+
+    It stops when the first of them has served its requests.
+    """
+    with virtual_clock(engines[0]):
+        while all(engine.coming or engine.is_busy() for engine in engines):
+            for engine in engines:
+                engine.admit_arrivals()
+                engine.begin_step()
+            end_us = max(engine.stages_free_us[-1] for engine in engines)
+            for engine in engines:
+                engine.now_us = end_us
+                engine.end_step()
 
 
 def virtual_clock(engine):
@@ -319,6 +363,7 @@ class VirtualEngine:
                 request.output_tokens,
                 request.extra_args,
                 request.arrival_us / 1e6,
+                **request.keywords,
             )
 
     def abort(self, request_ids):
