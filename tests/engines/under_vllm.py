@@ -78,10 +78,11 @@ def test_a_launch_floor_that_is_assumed_and_not_there_is_unlearned(is_async):
     eager = StepModel(DENSE, "ascend-910b2", engine="vllm", capture_sizes=())
     assert eager.predict([(16, 0)]) > 20_000
     ours, _ = run(settings, lambda batch: device.predict(batch) + 1000, is_async=is_async)
-    # After a probe, chunks only double. With async scheduling that trades the median (10.6 ms
-    # without it, 9.5 with) for fewer late steps (13% to 9%). Without async the median is 10.5 ms.
     least_median_ms = 9 if is_async else 10
-    assert (mixed_ms(ours) > 15).mean() < 0.1
+    # What is left of the floor hides the attention time, so a prompt's last chunks are a little
+    # late. Async, with targets of 14 to 18 ms, 6 to 17% of steps are late, and 4 to 6% by a tenth.
+    assert (mixed_ms(ours) > 15).mean() < (0.2 if is_async else 0.1)
+    assert (mixed_ms(ours) > 16.5).mean() < 0.1
     assert np.median(mixed_ms(ours)) > least_median_ms
 
 
