@@ -21,7 +21,7 @@ from opperf_ml.llm.limits import ServerLimits
 from opperf_ml.llm.memory import CachePages, Memory, MemoryPart
 
 # Importing the module, then rebinding its name, leaves `opperf_ml.predict` as the function.
-from opperf_ml.predict import Estimate, Estimates, Predictor, estimate, predict
+from opperf_ml.predict import Estimate, Estimates, Predictor, RankedVariant, estimate, predict
 from opperf_ml.simulation.forecasts.replica_model import Forecast, ReplicaModel
 from opperf_ml.simulation.metrics import Figures
 from opperf_ml.simulation.pools import Pool
@@ -48,6 +48,7 @@ __all__ = [
     "OpperfError",
     "Pool",
     "Predictor",
+    "RankedVariant",
     "ReplicaModel",
     "ServerLimits",
     "ShapeError",

@@ -8,6 +8,7 @@ import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,7 +19,7 @@ from opperf_ml.core.errors import BundleError, UsageError
 from opperf_ml.core.files import PathOrName
 from opperf_ml.core.home import Home
 from opperf_ml.hardware import Hardware
-from opperf_ml.ops import FAMILIES, get_family
+from opperf_ml.ops import FAMILIES, op_name
 from opperf_ml.ops.family import GivenShape
 from opperf_ml.query import checks, entry_points
 from opperf_ml.query.bound_call import Binding
@@ -28,6 +29,7 @@ from opperf_ml.query.columns import GivenColumns
 from opperf_ml.query.entry_points import PREDICTION
 from opperf_ml.query.loaded_family import LoadedFamily
 from opperf_ml.query.records import SOURCES
+from opperf_ml.query.variants import rank_variants
 
 log = logging.getLogger(__name__)
 
@@ -78,6 +80,25 @@ class Estimates:
     source: NDArray[np.object_]
 
 
+@dataclass(frozen=True)
+class RankedVariant:
+    """One variant of an op that you defined, with the fields of its `Estimate` at one shape.
+
+    Attributes:
+        variant: Its value for each name under `[variants]`.
+        predicted_us: The predicted time, in microseconds.
+        low_us: The lower end of its 90% interval.
+        high_us: The upper end of its 90% interval.
+        source: "model", "extrapolated", "transferred" or "analytical".
+    """
+
+    variant: dict[str, Any]
+    predicted_us: float
+    low_us: float
+    high_us: float
+    source: str
+
+
 class Predictor:
     """The time of any op on one chip.
 
@@ -124,6 +145,8 @@ class Predictor:
         # A reload reads the profile again, but must not choose another default chip.
         self._name_or_path = hardware or self._profile.name
         self._bindings: weakref.WeakSet[Binding] = weakref.WeakSet()
+        self._loaded: dict[str, LoadedFamily] = {}
+        self._unreadable: dict[str, BundleError] = {}
         self._start(catalogue)
 
     def _start(self, catalogue: Catalogue) -> None:
@@ -304,6 +327,42 @@ class Predictor:
             source=answers.sources,
         )
 
+    def best_variants(
+        self, op: str, shape: GivenShape, *, top: int | None = None
+    ) -> list[RankedVariant]:
+        """Rank the variants of an op that you defined, for one shape.
+
+        Args:
+            op: The op's name.
+            shape: A tuple or a dict of its fields, without the variant's. A dict may give some of
+                those too, and only the variants that agree with it are then ranked.
+            top: How many to return at most. By default, all.
+
+        Returns:
+            The variants, the quickest first. Those that break a constraint at this shape are left
+            out, and so are those that failed at such shapes. The list is empty if that is all.
+
+        Raises:
+            ShapeError: The op has no variants, or a field or a value is not allowed.
+            UsageError: `top` is below 1.
+            UnmeasuredError: The predictor is strict, and an answer is transferred or analytical.
+            BundleError: The op's model cannot be read.
+        """
+        loaded = self._family(op)
+        most = None if top is None else arguments.whole("top", top)
+        variants, answers = rank_variants(loaded, shape, most)
+        self._notice(loaded, answers.least_trusted_code)
+        return [
+            RankedVariant(
+                variant=variant,
+                predicted_us=answers.predicted_us.item(row),
+                low_us=answers.low_us.item(row),
+                high_us=answers.high_us.item(row),
+                source=SOURCES[answers.source_codes[row]],
+            )
+            for row, variant in enumerate(variants)
+        ]
+
     def bind(
         self, op: str, *, quantile: float | None = None, **fixed: object
     ) -> Callable[..., float]:
@@ -371,10 +430,19 @@ class Predictor:
 
     def _family(self, op: str) -> LoadedFamily:
         """Find an op's models under any spelling of its name."""
-        name = get_family(op).name
-        if name not in self._loaded:
+        name = op_name(op)
+        if name in self._loaded:
+            return self._loaded[name]
+        if name in self._unreadable:
             raise BundleError(str(self._unreadable[name]))
-        return self._loaded[name]
+        loaded = self._load_late(op)
+        with _binding_lock:
+            return self._loaded.setdefault(name, loaded)
+
+    def _load_late(self, op: str) -> LoadedFamily:
+        """Load an op that has been defined since the predictor was made, or refuse its name."""
+        catalogue = Catalogue(self._home)
+        return catalogue.load(catalogue.family(op), self._profile, self._timing)
 
     def _notice(self, loaded: LoadedFamily, source_code: int) -> None:
         notice_unmeasured(loaded.family.name, self.hardware, source_code, self._strict)
@@ -384,16 +452,14 @@ class OnDemand(Predictor):
     """A predictor that compiles and loads an op on first use, for the quickest first answer."""
 
     def _start(self, catalogue: Catalogue) -> None:
-        self._catalogue = catalogue
-        self._loaded = {}
+        """Load nothing yet."""
 
-    def _family(self, op: str) -> LoadedFamily:
-        family = get_family(op)
-        if family.name not in self._loaded:
-            entry_points.prepare([family.name], batches=False)
-            self._predict_one = entry_points.predict_one()
-            self._loaded[family.name] = self._catalogue.load(family, self._profile, self._timing)
-        return self._loaded[family.name]
+    def _load_late(self, op: str) -> LoadedFamily:
+        catalogue = Catalogue(self._home)
+        family = catalogue.family(op)
+        entry_points.prepare([] if family.definition else [family.name], batches=False)
+        self._predict_one = entry_points.predict_one()
+        return catalogue.load(family, self._profile, self._timing)
 
 
 def _load_all(
@@ -402,7 +468,7 @@ def _load_all(
     """Load every op. Return those that could be read, and the errors of the others."""
     loaded = {}
     unreadable = {}
-    for op, family in FAMILIES.items():
+    for op, family in catalogue.families().items():
         try:
             loaded[op] = catalogue.load(family, hardware, timing)
         except BundleError as error:

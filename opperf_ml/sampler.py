@@ -9,6 +9,7 @@ from opperf_ml.hardware import Hardware
 from opperf_ml.ops import Family, Shape
 from opperf_ml.sampling.adaptive import AdaptiveStrategy
 from opperf_ml.sampling.candidates import Candidates
+from opperf_ml.sampling.contenders import ContendersStrategy
 from opperf_ml.sampling.history import History
 from opperf_ml.sampling.random import RandomStrategy
 from opperf_ml.sampling.spread import SpreadStrategy
@@ -17,6 +18,7 @@ from opperf_ml.sampling.strategy import Strategy
 _STRATEGY_CLASSES: dict[str, type[Strategy]] = {
     "adaptive": AdaptiveStrategy,
     "spread": SpreadStrategy,
+    "contenders": ContendersStrategy,
     "random": RandomStrategy,
 }
 STRATEGIES = tuple(_STRATEGY_CLASSES)

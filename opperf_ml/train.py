@@ -7,6 +7,7 @@ from datetime import datetime, timezone
 import numpy as np
 from threadpoolctl import threadpool_limits
 
+from opperf_ml.bundle import failing
 from opperf_ml.bundle.bundle import Bundle
 from opperf_ml.bundle.timing import Timing
 from opperf_ml.core.errors import DataError
@@ -14,6 +15,7 @@ from opperf_ml.data.rows import Rows
 from opperf_ml.features import describe
 from opperf_ml.fitting.assemble import assemble
 from opperf_ml.fitting.baselines import cross_validated_baselines, held_out_baselines
+from opperf_ml.fitting.failing import failing_boxes
 from opperf_ml.fitting.folds import CrossValidation
 from opperf_ml.fitting.groups import StartingPoint
 from opperf_ml.fitting.judging import Judged, judge
@@ -58,6 +60,7 @@ def train(
     rows: Rows,
     *,
     holdout: Rows | None = None,
+    failed: np.ndarray | None = None,
     base: Bundle | None = None,
     seed: int = 0,
     trials: int = DEFAULT_TRIALS,
@@ -71,6 +74,7 @@ def train(
         hardware: The chip.
         rows: The measurements. The model is fitted to every one of them.
         holdout: Measurements to score it on. They are read only once the model is final.
+        failed: The codes of shapes that could not be run. Variants are not recommended near them.
         base: A model to adapt.
         seed: The seed of the folds, the search and the trees.
         trials: How many choices of settings to try.
@@ -107,6 +111,9 @@ def train(
 
     training = Training(bundle, rows, scores, validated, tuning.chosen, tuning.trials)
     _write_cards(training, regime_names, seed, base)
+    if family.tunable and failed is not None:
+        worked = rows.codes if holdout is None else np.vstack([rows.codes, holdout.codes])
+        _note_failures(bundle, worked, failed)
     return training
 
 
@@ -158,6 +165,17 @@ def _as_judged(scores: Scores, judged: Judged) -> Scores:
         )
     basis = "estimated" if judged.optimism else scores.basis
     return replace(scores[judged.rows], basis=basis, optimism=judged.optimism)
+
+
+def _note_failures(bundle: Bundle, worked: np.ndarray, failed: np.ndarray) -> None:
+    """Record in each regime's model where its kernel is expected to fail."""
+    family = bundle.family
+    worked_in = describe(family, bundle.hardware, worked).regimes
+    failed_in = describe(family, bundle.hardware, failed).regimes
+    for regime, model in bundle.regimes.items():
+        index = family.regimes.index(regime)
+        boxes = failing_boxes(family, worked[worked_in == index], failed[failed_in == index])
+        model.card[failing.CARD_KEY] = boxes.tolist()
 
 
 def _write_cards(

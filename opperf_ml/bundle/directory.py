@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from opperf_ml.bundle.bundle import Bundle
-from opperf_ml.bundle.file import read_bundle, write_bundle
+from opperf_ml.bundle.file import holds_a_definition, read_bundle, write_bundle
 from opperf_ml.core.errors import BundleError, NewerBundleError, UsageError
 from opperf_ml.core.files import replacing
 from opperf_ml.core.locks import locked
@@ -39,7 +39,8 @@ class BundleDirectory:
         """List the ops that have a model, by hardware."""
         ops_by_hardware: dict[str, list[str]] = {}
         for path in sorted(self.folder.glob("*/*.npz")):
-            if path.stem in FAMILIES:
+            is_a_copy = "." in path.stem
+            if path.stem in FAMILIES or (not is_a_copy and holds_a_definition(path)):
                 ops_by_hardware.setdefault(path.parent.name, []).append(path.stem)
         return ops_by_hardware
 
@@ -71,7 +72,8 @@ class BundleDirectory:
     def install(self, bundle: Bundle) -> Path:
         """Replace the regimes that `bundle` has, keep the others, and return the model's path.
 
-        The whole earlier file is kept for `restore`.
+        The whole earlier file is kept for `restore`. If it is of another definition of the op,
+        none of its regimes stays in use.
         """
         hardware = bundle.hardware.name
         op = bundle.family.name
@@ -82,7 +84,8 @@ class BundleDirectory:
             regimes = bundle.regimes
             if earlier:
                 _copy(path, self.path(hardware, op, "previous"))
-                regimes = earlier.regimes | bundle.regimes
+                if earlier.family is bundle.family:
+                    regimes = earlier.regimes | bundle.regimes
             elif path.exists():
                 # A damaged file must not displace a good previous model.
                 _copy(path, self.path(hardware, op, "unreadable"))

@@ -2,6 +2,7 @@
 
 The manifest mirrors the bundle's dataclasses, so the names of their fields are part of the format.
 Where a field is an array, the manifest holds `{"array": NAME}`, and the archive holds the array.
+The archive of an op that a user defined also holds that definition, so it needs nothing else.
 """
 
 import dataclasses
@@ -23,16 +24,18 @@ from opperf_ml.bundle.soundness import is_sound
 from opperf_ml.bundle.timing import Timing
 from opperf_ml.bundle.trees import Trees
 from opperf_ml.bundle.trend import Trend
-from opperf_ml.core.errors import BundleError, NewerBundleError
+from opperf_ml.core.errors import BundleError, DataError, NewerBundleError
 from opperf_ml.core.files import replacing
 from opperf_ml.core.migrations import Document, NewerFormat, latest_version, migrated
 from opperf_ml.hardware import Hardware
 from opperf_ml.ops import FAMILIES, Family
+from opperf_ml.ops.defined.family import family_from_json
 from opperf_ml.ops.family import Formulas
 
 _ARCHIVE_ERRORS = (OSError, EOFError, zipfile.BadZipFile, zlib.error, RuntimeError)
 _CONTENT_ERRORS = (LookupError, TypeError, ValueError, AttributeError)
 _SIGNS_OF_DAMAGE = _ARCHIVE_ERRORS + _CONTENT_ERRORS
+_DEFINITION = "definition"
 
 
 def write_bundle(bundle: Bundle, path: Path) -> None:
@@ -47,6 +50,8 @@ def write_bundle(bundle: Bundle, path: Path) -> None:
             name: _to_json(model, arrays) for name, model in sorted(bundle.regimes.items())
         },
     }
+    if bundle.family.definition:
+        arrays[_DEFINITION] = np.frombuffer(bundle.family.definition.encode(), np.uint8)
     manifest_bytes = np.frombuffer(json.dumps(manifest).encode(), np.uint8)
     with replacing(path) as scratch, scratch.open("wb") as file:
         np.savez_compressed(file, manifest=manifest_bytes, **arrays)
@@ -62,7 +67,8 @@ def read_bundle(path: Path) -> Bundle:
     try:
         with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
             manifest = _read_manifest(archive)
-        return _bundle(migrated(manifest, manifest["format_version"], MIGRATIONS))
+            definition = archive[_DEFINITION].tobytes().decode() if _DEFINITION in archive else ""
+        return _bundle(migrated(manifest, manifest["format_version"], MIGRATIONS), definition)
     except NewerFormat as novelty:
         raise NewerBundleError(
             f"the model {path} has {novelty}, from a newer opperf-ml; upgrade to use it"
@@ -72,6 +78,15 @@ def read_bundle(path: Path) -> Bundle:
             f"the model {path} is damaged or unreadable ({error}). "
             "Train it again, or restore the previous one"
         ) from error
+
+
+def holds_a_definition(path: Path) -> bool:
+    """Say, without reading it all, whether a file is the bundle of an op that a user defined."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return f"{_DEFINITION}.npy" in archive.namelist()
+    except _SIGNS_OF_DAMAGE:
+        return False
 
 
 def _to_json(value: object, arrays: dict[str, np.ndarray]) -> object:
@@ -101,9 +116,18 @@ def _read_manifest(archive: Mapping[str, np.ndarray]) -> Document:
     return json.loads(archive["manifest"].tobytes(), object_hook=array_or_record)
 
 
-def _bundle(manifest: Document) -> Bundle:
-    _require_known("op", [manifest["op"]], FAMILIES)
-    family = FAMILIES[manifest["op"]]
+def _family(op: str, definition: str) -> Family:
+    if not definition:
+        _require_known("op", [op], FAMILIES)
+        return FAMILIES[op]
+    try:
+        return family_from_json(definition)
+    except DataError as error:  # As in `_require_known`, the checksums rule out damage.
+        raise NewerFormat(f"a definition that this release cannot take ({error})") from None
+
+
+def _bundle(manifest: Document, definition: str) -> Bundle:
+    family = _family(manifest["op"], definition)
     _require_known("field", manifest["added_fields"], family.names)
     _require_known("regime", manifest["regimes"], family.regimes)
     regimes = {}

@@ -24,6 +24,7 @@ log = logging.getLogger("opperf_ml")
 _COMMANDS = {
     "train": "measure if needed, then tune, fit, score, log and save a model",
     "sample": "measure shapes on a device, or replay a table",
+    "define": "define an op of your own, with its variants",
     "predict": "predict one shape, a sweep or a table",
     "explain": "show the tiling, work terms and corrections behind a prediction",
     "step": "predict a whole LLM step, operator by operator",

@@ -6,9 +6,15 @@ from collections import Counter
 from opperf_ml.cli.parsing import keywords
 from opperf_ml.cli.printing import columns, report, table_out
 from opperf_ml.cli.step_options import add_step_arguments
-from opperf_ml.core.errors import UsageError
+from opperf_ml.core.errors import UsageError, counted
 from opperf_ml.exporters import vllm_ascend
-from opperf_ml.workflows import ExportedDatabase, ExportedRows, ExportedSteps, export
+from opperf_ml.workflows import (
+    ExportedDatabase,
+    ExportedRows,
+    ExportedSteps,
+    ExportedVariants,
+    export,
+)
 from opperf_ml.workflows._export import DATABASES, FORMATS
 
 
@@ -45,6 +51,8 @@ def run(args: argparse.Namespace) -> None:
         text = _rows_text(exported)
     elif isinstance(exported, ExportedSteps):
         text = _steps_text(exported)
+    elif isinstance(exported, ExportedVariants):
+        text = _variants_text(exported)
     else:
         text = _database_text(exported, DATABASES[args.format].NEXT_STEP.format(folder=args.out))
     report(args, exported, text)
@@ -65,6 +73,14 @@ def _steps_text(exported: ExportedSteps) -> str:
         f"Wrote {exported.rows:,} predicted steps for {exported.hardware} to {exported.out}.\n"
         f"Next: put it in vllm_ascend/core as {vllm_ascend.FILE_NAME},"
         " and set the scheduler's SLO limit in milliseconds."
+    )
+
+
+def _variants_text(exported: ExportedVariants) -> str:
+    return (
+        f"Wrote {counted(exported.rows, 'range')} of {exported.op} shapes for {exported.hardware}"
+        f" to {exported.out}.\nBy the model, the table's variant is on average"
+        f" {exported.regret_pct:.1f}% slower than the best."
     )
 
 

@@ -49,16 +49,20 @@ def _add_sampler_arguments(group: argparse._ActionsContainer) -> None:
         "--strategy",
         type=str.lower,
         choices=STRATEGIES,
-        help="default: spread, or adaptive for a time or an error",
+        help="default: spread, adaptive for a time or an error, or contenders for variants",
     )
 
 
 def _add_method_arguments(group: argparse._ActionsContainer) -> None:
     add = group.add_argument
+    add("--kernel", metavar="FILE:FUNCTION", help="makes the call to time, for an op of your own")
     add("--dtype", help="the element type to measure (default: bf16, or fp32 on the CPU)")
     add("--timer", type=str.lower, choices=TIMERS, help="default: graph, or eager on the CPU")
     add(
-        "--cache", type=str.lower, choices=CACHE_MODES, help="default: cold, or warm for vector ops"
+        "--cache",
+        type=str.lower,
+        choices=CACHE_MODES,
+        help="default: cold; warm for vector ops and --kernel",
     )
 
 

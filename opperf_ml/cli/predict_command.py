@@ -6,12 +6,11 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from opperf_ml.cli.parsing import keywords
-from opperf_ml.cli.printing import print_json_list, report, table_out
+from opperf_ml.cli.parsing import keywords, positive_int
+from opperf_ml.cli.printing import columns, print_json_list, report, shape_text, table_out
 from opperf_ml.cli.shape_options import add_shape_arguments, typed_shape
 from opperf_ml.core.errors import UsageError
 from opperf_ml.core.home import Home
-from opperf_ml.ops import get_family
 from opperf_ml.predict import OnDemand
 from opperf_ml.query.catalogue import Catalogue
 from opperf_ml.workflows import Swept, predict_table, sweep
@@ -41,11 +40,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="Q",
         help="also give the time at this quantile, as quantile_us",
     )
+    add("--top", type=positive_int, metavar="N", help="list the N quickest variants of your own op")
     add("--strict", action="store_true", help="refuse transferred and analytical answers")
 
 
 def run(args: argparse.Namespace) -> None:
-    if args.shapes:
+    if args.top:
+        _rank_variants(args)
+    elif args.shapes:
         _predict_table(args)
     elif args.plot or any(":" in word for word in args.fields):
         _predict_sweep(args)
@@ -56,9 +58,10 @@ def run(args: argparse.Namespace) -> None:
 def _predict_shape(args: argparse.Namespace) -> None:
     if args.out:
         raise UsageError("--out goes with --shapes, or with a sweep")
-    family = get_family(args.op)
+    catalogue = Catalogue(Home.find(args.home))
+    family = catalogue.family(args.op)
     fields = typed_shape(args)
-    shape = family.shape(fields, Catalogue(Home.find(args.home)).hardware(args.hardware))
+    shape = family.shape(fields, catalogue.hardware(args.hardware))
     predictor = OnDemand(args.hardware, home=args.home, strict=args.strict, timing=args.timing)
     estimate = predictor.estimate(family.name, shape)
 
@@ -73,6 +76,20 @@ def _predict_shape(args: argparse.Namespace) -> None:
         result["quantile_us"] = quantile_us
         text += f"\n{quantile_us:,.2f} us at quantile {args.quantile:g}"
     report(args, result, text)
+
+
+def _rank_variants(args: argparse.Namespace) -> None:
+    if args.shapes or args.out or args.plot or args.quantile is not None:
+        raise UsageError("--top goes with none of --shapes, --out, --plot and --quantile")
+    predictor = OnDemand(args.hardware, home=args.home, strict=args.strict, timing=args.timing)
+    ranked = predictor.best_variants(args.op, typed_shape(args), top=args.top)
+    rows = [("variant", "us", "90% interval", "source")]
+    for entry in ranked:
+        interval = f"{entry.low_us:,.2f} to {entry.high_us:,.2f}"
+        rows.append(
+            (shape_text(entry.variant), f"{entry.predicted_us:,.2f}", interval, entry.source)
+        )
+    report(args, ranked, columns(rows) if ranked else "No variant is expected to run this shape.")
 
 
 def _predict_table(args: argparse.Namespace) -> None:
@@ -111,8 +128,8 @@ def _predict_sweep(args: argparse.Namespace) -> None:
 
 
 def _sweep_records(swept: Swept) -> Iterator[dict[str, Any]]:
-    columns = [column.tolist() for column in swept.table.values()]
-    for row in zip(*columns, strict=True):
+    by_column = [column.tolist() for column in swept.table.values()]
+    for row in zip(*by_column, strict=True):
         yield swept.shape | dict(zip(swept.table, row, strict=True))
 
 

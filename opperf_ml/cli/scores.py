@@ -3,7 +3,8 @@
 import argparse
 from typing import Any
 
-from opperf_ml.cli.printing import columns
+from opperf_ml.cli.printing import columns, shape_text
+from opperf_ml.core.errors import counted
 
 _HEADINGS = {
     "mape_pct": "MAPE",
@@ -37,7 +38,17 @@ def scores_text(error: dict[str, Any]) -> str:
             rows.append(_mape_row(f"{baseline} alone", error["rows"], value))
     if "noise_pct" in error:
         rows.append(_mape_row("noise floor", "", error["noise_pct"]))
-    return columns(rows)
+    table = columns(rows)
+    return f"{table}\n{_regret_text(error['variants'])}" if "variants" in error else table
+
+
+def _regret_text(regret: dict[str, Any]) -> str:
+    return (
+        f"On {counted(regret['shapes'], 'shape')}, the variant that it picks is"
+        f" {regret['regret_pct']:.1f}% slower than the best (at worst"
+        f" {regret['worst_regret_pct']:.1f}%).\nThe best fixed variant,"
+        f" {shape_text(regret['fixed_variant'])}, is {regret['fixed_regret_pct']:.1f}% slower."
+    )
 
 
 def _full_row(title: str, figures: dict[str, Any]) -> list[object]:

@@ -30,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _add_input_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--op", help=f"{', '.join(FAMILIES)}, or all. Without it, every op that --model runs")
+    add("--op", help=f"{', '.join(FAMILIES)}, your own, or all. Default: those that --model runs")
     add("--hardware", help="the chip; with no measuring option, its stored measurements are used")
     add(
         "--data",

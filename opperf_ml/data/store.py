@@ -1,5 +1,10 @@
-"""The measurement store: one SQLite file in the home, which several processes can share."""
+"""The measurement store: one SQLite file in the home, which several processes can share.
 
+The rows of an op that a user defined are filed under its name and a digest of its definition, as
+in "fused@1f2e3d4c". Rows of two definitions therefore never meet.
+"""
+
+import hashlib
 import json
 import math
 import sqlite3
@@ -14,7 +19,7 @@ from typing import Any
 from opperf_ml.core.errors import StoreError
 from opperf_ml.core.fields import Shape
 from opperf_ml.core.migrations import latest_version
-from opperf_ml.ops import FAMILIES
+from opperf_ml.ops import FAMILIES, Family
 
 _FIRST_SCHEMA = (
     """CREATE TABLE measurements (
@@ -73,6 +78,7 @@ _TEXT_COLUMNS = frozenset(
     {"hardware", "op", "method", "device", "role", "origin", "flag", "kind", "reason", "name"}
 )
 _LOCK_TIMEOUT_S = 120
+_DIGEST_LENGTH = 8
 
 
 @dataclass(frozen=True)
@@ -138,20 +144,32 @@ class Store:
 
     A probe is a figure that the sampler learnt about a device's speed. Every write is one
     transaction, which is on disk before the call returns.
+
+    Args:
+        path: The SQLite file.
+        families: The ops to know by name, beside the built-in ones. The rows of any other
+            definition are only counted and listed, under the name that they are filed by.
     """
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, families: Iterable[Family] = ()) -> None:
         self.path = path
+        self._families = FAMILIES | {family.name: family for family in families}
+        self._filed_as = {name: _filed_name(family) for name, family in self._families.items()}
+        self._names = {filed: name for name, filed in self._filed_as.items()}
 
-    def add(self, hardware: str, measurements: Iterable[Measurement]) -> int:
-        """Store all of the rows or none, and return how many were new.
+    def add(
+        self, hardware: str, measurements: Iterable[Measurement], failures: Iterable[Failure] = ()
+    ) -> int:
+        """Store all of the rows and failures or none, and return how many rows were new.
 
         A row clears the failure of its shape.
         """
         added = 0
         with self._writing() as database:
+            for failure in failures:
+                database.execute(_ADD_FAILURE, self._encoded(hardware, failure))
             for row in measurements:
-                cells = _encoded(hardware, row)
+                cells = self._encoded(hardware, row)
                 added += database.execute(_ADD_MEASUREMENT, cells).rowcount
                 database.execute(_CLEAR_FAILURE, cells)
         return added
@@ -159,12 +177,11 @@ class Store:
     def revise(self, hardware: str, row: Measurement) -> None:
         """Put a later measurement of a shape in the place of the stored one."""
         with self._writing() as database:
-            database.execute(_REVISE_MEASUREMENT, _encoded(hardware, row))
+            database.execute(_REVISE_MEASUREMENT, self._encoded(hardware, row))
 
     def add_failure(self, hardware: str, failure: Failure) -> None:
         """Store a failure, in the place of any earlier one of its shape."""
-        with self._writing() as database:
-            database.execute(_ADD_FAILURE, _encoded(hardware, failure))
+        self.add(hardware, [], [failure])
 
     def add_probes(
         self,
@@ -176,7 +193,7 @@ class Store:
     ) -> None:
         """Store probes by name. The first value of each name stands."""
         rows = [
-            (hardware, op, method, _json_text(software), name, json.dumps(value))
+            (hardware, self._filed(op), method, _json_text(software), name, json.dumps(value))
             for name, value in figures.items()
         ]
         with self._writing() as database:
@@ -191,7 +208,7 @@ class Store:
         rows = self._read(
             "SELECT op, name, value FROM calibrations"
             " WHERE (hardware, op, method, software) = (?,?,?,?)",
-            (hardware, op, method, _json_text(software)),
+            (hardware, self._filed(op), method, _json_text(software)),
         )
         return {row["name"]: row["value"] for row in rows}
 
@@ -200,7 +217,7 @@ class Store:
         rows = self._read(
             "SELECT op, shape, latency_us, method, spread, repeats, device, software, role,"
             " origin, flag, details FROM measurements WHERE hardware = ? AND op = ? ORDER BY id",
-            (hardware, op),
+            (hardware, self._filed(op)),
         )
         return [Measurement(**row) for row in rows]
 
@@ -209,7 +226,7 @@ class Store:
         rows = self._read(
             "SELECT op, shape, method, kind, reason, software, role FROM failures"
             " WHERE hardware = ? AND op = ? ORDER BY rowid",
-            (hardware, op),
+            (hardware, self._filed(op)),
         )
         return [Failure(**row) for row in rows]
 
@@ -225,6 +242,32 @@ class Store:
         """Count the rows of each kind, oldest first, without loading them."""
         return [Tally(**row) for row in self._read(_COUNT_ROWS)]
 
+    def _filed(self, op: str) -> str:
+        return self._filed_as.get(op, op)
+
+    def _encoded(self, hardware: str, row: Measurement | Failure) -> dict[str, Any]:
+        """Return the cells that store a row, by column."""
+        cells = vars(row).copy()
+        cells["hardware"] = hardware
+        cells["op"] = self._filed(row.op)
+        cells["shape"] = _shape_text(self._families[row.op], row.shape)
+        cells["software"] = _json_text(row.software)
+        cells["recorded_at"] = datetime.now(timezone.utc).isoformat(timespec="seconds")
+        if isinstance(row, Measurement):
+            cells["details"] = _json_text(row.details)
+        return cells
+
+    def _decoded(self, stored: sqlite3.Row) -> dict[str, Any]:
+        """Return a stored row by column, with every cell checked and its JSON parsed."""
+        row = dict(stored)
+        row["op"] = self._names.get(row["op"], row["op"])
+        for column, cell in row.items():
+            try:
+                row[column] = _decoded_cell(column, cell, row, self._families)
+            except (ValueError, TypeError, KeyError, RecursionError) as error:
+                raise _BadRow(f"a row's {column} is {cell!r:.200}") from error
+        return row
+
     def _read(self, query: str, values: tuple[str, ...] = ()) -> Iterator[dict[str, Any]]:
         """Yield the decoded rows of a query. A store that does not exist yet is not created."""
         if not self.path.exists():
@@ -236,7 +279,7 @@ class Store:
             if version < latest_version(MIGRATIONS):
                 with self._writing():
                     pass  # Opening the store for writing has migrated it.
-            yield from map(_decoded, database.execute(query, values))
+            yield from map(self._decoded, database.execute(query, values))
 
     @contextmanager
     def _writing(self) -> Iterator[sqlite3.Connection]:
@@ -295,24 +338,19 @@ class Store:
         return version
 
 
-def _encoded(hardware: str, row: Measurement | Failure) -> dict[str, Any]:
-    """Return the cells that store a row, by column."""
-    cells = vars(row).copy()
-    cells["hardware"] = hardware
-    cells["shape"] = _shape_text(row.op, row.shape)
-    cells["software"] = _json_text(row.software)
-    cells["recorded_at"] = datetime.now(timezone.utc).isoformat(timespec="seconds")
-    if isinstance(row, Measurement):
-        cells["details"] = _json_text(row.details)
-    return cells
+def _filed_name(family: Family) -> str:
+    if not family.definition:
+        return family.name
+    digest = hashlib.sha256(family.definition.encode()).hexdigest()
+    return f"{family.name}@{digest[:_DIGEST_LENGTH]}"
 
 
-def _shape_text(op: str, shape: Shape) -> str:
+def _shape_text(family: Family, shape: Shape) -> str:
     """Return the text of a shape, which is the same in every release.
 
     That is why it leaves out the fields that joined the family later and are at their default.
     """
-    implied = FAMILIES[op].added_defaults.items()
+    implied = family.added_defaults.items()
     stated = {name: value for name, value in shape.items() if (name, value) not in implied}
     return _json_text(stated)
 
@@ -325,22 +363,13 @@ class _BadRow(Exception):
     """A stored cell is not valid. SQLite keeps no checksums, so damage can show as any value."""
 
 
-def _decoded(stored: sqlite3.Row) -> dict[str, Any]:
-    """Return a stored row by column, with every cell checked and its JSON parsed."""
-    row = dict(stored)
-    for column, cell in row.items():
-        try:
-            row[column] = _decoded_cell(column, cell, row)
-        except (ValueError, TypeError, KeyError, RecursionError) as error:
-            raise _BadRow(f"a row's {column} is {cell!r:.200}") from error
-    return row
-
-
-def _decoded_cell(column: str, cell: Any, row: Mapping[str, Any]) -> Any:
+def _decoded_cell(
+    column: str, cell: Any, row: Mapping[str, Any], families: Mapping[str, Family]
+) -> Any:
     if column == "shape":
-        return _complete_shape(row["op"], json.loads(cell))
+        return _complete_shape(families[row["op"]], json.loads(cell))
     if column == "value":
-        return _checked_probe(row["op"], row["name"], json.loads(cell))
+        return _checked_probe(families[row["op"]], row["name"], json.loads(cell))
     if column in ("software", "details"):
         return {**json.loads(cell)}  # Unlike dict(), this refuses all but a JSON object.
     if column in ("latency_us", "repeats"):
@@ -350,12 +379,12 @@ def _decoded_cell(column: str, cell: Any, row: Mapping[str, Any]) -> Any:
     return cell
 
 
-def _checked_probe(op: str, name: str, figure: Any) -> float | dict[str, Any]:
+def _checked_probe(family: Family, name: str, figure: Any) -> float | dict[str, Any]:
     """Check a probe, which is either the control shape with its time, or a ratio of times."""
     if name != "control":
         return _positive(figure)
     return {
-        "shape": _complete_shape(op, figure["shape"]),
+        "shape": _complete_shape(family, figure["shape"]),
         "latency_us": _positive(figure["latency_us"]),
     }
 
@@ -366,8 +395,7 @@ def _positive(number: float) -> float:
     return number
 
 
-def _complete_shape(op: str, stored: Shape) -> Shape:
-    family = FAMILIES[op]
+def _complete_shape(family: Family, stored: Shape) -> Shape:
     shape = {**family.added_defaults, **stored}
     if len(shape) != len(family.names) or family.broken_rule(family.as_record(shape)) >= 0:
         raise ValueError(shape)

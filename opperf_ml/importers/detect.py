@@ -32,7 +32,7 @@ from opperf_ml.importers.collective_logs import Group
 from opperf_ml.importers.reading import Reading
 from opperf_ml.importers.row_reader import RowReader
 from opperf_ml.importers.tally import tally
-from opperf_ml.ops import get_family
+from opperf_ml.ops import FAMILIES, Family, get_family
 
 # They are tried in this order, so those with the more particular columns come first.
 _OTHER_TOOLS = (aiconfigurator, aiconfigurator_npu, profiler, msmodeling)
@@ -53,10 +53,11 @@ _LISTED_CAUSES = 5
 
 @dataclass(frozen=True)
 class Hints:
-    """What the user says of files that do not say it themselves."""
+    """What the user says of files that do not say it themselves, and the ops that they may hold."""
 
     encoding: str = UTF8
     group: Group = field(default_factory=Group)
+    families: Mapping[str, Family] = field(default_factory=FAMILIES.copy)
 
 
 class _Input(NamedTuple):
@@ -84,15 +85,16 @@ def read_measurements(
     Raises:
         DataError: If a named file cannot be read, or if no row is usable.
     """
-    op = op and get_family(op).name
+    hints = hints or Hints()
+    op = op and get_family(op, hints.families).name
     tables = as_tables(tables)
     reading = Reading()
     for table, is_named in _inputs(tables):
         is_recognised = False
         try:
-            with _opened(table, op, hints or Hints()) as (sheet, reader):
+            with _opened(table, op, hints) as (sheet, reader):
                 is_recognised = True
-                tally(sheet, reader, hardware, op, reading)
+                tally(sheet, reader, hardware, op, reading, hints.families)
         except DataError as error:
             # A profiler's folder holds many other tables, which are passed over. A file that
             # breaks half-way is another matter.
@@ -153,10 +155,11 @@ def _opened(table: Table, op: str | None, hints: Hints) -> Iterator[tuple[Sheet,
             yield sheet, collective_logs.LogReader(hints.group)
     elif start.startswith(profiler_db.SIGNATURE):
         with profiler_db.open_sheet(table, hints.group.ranks) as sheet:
-            yield sheet, _reader_for(sheet, op)
+            yield sheet, _reader_for(sheet, op, hints.families)
     else:
-        with open_sheet(table, _KNOWN_COLUMNS, hints.encoding) as sheet:
-            yield sheet, _reader_for(sheet, op)
+        known = _KNOWN_COLUMNS.union(*(family.names for family in hints.families.values()))
+        with open_sheet(table, known, hints.encoding) as sheet:
+            yield sheet, _reader_for(sheet, op, hints.families)
 
 
 def _first_bytes(table: Table) -> bytes:
@@ -167,12 +170,13 @@ def _first_bytes(table: Table) -> bytes:
         return file.read(_LOG_HEADER_WITHIN_BYTES)
 
 
-def _reader_for(sheet: Sheet, op: str | None) -> RowReader:
-    if not sheet.has("latency_us"):  # Only our own tables have that column.
+def _reader_for(sheet: Sheet, op: str | None, families: Mapping[str, Family]) -> RowReader:
+    # Only our own tables have that column, or hold an op that a user defined.
+    if not sheet.has("latency_us") and not (op and families[op].definition):
         for tool in _OTHER_TOOLS:
             if reader := tool.reader_for(sheet):
                 return reader
-    return own_table.reader_for(sheet, op)
+    return own_table.reader_for(sheet, op, families)
 
 
 def _no_usable_rows(reading: Reading, tables: list[Table], op: str | None) -> DataError:

@@ -10,26 +10,31 @@ from opperf_ml.data.store import Measurement
 from opperf_ml.data.tables.numerals import plain_number, positive_time
 from opperf_ml.data.tables.sheet import Row, Sheet
 from opperf_ml.data.tables.write import Column, unescape_formula
-from opperf_ml.importers.row_reader import KERNEL_COLUMNS, Case, Fields, RowReader, Skipped
-from opperf_ml.ops import FAMILIES, Family
+from opperf_ml.importers.row_reader import KERNEL_COLUMNS, Case, Failed, Fields, RowReader, Skipped
+from opperf_ml.ops import Family
 
 METHOD = "table"  # For rows that do not say how they were timed.
 # The columns that can hold the latency, the preferred one first.
 MICROSECONDS_PER_UNIT = {"latency_us": 1.0, "latency_ms": 1e3, "latency_s": 1e6, "latency_ns": 1e-3}
-_FIELD_NAMES = [family.names for family in FAMILIES.values()]
-COLUMNS = {"op", "latency"}.union(MICROSECONDS_PER_UNIT, *_FIELD_NAMES)
+COLUMNS = {"op", "latency", *MICROSECONDS_PER_UNIT}  # Beside the fields of the ops.
 
 _TEXT_COLUMNS = ("op", "method", "software", "role", *KERNEL_COLUMNS)
 _HELD_OUT_ROLES = ("holdout", "hold-out", "held-out", "held out", "test")
+_FAILED_TIMES = ("inf", "infinity", "failed")  # Triton's autotuner gives such a config inf.
 
 
-def reader_for(sheet: Sheet, op: str | None) -> RowReader:
+def reader_for(sheet: Sheet, op: str | None, known: Mapping[str, Family]) -> RowReader:
     """Return a reader, or raise. This format is tried last, so its errors speak for all."""
-    families = [family for family in FAMILIES.values() if sheet.has(*family.required)]
+    families = [family for family in known.values() if sheet.has(*family.required)]
+    if op and not sheet.has("op"):
+        # A defined op may share its fields with any other, so the op that is named decides.
+        if known[op].definition:
+            families = [known[op]]
+        families = [family for family in families if family.name == op or not family.definition]
     if families:
-        return _TableReader(sheet, families, op)
+        return _TableReader(sheet, families, op, known)
     if op:
-        _require_columns(sheet, FAMILIES[op])
+        _require_columns(sheet, known[op])
     raise DataError(
         f"{sheet.path} is in no known format: its columns are {', '.join(sheet.header):.200}."
         " A table needs a column for each field of its op, such as m, n and k, and latency_us"
@@ -79,29 +84,55 @@ class FieldCells:
 class _TableReader(RowReader):
     """Reads a table that has the required columns of each of `families`."""
 
-    def __init__(self, sheet: Sheet, families: list[Family], wanted_op: str | None) -> None:
+    def __init__(
+        self,
+        sheet: Sheet,
+        families: list[Family],
+        wanted_op: str | None,
+        known: Mapping[str, Family],
+    ) -> None:
         self._sheet = sheet
+        self._known = known
         self._families = families
         self._wanted_op = wanted_op
         self._time_key, self._time_position = _time_column(sheet)
         self._mark = sheet.decimal_mark([self._time_position])
         self._fields = {family.name: FieldCells(sheet, family, self._mark) for family in families}
         self._text_positions = sheet.positions(_TEXT_COLUMNS)
-        self._kernel_keys = [key for key in KERNEL_COLUMNS if sheet.has(key)]
         self._op_of_every_row = None if sheet.has("op") else self._inferred_op
+        self._kernel_keys = {
+            family.name: [
+                key for key in KERNEL_COLUMNS if sheet.has(key) and key not in family.names
+            ]
+            for family in families
+        }
+        self._ignored = {op: self._ignored_columns(known[op]) for op in self._fields}
+
+    def ignored_columns(self, op: str) -> Mapping[str, int]:
+        return self._ignored[op]
+
+    def _ignored_columns(self, family: Family) -> dict[str, int]:
+        read = {*family.names, *_TEXT_COLUMNS, self._time_key}
+        titles = zip(self._sheet.header, self._sheet.keys, strict=True)
+        return {
+            title.strip(): position
+            for position, (title, key) in enumerate(titles)
+            if key not in read and title.strip()
+        }
 
     def label(self, row: Row) -> str:
         op = self._op_of_every_row or column_key(self._text(row, "op"))
         # Users also put names of their own, such as qkv_proj, in a column called op.
-        return op if op in FAMILIES else self._inferred_op
+        return op if op in self._known else self._inferred_op
 
     def case(self, row: Row) -> Case:
         op = self.label(row)
         if self._wanted_op not in (None, op):
             raise Skipped(f"not {self._wanted_op}")
         if op not in self._fields:
-            required = ", ".join(FAMILIES[op].required)
+            required = ", ".join(self._known[op].required)
             raise DataError(f"op is {op}, which needs the columns {required}")
+        kernel = [f"{key}={self._text(row, key).lower()}" for key in self._kernel_keys[op]]
         is_held_out = self._text(row, "role").lower() in _HELD_OUT_ROLES
         return Case(
             op=op,
@@ -109,16 +140,22 @@ class _TableReader(RowReader):
             method=self._text(row, "method") or METHOD,
             software=_parse_software(self._text(row, "software")),
             role="holdout" if is_held_out else "train",
-            kernel=" ".join(f"{key}={self._text(row, key).lower()}" for key in self._kernel_keys),
+            kernel=" ".join(kernel),
         )
 
     def latency_us(self, row: Row) -> float:
-        time = positive_time(row[self._time_position], self._mark, self._time_key)
+        cell = row[self._time_position]
+        try:
+            time = positive_time(cell, self._mark, self._time_key)
+        except DataError:
+            if str(cell).strip().lower() in _FAILED_TIMES and self._known[self.label(row)].tunable:
+                raise Failed("kept as variants that failed") from None
+            raise
         return in_microseconds(time, self._time_key)
 
     @cached_property
     def _inferred_op(self) -> str:
-        return _infer_op(self._sheet, self._families, self._wanted_op)
+        return _infer_op(self._sheet, self._families, self._wanted_op, self._known)
 
     def _text(self, row: Row, key: str) -> str:
         """Return a cell as text, which is empty if the cell is blank or the column is missing."""
@@ -160,7 +197,9 @@ def _time_column(sheet: Sheet) -> tuple[str, int]:
     )
 
 
-def _infer_op(sheet: Sheet, families: list[Family], wanted_op: str | None) -> str:
+def _infer_op(
+    sheet: Sheet, families: list[Family], wanted_op: str | None, known: Mapping[str, Family]
+) -> str:
     """Work out which op a table holds.
 
     Its columns decide. Between ops that they fit equally well, a file named after an op decides,
@@ -178,7 +217,7 @@ def _infer_op(sheet: Sheet, families: list[Family], wanted_op: str | None) -> st
     if len(in_file_name) == 1:
         return in_file_name[0]
     if wanted_op:
-        _require_columns(sheet, FAMILIES[wanted_op])
+        _require_columns(sheet, known[wanted_op])
     raise DataError(
         f"{sheet.path} could hold {' or '.join(candidates)};"
         " say which with `op=`, or add a column op"

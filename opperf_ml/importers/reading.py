@@ -6,7 +6,8 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from opperf_ml.core.errors import counted
-from opperf_ml.data.store import Measurement
+from opperf_ml.data.store import Failure, Measurement
+from opperf_ml.importers.ignored import FalseRepeats, false_repeats_warning, listing
 from opperf_ml.importers.repeats import merge_repeats, repeat_key
 
 # The key of the kernel's name in a row's details. The name is in the row's software too, if
@@ -46,6 +47,9 @@ class Reading:
         unusable_examples: The place and the fault of the first few of them.
         skipped_files: Why each file of a folder that was passed over could not be read.
         rows: The measurements, with repeats merged across files too.
+        failures: The shapes at which a table says that a variant failed.
+        ignored_columns: The titles of the columns that were not read, as the keys of a dict.
+        false_repeats: The shapes whose repeats differ both in such a column and in time.
     """
 
     calls: list[Calls] = field(default_factory=list)
@@ -59,6 +63,9 @@ class Reading:
     unusable_examples: list[str] = field(default_factory=list)
     skipped_files: list[str] = field(default_factory=list)
     rows: list[Measurement] = field(default_factory=list)
+    failures: list[Failure] = field(default_factory=list)
+    ignored_columns: dict[str, None] = field(default_factory=dict)
+    false_repeats: list[FalseRepeats] = field(default_factory=list)
 
     def add_unusable(self, place: str, fault: Exception) -> None:
         """Count a broken row, and keep it as an example if it is among the first."""
@@ -88,7 +95,13 @@ class Reading:
         notes = [self._taken_note(op, labels) for op, labels in _by_outcome(self.taken).items()]
         for assumption, rows in self.assumed.items():
             notes.append(f"assumed for {counted(rows, 'row')}: {assumption}")
+        if titles := list(self.ignored_columns):
+            notes.append(f"ignored {counted(len(titles), 'column')}: {listing(titles)}")
         return notes + self.losses()
+
+    def warnings(self) -> list[str]:
+        """Say what may make the measurements mislead."""
+        return [false_repeats_warning(self.false_repeats)] if self.false_repeats else []
 
     def losses(self) -> list[str]:
         """Say which rows and files were left, and why."""
@@ -147,6 +160,6 @@ def _by_outcome(counts: Counter[tuple[str, str]]) -> dict[str, Counter[str]]:
 
 def _listing(labels: Counter[str]) -> str:
     commonest = labels.most_common(_LISTED_LABELS)
-    listing = ", ".join(f"{label:.60} {rows:,}" for label, rows in commonest)
+    text = ", ".join(f"{label:.60} {rows:,}" for label, rows in commonest)
     unlisted = len(labels) - len(commonest)
-    return f"{listing} and {unlisted} more types" if unlisted else listing
+    return f"{text} and {unlisted} more types" if unlisted else text

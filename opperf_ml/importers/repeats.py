@@ -9,7 +9,6 @@ from dataclasses import replace
 from opperf_ml.core.fields import Shape
 from opperf_ml.data.store import Measurement
 from opperf_ml.importers.row_reader import Case
-from opperf_ml.ops import FAMILIES
 
 _FEWEST_REPEATS_FOR_SPREAD = 4
 
@@ -18,7 +17,7 @@ def repeat_key(row: Case | Measurement, shape: Shape) -> Hashable:
     """Return what repeats have in common: the op, shape, method, software and role."""
     return (
         row.op,
-        tuple(map(shape.get, FAMILIES[row.op].names)),
+        tuple(map(shape.get, sorted(shape))),
         row.method,
         tuple(sorted(row.software.items())),
         row.role,

@@ -34,6 +34,10 @@ class Skipped(Exception):
     """A sound row is not a measurement of one of our ops. The message says why."""
 
 
+class Failed(Skipped):
+    """A row says that a variant of a defined op could not run its shape."""
+
+
 class Case(NamedTuple):
     """What a row measured, and how.
 
@@ -82,6 +86,13 @@ class RowReader(ABC):
     @abstractmethod
     def latency_us(self, row: Row) -> float:
         """Return the time that it took."""
+
+    def ignored_columns(self, op: str) -> Mapping[str, int]:
+        """Return the position, by title, of each column that an op's rows leave unread.
+
+        Only a table of the user's own making names any. Another tool's has dozens, all known.
+        """
+        return {}
 
 
 def skip_if_predicted(row: Row, source_position: int | None) -> None:

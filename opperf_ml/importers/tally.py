@@ -5,20 +5,22 @@ A profile may have millions of rows. They are read once, and a repeat of a shape
 
 import math
 from array import array
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from contextlib import suppress
 from typing import NamedTuple
 
 from opperf_ml.core.dtypes import DTYPES
 from opperf_ml.core.errors import DataError, ShapeError
 from opperf_ml.core.fields import Shape
+from opperf_ml.data.store import Failure
 from opperf_ml.data.tables.complete import Completer
 from opperf_ml.data.tables.sheet import Row, Sheet
 from opperf_ml.hardware import Hardware
+from opperf_ml.importers.ignored import IgnoredColumns
 from opperf_ml.importers.reading import Calls, Reading
 from opperf_ml.importers.repeats import measurement_of, repeat_key
-from opperf_ml.importers.row_reader import Case, RowReader, Skipped
-from opperf_ml.ops import FAMILIES, Family
+from opperf_ml.importers.row_reader import Case, Failed, RowReader, Skipped
+from opperf_ml.ops import Family
 
 # A kernel may keep less than we count, and so move up to this many times fewer bytes.
 _BYTES_MARGIN = 2.5
@@ -41,10 +43,16 @@ class _Repeats(NamedTuple):
 
 
 def tally(
-    sheet: Sheet, reader: RowReader, hardware: Hardware, op: str | None, reading: Reading
+    sheet: Sheet,
+    reader: RowReader,
+    hardware: Hardware,
+    op: str | None,
+    reading: Reading,
+    families: Mapping[str, Family],
 ) -> None:
     """Add a file's rows to `reading`. If `op` is given, the rows of other ops are skipped."""
-    index = _RepeatsIndex(reader, hardware, op)
+    index = _RepeatsIndex(reader, hardware, op, families)
+    ignored = IgnoredColumns()
     for number, row in sheet.rows:
         try:
             sheet.check_width(row)
@@ -54,6 +62,8 @@ def tally(
                 raise _too_fast(latency_us, repeats, hardware)
         except Skipped as reason:
             reading.skipped[reader.label(row), str(reason)] += 1
+            if isinstance(reason, Failed):
+                reading.failures.append(_failure(repeats, sheet.place(number)))
             with suppress(Skipped, DataError):
                 reading.total_us += reader.latency_us(row)
         except (DataError, ShapeError) as fault:
@@ -63,11 +73,28 @@ def tally(
             repeats.times_us.append(latency_us)
             reading.total_us += latency_us
             reading.taken[reader.label(row), case.op] += 1
+            if columns := reader.ignored_columns(case.op):
+                ignored.note(columns, id(repeats.times_us), row, latency_us)
             if case.assumed:
                 reading.assumed[case.assumed] += 1
-            if reader.cores and FAMILIES[case.op].fills_every_core:
+            if reader.cores and families[case.op].fills_every_core:
                 reading.product_us_by_cores[reader.cores(row)] += math.ceil(latency_us)
     reading.calls += index.calls()
+    reading.ignored_columns |= ignored.titles
+    reading.false_repeats += ignored.false_repeats()
+
+
+def _failure(repeats: _Repeats, place: str) -> Failure:
+    case = repeats.case
+    return Failure(
+        op=case.op,
+        shape=repeats.shape,
+        method=case.method,
+        kind="imported",
+        reason=f"{place} has no finite time",
+        software=case.software,
+        role=case.role,
+    )
 
 
 def _too_fast(latency_us: float, repeats: _Repeats, hardware: Hardware) -> DataError:
@@ -86,10 +113,13 @@ def _too_fast(latency_us: float, repeats: _Repeats, hardware: Hardware) -> DataE
 class _RepeatsIndex:
     """Finds the repeats that each row of one file belongs to."""
 
-    def __init__(self, reader: RowReader, hardware: Hardware, op: str | None) -> None:
+    def __init__(
+        self, reader: RowReader, hardware: Hardware, op: str | None, families: Mapping[str, Family]
+    ) -> None:
+        self._families = families
         self._reader = reader
         self._op = op
-        self._completers = {name: Completer(family, hardware) for name, family in FAMILIES.items()}
+        self._completers = {name: Completer(family, hardware) for name, family in families.items()}
         self._peaks = _Peaks(hardware)
         self._by_shape: dict[Hashable, _Repeats] = {}
         # What the cells of earlier rows came to: their repeats, or the reason to skip them.
@@ -133,7 +163,8 @@ class _RepeatsIndex:
         if known := self._by_shape.get(key):
             # The times are shared, but this row may rest on another assumption than the first.
             return known if known.case.assumed == case.assumed else known._replace(case=case)
-        arithmetic_us, memory_us = self._peaks.least_times_us(FAMILIES[case.op], shape, record)
+        family = self._families[case.op]
+        arithmetic_us, memory_us = self._peaks.least_times_us(family, shape, record)
         self._by_shape[key] = _Repeats(case, shape, arithmetic_us, memory_us, array("d"))
         return self._by_shape[key]
 

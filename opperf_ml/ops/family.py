@@ -186,7 +186,6 @@ class Family:
         definition: For an op that a user defined, its definition as JSON. See `ops.defined`.
         tunable: The fields that choose among interchangeable builds of the kernel, such as its
             block sizes. Users call a setting of them all a variant. Variants share one model.
-        samplable: Says for rows of codes which may be measured, where not every valid shape may.
         interpreter: Gives a compiled function to call in place of compiling `describe` and `work`.
         program: The numbers that `interpreter` runs, which it finds after the chip's figures.
     """
@@ -241,7 +240,6 @@ class Family:
     # An op that a user defined
     definition: str = ""
     tunable: tuple[str, ...] = ()
-    samplable: Callable[[np.ndarray], np.ndarray] | None = None
     interpreter: Callable[[], CFunction] | None = None
     program: tuple[float, ...] = ()
 
@@ -348,6 +346,10 @@ class Family:
     def key(self, shape: Shape) -> tuple[Any, ...]:
         """A hashable identity for a complete shape."""
         return tuple(shape[name] for name in self.names)
+
+    def problem_key(self, shape: Shape) -> tuple[Any, ...]:
+        """A hashable identity that all the variants of a complete shape share."""
+        return tuple(shape[name] for name in self.names if name not in self.tunable)
 
     def as_record(self, shape: Shape) -> Record:
         """A complete shape in the form that `work` and `describe` take."""

@@ -84,7 +84,9 @@ class Binding:
         """Take up these models, and fill the table for as many sizes as time allows."""
         deadline = time.perf_counter() + _TABULATING_S
         column = self._free_size_column()
-        if column is None:
+        if column is None or loaded.family is not self._family:  # It may have been defined anew.
+            self._template = None
+            self._table = []
             return
         defaults = self._family.defaults(self._fixed, loaded.hardware)
         record = self._family.as_record({**defaults, **self._fixed, self._free[0]: 1})

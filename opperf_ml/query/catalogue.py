@@ -1,20 +1,24 @@
-"""Which chip a name means, and which stored models may answer for it."""
+"""Which chip and which op a name means, and which stored models may answer for it."""
 
 import dataclasses
 import logging
 import os
 from collections.abc import Iterator
+from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 
 from opperf_ml.bundle.bundle import Bundle
 from opperf_ml.bundle.directory import BundleDirectory
 from opperf_ml.bundle.timing import MEASURED
-from opperf_ml.core.errors import BundleError, HardwareError, nearest_name
+from opperf_ml.core.errors import BundleError, DataError, HardwareError, nearest_name
 from opperf_ml.core.files import PathOrName
 from opperf_ml.core.home import Home
 from opperf_ml.hardware import Hardware, find_profile, known_profiles, product_line
 from opperf_ml.hardware.profile import canonical_name, hyphenated
-from opperf_ml.ops import Family
+from opperf_ml.ops import FAMILIES, Family, get_family, op_name
+from opperf_ml.ops.defined.family import DefinedFamily
+from opperf_ml.ops.defined.saved import load_definition, saved_names
 from opperf_ml.query.donors import ResolvedModel, kinship, may_lend, resolve
 from opperf_ml.query.loaded_family import LoadedFamily
 
@@ -33,6 +37,33 @@ class Catalogue:
         self._shipped_ops = self._shipped.contents()
         self._trained_ops = self._trained.contents()
         self._bundles: dict[Path, Bundle | None] = {}
+        self._defined: dict[str, DefinedFamily] = {}
+
+    def family(self, op: str) -> Family:
+        """Find a built-in op or one of the home's, under any spelling of its name."""
+        name = op_name(op)
+        return FAMILIES.get(name) or self.defined_family(name) or get_family(op, self.families())
+
+    def families(self) -> dict[str, Family]:
+        """Return every op by its name. A damaged definition is logged, and left out."""
+        families = dict(FAMILIES)
+        names = {*saved_names(self.home), *chain.from_iterable(self._trained_ops.values())}
+        for name in sorted(names - FAMILIES.keys()):
+            try:
+                if family := self.defined_family(name):
+                    families[name] = family
+            except DataError as error:
+                log.warning("warning: %s", error)
+        return families
+
+    def defined_family(self, name: str) -> DefinedFamily | None:
+        """Find an op that a user defined: in this home, or else where its model was trained."""
+        if name not in self._defined:
+            family = load_definition(self.home, name) or self._family_in_a_model(name)
+            if family is None:
+                return None
+            self._defined[name] = family
+        return self._defined[name]
 
     def default_name(self) -> str:
         """Name the chip that is meant when none is named.
@@ -90,15 +121,32 @@ class Catalogue:
     def _read(self, directory: BundleDirectory, hardware: str, op: str) -> Bundle | None:
         path = directory.path(hardware, op)
         if path not in self._bundles:
-            self._bundles[path] = directory.load(hardware, op)
+            bundle = directory.load(hardware, op)
+            if bundle and bundle.family is not self.family(op):
+                log.warning(
+                    "warning: %s was trained under another definition of %s, so it is not used;"
+                    " train it again",
+                    path,
+                    op,
+                )
+                bundle = None
+            self._bundles[path] = bundle
         return self._bundles[path]
+
+    def _family_in_a_model(self, op: str) -> DefinedFamily | None:
+        for hardware, ops in self._trained_ops.items():
+            with suppress(BundleError):
+                bundle = self._trained.load(hardware, op) if op in ops else None
+                if bundle and isinstance(bundle.family, DefinedFamily):
+                    return bundle.family
+        return None
 
     def _profile_in_a_model(self, name: str) -> Hardware | None:
         """Take the profile from the chip's first readable model. Raise if all are damaged."""
         errors = []
         for op in self._trained_ops.get(name, ()):
             try:
-                if bundle := self.bundle(name, op):
+                if bundle := self._trained.load(name, op):
                     return dataclasses.replace(bundle.hardware, name=name)
             except BundleError as error:
                 errors.append(error)

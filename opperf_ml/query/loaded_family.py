@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from opperf_ml.bundle.timing import MEASURED, Timing
-from opperf_ml.core.fields import Choice
+from opperf_ml.core.fields import Choice, Size
 from opperf_ml.hardware import Hardware
 from opperf_ml.ops import Family
 from opperf_ml.ops.family import GivenShape
@@ -22,9 +22,9 @@ from opperf_ml.query.widening import Widening
 
 # The types of size that can go to compiled code as they are.
 WHOLE_NUMBERS: frozenset[object] = frozenset((int, np.int64, np.int32, np.uint32, np.uint64))
-_MOST_REMEMBERED_OPTIONS = 512
+_MOST_REMEMBERED_OPTIONS = 8192  # Enough for every variant of a defined op.
 
-_Options = tuple[tuple[str, object], ...]  # A shape's optional fields, as the caller gave them.
+_Options = tuple[object, ...]  # A shape's fields after its sizes, as the caller gave them.
 
 
 class LoadedFamily:
@@ -63,12 +63,15 @@ class LoadedFamily:
         self.models = self._packing.models
         self.address = self._packing.address
 
-        self._required = family.required
+        # The required sizes come first, after any kind. A defined op's variants follow them.
+        first_field, *others = family.fields
+        sizes = [field.name for field in others if field.required and isinstance(field, Size)]
+        self._leading = (first_field.name, *sizes)
+        self._tuple_of_sizes = tuple if self._leading == family.required else None
         self._padding = (0.0,) * (MOST_FIELDS - len(family.fields))
         self._optional_codes: dict[_Options, tuple[float, ...]] = {}
         # Some families' first field is no size but a kind, such as "all_reduce".
         self._kind_codes: dict[str, int] = {}
-        first_field = family.fields[0]
         if isinstance(first_field, Choice):
             self._kind_codes = {kind: code for code, kind in enumerate(first_field.options)}
 
@@ -76,16 +79,19 @@ class LoadedFamily:
         """Encode a caller's shape quickly, for `entry_points.predict_one`.
 
         This runs for every prediction. Whole sizes pass unchecked, because the kernel checks them
-        faster, and optional fields are looked up. Anything unusual goes to `checked_codes`.
+        faster, and the other fields are looked up. Anything unusual goes to `checked_codes`.
         """
         options: _Options
         try:
-            if shape.__class__ is tuple:
+            if shape.__class__ is self._tuple_of_sizes:
                 sizes = shape
                 options = ()
             elif shape.__class__ is dict:
-                sizes = tuple([shape[name] for name in self._required])
-                options = tuple([item for item in shape.items() if item[0] not in self._required])
+                sizes = tuple([shape[name] for name in self._leading])
+                options = tuple([item for item in shape.items() if item[0] not in self._leading])
+            elif shape.__class__ is tuple:
+                sizes = shape[: len(self._leading)]
+                options = shape[len(self._leading) :]
             else:
                 return self.checked_codes(shape)
             if self._kind_codes:
@@ -104,10 +110,10 @@ class LoadedFamily:
         return (*record, *self._padding)
 
     def _remember(self, options: _Options, shape: GivenShape) -> tuple[float, ...]:
-        """Encode the fields after the required ones, and keep that for the next such shape."""
+        """Encode the fields after the sizes, and keep that for the next such shape."""
         if len(self._optional_codes) >= _MOST_REMEMBERED_OPTIONS:
             self._optional_codes.clear()
-        codes = self.checked_codes(shape)[len(self._required) :]
+        codes = self.checked_codes(shape)[len(self._leading) :]
         self._optional_codes[options] = codes
         return codes
 

@@ -14,6 +14,7 @@ from opperf_ml.ops import Family
 from opperf_ml.query.answers import Answers
 from opperf_ml.query.donors import resolve
 from opperf_ml.query.loaded_family import LoadedFamily
+from opperf_ml.query.variants import regret_figures
 
 
 @dataclass(frozen=True)
@@ -95,14 +96,21 @@ class Scores:
             for index in np.unique(timed_by).tolist()
         }
 
+    def regret(self) -> dict[str, Any] | None:
+        """Score the model's choice among an op's variants, where several were measured."""
+        codes = np.column_stack([self.rows.codes, self.rows.timed_by])
+        return regret_figures(self.family, codes, self.rows.latency_us, self.predicted_us)
+
     def summary(self) -> dict[str, object]:
         """Return every figure, as a model's card and the JSON output hold them."""
+        regret = self.regret()
         return {
             "basis": self.basis,
             "digest": self.rows.digest(),
             **self.figures(),
             "by_regime": self.by_regime(),
             "by_timing": self.by_timing(),
+            **({"variants": regret} if regret else {}),
         }
 
 

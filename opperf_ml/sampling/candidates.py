@@ -32,6 +32,9 @@ class Pool:
     cost: np.ndarray
     is_open: np.ndarray
 
+    def __getitem__(self, rows: np.ndarray) -> "Pool":
+        return Pool(*(column[rows] for column in vars(self).values()))
+
 
 class Candidates:
     """A list of shapes, each known by its place in that list.
@@ -87,10 +90,16 @@ class Candidates:
             closed = int((~self._is_open & ~self._is_held_back).sum())
             size = max(2 * size, _LEAST_POOL, _POOL_PER_TAKEN * closed)
             self._pool_shapes = self._describe(self._shuffled[:size])
-        places = self._shuffled[:size]
+        return self._pool_of(self._shuffled[:size], self._pool_shapes)
+
+    def part(self, places: np.ndarray) -> Pool:
+        """A pool of just these candidates."""
+        return self._pool_of(places, self._describe(places))
+
+    def _pool_of(self, places: np.ndarray, shapes: Description) -> Pool:
         return Pool(
             places=places,
-            shapes=self._pool_shapes,
+            shapes=shapes,
             importance=self._importance[places],
             cost=self._cost[places],
             is_open=self._is_open[places],

@@ -2,9 +2,12 @@
 
 An op's theory grid is the product of the values that its fields take in real models, and of those
 at which its kernels are expected to change. It is too large to list, so shapes are drawn from it.
+
+A *problem* is a shape of a defined op without its variant.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +17,7 @@ from opperf_ml.core.errors import ShapeError
 from opperf_ml.core.rounding import ceil_div
 from opperf_ml.hardware import Hardware
 from opperf_ml.ops import Family, Shape
+from opperf_ml.ops.defined.family import DefinedFamily
 
 DRAWS = 6000
 UNALIGNED_SHARE = assumed(
@@ -26,6 +30,12 @@ _SWEEP_SEED = 2**31 - 1
 _MOST_ANCHORS = 400
 _OUTLINE_POINTS = 8
 _FAR_REACHING_SHARE = 0.7
+_LEAST_PROBLEMS = 300
+_MOST_VARIANTS = 64  # Of one problem, among the candidates.
+_MOST_HELD_OUT_VARIANTS = 24  # Of one problem.
+_LEAST_HELD_OUT_PROBLEMS = 3
+_MOST_HELD_OUT_SHAPES = 200
+_HELD_OUT_ONE_IN = 4  # Of the problems at most, where the grid is small.
 
 # Says for each shape of a batch whether the device can run it.
 Allowed = Callable[[Sequence[Shape]], Sequence[bool]]
@@ -47,16 +57,72 @@ def candidates(
 ) -> list[Shape]:
     """Distinct valid shapes of the grid, with the `fixed` fields, such as a dtype, set.
 
-    In a quarter of them, the counts of tokens are moved to unaligned neighbours.
+    In a quarter of them, the counts of tokens are moved to unaligned neighbours. A defined op's
+    problems come in all of their variants, or in many, so that a sampler can compare those.
     """
     rng = np.random.default_rng(seed)
+    if isinstance(family, DefinedFamily):
+        count = max(draws // min(len(family.domain.variants), _MOST_VARIANTS), _LEAST_PROBLEMS)
+        problems = _draw_problems(family, hardware, rng, fixed or {}, count, _MOST_VARIANTS)
+        return list(chain.from_iterable(problems))
+    return _draw(family, hardware, rng, fixed or {}, draws)
+
+
+def _draw(
+    family: Family,
+    hardware: Hardware,
+    rng: np.random.Generator,
+    fixed: Mapping[str, object],
+    draws: int,
+) -> list[Shape]:
     columns = family.grid(rng, draws)
     is_moved = rng.random(draws) < UNALIGNED_SHARE
     # One factor for each shape, so that lengths that were equal stay equal.
     factors = _neighbour_factors(rng, draws)
     for name in family.tokens:
         columns[name] = np.where(is_moved, _neighbours(columns[name], factors), columns[name])
-    return _distinct(family, _valid_shapes(family, hardware, columns, fixed or {}))
+    return _distinct(family, _valid_shapes(family, hardware, columns, fixed))
+
+
+def _draw_problems(
+    family: DefinedFamily,
+    hardware: Hardware,
+    rng: np.random.Generator,
+    fixed: Mapping[str, object],
+    draws: int,
+    most_variants: int,
+) -> list[list[Shape]]:
+    """Draw distinct problems, and give for each its shapes in the variants that may run it."""
+    drawn = _draw(family, hardware, rng, fixed, draws)
+    problems = []
+    for shape in {family.problem_key(shape): shape for shape in drawn}.values():
+        codes = family.domain.with_variants(family.encode([shape]))
+        codes = codes[family.domain.is_samplable(codes)]
+        if len(codes):
+            problems.append(list(map(family.decode, rng.permutation(codes)[:most_variants])))
+    return problems
+
+
+def holdout_problems(
+    family: DefinedFamily,
+    hardware: Hardware,
+    allowed: Allowed,
+    fixed: Mapping[str, object],
+    budget: int,
+) -> list[Shape]:
+    """What a defined op is scored on, in place of sweeps: some problems, each in many variants.
+
+    They come to about half of the training `budget`. Like sweeps, they depend on no seed.
+    """
+    rng = np.random.default_rng(_SWEEP_SEED)
+    drawn = _draw_problems(family, hardware, rng, fixed, _MOST_ANCHORS, _MOST_HELD_OUT_VARIANTS)
+    verdicts = iter(allowed(list(chain.from_iterable(drawn))))
+    runnable = [[shape for shape in shapes if next(verdicts)] for shapes in drawn]
+    problems = list(filter(None, runnable))
+
+    variants = min(len(family.domain.variants), _MOST_HELD_OUT_VARIANTS)
+    count = max(min(budget // 2, _MOST_HELD_OUT_SHAPES) // variants, _LEAST_HELD_OUT_PROBLEMS)
+    return list(chain.from_iterable(problems[: min(count, len(problems) // _HELD_OUT_ONE_IN)]))
 
 
 def holdout_sweeps(

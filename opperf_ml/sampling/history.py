@@ -18,15 +18,18 @@ class History:
     """The shapes that have been taken: measured already, or pending until their result comes.
 
     Attributes:
+        family: The op.
         measured: The shapes that have a time, in the order in which they were told.
         latency_us: Their times.
+        failed: The shapes that gave no time.
     """
 
     def __init__(self, family: Family, hardware: Hardware) -> None:
-        self._family = family
+        self.family = family
         self._hardware = hardware
         self.measured: list[Shape] = []
         self.latency_us: list[float] = []
+        self.failed: list[Shape] = []
         self._pending: dict[tuple[object, ...], Shape] = {}
 
     @property
@@ -38,17 +41,19 @@ class History:
         return len(self.measured) + len(self._pending)
 
     def add_pending(self, shape: Shape) -> None:
-        self._pending[self._family.key(shape)] = shape
+        self._pending[self.family.key(shape)] = shape
 
     def add_result(self, shape: Shape, latency_us: float | None) -> None:
-        """Record a time. A failure, which has none, is forgotten."""
-        self._pending.pop(self._family.key(shape), None)
-        if latency_us is not None:
+        """Record a time, or None for a failure."""
+        self._pending.pop(self.family.key(shape), None)
+        if latency_us is None:
+            self.failed.append(shape)
+        else:
             self.measured.append(shape)
             self.latency_us.append(latency_us)
 
     def describe(self, shapes: Sequence[Shape]) -> Description:
-        return describe(self._family, self._hardware, self._family.encode(shapes))
+        return describe(self.family, self._hardware, self.family.encode(shapes))
 
     def fit(self, count: int | None = None) -> "dict[int, SmoothFit]":
         """Each regime's roofline and trend, from all measured shapes or from the first `count`."""
@@ -56,7 +61,7 @@ class History:
         from opperf_ml.fitting.groups import StartingPoint
         from opperf_ml.fitting.smooth import fit_one_timing
 
-        start = StartingPoint(self._family, self._hardware)
+        start = StartingPoint(self.family, self._hardware)
         shapes = self.describe(self.measured[:count])
         return fit_one_timing(start, shapes, np.array(self.latency_us[:count]))
 
@@ -73,7 +78,7 @@ class History:
         for regime, smooth in fits.items():
             in_regime = later.regimes == regime
             if in_regime.any():
-                predicted_us = smooth.predict_us(self._family, later[in_regime])
+                predicted_us = smooth.predict_us(self.family, later[in_regime])
                 errors[in_regime] = np.abs(predicted_us / later_us[in_regime] - 1)
         return errors
 

@@ -21,10 +21,21 @@ _LATEST_KNOWN = slice(-1500, None)  # Of the shapes that are measured or pending
 _ALREADY_PICKED = -1  # Less than any worth.
 
 
-class _Posterior:
-    """The trend's covariance between candidates, given the known shapes and the picks so far."""
+class Posterior:
+    """The trend's covariance between candidates, given the known shapes and the picks so far.
 
-    def __init__(self, smooth: SmoothFit, candidates: Description, pending: Description) -> None:
+    Attributes:
+        to_targets: The covariance of each candidate with each of those that `targets` selects.
+    """
+
+    def __init__(
+        self,
+        smooth: SmoothFit,
+        candidates: Description,
+        pending: Description,
+        targets: slice = _TARGETS,
+    ) -> None:
+        self._targets = targets
         trend = smooth.trend_fit.trend
         self._amplitude = smooth.trend_fit.amplitude
         self._noise = float(np.mean(smooth.trend_fit.noise))
@@ -37,21 +48,26 @@ class _Posterior:
         self._known_weights = self._prior_to_known @ inverse
         explained = np.einsum("ij,ij->i", self._known_weights, self._prior_to_known)
         self._variance = np.maximum(self._amplitude - explained, 0)
-        self._to_targets = (
-            self._prior(self._points, self._points[_TARGETS])
-            - self._known_weights @ self._prior_to_known[_TARGETS].T
+        self.to_targets = (
+            self._prior(self._points, self._points[targets])
+            - self._known_weights @ self._prior_to_known[targets].T
         ).astype(np.float32)
         # Each pick takes the outer product of one of these rows off the covariance.
         self._updates = np.empty((0, len(candidates)))
+
+    @property
+    def measured_variance(self) -> np.ndarray:
+        """The variance of a measurement of each candidate, with its noise."""
+        return self._variance + self._noise
 
     def gains(self, target_weights: np.ndarray) -> np.ndarray:
         """How far each candidate would lower the targets' mean standard deviation.
 
         The MAPE follows the standard deviation, not the variance.
         """
-        slopes = target_weights / np.sqrt(self._variance[_TARGETS] + self._noise)
-        weighted_squares = np.square(self._to_targets) @ slopes.astype(np.float32)
-        return weighted_squares / (self._variance + self._noise)
+        slopes = target_weights / np.sqrt(self.measured_variance[self._targets])
+        weighted_squares = np.square(self.to_targets) @ slopes.astype(np.float32)
+        return weighted_squares / self.measured_variance
 
     def count_as_measured(self, candidate: int) -> None:
         prior = self._prior(self._points, self._points[[candidate]])[:, 0]
@@ -61,7 +77,7 @@ class _Posterior:
         self._updates = np.vstack([self._updates, update])
         self._variance = np.maximum(self._variance - update**2, 0)
         single_precision = update.astype(np.float32)
-        self._to_targets -= np.outer(single_precision, single_precision[_TARGETS])
+        self.to_targets -= np.outer(single_precision, single_precision[self._targets])
 
     def _prior(self, points: np.ndarray, others: np.ndarray) -> np.ndarray:
         return self._amplitude * similarity(distances(points, others))
@@ -71,7 +87,7 @@ class _Shortlist:
     """One regime's candidates in one round, and what each is worth."""
 
     def __init__(
-        self, pool: Pool, rows: np.ndarray, posterior: _Posterior, regime_importance: float
+        self, pool: Pool, rows: np.ndarray, posterior: Posterior, regime_importance: float
     ) -> None:
         self._rows = rows
         self._posterior = posterior
@@ -115,7 +131,7 @@ def most_informative(
             # Important shapes are the likelier to be among the candidates and the targets.
             draws = rng.exponential(size=len(open_rows)) / pool.importance[open_rows]
             rows = open_rows[np.argsort(draws)][:_MOST_CANDIDATES]
-            posterior = _Posterior(smooth, pool.shapes[rows], pending[pending.regimes == regime])
+            posterior = Posterior(smooth, pool.shapes[rows], pending[pending.regimes == regime])
             shortlists.append(_Shortlist(pool, rows, posterior, pool.importance[in_regime].sum()))
     return _pick_greedily(shortlists, count)
 

@@ -13,7 +13,6 @@ from opperf_ml.bundle.file import read_bundle
 from opperf_ml.core import extras
 from opperf_ml.core.errors import OpperfError, UsageError
 from opperf_ml.core.home import Home
-from opperf_ml.ops import FAMILIES
 from opperf_ml.tracking import server
 
 if TYPE_CHECKING:
@@ -137,8 +136,8 @@ def _download_bundles(client: "MlflowClient", run_id: str) -> list[Bundle]:
 
 
 def _download_bundle(client: "MlflowClient", run: "LoggedRun") -> Bundle | None:
-    op = run.data.params.get("op")
-    if op not in FAMILIES:
+    op = run.data.params.get("op", "")
+    if not op.isidentifier():
         return None
     file_name = f"{op}.npz"
     if file_name not in [artifact.path for artifact in client.list_artifacts(run.info.run_id)]:

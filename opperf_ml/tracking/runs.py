@@ -71,11 +71,13 @@ class Run:
 
 
 def scores_as_metrics(scores: Scores) -> dict[str, float]:
-    """Every overall figure, and each regime's error and coverage."""
+    """Every overall figure, each regime's error and coverage, and any regret."""
     metrics = scores.figures()
     for regime, figures in scores.by_regime().items():
         metrics[f"{regime}/mape_pct"] = figures["mape_pct"]
         metrics[f"{regime}/coverage_pct"] = figures["coverage_pct"]
+    if regret := scores.regret():
+        metrics |= {name: value for name, value in regret.items() if name.endswith("_pct")}
     return metrics
 
 

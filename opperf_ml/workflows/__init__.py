@@ -6,11 +6,18 @@ table is taken, it may be a path or a DataFrame. Progress goes to the `opperf_ml
 
 from opperf_ml.workflows._audit import Audited, AuditedKernel, Padding, audit
 from opperf_ml.workflows._compare.entry import ChangedShape, Compared, ComparedGroup, compare
+from opperf_ml.workflows._define import Defined, define
 from opperf_ml.workflows._doctor import Diagnosis, doctor
 from opperf_ml.workflows._evaluate import Evaluated, evaluate
 from opperf_ml.workflows._evaluate_steps import EvaluatedSteps
 from opperf_ml.workflows._explain import ExplainedStage, Explanation, WorkTerm, explain
-from opperf_ml.workflows._export import ExportedDatabase, ExportedRows, ExportedSteps, export
+from opperf_ml.workflows._export import (
+    ExportedDatabase,
+    ExportedRows,
+    ExportedSteps,
+    ExportedVariants,
+    export,
+)
 from opperf_ml.workflows._fit_runs.entry import fit_runs
 from opperf_ml.workflows._import import AssumedRows, Imported, SkippedRows, TakenRows, import_files
 from opperf_ml.workflows._memory import memory
@@ -34,6 +41,7 @@ __all__ = [
     "ChangedShape",
     "Compared",
     "ComparedGroup",
+    "Defined",
     "DeploymentOp",
     "Diagnosis",
     "DryRun",
@@ -44,6 +52,7 @@ __all__ = [
     "ExportedDatabase",
     "ExportedRows",
     "ExportedSteps",
+    "ExportedVariants",
     "Imported",
     "Padding",
     "Plan",
@@ -61,6 +70,7 @@ __all__ = [
     "WorkTerm",
     "audit",
     "compare",
+    "define",
     "doctor",
     "evaluate",
     "explain",

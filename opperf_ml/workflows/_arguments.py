@@ -16,12 +16,12 @@ from opperf_ml.data.tables.sheet import Table, table_name
 from opperf_ml.data.tables.write import check_out
 from opperf_ml.hardware import Hardware, find_profile
 from opperf_ml.hardware.profile import canonical_name
-from opperf_ml.importers import read_measurements
-from opperf_ml.importers.detect import as_tables
+from opperf_ml.importers import Reading, read_measurements
+from opperf_ml.importers.detect import Hints, as_tables
 from opperf_ml.llm.config import GivenConfig
 from opperf_ml.llm.launch.server import Server, read_server
 from opperf_ml.llm.options import OPTION_NAMES
-from opperf_ml.ops import Family, get_family
+from opperf_ml.ops import FAMILIES, Family
 from opperf_ml.plots.paths import picture_path
 from opperf_ml.query.catalogue import Catalogue
 from opperf_ml.step.step_model import StepModel
@@ -32,9 +32,9 @@ log = logging.getLogger(__name__)
 STEP_OPTIONS = (*OPTION_NAMES, "command", "correction")
 
 
-def family_or_all(op: str) -> Family | None:
+def family_or_all(op: str, home: Home) -> Family | None:
     """Return the op's family, or None for the word "all"."""
-    return None if str(op).strip().lower() == "all" else get_family(op)
+    return None if str(op).strip().lower() == "all" else Catalogue(home).family(op)
 
 
 def named_hardware(hardware: PathOrName | None) -> str | None:
@@ -53,12 +53,21 @@ def stored_name(hardware: PathOrName, home: Home) -> str:
     return profile.name if profile else canonical_name(str(hardware))
 
 
-def read_rows(tables: Table, hardware: Hardware, op: str | None) -> list[Measurement]:
-    """Read the measurements in one table or several, and log what was taken and what was left."""
-    reading = read_measurements(tables, hardware, op)
+def read_tables(
+    tables: Table, hardware: Hardware, op: str | None, families: Mapping[str, Family]
+) -> Reading:
+    """Read one table or several, and log what was taken and what was left."""
+    reading = read_measurements(tables, hardware, op, Hints(families=families))
     for note in reading.notes():
         log.info("%s", note)
-    return reading.rows
+    for warning in reading.warnings():
+        log.warning("%s", warning)
+    return reading
+
+
+def read_rows(tables: Table, hardware: Hardware, family: Family) -> list[Measurement]:
+    """Read one op's measurements, as `read_tables` does."""
+    return read_tables(tables, hardware, family.name, FAMILIES | {family.name: family}).rows
 
 
 def tables_text(tables: Table) -> str:

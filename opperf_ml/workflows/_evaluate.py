@@ -20,7 +20,7 @@ from opperf_ml.data.store import Store
 from opperf_ml.data.tables.sheet import Table
 from opperf_ml.importers.detect import as_tables
 from opperf_ml.llm.config import GivenConfig
-from opperf_ml.ops import Family, get_family
+from opperf_ml.ops import Family
 from opperf_ml.query.catalogue import Catalogue
 from opperf_ml.query.loaded_family import LoadedFamily
 from opperf_ml.query.records import SOURCES
@@ -125,7 +125,7 @@ def evaluate(
         raise UsageError(
             "give `op=`; or `steps=` with `model=` and the options that describe its deployment"
         )
-    family = get_family(op)
+    family = Catalogue(home_folder).family(op)
     choice = _RowChoice(tables=None if data is None else as_tables(data), only=only, mix=mix)
     return _evaluate_op(family, hardware, choice, max_error, home_folder)
 
@@ -146,9 +146,9 @@ class _RowChoice:
         family = loaded.family
         chip = loaded.hardware
         if self.tables:
-            measurements = read_rows(self.tables, chip, family.name)
+            measurements = read_rows(self.tables, chip, family)
         else:
-            measurements = Store(home.store).measurements(chip.name, family.name)
+            measurements = Store(home.store, [family]).measurements(chip.name, family.name)
         rows = Rows.of(family, usable(measurements, self.only), self.mix)
         if bundle and not self.tables:
             rows = rows[~_was_fitted_on(bundle, rows)]

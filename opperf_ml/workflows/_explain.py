@@ -15,7 +15,7 @@ from opperf_ml.core import arguments
 from opperf_ml.core.files import PathOrName
 from opperf_ml.core.home import Home
 from opperf_ml.features import Description
-from opperf_ml.ops import Family, Shape, get_family
+from opperf_ml.ops import Family, Shape
 from opperf_ml.ops.family import GivenShape
 from opperf_ml.query.catalogue import Catalogue
 from opperf_ml.query.loaded_family import LoadedFamily
@@ -132,8 +132,8 @@ def explain(
         >>> explanation["limited_by"] in explanation["terms"]
         True
     """
-    family = get_family(op)
     catalogue = Catalogue(Home.find(home))
+    family = catalogue.family(op)
     profile = catalogue.hardware(hardware)
     complete_shape = family.shape(shape, profile)
     loaded = catalogue.load(family, profile, arguments.one_of("timing", timing, TIMINGS))

@@ -21,14 +21,15 @@ from opperf_ml.data.tables.write import Out, check_out, write_columns
 from opperf_ml.exporters import aiconfigurator, msmodeling, vllm_ascend
 from opperf_ml.exporters.model_grids import model_grids
 from opperf_ml.exporters.predicted import PredictedGrid, predict_grid, predict_grids, wanted_grids
+from opperf_ml.exporters.variants import variant_table
 from opperf_ml.hardware import Hardware
 from opperf_ml.importers import measurement_columns, merge_repeats
 from opperf_ml.llm.config import GivenConfig, read_config
 from opperf_ml.llm.deployment import Deployment
 from opperf_ml.llm.options import DeploymentOptions
-from opperf_ml.ops import get_family
 from opperf_ml.predict import OnDemand, Predictor
 from opperf_ml.query.catalogue import Catalogue
+from opperf_ml.query.checks import notice_unmeasured
 from opperf_ml.step.step_model import StepModel
 from opperf_ml.workflows._arguments import (
     STEP_OPTIONS,
@@ -39,7 +40,7 @@ from opperf_ml.workflows._arguments import (
 )
 
 DATABASES = {"msmodeling": msmodeling, "aiconfigurator": aiconfigurator}
-FORMATS = ("table", *DATABASES, "vllm-ascend")
+FORMATS = ("table", *DATABASES, "vllm-ascend", "variants")
 
 
 @dataclass(frozen=True)
@@ -81,6 +82,27 @@ class ExportedSteps:
 
 
 @dataclass(frozen=True)
+class ExportedVariants:
+    """The result of `export` for a dispatcher's table of the best variants.
+
+    Attributes:
+        hardware: The chip's name.
+        op: The op's name.
+        rows: How many ranges of shapes the table has.
+        regret_pct: By the model, how much slower on average the table's variant is than the best.
+        out: The file that was written, if `out` was a path.
+        table: The ranges and their variants, by column.
+    """
+
+    hardware: str
+    op: str
+    rows: int
+    regret_pct: float
+    out: str | None
+    table: dict[str, Any] = field(repr=False)
+
+
+@dataclass(frozen=True)
 class ExportedDatabase:
     """The result of `export` for a simulator's database.
 
@@ -107,14 +129,15 @@ def export(
     quantile: float | None = None,
     home: PathOrName | None = None,
     **step_options: Any,
-) -> ExportedRows | ExportedSteps | ExportedDatabase:
+) -> ExportedRows | ExportedSteps | ExportedVariants | ExportedDatabase:
     """Write the stored measurements, or predictions in the format of another tool.
 
     Args:
         op: The op's name. The default is the one op stored; for a database, every op that has
             a model.
         format: "table" for the stored measurements, "msmodeling" or "aiconfigurator" for a
-            database of predicted operators, or "vllm-ascend" for a table of predicted steps.
+            database of predicted operators, "vllm-ascend" for a table of predicted steps, or
+            "variants" for the best variant of your own op in each range of shapes.
         hardware: A chip's name or a profile's path. The default is the one chip stored; for
             predictions, it is `Predictor`'s.
         dtype: Export only this data type. With `model`, it is the type of the weights.
@@ -128,8 +151,8 @@ def export(
             such as `tp=4`; or `command`, a `vllm serve` line that describes it.
 
     Returns:
-        An `ExportedRows` for "table", an `ExportedSteps` for "vllm-ascend", and otherwise an
-        `ExportedDatabase`.
+        An `ExportedRows` for "table", an `ExportedSteps` for "vllm-ascend", an `ExportedVariants`
+        for "variants", and otherwise an `ExportedDatabase`.
 
     Example:
         >>> from opperf_ml import workflows
@@ -157,11 +180,13 @@ def export(
     model = server.config if server else model
     options.pop("command", None)
     _check_model_goes_with(model, format, options | {"dtype": None})
-    op = op and get_family(op).name
+    op = op and Catalogue(home_folder).family(op).name
     if not model:
         dtype = dtype and DTYPE.canonical(dtype)
     if format == "table":
         return _export_rows(home_folder, hardware, op, dtype, _checked_out(out, home_folder))
+    if format == "variants":
+        return _export_variants(home_folder, hardware, op, dtype, _checked_out(out, home_folder))
 
     if not out:
         raise UsageError(f'`format="{format}"` needs `out=`, the folder to write')
@@ -196,7 +221,7 @@ def _check_model_goes_with(
 ) -> None:
     if not model and DeploymentOptions.from_keywords(step_options) != DeploymentOptions():
         raise UsageError("`tp=`, `ep=` and the other options of a deployment go with `model=`")
-    if model and format == "table":
+    if model and format in ("table", "variants"):
         raise UsageError(
             "`model=` goes with a `format=` of predictions:"
             " msmodeling, aiconfigurator or vllm-ascend"
@@ -231,12 +256,34 @@ def _export_steps(step: StepModel, quantile: float | None, out: Out | None) -> E
     return ExportedSteps(hardware=step.hardware, rows=len(table["cost"]), out=path, table=table)
 
 
+def _export_variants(
+    home: Home, hardware: PathOrName | None, op: str | None, dtype: str | None, out: Out | None
+) -> ExportedVariants:
+    if not op:
+        raise UsageError('`format="variants"` needs `op=`, an op that you defined')
+    catalogue = Catalogue(home)
+    profile = catalogue.hardware(hardware)
+    table = variant_table(catalogue.load(catalogue.family(op), profile), dtype)
+    notice_unmeasured(op, profile.name, table.least_trusted_code, strict=False)
+    return ExportedVariants(
+        hardware=profile.name,
+        op=op,
+        rows=len(table.columns["regret_pct"]),
+        regret_pct=table.regret_pct,
+        out=_write(out, table.columns),
+        table=table.columns,
+    )
+
+
 def _export_rows(
     home: Home, hardware: PathOrName | None, op: str | None, dtype: str | None, out: Out | None
 ) -> ExportedRows:
-    store = Store(home.store)
+    families = Catalogue(home).families()
+    store = Store(home.store, families.values())
+    # The store also lists the rows of definitions that have been replaced.
+    contents = [(chip, name) for chip, name in store.contents() if name in families]
     named = named_hardware(hardware)
-    chip, op = _only_match(store, home, named and stored_name(named, home), op)
+    chip, op = _only_match(contents, home, named and stored_name(named, home), op)
     stored = store.measurements(chip, op)
     if dtype is not None:
         stored = [row for row in stored if row.shape.get("dtype") == dtype]
@@ -244,7 +291,7 @@ def _export_rows(
     if not rows:
         kind = f"{dtype} {op}" if dtype else op
         raise DataError(f"the store has no usable {kind} measurements for {chip}")
-    table = dict(measurement_columns(get_family(op), rows))
+    table = dict(measurement_columns(families[op], rows))
     return ExportedRows(
         hardware=chip,
         op=op,
@@ -255,9 +302,10 @@ def _export_rows(
     )
 
 
-def _only_match(store: Store, home: Home, chip: str | None, op: str | None) -> tuple[str, str]:
+def _only_match(
+    contents: Sequence[tuple[str, str]], home: Home, chip: str | None, op: str | None
+) -> tuple[str, str]:
     """Return the one stored (chip, op) that fits what the caller named."""
-    contents = store.contents()
     matches = [
         (stored_chip, stored_op)
         for stored_chip, stored_op in contents

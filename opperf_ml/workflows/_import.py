@@ -10,25 +10,28 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
 from itertools import chain
-from typing import TypedDict
+from typing import TypedDict, TypeVar
 
 from opperf_ml.core import arguments
 from opperf_ml.core.errors import UsageError, counted
 from opperf_ml.core.files import PathOrName
 from opperf_ml.core.home import Home
 from opperf_ml.data.rows import LABEL, timing
-from opperf_ml.data.store import Measurement, Store
+from opperf_ml.data.store import Failure, Measurement, Store
 from opperf_ml.data.tables.sheet import UTF8, Table
 from opperf_ml.hardware import Hardware, profile_or_placeholder
 from opperf_ml.importers import Reading, read_measurements
 from opperf_ml.importers.collective_logs import Group
 from opperf_ml.importers.detect import Hints
 from opperf_ml.importers.reading import KERNEL, kept_apart
-from opperf_ml.ops import FAMILIES, collective
+from opperf_ml.ops import collective
+from opperf_ml.query.catalogue import Catalogue
 from opperf_ml.workflows._arguments import named_hardware
 
 _LONGEST_LABEL = 100
 _CLASHING_RATIO = 1.5  # Repeats whose times differ by more than this get a warning.
+
+_Row = TypeVar("_Row", Measurement, Failure)
 
 
 class TakenRows(TypedDict):
@@ -85,6 +88,9 @@ class Imported:
         skipped_files: For each file of a folder that was passed over, why.
         unusable: How many rows could not be read.
         unusable_examples: What was wrong with the first few of them.
+        ignored_columns: The columns of your own tables that were not read.
+        false_repeats: How many shapes have rows that count as repeats, but differ both in such a
+            column and in time.
         notes: All of the above in words, with any warning.
     """
 
@@ -97,6 +103,8 @@ class Imported:
     skipped_files: list[str]
     unusable: int
     unusable_examples: list[str]
+    ignored_columns: list[str]
+    false_repeats: int
     notes: list[str] = field(repr=False)
 
 
@@ -141,19 +149,21 @@ def import_files(
         0
     """
     home_folder = Home.find(home)
-    store = Store(home_folder.store)
+    families = Catalogue(home_folder).families()
+    store = Store(home_folder.store, families.values())
     chip = named_hardware(hardware) or _only_accelerator(store)
     profile = profile_or_placeholder(chip, home_folder)
     label = _checked_label(label)
     group = _collective_group(profile, kind=kind, ranks=ranks, nodes=nodes)
-    reading = read_measurements(paths, profile, op, Hints(encoding=_codec(encoding), group=group))
+    reading = read_measurements(paths, profile, op, Hints(_codec(encoding), group, families))
 
     # Repeats are merged file by file, so that a file adds the same rows whichever come with it.
     rows = _labelled(reading.file_rows, label) if label else reading.file_rows
+    failures = _labelled(reading.failures, label) if label else reading.failures
     stored = _stored_rows(store, profile.name, ops={row.op for row in rows})
     rows = _apart_from_other_kernels(rows, stored)
-    warnings = _clash_warnings(rows, stored)
-    added = store.add(profile.name, rows)
+    warnings = reading.warnings() + _clash_warnings(rows, stored)
+    added = store.add(profile.name, rows, failures)
     return _account(reading, profile.name, added, warnings)
 
 
@@ -197,7 +207,7 @@ def _codec(encoding: str | None) -> str:
     return UTF8 if name == "utf-8" else name
 
 
-def _labelled(rows: list[Measurement], label: str) -> list[Measurement]:
+def _labelled(rows: list[_Row], label: str) -> list[_Row]:
     other_labels = {row.software.get(LABEL, label) for row in rows} - {label}
     if other_labels:
         raise UsageError(
@@ -211,7 +221,7 @@ def _stored_rows(store: Store, hardware: str, ops: set[str]) -> list[Measurement
 
 
 def _repeat_key(row: Measurement) -> Hashable:
-    return row.op, FAMILIES[row.op].key(row.shape), timing(row)
+    return row.op, frozenset(row.shape.items()), timing(row)
 
 
 def _apart_from_other_kernels(
@@ -264,5 +274,7 @@ def _account(reading: Reading, hardware: str, added: int, warnings: list[str]) -
         skipped_files=reading.skipped_files,
         unusable=reading.unusable,
         unusable_examples=reading.unusable_examples,
+        ignored_columns=list(reading.ignored_columns),
+        false_repeats=len(reading.false_repeats),
         notes=reading.notes() + warnings,
     )

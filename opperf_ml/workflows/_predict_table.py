@@ -13,7 +13,6 @@ from opperf_ml.core.home import Home
 from opperf_ml.data.tables.sheet import Table
 from opperf_ml.data.tables.write import Out, check_out
 from opperf_ml.importers.shapes import AnsweredTable, shape_batches
-from opperf_ml.ops import get_family
 from opperf_ml.predict import OnDemand, Predictor
 from opperf_ml.query.catalogue import Catalogue
 
@@ -70,8 +69,9 @@ def predict_table(
         >>> first["low_us"] < first["predicted_us"] < first["high_us"]
         True
     """
-    family = get_family(op)
-    profile = Catalogue(Home.find(home)).hardware(hardware)
+    catalogue = Catalogue(Home.find(home))
+    family = catalogue.family(op)
+    profile = catalogue.hardware(hardware)
     if out is not None:
         check_out(out)
 

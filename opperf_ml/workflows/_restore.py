@@ -7,7 +7,7 @@ from opperf_ml.bundle.directory import BundleDirectory
 from opperf_ml.core.errors import UsageError
 from opperf_ml.core.files import PathOrName
 from opperf_ml.core.home import Home
-from opperf_ml.ops import get_family
+from opperf_ml.ops import op_name
 from opperf_ml.query.catalogue import Catalogue
 from opperf_ml.tracking.lookup import run_bundles
 from opperf_ml.workflows._arguments import stored_name
@@ -51,14 +51,15 @@ def restore(
     Raises:
         UsageError: There is no previous model, or the run holds none for this op and chip.
     """
-    op = op and get_family(op).name
     home_folder = Home.find(home)
     chip = stored_name(hardware, home_folder) if hardware else None
     if run is not None:
-        return _install_run(run, op, chip, home_folder)
+        return _install_run(run, op and op_name(op), chip, home_folder)
     if not op:
         raise UsageError("give `op=`, or `run=` for the model of an MLflow run")
-    chip = chip or stored_name(Catalogue(home_folder).default_name(), home_folder)
+    catalogue = Catalogue(home_folder)
+    op = catalogue.family(op).name
+    chip = chip or stored_name(catalogue.default_name(), home_folder)
     path = BundleDirectory(home_folder.models).restore(chip, op)
     return Restored(op=op, hardware=chip, model=str(path))
 

@@ -130,8 +130,11 @@ def sample(
         budget: How many training shapes are wanted in all. By default 300.
         minutes: Stop after this long on the devices.
         target_error: Stop once fresh shapes are predicted with this mean error, in percent.
-        strategy: How shapes are chosen: "spread", "adaptive" or "random". By default "spread", or
-            "adaptive" with `minutes` or `target_error`.
+        strategy: How shapes are chosen: "spread", "adaptive", "contenders" or "random". By default
+            "spread", "adaptive" with `minutes` or `target_error`, and "contenders" for an op
+            that has variants.
+        kernel: For an op that you defined, "FILE:FUNCTION". `FUNCTION(device, **shape)` returns
+            the call to time.
         dtype: The element type to measure, or with `model` the weights' type. By default bf16, or
             fp32 on a CPU.
         timer: "graph", "eager" or "profiler". By default "graph", or "eager" on a CPU.
@@ -170,8 +173,8 @@ def sample(
         20
     """
     arguments.known_keywords(measuring, KEYWORDS, sample)
-    family = family_or_all(op)
     home_folder = Home.find(home)
+    family = family_or_all(op, home_folder)
     if not family and (replay is not None or out):
         raise UsageError(
             '`replay=` and `out=` hold one op\'s table, so they need that op, not `op="all"`'
@@ -213,8 +216,9 @@ class _Request:
             raise UsageError("`replay=` needs `hardware=`, the chip that the table was measured on")
         extras.require("measure", "sampling", "sklearn")
         hardware = profile_or_placeholder(self.hardware_name, self.home)
-        rows = read_rows(table, hardware, family.name)
-        replayer = Replayer(family, hardware, Store(self.home.store), self.options, base)
+        rows = read_rows(table, hardware, family)
+        store = Store(self.home.store, [family])
+        replayer = Replayer(family, hardware, store, self.options, base)
         return self._hand_over(family, replayer.replay(rows))
 
     def _hand_over(self, family: Family, collected: Collected) -> Sampled:

@@ -13,6 +13,7 @@ from opperf_ml.core.home import Home
 from opperf_ml.data.rows import timing
 from opperf_ml.data.store import Store
 from opperf_ml.hardware import known_profiles
+from opperf_ml.query.catalogue import Catalogue
 
 _KINDS_OF_ROW = ("train", "holdout", "flagged", "failed")
 
@@ -112,7 +113,8 @@ def status(
     home_folder = Home.find(home)
     if profiles:
         return [dict(vars(profile)) for profile in known_profiles(home_folder).values()]
-    measurements = _count_rows(Store(home_folder.store))
+    families = Catalogue(home_folder).families()
+    measurements = _count_rows(Store(home_folder.store, families.values()))
     problems: list[str] = []
     models = [
         *_models(BundleDirectory(home_folder.models), "home", problems),

@@ -17,7 +17,7 @@ from opperf_ml.data import rows
 from opperf_ml.data.store import Measurement, Store
 from opperf_ml.data.tables.write import Out, check_out, write_columns
 from opperf_ml.hardware import Hardware
-from opperf_ml.ops import Family, Shape, get_family
+from opperf_ml.ops import Family, Shape
 from opperf_ml.predict import OnDemand
 from opperf_ml.query.catalogue import Catalogue
 from opperf_ml.workflows._arguments import checked_picture
@@ -82,8 +82,8 @@ def sweep(
         >>> list(swept.table)
         ['m', 'predicted_us', 'low_us', 'high_us', 'source']
     """
-    family = get_family(op)
     home_folder = Home.find(home)
+    family = Catalogue(home_folder).family(op)
     picture = checked_picture(plot)
     profile = Catalogue(home_folder).hardware(hardware)
     curve = _Curve.through(family, profile, shape)
@@ -93,7 +93,7 @@ def sweep(
     predictor = OnDemand(hardware, home=home, strict=strict, timing=timing)
     sizes = dict.fromkeys(curve.swept, curve.values)
     table = sizes | answer_columns(predictor, family.name, curve.fixed | sizes, quantile)
-    stored = Store(home_folder.store).measurements(profile.name, family.name)
+    stored = Store(home_folder.store, [family]).measurements(profile.name, family.name)
     measured = [row for row in stored if curve.holds(row.shape)]
 
     if picture:

@@ -1,7 +1,8 @@
 """The worker process: it holds one device, and does what the sampler asks.
 
 A job is one shape of one op, with the timer and the state of the cache to measure it under. A
-collective's job also lists its `members`, the ranks that take part.
+collective's job also lists its `members`, the ranks that take part. The job of an op that a user
+defined names the `kernel` that makes its call.
 """
 
 import dataclasses
@@ -14,11 +15,13 @@ import torch
 from opperf_ml.core.errors import OpperfError
 from opperf_ml.measure.device import protocol
 from opperf_ml.measure.device.kernel_times import ProfileError
+from opperf_ml.measure.device.own_kernel import KernelError, build_case, load_maker
 from opperf_ml.measure.device.profiling import profile_jobs
 from opperf_ml.measure.device.protocol import Message, failure
 from opperf_ml.measure.device.ranks import Rank
 from opperf_ml.measure.device.timers import CaptureError, Timer
 from opperf_ml.measure.device.torch_devices import open_device
+from opperf_ml.measure.kernel_file import KernelFile
 from opperf_ml.measure.workloads import Case, mc2, workload_for
 
 # How torch words each kind of failure. The first pattern that matches decides.
@@ -38,13 +41,17 @@ def diagnose(error: Exception) -> Message:
         return failure(protocol.CAPTURE, str(error))
     if isinstance(error, ProfileError):
         return failure(protocol.PROFILE, str(error))
-    reason = str(error) if isinstance(error, OpperfError) else f"{type(error).__name__}: {error}"
-    if isinstance(error, MemoryError):
+    reason = (
+        str(error)
+        if isinstance(error, OpperfError | KernelError)
+        else f"{type(error).__name__}: {error}"
+    )
+    if isinstance(error, MemoryError) or isinstance(error.__cause__, MemoryError):
         return failure(protocol.OUT_OF_MEMORY, reason)
     for kind, pattern in _FAILURE_PATTERNS.items():
         if re.search(pattern, str(error)):
             return failure(kind, reason)
-    return failure(protocol.ERROR, reason)
+    return failure(protocol.KERNEL if isinstance(error, KernelError) else protocol.ERROR, reason)
 
 
 class Handler:
@@ -56,7 +63,7 @@ class Handler:
                 reply: Message = getattr(self, request["do"])(request)
         except Exception as error:
             reply = diagnose(error)
-        if "failure" in reply and reply["failure"]["kind"] == protocol.OUT_OF_MEMORY:
+        if "failure" in reply and reply["failure"]["kind"] in protocol.HARMLESS:
             self._device.release_memory()  # Only now has the traceback let go of the tensors.
         return reply
 
@@ -77,6 +84,11 @@ class Handler:
             "undocumented": [workload.undocumented(bench, shape) for shape in shapes],
             "memory_bytes": [float(workload.memory_bytes(bench, shape)) for shape in shapes],
         }
+
+    def load(self, request: Message) -> Message:
+        """Import a user's kernel, to see that it can be."""
+        load_maker(KernelFile(**request["kernel"]))
+        return {}
 
     def examples(self, request: Message) -> Message:
         """Reply with the tiny shapes on which an op's workload is checked."""
@@ -122,6 +134,8 @@ class Handler:
         }
 
     def _build(self, job: Message) -> Case:
+        if "kernel" in job:
+            return build_case(KernelFile(**job["kernel"]), self._device, job["shape"])
         return workload_for(job["op"]).build(self._device.bench, job["shape"])
 
     def _take_part(self, job: Message) -> Case | None:

@@ -17,8 +17,9 @@ from typing import Any
 Message = dict[str, Any]
 Variants = dict[str, dict[str, str]]
 
-# The kinds of failure. Only the first, from torch's allocator, leaves a worker fit to go on.
-OUT_OF_MEMORY = "out of memory"
+# The kinds of failure.
+OUT_OF_MEMORY = "out of memory"  # From torch's allocator.
+KERNEL = "kernel error"  # A user's kernel raised while it was being made, or on its first call.
 FAULT = "device fault"
 POISONED = "poisoned task queue"
 CAPTURE = "graph capture"
@@ -26,6 +27,7 @@ PROFILE = "profiler"
 HANG = "hang"
 CRASH = "crash"
 ERROR = "error"
+HARMLESS = (OUT_OF_MEMORY, KERNEL)  # These leave a worker fit to go on.
 
 _LONGEST_REASON = 2000
 # What torch_npu puts before the cause of an asynchronous failure.

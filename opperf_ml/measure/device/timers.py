@@ -127,7 +127,9 @@ class Timer:
     def _copies_for_cold_cache(self, operands: Operands, call_us: float, job: Message) -> int:
         """How many copies of the operands flush the cache, as far as memory and time allow."""
         info = self.device.info
-        copy_bytes = sum(tensor.untyped_storage().nbytes() for tensor in operands)
+        tensors = filter(torch.is_tensor, operands)  # A user's kernel keeps its own to itself.
+        copy_bytes = sum(tensor.untyped_storage().nbytes() for tensor in tensors)
+        copy_bytes = copy_bytes or job["moved_bytes"]
         # Idle experts, unselected keys and padding are never read, so they flush nothing.
         read_bytes = min(copy_bytes, job["moved_bytes"])
         needed = math.ceil(_CACHES_TO_FILL * info.cache_bytes / read_bytes)

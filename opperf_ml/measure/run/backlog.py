@@ -18,6 +18,7 @@ from opperf_ml.measure.run.options import DEFAULT_BUDGET, OPEN_ENDED_BUDGET, Mea
 from opperf_ml.measure.run.store_view import Outcome, StoreView
 from opperf_ml.measure.run.worker import Measurer
 from opperf_ml.ops import Family, Shape
+from opperf_ml.ops.defined.family import DefinedFamily
 from opperf_ml.sampler import Sampler
 
 
@@ -53,8 +54,11 @@ class Backlog:
     @property
     def dtype(self) -> str | None:
         """The dtype that the budget is for. None for an op that has no such field."""
-        if "dtype" not in self.view.family.names:
+        family = self.view.family
+        if "dtype" not in family.names:
             return None
+        if isinstance(family, DefinedFamily):
+            return self.options.dtype or family.domain.definition.dtypes[0]
         return self.options.dtype or self.view.hardware.default_dtype
 
     def is_in_scope(self, shape: Shape) -> bool:
@@ -67,12 +71,18 @@ class Backlog:
         not look like a trend.
         """
         key = self.view.family.key
-        tried = {key(outcome.shape) for outcome in self.view.outcomes()}
+        problem = self.view.family.problem_key
+        outcomes = self.view.outcomes()
+        tried = {key(outcome.shape) for outcome in outcomes}
+        trained = {
+            problem(row.shape) for row in outcomes if row.role == "train" and usable_latency_us(row)
+        }
         jobs = random.Random(0).sample(candidates.holdout, len(candidates.holdout))
         seen = self._seen_by_base([job.shape for job in jobs])
         if not seen.all():
             jobs = list(compress(jobs, ~seen))
-        return [job for job in jobs if key(job.shape) not in tried]
+        untried = [job for job in jobs if key(job.shape) not in tried]
+        return [job for job in untried if problem(job.shape) not in trained]
 
     def failed_jobs(self, measurer: Measurer) -> list[Job]:
         """The shapes that failed before and that the device would run, each in its old role."""
@@ -158,7 +168,7 @@ class Backlog:
             shapes,
             budget=expected,
             seed=self.options.seed,
-            strategy=self.options.sampling_strategy,
+            strategy=self.options.sampling_strategy(self.view.family),
             importance=candidates.importance,
             cost_s=cost_s,
             last_resort=self._seen_by_base(shapes),
@@ -176,8 +186,8 @@ def usable_latency_us(outcome: Outcome) -> float | None:
 
 
 def _without_held_out(candidates: Candidates, outcomes: Sequence[Outcome]) -> Candidates:
-    """Drop the training jobs whose shapes an earlier run has held out."""
-    key = candidates.family.key
+    """Drop the training jobs whose shapes an earlier run has held out, in any variant."""
+    key = candidates.family.problem_key
     held = {key(outcome.shape) for outcome in outcomes if outcome.role != "train"}
     is_free = [key(job.shape) not in held for job in candidates.training]
     importance = list(compress(candidates.importance, is_free)) if candidates.importance else None

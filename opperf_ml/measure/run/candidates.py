@@ -26,6 +26,7 @@ from opperf_ml.measure.run.store_view import StoreView
 from opperf_ml.measure.run.team import Team
 from opperf_ml.measure.run.worker import Measurer
 from opperf_ml.ops import Family, Shape
+from opperf_ml.ops.defined.family import DefinedFamily
 from opperf_ml.sampling import grid
 
 log = logging.getLogger(__name__)
@@ -211,18 +212,20 @@ class CandidateFinder:
     def _split(
         self, jobs: list[Job], demanded: list[Job], costs: Costs
     ) -> tuple[list[Job], list[Job]]:
-        """Return the training jobs and the held-out ones. No shape is in both."""
-        key = self._family.key
+        """Return the training jobs and the held-out ones. No shape is in both, in any variant."""
+        key = self._family.problem_key
         holdout = self._holdout_jobs(costs) if self.options.holdout else []
         if self.options.lists_shapes:  # A listed shape is measured however slow, to be trained on.
             training = [job for job in jobs if not job.objection]
-            never_held = self._keys(training)
+            never_held = {key(job.shape) for job in training}
         else:
             training = self._affordable(jobs, demanded, costs)
+            if self._family.definition:  # Its user chose the ranges, and expects all of them.
+                self._report_slow(sum(not job.objection for job in jobs), len(training))
             never_held = self._keys(demanded) if self.deployment_demand else set()
 
         holdout = [job for job in holdout if key(job.shape) not in never_held]
-        held = self._keys(holdout)
+        held = {key(job.shape) for job in holdout}
         training = [job for job in training if key(job.shape) not in held]
         if not training:
             raise DeviceError(
@@ -240,6 +243,15 @@ class CandidateFinder:
             if costs.is_affordable(job, limits_us.get(self._family.key(job.shape), usual_limit_us))
         ]
 
+    def _report_slow(self, runnable: int, affordable: int) -> None:
+        if runnable - affordable > _SHARE_WORTH_MENTIONING * runnable:
+            log.info(
+                "leaving out %.0f%% of the grid, which is expected to take over %g ms a call;"
+                " `max_latency_ms=` raises that",
+                100 * (1 - affordable / runnable),
+                self._limit_us / 1e3,
+            )
+
     def _holdout_jobs(self, costs: Costs) -> list[Job]:
         def are_affordable(shapes: Sequence[Shape]) -> list[bool]:
             jobs = screen(self.measurer, self._family, self._hardware, shapes)
@@ -252,6 +264,10 @@ class CandidateFinder:
         """Lines of shapes along the field that varies most at run time, more for a large budget."""
         family = self._family
         budget = self.options.budget or DEFAULT_BUDGET
+        if isinstance(family, DefinedFamily):
+            return grid.holdout_problems(
+                family, self._hardware, allowed, self._fixed_fields, budget
+            )
         sweeps = min(max(round(budget / _BUDGET_PER_SWEEP), 1), _MOST_SWEEPS)
         demand = self.deployment_demand
         if not demand:

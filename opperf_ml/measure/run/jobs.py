@@ -100,7 +100,8 @@ def choose_method(
     """The timing method for a family on a kind of device, given what the user asked for.
 
     By default the cache is as in a real step: weights and KV caches come from memory, while the
-    inputs of a vector op or a collective have only just been written.
+    inputs of a vector op or a collective have only just been written. A user's kernel is timed
+    warm, since a cold cache would have it made many times.
     """
     timers = list(_TIMERS[kind])
     subject = kind
@@ -110,7 +111,7 @@ def choose_method(
         cache = "warm"
     if timer is not None and timer not in timers:
         raise UsageError(f"`timer=` is {timer}; {subject} takes {' or '.join(timers)}")
-    usual_cache = "warm" if family.on_vector_units else "cold"
+    usual_cache = "warm" if family.on_vector_units or family.definition else "cold"
     return TimingMethod(timer or timers[0], cache or usual_cache)
 
 

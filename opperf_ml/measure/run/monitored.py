@@ -16,9 +16,11 @@ from opperf_ml.measure.run.worker import Measurer, WorkerLost
 log = logging.getLogger(__name__)
 
 # A measurer is given up when its failures in a row add up to this many strikes. A failure is one
-# strike, except for the kinds that waste most time.
+# strike, except for the kinds that waste most time, and for a kernel's own error: half of its
+# variants may well not compile.
 _MOST_STRIKES = 12
 _STRIKES = {
+    protocol.KERNEL: 0.2,
     protocol.HANG: 4,
     protocol.FAULT: 2,
     protocol.POISONED: 2,
@@ -51,7 +53,7 @@ class MonitoredMeasurer:
         self._timeout_s = timeout_s
         self._control = control
         self._control_ratio: float | None = None  # The control's latest time over its first.
-        self._strikes = 0
+        self._strikes = 0.0
 
     def attempt(self, jobs: list[Job]) -> Attempt:
         """Time jobs in one request, after the control shape if that is due."""

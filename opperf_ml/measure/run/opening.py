@@ -19,8 +19,10 @@ from opperf_ml.measure.run.fleet import Fleet, open_fleet
 from opperf_ml.measure.run.identify import identify
 from opperf_ml.measure.run.jobs import screen
 from opperf_ml.measure.run.options import MeasuringOptions
+from opperf_ml.measure.run.own_kernel import KernelMeasurer, check_kernel_suits
 from opperf_ml.measure.run.session import Setup
 from opperf_ml.ops import FAMILIES, Family
+from opperf_ml.ops.defined.family import DefinedFamily
 from opperf_ml.sampling import grid
 
 log = logging.getLogger(__name__)
@@ -40,6 +42,7 @@ def open_setup(
         home: The folder that holds the store.
         options: What the user asked for.
     """
+    check_kernel_suits(first_family, options)
     devices = options.device_names()
     needed_here = ["sklearn"] if options.ray else ["sklearn", "torch"]
     extras.require("measure", "sampling", *needed_here)
@@ -52,7 +55,14 @@ def open_setup(
         if first_family.across_devices and fleet.info.device == "cpu" and not options.ray:
             fleet.cleanup.close()
             fleet = stack.enter_context(open_fleet(["cpu:0", "cpu:1"]))  # A CPU can be two ranks.
-        yield Setup(fleet, identify(fleet.info, hardware_name, home), Store(home.store), options)
+        if options.kernel and isinstance(first_family, DefinedFamily):
+            workers = [
+                KernelMeasurer(worker, first_family, options.kernel, options.timeout_s)
+                for worker in fleet.workers
+            ]
+            fleet = dataclasses.replace(fleet, workers=workers)
+        store = Store(home.store, [first_family])
+        yield Setup(fleet, identify(fleet.info, hardware_name, home), store, options)
 
 
 def runnable_families(
@@ -61,6 +71,8 @@ def runnable_families(
     """The ops that the devices can run, and the options for each, with an equal share of time."""
     if options.lists_shapes:
         raise UsageError('`shapes=` holds one op\'s shapes, so it needs that op, not `op="all"`')
+    if options.kernel:
+        raise UsageError('`kernel=` times one op, so it needs that op, not `op="all"`')
     families = []
     with open_fleet(options.device_names(), options.ray) as fleet:
         hardware = identify(fleet.info, hardware_name, home)

@@ -17,7 +17,9 @@ from opperf_ml.llm.config import GivenConfig, read_config
 from opperf_ml.llm.deployment import Deployment
 from opperf_ml.llm.launch.server import read_server
 from opperf_ml.llm.options import OPERATOR_OPTION_NAMES, DeploymentOptions
+from opperf_ml.measure.kernel_file import KernelFile
 from opperf_ml.measure.run.device_names import device_names
+from opperf_ml.ops import Family
 from opperf_ml.sampler import STRATEGIES
 
 log = logging.getLogger(__name__)
@@ -60,6 +62,7 @@ class MeasuringOptions:
     minutes: float | None = None
     target_error: float | None = None
     strategy: str | None = None
+    kernel: KernelFile | None = None
     dtype: str | None = None
     timer: str | None = None
     cache: str | None = None
@@ -118,13 +121,14 @@ class MeasuringOptions:
         """Whether time or a target error may end the run before a count of shapes does."""
         return bool(self.minutes or self.target_error)
 
-    @property
-    def sampling_strategy(self) -> str:
-        """The user's strategy, or else the one that suits the way in which the run ends.
+    def sampling_strategy(self, family: Family) -> str:
+        """The user's strategy, or else the one that suits the op and the way in which the run ends.
 
         `adaptive` is no better than `spread` shape for shape, but it weighs what a shape costs and
         can tell when to stop.
         """
+        if family.tunable:
+            return self.strategy or "contenders"
         return self.strategy or ("adaptive" if self.is_open_ended else "spread")
 
     @property
@@ -240,6 +244,7 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "minutes": arguments.positive,
     "target_error": arguments.positive,
     "strategy": partial(arguments.one_of, options=STRATEGIES),
+    "kernel": KernelFile.from_text,
     "dtype": _dtype,
     "timer": partial(arguments.one_of, options=TIMERS),
     "cache": partial(arguments.one_of, options=CACHE_MODES),

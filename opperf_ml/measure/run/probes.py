@@ -6,6 +6,7 @@ one, since it may have seen the test rows.
 """
 
 import logging
+import random
 import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -16,6 +17,7 @@ import numpy as np
 
 from opperf_ml.core.errors import DeviceError
 from opperf_ml.hardware import Hardware
+from opperf_ml.measure.device import protocol
 from opperf_ml.measure.device.repeats import seconds_to_measure
 from opperf_ml.measure.run.drift import ControlShape
 from opperf_ml.measure.run.jobs import Job, screen
@@ -96,6 +98,8 @@ class Prober:
         stored = self.view.probe_results()
         unprobed = [job for job in jobs if job.regime not in stored]
         timed, failures = self._time(_choose_probes(unprobed))
+        if self.view.family.definition and failures and not timed:
+            timed, failures = self._time(_spare_probes(unprobed, failures))
         if failures and not timed and len(unprobed) == len(jobs):
             *_, last_cause = failures.values()
             raise DeviceError(
@@ -163,6 +167,15 @@ def _choose_probes(jobs: Sequence[Job]) -> list[Job]:
     for one_of_each in zip_longest(*map(_probes_of_regime, by_regime.values())):
         probes += filter(None, one_of_each)
     return probes
+
+
+def _spare_probes(jobs: Sequence[Job], failures: Mapping[str, str]) -> list[Job]:
+    """More probes for a user's kernel, of which many variants or the larger sizes may fail."""
+    runnable = sorted((job for job in jobs if not job.objection), key=lambda job: job.nominal_us)
+    quicker_half = runnable[: len(runnable) // 2 + 1]
+    has_hung = any(cause.startswith(protocol.HANG) for cause in failures.values())
+    count = min(1 if has_hung else _HOPELESS_PROBES, len(quicker_half))
+    return random.Random(0).sample(quicker_half, count)
 
 
 def _probes_of_regime(jobs: Sequence[Job]) -> list[Job]:

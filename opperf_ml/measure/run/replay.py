@@ -86,7 +86,7 @@ class Replayer:
             shapes,
             budget=budget,
             seed=self.options.seed,
-            strategy=self.options.sampling_strategy,
+            strategy=self.options.sampling_strategy(self.family),
             last_resort=seen_by_base,
         )
         return BudgetedSampler(sampler, budget, self.options.target_error)

@@ -97,7 +97,7 @@ class Worker:
         self.label = self.info.device
 
     def request(self, message: Message, timeout_s: float) -> Message:
-        """Return the reply or a failure. Any failure but a full allocator ends the process."""
+        """Return the reply or a failure. Any failure but a harmless one ends the process."""
         if self._process is None or self._process.poll() is not None:
             self.restart()
             self.open()
@@ -105,7 +105,7 @@ class Worker:
         if process is None:  # Another thread has closed it meanwhile.
             raise WorkerLost(f"{self.label} is closed")
         reply = self._exchange(process, message, timeout_s)
-        if "failure" in reply and reply["failure"]["kind"] != protocol.OUT_OF_MEMORY:
+        if "failure" in reply and reply["failure"]["kind"] not in protocol.HARMLESS:
             self.restart()
         return reply
 

@@ -12,7 +12,8 @@ from opperf_ml.core import arguments
 from opperf_ml.core.fields import DTYPE
 from opperf_ml.core.files import PathOrName
 from opperf_ml.core.home import Home
-from opperf_ml.ops import Family, Shape, get_family
+from opperf_ml.ops import Family, Shape
+from opperf_ml.query.catalogue import Catalogue
 from opperf_ml.workflows._arguments import checked_picture
 from opperf_ml.workflows._compare.shapes import common_shapes
 from opperf_ml.workflows._compare.sides import MeasuredSide, Side, find_side
@@ -129,8 +130,8 @@ def compare(
         >>> compared.ratio > 1
         True
     """
-    family = get_family(op)
     home_folder = Home.find(home)
+    family = Catalogue(home_folder).family(op)
     picture = checked_picture(plot)
     allowed_ratio = math.inf
     if max_slowdown is not None:

@@ -109,7 +109,7 @@ def find_side(name: PathOrName, family: Family, hardware: PathOrName | None, hom
 
 
 def _usable_rows(family: Family, hardware: PathOrName | None, home: Home) -> _RowsByChip:
-    store = Store(home.store)
+    store = Store(home.store, [family])
     if hardware:
         chips = [stored_name(hardware, home)]
     else:
@@ -155,7 +155,8 @@ def _bundle_side(name: str, bundles: list[Bundle], family: Family) -> PredictedS
     bundle = next((bundle for bundle in bundles if bundle.family is family), None)
     if bundle is None:
         ops = ", ".join(other.family.name for other in bundles)
-        raise UsageError(f"{name} holds {ops}, not {family.name}")
+        wanted = "as the home defines it" if ops == family.name else family.name
+        raise UsageError(f"{name} holds {ops}, not {wanted}")
     description = f"{name}, predicted for {bundle.hardware.name}"
     for regime, model in bundle.regimes.items():
         if error := model.card.get("error"):

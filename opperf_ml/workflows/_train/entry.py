@@ -76,7 +76,8 @@ def train(
         budget: How many training shapes are wanted in all. With `base`, by default 40.
         minutes: Stop measuring after this long. With no `op`, by default 20.
         target_error: Stop once fresh shapes are predicted with this mean error, in percent.
-        strategy: How shapes are chosen: "spread", "adaptive" or "random".
+        strategy: How shapes are chosen: "spread", "adaptive", "contenders" or "random".
+        kernel: For an op that you defined, "FILE:FUNCTION", which makes the call to time.
         dtype: The element type to measure and to train on, or with `model` the weights' type.
         timer: "graph", "eager" or "profiler".
         cache: Whether inputs are "cold" or "warm" in the cache.
@@ -116,8 +117,8 @@ def train(
     arguments.known_keywords(measuring, KEYWORDS, train)
     if op is None and measuring.get("model") is None and measuring.get("command") is None:
         raise UsageError("give `op=`, or `model=` for every op that a deployment runs")
-    family = None if op is None else family_or_all(op)
     home_folder = Home.find(home)
+    family = None if op is None else family_or_all(op, home_folder)
     began_at = time.time()
     extras.require("train", "training")
     options = MeasuringOptions.from_keywords(measuring, seed, holdout=holdout is None)

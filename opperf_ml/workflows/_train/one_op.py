@@ -80,7 +80,14 @@ class Trainer:
         rows, holdout = training_set.split(self.row_choice)
         base = self._base_model(training_set, rows)
         training = train(
-            family, hardware, rows, holdout=holdout, base=base, seed=self.seed, trials=self.trials
+            family,
+            hardware,
+            rows,
+            holdout=holdout,
+            failed=training_set.failed_codes(rows, self.row_choice),
+            base=base,
+            seed=self.seed,
+            trials=self.trials,
         )
         promotion = promote(training, directory, self.force)
         report = _Report(self, training_set, base, training, promotion)

@@ -49,7 +49,9 @@ def promote(training: "Training", directory: BundleDirectory, force: bool) -> Pr
     hardware_name = bundle.hardware.name
     op = bundle.family.name
     incumbent = directory.load_replaceable(hardware_name, op)  # None if it is damaged.
-    worse = _worse_regimes(training, incumbent) if incumbent and not force else {}
+    worse = {}
+    if incumbent and incumbent.family is bundle.family and not force:
+        worse = _worse_regimes(training, incumbent)
 
     installed = None
     no_worse = {regime: model for regime, model in bundle.regimes.items() if regime not in worse}

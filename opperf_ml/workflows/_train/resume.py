@@ -1,6 +1,7 @@
 """Notes in the home of the trainings that are still measuring, so that a later one can finish them.
 
-A note is a JSON file of measuring keywords, at `unfinished/HARDWARE/OP.DTYPE.json`.
+A note is a JSON file of measuring keywords, at `unfinished/HARDWARE/OP.DTYPE.json`. It never
+names a user's kernel, since nothing in a home may cause code to run.
 """
 
 import json
@@ -16,6 +17,7 @@ from opperf_ml.hardware import Hardware
 from opperf_ml.measure.run.options import KEYWORDS, MeasuringOptions
 
 _FILE_KEYWORDS = ("model", "shapes")
+_NOTED_KEYWORDS = set(KEYWORDS) - {"kernel"}
 
 
 @contextmanager
@@ -25,7 +27,7 @@ def noted_until_done(
     """Keep a note while the block runs. It stays if the block is killed, interrupted or raises."""
     dtype = options.dtype or hardware.default_dtype
     path = home.unfinished / hardware.name / f"{op}.{dtype}.json"
-    if not is_frame(options.shapes):  # A DataFrame cannot be noted, but the same call resumes it.
+    if not (is_frame(options.shapes) or options.kernel):  # The same call resumes those.
         with replacing(path) as scratch:
             scratch.write_text(json.dumps(_note(options), default=str), encoding="utf-8")
     yield
@@ -40,7 +42,7 @@ def unfinished_trainings(
     for path in sorted((home.unfinished / hardware_name).glob(f"{op}.{dtype or '*'}.json")):
         with suppress(OSError, ValueError):  # A note is a convenience, and holds no measurement.
             keywords = json.loads(path.read_bytes())
-            if isinstance(keywords, dict) and keywords.keys() <= set(KEYWORDS):
+            if isinstance(keywords, dict) and keywords.keys() <= _NOTED_KEYWORDS:
                 notes.append(keywords)
     return notes
 

@@ -2,23 +2,32 @@
 
 import dataclasses
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
+
+import numpy as np
 
 from opperf_ml.bundle.directory import BundleDirectory
 from opperf_ml.core.errors import DataError, DeviceError, OpperfError, UsageError
 from opperf_ml.core.files import PathOrName
 from opperf_ml.core.home import Home
-from opperf_ml.data.rows import Rows, usable
-from opperf_ml.data.store import Measurement, Store
+from opperf_ml.data.rows import Rows, timing, usable
+from opperf_ml.data.store import Failure, Measurement, Store
 from opperf_ml.data.tables.sheet import Table
 from opperf_ml.hardware import Hardware, profile_or_placeholder
 from opperf_ml.measure.run.opening import open_setup, runnable_families
 from opperf_ml.measure.run.options import MeasuringOptions, given_keywords
 from opperf_ml.measure.run.session import Collected, Session
-from opperf_ml.ops import FAMILIES, Family
-from opperf_ml.workflows._arguments import base_bundle, named_hardware, read_rows, tables_text
+from opperf_ml.ops import Family
+from opperf_ml.query.catalogue import Catalogue
+from opperf_ml.workflows._arguments import (
+    base_bundle,
+    named_hardware,
+    read_rows,
+    read_tables,
+    tables_text,
+)
 from opperf_ml.workflows._train import resume
 
 log = logging.getLogger(__name__)
@@ -46,16 +55,28 @@ class TrainingSet:
         hardware: The chip.
         measurements: Training and held-out rows, which their roles tell apart.
         origin: Where they came from: "store", "device", or the names of tables.
+        failures: The shapes that could not be run.
     """
 
     family: Family
     hardware: Hardware
     measurements: list[Measurement]
     origin: str
+    failures: Sequence[Failure] = ()
 
     @classmethod
     def from_device(cls, family: Family, collected: Collected) -> "TrainingSet":
-        return cls(family, collected.hardware, collected.train + collected.holdout, "device")
+        measurements = collected.train + collected.holdout
+        return cls(family, collected.hardware, measurements, "device", collected.failures)
+
+    def failed_codes(self, rows: Rows, choice: RowChoice) -> np.ndarray:
+        """The shapes that failed under the rows' preferred timing, and so with the same kernel."""
+        preferred = {word for name in rows.timing[:1] for word in name.split()}
+        return self.family.encode(
+            failure.shape
+            for failure in self.failures
+            if choice.mix or preferred.issuperset(timing(failure).split())
+        )
 
     def split(self, choice: RowChoice) -> tuple[Rows, Rows | None]:
         """Return the rows to fit, and the held-out ones if there are any. No shape is in both."""
@@ -65,7 +86,7 @@ class TrainingSet:
         if choice.holdout is None:
             to_score = [row for row in measurements if row.role != "train"]
         else:
-            tabled = read_rows(choice.holdout, self.hardware, self.family.name)
+            tabled = read_rows(choice.holdout, self.hardware, self.family)
             to_score = _of_dtype(tabled, choice.dtype)
         holdout = Rows.of(self.family, to_score, choice.mix)
 
@@ -124,20 +145,24 @@ class RowSource:
             raise UsageError("`data=` needs `hardware=`: the chip that the rows were measured on")
         hardware = profile_or_placeholder(name, self.home)
         rows_by_op: dict[str, list[Measurement]] = {}
-        for row in read_rows(tables, hardware, self.family.name if self.family else None):
+        families = Catalogue(self.home).families()
+        reading = read_tables(tables, hardware, self.family.name if self.family else None, families)
+        for row in reading.rows:
             rows_by_op.setdefault(row.op, []).append(row)
         for op, rows in rows_by_op.items():
-            yield TrainingSet(FAMILIES[op], hardware, rows, tables_text(tables))
+            failures = [failure for failure in reading.failures if failure.op == op]
+            yield TrainingSet(families[op], hardware, rows, tables_text(tables), failures)
 
     def _from_store(self, hardware_name: str) -> list[TrainingSet]:
         hardware = profile_or_placeholder(hardware_name, self.home)
-        store = Store(self.home.store)
-        families = [self.family] if self.family else list(FAMILIES.values())
+        families = [self.family] if self.family else list(Catalogue(self.home).families().values())
+        store = Store(self.home.store, families)
         stored_sets = []
         for family in families:
             rows = _of_dtype(store.measurements(hardware.name, family.name), self.options.dtype)
             if rows:
-                stored_sets.append(TrainingSet(family, hardware, rows, "store"))
+                failures = store.failures(hardware.name, family.name) if family.tunable else []
+                stored_sets.append(TrainingSet(family, hardware, rows, "store", failures))
         return stored_sets
 
     def _resumed(self, stored: TrainingSet) -> TrainingSet:
