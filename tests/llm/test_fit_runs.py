@@ -240,7 +240,8 @@ def test_each_printed_run_has_the_load_that_was_printed_before_it(step, tmp_path
         "INFO starting\nTraffic request rate: inf\nMaximum request concurrency: 2\n"
         + PRINTED_TABLE
         + "Traffic request rate: 0.9\nMaximum request concurrency: None\n"
-        + PRINTED_TABLE.replace("18.00", "16.00")
+        + PRINTED_TABLE.replace("18.00", "16.00").replace(" ", "\N{NO-BREAK SPACE}"),
+        encoding="utf-8",
     )
     closed, at_a_rate = measured_runs(step, tmp_path / "bench.log", {})
     assert (closed.settings["concurrency"], closed.ttft_us, closed.tpot_us) == (2, 150e3, 18e3)

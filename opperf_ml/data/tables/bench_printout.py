@@ -1,11 +1,12 @@
 """Reading what `vllm bench serve` prints, for runs whose result was not saved."""
 
 import re
+import unicodedata
 from typing import Any
 
 from opperf_ml.core.errors import DataError
 
-HEADING = "Serving Benchmark Result"
+_HEADING = "Serving Benchmark Result"
 
 # The key that each printed figure has in a saved result.
 _KEYS = {
@@ -27,22 +28,24 @@ _FIRST_LABELS = ("Traffic request rate", "Traffic ramp-up strategy", "Successful
 _FIGURE = re.compile(rf"({'|'.join(map(re.escape, _KEYS))}):[^\S\n]+(\S+)")
 
 
+def is_printout(text: str) -> bool:
+    return _HEADING in _plain(text)
+
+
 def printed_results(name: str, text: str) -> list[dict[str, Any]]:
     """Each run, as it would have been saved. Other lines may come between and around them."""
     runs: list[dict[str, Any]] = [{}]
-    for label, word in _FIGURE.findall(text):
+    for label, word in _FIGURE.findall(_plain(text)):
         if label in _FIRST_LABELS and "completed" in runs[-1]:
             runs.append({})
         # The table repeats the rate, but rounds it.
-        runs[-1].setdefault(_KEYS[label], _value(word))
+        runs[-1].setdefault(_KEYS[label], None if word == "None" else word)
     return [_with_rate(name, run) for run in runs]
 
 
-def _value(word: str) -> float | str | None:
-    try:
-        return float(word)
-    except ValueError:
-        return None if word == "None" else word
+def _plain(text: str) -> str:
+    """Text that was pasted from a page has non-breaking spaces."""
+    return unicodedata.normalize("NFKC", text)
 
 
 def _with_rate(name: str, run: dict[str, Any]) -> dict[str, Any]:

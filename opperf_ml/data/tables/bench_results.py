@@ -9,14 +9,15 @@ import json
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from numbers import Real
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from opperf_ml.core.errors import DataError
-from opperf_ml.data.tables.bench_printout import HEADING, printed_results
+from opperf_ml.data.tables.bench_printout import is_printout, printed_results
+
+_MOST_NUMBER = 1e15
 
 
 @dataclass(frozen=True)
@@ -62,7 +63,7 @@ def _records(path: Path) -> list[Any]:
         raise DataError(f"cannot read {path}: {error.strerror}") from error
     except UnicodeError as error:
         raise DataError(f"{path} is not UTF-8 text; save it as that") from error
-    if HEADING in text and not text.startswith("{"):
+    if not text.startswith("{") and is_printout(text):
         return printed_results(str(path), text)
     try:
         records = _json_records(text)
@@ -103,11 +104,10 @@ class _Record:
         if not self.has(key):
             raise DataError(f"{self.name} has no {key!r}, which a fit needs")
         value = self.contents[key]
-        if may_be_infinite and value in ("inf", math.inf):
-            return math.inf
-        if isinstance(value, bool) or not (isinstance(value, Real) and 0 < value < 1e15):
+        number = _number(value)
+        if not (0 < number < _MOST_NUMBER or (may_be_infinite and number == math.inf)):
             raise DataError(f"{self.name}: {key} is {value!r:.40}; it must be a positive number")
-        return float(value)
+        return number
 
     def optional(self, key: str, may_be_infinite: bool = False) -> float | None:
         return self.positive(key, may_be_infinite) if self.has(key) else None
@@ -118,14 +118,22 @@ class _Record:
             is_sound = values.shape == (len(self.contents["input_lens"]),)
         except (TypeError, ValueError, OverflowError):
             is_sound = False
-        if not (is_sound and ((values >= 0) & (values < 1e15)).all()):
+        if not (is_sound and ((values >= 0) & (values < _MOST_NUMBER)).all()):
             raise DataError(f"{self.name}: {key} must be a list with a number for each request")
         return values
 
 
+def _number(value: Any) -> float:
+    """A number may be text, as an infinite rate always is. What is none gives NaN."""
+    try:
+        return math.nan if isinstance(value, bool) else float(value)
+    except (TypeError, ValueError, OverflowError):
+        return math.nan
+
+
 def bench_result(name: str, contents: Any, most_requests: int) -> BenchResult:
     record = _Record(name, contents)
-    if record.contents["completed"] == 0:
+    if _number(record.contents["completed"]) == 0:
         raise DataError(f"{record.name}: no request completed, so there is nothing to fit")
     completed = math.ceil(record.positive("completed"))
     if completed > most_requests:
@@ -158,7 +166,7 @@ def bench_result(name: str, contents: Any, most_requests: int) -> BenchResult:
 
 
 def _failed(record: _Record, completed: int) -> int:
-    if record.contents.get("failed"):
+    if _number(record.contents.get("failed")) > 0:
         return math.ceil(record.positive("failed"))
     return max(int(record.optional("num_prompts") or 0) - completed, 0)
 
