@@ -59,10 +59,10 @@ def with_front_end(
     front_end_us = DelayQueue(fleet.front_end).done_us(0.0, int(traffic.input_tokens.mean()))
     ttft_us = max(ttft_us, front_end_us, 1.0)
     fit = fleet.servers.step._correction.run_fit
-    usual_part_us = max(front_end_us - (fit.front_end_us if fit else 0.0), 0.0)
+    usual_us = (front_end_us - fit.front_end_us) / fit.front_end_gain if fit else front_end_us
     sensitivity = (1 - front_end_us / ttft_us) * steps_sensitivity
     sensitivity[FRONT_END_US] = 1 / ttft_us
-    sensitivity[FRONT_END_GAIN] = usual_part_us / ttft_us
+    sensitivity[FRONT_END_GAIN] = max(usual_us, 0.0) / ttft_us
     return sensitivity
 
 

@@ -1,7 +1,6 @@
 """Between a step model's correction and a posterior over the unknowns of a fit to runs."""
 
 import copy
-import math
 from dataclasses import replace
 
 import numpy as np
@@ -13,6 +12,7 @@ from opperf_ml.step.correction.kalman import Correction
 from opperf_ml.step.correction.run_fit import (
     FRONT_END_GAIN,
     FRONT_END_US,
+    GAINS,
     IS_TIME,
     UNKNOWNS,
     Posterior,
@@ -33,7 +33,7 @@ def with_correction(step: StepModel, correction: Correction) -> StepModel:
 def with_posterior(step: StepModel, posterior: Posterior) -> StepModel:
     """A copy of `step` that is corrected by the posterior, in place of anything it had learned."""
     figures = posterior.unknowns.copy()
-    figures[~IS_TIME] = np.exp(figures[~IS_TIME])
+    figures[GAINS] = np.exp(figures[GAINS])
     correction = Correction(state=figures[:FIGURES])
     corrected = with_correction(step, correction)
     decodes = [(1 + step.speculative_tokens, 1000)] * 16
@@ -43,7 +43,7 @@ def with_posterior(step: StepModel, posterior: Posterior) -> StepModel:
     )
     run_fit = RunFit(
         front_end_us=float(figures[FRONT_END_US]),
-        front_end_gain=float(figures[FRONT_END_GAIN]),
+        front_end_gain=1 + float(figures[FRONT_END_GAIN]),
         covariance=posterior.covariance,
         noise_factor=posterior.noise_factor,
         carried_share=posterior.carried_share,
@@ -55,19 +55,18 @@ def with_posterior(step: StepModel, posterior: Posterior) -> StepModel:
 def posterior_of(correction: Correction, prior_covariance: np.ndarray) -> Posterior:
     """What a correction has learned, from runs or steps. The prior stands for what it has not."""
     state = correction.state
-    is_time = IS_TIME[:FIGURES]
     unknowns = np.zeros(UNKNOWNS)
     unknowns[:FIGURES] = state
-    unknowns[:FIGURES][~is_time] = np.log(state[~is_time])
+    unknowns[GAINS] = np.log(state[GAINS])
     posterior = Posterior(unknowns, prior_covariance)
     if fit := correction.run_fit:
         unknowns[FRONT_END_US] = fit.front_end_us
-        unknowns[FRONT_END_GAIN] = math.log(fit.front_end_gain)
+        unknowns[FRONT_END_GAIN] = fit.front_end_gain - 1
         posterior = Posterior(unknowns, fit.covariance, fit.noise_factor, fit.carried_share)
     if correction.covariance is None:
         return posterior
     # Observed steps say more of the figures than runs do, and nothing of the front end.
-    units = np.where(is_time, 1.0, state)
+    units = np.where(IS_TIME[:FIGURES], 1.0, state)
     covariance = np.zeros((UNKNOWNS, UNKNOWNS))
     covariance[:FIGURES, :FIGURES] = correction.covariance / np.outer(units, units)
     covariance[FIGURES:, FIGURES:] = posterior.covariance[FIGURES:, FIGURES:]

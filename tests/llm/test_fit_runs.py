@@ -120,6 +120,17 @@ def test_a_slow_front_end_is_not_blamed_on_the_decodes(step):
     assert run.mean_tpot_us / 1e3 == pytest.approx(result["mean_tpot_ms"], rel=0.02)
 
 
+def test_a_short_prompts_slow_start_is_not_multiplied_for_a_long_prompt(make):
+    """The usual front end on GPUs is nearly all a time for each token."""
+    step = make(hardware="h100-sxm", engine="vllm")
+    result = measured(step, LIGHT)
+    result["mean_ttft_ms"] += 100
+    long_prompts = LIGHT | {"input_tokens": 16 * LIGHT["input_tokens"]}
+    before_us = simulate(step, **long_prompts).mean_ttft_us
+    after_us = simulate(fit_runs(step, result), **long_prompts).mean_ttft_us
+    assert 50e3 < after_us - before_us < 4 * 100e3
+
+
 def test_a_decode_pool_is_fitted_by_its_tpot(step, server):
     load = BETWEEN | {"prefill": Pool(step)}
     result = measured(server, load)

@@ -1,7 +1,9 @@
 """What a fit to whole serving runs adds to a correction, and the unknowns that it solves for.
 
 The unknowns are the correction's figures, and then two for the server's front end. Those that are
-times are in microseconds. The gains are logarithms, so that they stay positive.
+times are in microseconds. The steps' gains are logarithms, so that they stay positive. The front
+end's gain is a plain excess over 1: it is in much doubt, and as a logarithm it would cheaply grow
+tenfold to explain a short prompt's TTFT, which would ruin a long prompt's.
 """
 
 import math
@@ -9,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from opperf_ml.core.constants import assumed
 from opperf_ml.step.correction.apply import ATTENTION_GAINS, FIGURES
 
 OVERHEADS = slice(0, ATTENTION_GAINS)
@@ -19,6 +22,10 @@ UNKNOWNS = FIGURES + 2
 IS_TIME = np.zeros(UNKNOWNS, bool)
 IS_TIME[OVERHEADS] = True
 IS_TIME[FRONT_END_US] = True
+
+_LEAST_FRONT_END_GAIN = assumed(0.05, "No front end is over twenty times as quick as the usual.")
+LOWEST = np.where(IS_TIME, 0.0, -np.inf)
+LOWEST[FRONT_END_GAIN] = _LEAST_FRONT_END_GAIN - 1
 
 # A normal error's mean size, over its standard deviation.
 _SCALE_OVER_DEVIATION = math.sqrt(2 / math.pi)

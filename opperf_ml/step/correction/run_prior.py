@@ -38,7 +38,7 @@ _BY_KNOT = slice(KNOT_GAINS, FIGURES)
 
 
 class RunPrior(NamedTuple):
-    """Standard deviations, but for the last. Any that is not in microseconds is of a logarithm."""
+    """Standard deviations, but for the last. Any that is not in microseconds is relative."""
 
     step_us: float  # The host's time for each step,
     request_us: float  # for each request in it,

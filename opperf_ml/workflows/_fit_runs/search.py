@@ -11,7 +11,7 @@ import numpy as np
 
 from opperf_ml.core.constants import assumed
 from opperf_ml.simulation.sensitivity import Responses
-from opperf_ml.step.correction.run_fit import IS_TIME, UNKNOWNS, Posterior
+from opperf_ml.step.correction.run_fit import GAINS, LOWEST, UNKNOWNS, Posterior
 from opperf_ml.step.correction.run_prior import RunPrior
 from opperf_ml.step.posteriors import with_posterior
 from opperf_ml.step.step_model import StepModel
@@ -99,27 +99,27 @@ def _solve(prior: RunPrior, evidence: Evidence, simulated_at: np.ndarray) -> Pos
     for _ in range(_REWEIGHTINGS):
         gain = np.linalg.solve(rows @ spread + np.diag(variances), spread.T).T
         covariance = prior_covariance - gain @ spread.T
-        unknowns = _without_negative_times(gain @ errors, covariance)
+        unknowns = _above_lowest(gain @ errors, covariance)
         misses = errors - rows @ unknowns
         heavy_tailed = (TAILS * noise**2 + misses**2) / (TAILS + 1)
         variances = np.where(evidence.is_ttft, heavy_tailed, noise**2)
     return Posterior(unknowns, (covariance + covariance.T) / 2)
 
 
-def _without_negative_times(unknowns: np.ndarray, covariance: np.ndarray) -> np.ndarray:
-    """Hold any time that falls below zero at zero, and let the other unknowns make up for it."""
+def _above_lowest(unknowns: np.ndarray, covariance: np.ndarray) -> np.ndarray:
+    """Hold any unknown that falls too low at its lowest, and let the others make up for it."""
     held: list[int] = []
     allowed = unknowns
-    while (negative := np.flatnonzero(IS_TIME & (allowed < 0))).size:
-        held.append(int(negative[0]))
-        pull = np.linalg.solve(covariance[np.ix_(held, held)], unknowns[held])
+    while (too_low := np.flatnonzero(allowed < LOWEST)).size:
+        held.append(int(too_low[0]))
+        pull = np.linalg.solve(covariance[np.ix_(held, held)], unknowns[held] - LOWEST[held])
         allowed = unknowns - covariance[:, held] @ pull
-        allowed[held] = 0.0
+        allowed[held] = LOWEST[held]
     return allowed
 
 
 def _bounded(move: np.ndarray) -> np.ndarray:
-    return move / max(np.abs(move[~IS_TIME]).max() / _LONGEST_MOVE, 1.0)
+    return move / max(np.abs(move[GAINS]).max() / _LONGEST_MOVE, 1.0)
 
 
 def _cost(prior: RunPrior, evidence: Evidence, unknowns: np.ndarray) -> float:
