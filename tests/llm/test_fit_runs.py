@@ -274,6 +274,7 @@ def test_a_printed_table_with_no_load_is_refused(step, tmp_path):
         ({"completed": 10**9}, "over 1,000,000 requests"),
         ({"mean_tpot_ms": None}, "no 'mean_tpot_ms'"),
         ({"mean_tpot_ms": "18 ms"}, "must be a positive number"),
+        ({"request_rate": 1e-310}, "request_rate is 1e-310"),
         ({"input_lens": [1, 2], "output_lens": [3]}, "a number for each request"),
         ({"ramp_up_strategy": "linear", "max_concurrency": None}, "saved in detail"),
         ({"spec_decode_acceptance_length": 2.1}, "speculative_tokens"),

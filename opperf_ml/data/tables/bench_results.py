@@ -17,6 +17,7 @@ import numpy as np
 from opperf_ml.core.errors import DataError
 from opperf_ml.data.tables.bench_printout import is_printout, printed_results
 
+_LEAST_NUMBER = 1e-6
 _MOST_NUMBER = 1e15
 
 
@@ -105,8 +106,13 @@ class _Record:
             raise DataError(f"{self.name} has no {key!r}, which a fit needs")
         value = self.contents[key]
         number = _number(value)
-        if not (0 < number < _MOST_NUMBER or (may_be_infinite and number == math.inf)):
-            raise DataError(f"{self.name}: {key} is {value!r:.40}; it must be a positive number")
+        if may_be_infinite and number == math.inf:
+            return number
+        if not _LEAST_NUMBER <= number <= _MOST_NUMBER:
+            raise DataError(
+                f"{self.name}: {key} is {value!r:.40}; it must be a positive number, from"
+                f" {_LEAST_NUMBER:g} to {_MOST_NUMBER:g}"
+            )
         return number
 
     def optional(self, key: str, may_be_infinite: bool = False) -> float | None:
