@@ -9,6 +9,17 @@ from threadpoolctl import threadpool_limits
 
 threadpool_limits(1)
 
+CACHE_LINE_BYTES = 64
+
+
+def aligned(values):
+    """Copy an array to the start of a cache line. Left to chance, that can halve the speed."""
+    memory = np.empty(values.nbytes + CACHE_LINE_BYTES, np.uint8)
+    start = -memory.ctypes.data % CACHE_LINE_BYTES
+    copy = np.ndarray(values.shape, values.dtype, memory, start)
+    copy[...] = values
+    return copy
+
 
 def in_blocks(matrix, rows):
     """Pad a matrix with zeros, and cut it into blocks of this many rows."""
@@ -18,9 +29,9 @@ def in_blocks(matrix, rows):
 
 def blocked_product(a, b, block_m, block_n):
     """Return a call that gives a @ b as tiles: [tile row, tile column, block_m, block_n]."""
-    a_blocks = in_blocks(a, block_m)[:, None]
-    b_blocks = in_blocks(b.T, block_n).transpose(0, 2, 1).copy()
-    tiles = np.empty((len(a_blocks), len(b_blocks), block_m, block_n), a.dtype)
+    a_blocks = aligned(in_blocks(a, block_m)[:, None])
+    b_blocks = aligned(in_blocks(b.T, block_n).transpose(0, 2, 1))
+    tiles = aligned(np.zeros((len(a_blocks), len(b_blocks), block_m, block_n), a.dtype))
     return lambda: np.matmul(a_blocks, b_blocks, out=tiles)
 
 

@@ -7,6 +7,7 @@ import numpy as np
 from opperf_ml.features import describe
 from opperf_ml.hardware import Hardware
 from opperf_ml.ops import FAMILIES
+from opperf_ml.ops.defined.program import interpreter
 from opperf_ml.query import entry_points
 from opperf_ml.step import kernel
 
@@ -22,6 +23,7 @@ def warmup() -> float:
     started = time.perf_counter()
     entry_points.prepare(list(FAMILIES))
     kernel.compiled()
+    interpreter()  # Of the ops that users define.
     _compile_describing()
     return time.perf_counter() - started
 

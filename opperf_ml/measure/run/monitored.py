@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 # variants may well not compile.
 _MOST_STRIKES = 12
 _STRIKES = {
-    protocol.KERNEL: 0.2,
+    protocol.KERNEL: 0.4,
     protocol.HANG: 4,
     protocol.FAULT: 2,
     protocol.POISONED: 2,
@@ -54,6 +54,8 @@ class MonitoredMeasurer:
         self._control = control
         self._control_ratio: float | None = None  # The control's latest time over its first.
         self._strikes = 0.0
+        # One variant may hang or crash on every shape, and be drawn several times in a row.
+        self._most_strikes = _MOST_STRIKES * (2 if view.family.tunable else 1)
 
     def attempt(self, jobs: list[Job]) -> Attempt:
         """Time jobs in one request, after the control shape if that is due."""
@@ -95,7 +97,7 @@ class MonitoredMeasurer:
                 last_cause = outcome.flag
             else:
                 self._strikes = 0
-        if self._strikes >= _MOST_STRIKES:
+        if self._strikes >= self._most_strikes:
             raise WorkerLost(
                 f"shape after shape fails on {self.measurer.label}. The last: {last_cause}"
             )
