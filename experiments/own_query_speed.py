@@ -2,7 +2,7 @@
 
     python experiments/own_query_speed.py [--rounds 9] [--trials 8]
 
-Both are trained on the example's CPU timings of GEMM. The defined op has tiles and 16 variants,
+Both are trained on the example's CPU timings of GEMM. The defined op has tiles and 12 variants,
 which are dealt to those rows at random, so only its speed means anything. It exits with 1 if a
 ratio is above 5.
 """
@@ -88,7 +88,7 @@ def main() -> int:
         per_shape_us(lambda: [predictor.best_variants(OP, shape, top=3) for shape in problems])
         for _ in range(3)
     )
-    print(f"\n`best_variants` takes {ranking_us:.0f} µs to rank 16 variants.")
+    print(f"\n`best_variants` takes {ranking_us:.0f} µs to rank 12 variants.")
     return int(ratios.max() > MOST_RATIO)
 
 

@@ -1,6 +1,6 @@
 """How well variants of the example's blocked kernel are chosen, by real timings on this CPU.
 
-    python experiments/own_variants.py [--budget 400] [--shapes 40] [--strategy contenders]
+    python experiments/own_variants.py [--budget 600] [--shapes 60] [--strategy contenders]
 
 The product samples the kernel and trains, in an empty home. The script then draws shapes that no
 stored row has, mostly off the grid, and times every variant of each with a timer of its own. It
@@ -92,14 +92,15 @@ def show(title: str, by_pass: list[np.ndarray]) -> float:
 
 def main() -> int:
     parser = parser_for(__doc__)
-    parser.add_argument("--budget", type=int, default=400)
-    parser.add_argument("--shapes", type=int, default=40, help="how many to score on")
+    parser.add_argument("--budget", type=int, default=600)
+    parser.add_argument("--shapes", type=int, default=60, help="how many to score on")
     parser.add_argument("--strategy", default="contenders")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--out", help="a file for the rows that were measured")
+    parser.add_argument("--home", help="a new folder in which to keep the rows and the model")
     args = parser.parse_args()
 
-    with tempfile.TemporaryDirectory() as home:
+    with tempfile.TemporaryDirectory() as scratch:
+        home = args.home or scratch
         defined = workflows.define(DEFINITION, home=home)
         sampled = workflows.sample(
             OP,
@@ -108,7 +109,7 @@ def main() -> int:
             budget=args.budget,
             strategy=args.strategy,
             seed=args.seed,
-            out=args.out,
+            holdout_sweeps=True,
             home=home,
         )
         workflows.train(OP, hardware=sampled.hardware, seed=args.seed, home=home)
@@ -129,8 +130,8 @@ def main() -> int:
         for times in reversed(passes)
     ]
 
-    share = sampled.train_shapes / defined.grid_shapes
-    print(f"Measured {sampled.train_shapes} of {defined.grid_shapes:,} shapes ({share:.1%}).")
+    share = sampled.measured / defined.grid_shapes
+    print(f"Measured {sampled.measured} of {defined.grid_shapes:,} shapes ({share:.1%}).")
     repeat_pct = 100 * np.median(np.abs(passes[0] / passes[1] - 1))
     print(f"Two passes over {len(shapes)} fresh shapes differ by a median of {repeat_pct:.1f}%.\n")
     print(table_head("Choice", "Regret, first pass", "Second pass", "Worst shape"))

@@ -37,6 +37,7 @@ _RESERVED = {
     *("latency", "latency_us", "latency_ms", "latency_s", "latency_ns", "error_pct"),
     *("predicted_us", "low_us", "high_us", "quantile_us", "expected_us", "memory_mib"),
     *("bytes_over_l2", "intensity", "waves", "core_use", "tail_fill", "roofline", "fixed_share"),
+    "tile_flops",
     *WIDTHS,
     *arithmetic.FUNCTIONS,
     *keyword.kwlist,

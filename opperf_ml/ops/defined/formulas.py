@@ -193,6 +193,9 @@ class Derived:
                 "waves": feature("waves", "The tiles that the busiest core runs."),
                 "core_use": feature("core_use", "The share of the waves' places that hold a tile."),
                 "tail_fill": feature("tail_fill", "The share of the tiles that is not padding."),
+                "tile_flops": feature(
+                    "max(flops, 1) / tail_fill / tiles", "The FLOPs of one tile, with its padding."
+                ),
             }
         for field in self._fields:
             if field is not DTYPE:
