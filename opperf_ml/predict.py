@@ -24,7 +24,7 @@ from opperf_ml.ops.family import GivenShape
 from opperf_ml.query import checks, entry_points
 from opperf_ml.query.bound_call import Binding
 from opperf_ml.query.catalogue import Catalogue
-from opperf_ml.query.checks import checked_quantile, notice_unmeasured
+from opperf_ml.query.checks import checked_quantile, notice_answers, notice_unmeasured
 from opperf_ml.query.columns import GivenColumns
 from opperf_ml.query.entry_points import PREDICTION
 from opperf_ml.query.loaded_family import LoadedFamily
@@ -219,7 +219,7 @@ class Predictor:
 
     def _refuse_or_warn(self, loaded: LoadedFamily, shape: GivenShape) -> None:
         """Take the slow path, which names an invalid field or an unmeasured answer's source."""
-        self._notice(loaded, loaded.answer_shape(shape).least_trusted_code)
+        notice_answers(loaded, loaded.answer_shape(shape), self._strict)
 
     def estimate(self, op: str, shape: GivenShape) -> Estimate:
         """Predict the time of one shape, and say how sure that is.
@@ -248,7 +248,7 @@ class Predictor:
         answers = loaded.answer_shape(shape)
         source_code = answers.source_codes.item()
         if self._strict:
-            self._notice(loaded, source_code)
+            notice_answers(loaded, answers, strict=True)
         return Estimate(
             predicted_us=answers.predicted_us.item(),
             low_us=answers.low_us.item(),
@@ -291,7 +291,11 @@ class Predictor:
             answers = loaded.answer_columns(shapes, level, _checked_threads(threads))
             times_us = answers.predicted_us.copy()  # A view would keep the intervals in memory.
             source_code = answers.least_trusted_code
-        self._notice(loaded, source_code)
+
+        def find_regime() -> str:
+            return loaded.least_trusted_regime(loaded.answer_columns(shapes, threads=threads))
+
+        notice_unmeasured(loaded, source_code, self._strict, find_regime)
         return times_us
 
     def estimate_many(self, op: str, shapes: GivenColumns, *, threads: int = 1) -> Estimates:
@@ -319,7 +323,7 @@ class Predictor:
         loaded = self._family(op)
         answers = loaded.answer_columns(shapes, threads=_checked_threads(threads))
         if self._strict:
-            self._notice(loaded, answers.least_trusted_code)
+            notice_answers(loaded, answers, strict=True)
         return Estimates(
             predicted_us=answers.predicted_us,
             low_us=answers.low_us,
@@ -351,7 +355,7 @@ class Predictor:
         loaded = self._family(op)
         most = None if top is None else arguments.whole("top", top)
         variants, answers = rank_variants(loaded, shape, most)
-        self._notice(loaded, answers.least_trusted_code)
+        notice_answers(loaded, answers, self._strict)
         return [
             RankedVariant(
                 variant=variant,
@@ -443,9 +447,6 @@ class Predictor:
         """Load an op that has been defined since the predictor was made, or refuse its name."""
         catalogue = Catalogue(self._home)
         return catalogue.load(catalogue.family(op), self._profile, self._timing)
-
-    def _notice(self, loaded: LoadedFamily, source_code: int) -> None:
-        notice_unmeasured(loaded.family.name, self.hardware, source_code, self._strict)
 
 
 class OnDemand(Predictor):

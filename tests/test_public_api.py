@@ -203,6 +203,7 @@ def valid_arguments(tmp_path_factory):
         "config": config,
         "line": f"vllm serve {config}",
         "op": "gemm",
+        "profile": EXAMPLES / "decode_kernel_details.csv",
         "results": [],
         "devices": 1,
         "input_tokens": 8,

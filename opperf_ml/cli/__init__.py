@@ -26,7 +26,7 @@ _COMMANDS = {
     "sample": "measure shapes on a device, or replay a table",
     "define": "define an op of your own, with its variants",
     "predict": "predict one shape, a sweep or a table",
-    "explain": "show the tiling, work terms and corrections behind a prediction",
+    "explain": "say what limits a kernel, and what is behind its prediction",
     "step": "predict a whole LLM step, operator by operator",
     "memory": "show whether a deployment fits, and where its memory goes",
     "simulate": "simulate serving a load: TTFT, TPOT and throughput",

@@ -13,6 +13,7 @@ from opperf_ml.core.errors import UsageError
 from opperf_ml.hardware.profile import GIB
 from opperf_ml.llm.memory import Memory, shortfall
 from opperf_ml.step.breakdown import StepPart
+from opperf_ml.workflows._op_groups import group_of
 
 log = logging.getLogger(__name__)
 
@@ -20,6 +21,7 @@ _REQUESTS = re.compile(
     r"(?:(?P<count>\d{1,9})[x*])?(?P<new>\d{1,9})(?:\+(?P<cached>\d{1,9}))?", re.IGNORECASE
 )
 _MOST_REQUESTS = 100_000
+_NO_OPERATOR = "beside the operators"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -108,16 +110,27 @@ def _headline(result: dict[str, Any]) -> str:
 
 
 def _parts_table(parts: list[StepPart]) -> str:
-    header = ("operator", "op", "calls", "time_us", "share", "source")
-    rows = [
-        (part.name, part.op, part.calls, f"{part.time_us:,.1f}", f"{part.share:.1%}", part.source)
-        for part in parts
-    ]
-    return columns([header, *rows])
+    """List each group over its parts, with the longest of both first."""
+    groups: dict[str, list[StepPart]] = defaultdict(list)
+    for part in sorted(parts, key=lambda part: -part.time_us):
+        groups[group_of(part.op) if part.op else _NO_OPERATOR].append(part)
+    totals_us = {name: sum(part.time_us for part in group) for name, group in groups.items()}
+    rows: list[tuple[object, ...]] = [("operator", "op", "calls", "time_us", "share", "source")]
+    for name in sorted(groups, key=totals_us.__getitem__, reverse=True):
+        share = sum(part.share for part in groups[name])
+        rows.append((name, "", "", f"{totals_us[name]:,.1f}", f"{share:.1%}", ""))
+        rows += map(_part_row, groups[name])
+    return columns(rows)
+
+
+def _part_row(part: StepPart) -> tuple[object, ...]:
+    name = f"  {part.name}"
+    return name, part.op, part.calls, f"{part.time_us:,.1f}", f"{part.share:.1%}", part.source
 
 
 def _sources_line(parts: list[StepPart]) -> str:
-    shares = [f"{share:.0%} {source}" for source, share in _shares_by_source(parts).items()]
+    largest_first = sorted(_shares_by_source(parts).items(), key=lambda source: -source[1])
+    shares = [f"{share:.0%} {source}" for source, share in largest_first]
     return f"By source: {', '.join(shares)}"
 
 

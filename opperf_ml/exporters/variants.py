@@ -29,11 +29,12 @@ _CANNOT_RUN = 1e6  # Stands for the regret of a variant that cannot run a shape.
 
 
 class VariantTable(NamedTuple):
-    """The table by column, its mean regret by the model, and its least trusted source's code."""
+    """The table by column, its predicted mean regret, and its least trusted source and regime."""
 
     columns: dict[str, list[Any]]
     regret_pct: float
     least_trusted_code: int
+    least_trusted_regime: str
 
 
 class _Cut(NamedTuple):
@@ -53,6 +54,7 @@ class _Range:
         probes: The codes of those of its probes that some variant can run.
         regrets: Each variant's regret there, as [probes, variants].
         least_trusted_code: Of the answers' sources.
+        least_trusted_regime: The regime that has that source.
     """
 
     bounds: np.ndarray
@@ -60,6 +62,7 @@ class _Range:
     probes: np.ndarray
     regrets: np.ndarray
     least_trusted_code: int
+    least_trusted_regime: str
 
     @property
     def variant(self) -> int:
@@ -92,10 +95,12 @@ def variant_table(loaded: LoadedFamily, dtype: str | None) -> VariantTable:
         )
     rows = [_row(loaded, part) for part in ranges]
     shares = [part.share for part in ranges]
+    least_trusted = max(ranges, key=lambda part: part.least_trusted_code)
     return VariantTable(
         columns={name: [row[name] for row in rows] for name in rows[0]},
         regret_pct=round(100 * np.average([part.regret for part in ranges], weights=shares), 3),
-        least_trusted_code=max(part.least_trusted_code for part in ranges),
+        least_trusted_code=least_trusted.least_trusted_code,
+        least_trusted_regime=least_trusted.least_trusted_regime,
     )
 
 
@@ -194,6 +199,7 @@ class _Cutter:
             probes=probes[is_kept],
             regrets=np.minimum(regrets, _CANNOT_RUN),
             least_trusted_code=answers.least_trusted_code,
+            least_trusted_regime=self._loaded.least_trusted_regime(answers),
         )
 
     def _probes(self, bounds: np.ndarray) -> np.ndarray:

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -89,22 +89,35 @@ def read_measurements(
     op = op and get_family(op, hints.families).name
     tables = as_tables(tables)
     reading = Reading()
+
+    def read(sheet: Sheet, reader: RowReader) -> None:
+        tally(sheet, reader, hardware, op, reading, hints.families)
+
+    reading.skipped_files = read_each(tables, op, hints, read)
+    reading.finish()
+    if not reading.rows:
+        raise no_usable_rows(reading, tables, op)
+    return reading
+
+
+def read_each(
+    tables: list[Table], op: str | None, hints: Hints, read: Callable[[Sheet, RowReader], None]
+) -> list[str]:
+    """Call `read` on each table in a known format, and say why the others were passed over."""
+    skipped_files = []
     for table, is_named in _inputs(tables):
         is_recognised = False
         try:
             with _opened(table, op, hints) as (sheet, reader):
                 is_recognised = True
-                tally(sheet, reader, hardware, op, reading, hints.families)
+                read(sheet, reader)
         except DataError as error:
             # A profiler's folder holds many other tables, which are passed over. A file that
             # breaks half-way is another matter.
             if is_named or is_recognised:
                 raise
-            reading.skipped_files.append(str(error))
-    reading.finish()
-    if not reading.rows:
-        raise _no_usable_rows(reading, tables, op)
-    return reading
+            skipped_files.append(str(error))
+    return skipped_files
 
 
 def as_tables(tables: Table | Iterable[Table]) -> list[Table]:
@@ -179,7 +192,8 @@ def _reader_for(sheet: Sheet, op: str | None, families: Mapping[str, Family]) ->
     return own_table.reader_for(sheet, op, families)
 
 
-def _no_usable_rows(reading: Reading, tables: list[Table], op: str | None) -> DataError:
+def no_usable_rows(reading: Reading, tables: list[Table], op: str | None) -> DataError:
+    """Make the error for tables in which nothing was found, with the first few causes."""
     causes = ""
     for note in reading.losses()[:_LISTED_CAUSES]:
         if causes:

@@ -38,21 +38,29 @@ def reader_for(sheet: Sheet) -> RowReader | None:
             " experimental_config=_ExperimentalConfig(profiler_level=ProfilerLevel.Level1,"
             " aic_metrics=AiCMetrics.PipeUtilization)"
         )
-    return _Reader(sheet, type_position, duration_position)
+    return ProfileReader(sheet, type_position, duration_position)
 
 
-class _Reader(RowReader):
+class ProfileReader(RowReader):
+    """Reads the rows of a profile.
+
+    Attributes:
+        call: Gives a row's tensors.
+        cells: Picks out the cells that say what a row ran.
+    """
+
     def __init__(self, sheet: Sheet, type_position: int, duration_position: int) -> None:
         self._type_position = type_position
         self._duration_position = duration_position
         self._duration_title = sheet.header[duration_position]
-        self._call_of = CallCells(sheet)
+        self.call = CallCells(sheet)
         self._hf32_position = sheet.find("hf32_eligible")
         self._message_positions = sheet.positions(_MESSAGE_COLUMNS)
         self._mark = sheet.decimal_mark([duration_position])
 
         case_positions = sheet.positions([*tensors.KEYS, "hf32_eligible", *_MESSAGE_COLUMNS])
-        self.case_cells = itemgetter(type_position, *case_positions.values())
+        self.cells = itemgetter(type_position, *case_positions.values())
+        self.case_cells = self.cells
         cores_position = sheet.find("block_num", "block_dim")
         if cores_position is not None:
             self.cores = lambda row: clean(row[cores_position])
@@ -62,10 +70,10 @@ class _Reader(RowReader):
 
     def case(self, row: Row) -> Case:
         kernel = clean(row[self._type_position])
-        if self._message_positions and kernel.lower().startswith("hcom"):
+        if self._message_positions and kernels.is_collective(kernel):
             case = self._collective(kernel, row)
         else:
-            case = kernels.kernel_case(kernel, row, self._call_of, METHOD)
+            case = kernels.kernel_case(kernel, row, self.call, METHOD)
         if kernels.is_product(kernel) and case.fields["dtype"] == "fp32" and self._is_hf32(row):
             raise Skipped("computed in HF32, not fp32")
         return case._replace(kernel=kernel)

@@ -1,6 +1,6 @@
 """The result of an import: the measurements, and an account of the rows that did not become one."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
@@ -36,12 +36,12 @@ class Reading:
 
     Attributes:
         calls: The rows that were taken, by file, kernel and shape.
-        total_us: The sum of every row that has a time, taken or skipped.
         product_us_by_cores: The time of a profile's matrix products, by the number of cores that
             they ran on. They fill every core, so this shows which chip ran them.
         file_rows: The measurements, with repeats merged within each file only.
         taken: The number of rows taken, by (label, op).
         skipped: The number of sound rows that are not for us, by (label, reason).
+        skipped_us: The sum of their times.
         assumed: The number of rows that rest on each assumption.
         unusable: The number of broken rows.
         unusable_examples: The place and the fault of the first few of them.
@@ -53,11 +53,11 @@ class Reading:
     """
 
     calls: list[Calls] = field(default_factory=list)
-    total_us: float = 0.0
     product_us_by_cores: Counter[str] = field(default_factory=Counter)
     file_rows: list[Measurement] = field(default_factory=list)
     taken: Counter[tuple[str, str]] = field(default_factory=Counter)
     skipped: Counter[tuple[str, str]] = field(default_factory=Counter)
+    skipped_us: dict[tuple[str, str], float] = field(default_factory=lambda: defaultdict(float))
     assumed: Counter[str] = field(default_factory=Counter)
     unusable: int = 0
     unusable_examples: list[str] = field(default_factory=list)

@@ -65,13 +65,12 @@ def tally(
             if isinstance(reason, Failed):
                 reading.failures.append(_failure(repeats, sheet.place(number)))
             with suppress(Skipped, DataError):
-                reading.total_us += reader.latency_us(row)
+                reading.skipped_us[reader.label(row), str(reason)] += reader.latency_us(row)
         except (DataError, ShapeError) as fault:
             reading.add_unusable(sheet.place(number), fault)
         else:
             case = repeats.case
             repeats.times_us.append(latency_us)
-            reading.total_us += latency_us
             reading.taken[reader.label(row), case.op] += 1
             if columns := reader.ignored_columns(case.op):
                 ignored.note(columns, id(repeats.times_us), row, latency_us)

@@ -116,7 +116,11 @@ class Binding:
         first_invalid, source = entry_points.predict_rows()(loaded.address, codes, times_us)
         if first_invalid != ALL_VALID or (self._strict and source >= records.TRANSFERRED):
             return None
-        notice_unmeasured(self.op, loaded.hardware.name, int(source), self._strict)
+
+        def find_regime() -> str:
+            return loaded.least_trusted_regime(loaded.answers(codes))
+
+        notice_unmeasured(loaded, int(source), self._strict, find_regime)
         return times_us.tolist()
 
     def _compute(self, size: int) -> float:

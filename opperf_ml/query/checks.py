@@ -2,30 +2,43 @@
 
 import sys
 import warnings
+from collections.abc import Callable
 from numbers import Real
 
 from opperf_ml.core.errors import UnmeasuredError, UnmeasuredWarning, UsageError
-from opperf_ml.query.records import SOURCES, TRANSFERRED
+from opperf_ml.query.answers import Answers
+from opperf_ml.query.loaded_family import LoadedFamily
+from opperf_ml.query.records import TRANSFERRED
+from opperf_ml.query.unmeasured import unmeasured_message
 
 # The pairs of op and chip that this process has warned about.
 warned: set[tuple[str, str]] = set()
 
 
-def notice_unmeasured(op: str, hardware: str, source: int, strict: bool) -> None:
+def notice_unmeasured(
+    loaded: LoadedFamily, source: int, strict: bool, find_regime: Callable[[], str]
+) -> None:
     """Warn of an answer that no measurement on the chip stands behind, once for each op and chip.
+
+    `find_regime` names the answer's regime. It may be slow, and is called only for a message.
 
     Raises:
         UnmeasuredError: In place of the warning, and every time, if `strict`.
     """
-    if source < TRANSFERRED or (not strict and (op, hardware) in warned):
+    op_and_chip = (loaded.family.name, loaded.hardware.name)
+    if source < TRANSFERRED or (not strict and op_and_chip in warned):
         return
-    message = (
-        f"{op} on {hardware} is {SOURCES[source]}, not measured; training it on the chip fixes that"
-    )
+    message = unmeasured_message(loaded, find_regime())
     if strict:
         raise UnmeasuredError(message)
-    warned.add((op, hardware))
+    warned.add(op_and_chip)
     warnings.warn(message, UnmeasuredWarning, stacklevel=_users_stack_level())
+
+
+def notice_answers(loaded: LoadedFamily, answers: Answers, strict: bool) -> None:
+    """Do as `notice_unmeasured` does, for the least trusted of some answers."""
+    source = answers.least_trusted_code
+    notice_unmeasured(loaded, source, strict, lambda: loaded.least_trusted_regime(answers))
 
 
 def _users_stack_level() -> int:

@@ -128,6 +128,10 @@ class LoadedFamily:
         entry_points.estimate_rows()(self.address, quantile, contiguous, table)
         return Answers.from_table(table)
 
+    def least_trusted_regime(self, answers: Answers) -> str:
+        """Name the regime of the answer whose source is trusted least."""
+        return self._packing.regimes[answers.model_numbers[answers.source_codes.argmax()]]
+
     def answer_columns(
         self, shapes: GivenColumns, quantile: float = PREDICTION, threads: int = 1
     ) -> Answers:

@@ -93,6 +93,7 @@ class Packing:
         self._analytical: Packing | None = None
 
         self.models: list[ResolvedModel] = []
+        self.regimes: list[str] = []  # The one that each of `models` answers for.
         packed_models = []
         model_counts = []
         for regime, preferred in zip(family.regimes, resolved, strict=True):
@@ -101,6 +102,7 @@ class Packing:
             for model in candidates:
                 candidate = preferred._replace(model=with_profile_network(family, regime, model))
                 self.models.append(candidate)
+                self.regimes.append(regime)
                 packed_models.append(self._pack_model(regime, candidate))
         self.address = self._arena.keep(self._pack_family(resolved, packed_models, model_counts))
 

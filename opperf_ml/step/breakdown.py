@@ -54,7 +54,6 @@ class DevicePart(NamedTuple):
 
     part: StepPart
     driver: int
-    source_code: int
     high_over_predicted: float  # The high end of its interval, as a factor.
 
 
@@ -119,7 +118,7 @@ def _device_part(pricer: StepPricer, operator: Operator, load: Load) -> DevicePa
         shapes=tuple(map(operator.family.decode, codes)),
     )
     high_over_predicted = float((answers.high_us / answers.predicted_us).mean())
-    return DevicePart(part, operator.driver, answers.least_trusted_code, high_over_predicted)
+    return DevicePart(part, operator.driver, high_over_predicted)
 
 
 def _unscaled_us(pricer: StepPricer, operator: Operator, load: Load) -> float:

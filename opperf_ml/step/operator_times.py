@@ -10,10 +10,11 @@ from opperf_ml.features import describe
 from opperf_ml.hardware import Hardware
 from opperf_ml.llm.deployment import Deployment
 from opperf_ml.llm.operator import Load, Operator
-from opperf_ml.ops import FAMILIES
+from opperf_ml.ops import FAMILIES, Shape
 from opperf_ml.query import entry_points
 from opperf_ml.query.answers import Answers
 from opperf_ml.query.catalogue import Catalogue
+from opperf_ml.query.checks import notice_answers
 
 
 class OperatorTimes:
@@ -37,6 +38,11 @@ class OperatorTimes:
             bound_us = self.time_us(replace(larger, calls=operator.calls), load)
             time_us = np.minimum(time_us, bound_us)
         return time_us
+
+    def notice_unmeasured(self, op: str, shapes: Iterable[Shape], strict: bool) -> None:
+        """Warn, or raise if `strict`, if one of these shapes was never measured on the chip."""
+        (loaded,) = (loaded for family, loaded in self._models.items() if family.name == op)
+        notice_answers(loaded, loaded.answers(loaded.family.encode(shapes)), strict)
 
     def answers(self, operator: Operator, codes: np.ndarray) -> Answers:
         """What its family's model says of these shapes."""

@@ -21,7 +21,7 @@ from opperf_ml.llm.memory import Memory, memory_of
 from opperf_ml.llm.options import OPTION_NAMES, DeploymentOptions, spells_out_options
 from opperf_ml.llm.typical_shapes import Requests
 from opperf_ml.query.catalogue import Catalogue
-from opperf_ml.query.checks import checked_quantile, notice_unmeasured
+from opperf_ml.query.checks import checked_quantile
 from opperf_ml.step.batch import Batch, checked_batch, checked_others
 from opperf_ml.step.breakdown import (
     DevicePart,
@@ -463,8 +463,8 @@ class StepModel:
         pricer = StepPricer(deployment, catalogue)
         parts = _typical_parts(pricer)
         for device_part in parts:
-            op = device_part.part.op
-            notice_unmeasured(op, deployment.hardware.name, device_part.source_code, self._strict)
+            part = device_part.part
+            pricer.operator_times.notice_unmeasured(part.op, part.shapes, self._strict)
         self._prior_scale = prior_scale(deployment, _high_over_predicted(parts))
         self._shares_of_stages = StageShares(pricer)
         self._pricer = pricer

@@ -4,13 +4,31 @@ Keywords are named as the flags are, with `base` for the chip to start from. Whe
 table is taken, it may be a path or a DataFrame. Progress goes to the `opperf_ml` logger.
 """
 
-from opperf_ml.workflows._audit import Audited, AuditedKernel, Padding, audit
+from opperf_ml.workflows._audit.entry import audit
+from opperf_ml.workflows._audit.results import (
+    Audited,
+    AuditedKernel,
+    ComparedPart,
+    ComparedStep,
+    KernelTime,
+    Padding,
+    RangedKernel,
+)
 from opperf_ml.workflows._compare.entry import ChangedShape, Compared, ComparedGroup, compare
 from opperf_ml.workflows._define import Defined, define
 from opperf_ml.workflows._doctor import Diagnosis, doctor
 from opperf_ml.workflows._evaluate import Evaluated, evaluate
 from opperf_ml.workflows._evaluate_steps import EvaluatedSteps
-from opperf_ml.workflows._explain import ExplainedStage, Explanation, WorkTerm, explain
+from opperf_ml.workflows._explain.entry import explain
+from opperf_ml.workflows._explain.results import (
+    Cliff,
+    CoreUse,
+    ExplainedStage,
+    Explanation,
+    MeasuredShape,
+    Rates,
+    WorkTerm,
+)
 from opperf_ml.workflows._export import (
     ExportedDatabase,
     ExportedRows,
@@ -39,8 +57,12 @@ __all__ = [
     "AuditedKernel",
     "Candidate",
     "ChangedShape",
+    "Cliff",
     "Compared",
     "ComparedGroup",
+    "ComparedPart",
+    "ComparedStep",
+    "CoreUse",
     "Defined",
     "DeploymentOp",
     "Diagnosis",
@@ -54,8 +76,12 @@ __all__ = [
     "ExportedSteps",
     "ExportedVariants",
     "Imported",
+    "KernelTime",
+    "MeasuredShape",
     "Padding",
     "Plan",
+    "RangedKernel",
+    "Rates",
     "Restored",
     "Sampled",
     "SkippedRows",

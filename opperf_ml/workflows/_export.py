@@ -263,8 +263,14 @@ def _export_variants(
         raise UsageError('`format="variants"` needs `op=`, an op that you defined')
     catalogue = Catalogue(home)
     profile = catalogue.hardware(hardware)
-    table = variant_table(catalogue.load(catalogue.family(op), profile), dtype)
-    notice_unmeasured(op, profile.name, table.least_trusted_code, strict=False)
+    loaded = catalogue.load(catalogue.family(op), profile)
+    table = variant_table(loaded, dtype)
+    notice_unmeasured(
+        loaded,
+        table.least_trusted_code,
+        strict=False,
+        find_regime=lambda: table.least_trusted_regime,
+    )
     return ExportedVariants(
         hardware=profile.name,
         op=op,

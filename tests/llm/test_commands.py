@@ -28,7 +28,7 @@ def test_step_gives_the_librarys_answer(run, make, config_file):
 
 def test_step_prints_shares_and_sources(run, config_file):
     outcome = run("step", "--model", config_file.parent, "--tp", 2, "--correction", SAVED, "8x1024")
-    rows = {line.split("  ")[0]: line.split() for line in outcome.out.splitlines()}
+    rows = {line.strip().split("  ")[0]: line.split() for line in outcome.out.splitlines()}
     assert rows["residual norm"][-1] == "transferred" and rows["residual norm"][-2].endswith("%")
     assert rows["correction"][-1] == "observed"
 

@@ -10,6 +10,7 @@ from opperf_ml.importers.row_reader import Case, Skipped
 
 NO_MATCHING_OP = "no op of ours matches the kernel"
 NO_MESSAGE_SIZES = "message sizes and ranks are not recorded"
+EMPTY_TENSOR = "an empty tensor, or a size that was not fixed"
 
 _Converter = Callable[[Call], Converted]
 
@@ -59,6 +60,11 @@ def is_product(kernel: str) -> bool:
     return _plain_name(kernel) in _PRODUCT_CONVERTERS
 
 
+def is_collective(kernel: str) -> bool:
+    """Tell whether a kernel type is one of HCCL's, which exchange data between ranks."""
+    return kernel.lower().startswith("hcom")
+
+
 def kernel_case(kernel: str, row: Row, call_of: Callable[[Row], Call], method: str) -> Case:
     """Return what a row measured. Its tensors are read only if the kernel is one that we know."""
     name = _plain_name(kernel)
@@ -67,7 +73,7 @@ def kernel_case(kernel: str, row: Row, call_of: Callable[[Row], Call], method: s
     op, convert = _CONVERTERS[name]
     call = call_of(row)
     _skip_if_empty(call)
-    converted = convert(_without_empty_inputs(call))
+    converted = convert(without_empty_inputs(call))
     return Case(op, converted.fields, method, assumed=converted.assumed)
 
 
@@ -85,10 +91,10 @@ def _reason_to_skip(name: str) -> str:
 def _skip_if_empty(call: Call) -> None:
     sizes = call.input(0).dims + call.input(1).dims + call.output.dims
     if any(size < 1 for size in sizes):
-        raise Skipped("an empty tensor, or a size that was not fixed")
+        raise Skipped(EMPTY_TENSOR)
 
 
-def _without_empty_inputs(call: Call) -> Call:
+def without_empty_inputs(call: Call) -> Call:
     """Mark as left out each optional input that was given as a tensor of no elements."""
     inputs = [tensor if tensor.size else tensor._replace(dims=()) for tensor in call.inputs]
     return Call(inputs, call.outputs)

@@ -1,0 +1,1 @@
+"""`explain`: what limits a kernel, and every intermediate behind its prediction."""
