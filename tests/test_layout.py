@@ -49,8 +49,8 @@ KNOW_OTHERS_FLAGS = (
     "llm.launch",
     "importers.launch_lines",
 )
-# This writes a whole command of ours, which is the same to a caller in Python.
-WRITES_OUR_COMMAND = "query.unmeasured"
+# These write whole commands of ours, which are the same to a caller in Python.
+WRITES_OUR_COMMAND = ("query.unmeasured", "workflows._plan.measuring")
 # Of Ray, msModeling, hf and vLLM.
 OTHERS_FLAGS = {"--head", "--profiling-database-path", "--include", "--save-detailed"}
 
@@ -120,7 +120,7 @@ def test_the_command_touches_no_store_model_or_device():
 
 def test_only_the_command_knows_of_flags():
     for module, tree in TREES.items():
-        if not module.startswith(("cli", WRITES_OUR_COMMAND, *KNOW_OTHERS_FLAGS)):
+        if not module.startswith(("cli", *WRITES_OUR_COMMAND, *KNOW_OTHERS_FLAGS)):
             source = re.sub(r"(>>>|\.\.\.) .*", "", ast.unparse(tree))  # Less its examples.
             assert "argparse" not in source, module
             assert set(re.findall(r"--[a-z][a-z-]+", source)) <= OTHERS_FLAGS, module
