@@ -55,7 +55,7 @@ def card_lines(bundle: Bundle, held_out: Rows, scores: Scores) -> Iterator[str]:
             assert model.timing, "only a model of format 1 has none"
             in_group = (scores.regimes == regime) & is_timed_by(held_out, model.timing.name)
             group_scores = scores[in_group]
-            source = model.timing.name.rpartition("=")[2]
+            source, *_ = model.timing.name.rpartition("source=")[2].split()  # Versions may follow.
             yield table_row(
                 bundle.hardware.name,
                 bundle.family.name,

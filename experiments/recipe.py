@@ -39,7 +39,11 @@ ASCEND_950PR = "ascend-950pr-9579"
 H100 = "h100-sxm"
 
 MAIN = ""  # The source of a table in tables/. The others are in sources/.
-_FOUR_BIT = "w4a16"  # These experts are in no table, so they are picked out of the raw file.
+# These rows are in no table, so they are picked out of a raw file. Their source is their dtype.
+_RAW_FILES = {
+    (H100, "moe", "w4a16"): "raw/aiconfigurator/moe_perf.parquet",
+    (H100, "mla", "fp8"): "raw/aiconfigurator/generation_mla_perf.parquet",
+}
 
 # A method's first word says what its times include (see `Timing.named`). What follows "source="
 # keeps different teams' rows apart.
@@ -88,8 +92,8 @@ RECIPES = {
     (ASCEND_950PR, "elementwise"): {"cann-bench": _CANN_BENCH},
     (H100, "gemm"): {MAIN: _AICONFIGURATOR, "fp8": _AICONFIGURATOR},
     (H100, "attention"): {MAIN: _AICONFIGURATOR, "windows-fp8": "aiconfigurator source=windows"},
-    (H100, "moe"): {MAIN: _AICONFIGURATOR, "fp8": _AICONFIGURATOR, _FOUR_BIT: _AICONFIGURATOR},
-    (H100, "mla"): {MAIN: _AICONFIGURATOR},
+    (H100, "moe"): {MAIN: _AICONFIGURATOR, "fp8": _AICONFIGURATOR, "w4a16": _AICONFIGURATOR},
+    (H100, "mla"): {MAIN: _AICONFIGURATOR, "fp8": _AICONFIGURATOR},
     (H100, "indexer"): {MAIN: _AICONFIGURATOR},
     (H100, "sparse_attention"): {MAIN: _AICONFIGURATOR},
     (H100, "linear_attention"): {"aiconfigurator": _AICONFIGURATOR},
@@ -125,8 +129,8 @@ class Table(NamedTuple):
     def path(self) -> Path:
         if self.source == "llm-train-profile":
             return data_folder() / LLM_TRAIN_PROFILE
-        if self.source == _FOUR_BIT:
-            return data_folder() / "raw/aiconfigurator/moe_perf.parquet"
+        if self in _RAW_FILES:
+            return data_folder() / _RAW_FILES[self]
         if self.source == MAIN:
             return data_folder() / f"tables/{self.hardware}/{self.op}.csv"
         return data_folder() / f"sources/{self.hardware}/{self.op}.{self.source}.csv"
@@ -168,8 +172,8 @@ def measurements(table: Table) -> list[Measurement]:
     Every call returns the same objects, which is how `build` knows the rows to leave out.
     """
     rows = read_measurements([table.path], profile_or_placeholder(table.hardware), table.op).rows
-    if table.source == _FOUR_BIT:
-        rows = [row for row in rows if row.shape["dtype"] == _FOUR_BIT]
+    if table in _RAW_FILES:
+        rows = [row for row in rows if row.shape["dtype"] == table.source]
     rows.sort(key=lambda row: FAMILIES[table.op].as_record(row.shape))
     return [dataclasses.replace(row, method=_method(table, row)) for row in rows]
 

@@ -148,6 +148,16 @@ def test_narrower_weights_make_a_decode_faster():
         assert time_us(op, sizes, "w4a8") < time_us(op, sizes, "w8a8")
 
 
+def test_an_fp8_cache_speeds_latent_attention_only_where_memory_limits_it():
+    def fp8_over_bf16(heads):
+        shape = {"batch": 64, "q_len": 1, "kv_len": 8192, "heads": heads}
+        fp8_us = predictor(H100).predict("mla", {**shape, "dtype": "fp8"})
+        return fp8_us / predictor(H100).predict("mla", {**shape, "dtype": "bf16"})
+
+    assert fp8_over_bf16(heads=16) < 0.65
+    assert fp8_over_bf16(heads=128) > 0.8
+
+
 def test_the_expert_intervals_hold_their_own_rows(shared):
     rows = pd.read_csv(shared / f"data/tables/{A2}/moe.csv").query("dtype == 'w8a8'")
     assert covered(predictor(A2).estimate_many("moe", rows), rows.latency_us) > 0.85
