@@ -3,8 +3,8 @@
     python experiments/fit_engines.py
 
 It writes host_costs.json and prior_scales.json in the package. It prints the errors of that fit,
-and those with each deployment, and then each model, left out of it in turn. To fit on more rows,
-widen `is_described` in published.py.
+and those with each deployment, and then each model, left out of it in turn. TTFT is taken with the
+shipped front end, so run fit_serving.py afterwards.
 """
 
 import json
@@ -13,7 +13,19 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
-from published import TABLES, Published, is_described, published
+from markdown_tables import table_head, table_row
+from published import (
+    CLOSED_TPOT,
+    CLOSED_TTFT,
+    KINDS,
+    SERVING_TPOT,
+    STEPS,
+    Published,
+    deployment_of,
+    model_of,
+    published,
+)
+from published_runs import Row
 from scipy.optimize import least_squares
 
 from opperf_ml.llm.backends import Backend, HostCosts
@@ -21,8 +33,9 @@ from opperf_ml.llm.backends.base import FITTED_HOST_COSTS
 from opperf_ml.step.correction.prior import FITTED_SCALES
 
 # In natural logarithms: a row's expected error, and how far a cost may be from its assumed value.
-# A step is timed directly, whereas a run's TPOT also holds the errors of simulating its load.
-_NOISE_BY_TABLE = {"steps": 0.05, "serving": 0.1, "runs": 0.1}
+# A step is timed directly, whereas a run's TPOT also holds the errors of simulating its load, and
+# its TTFT those of the front end and the queue too.
+_NOISE_BY_KIND = {STEPS: 0.05, SERVING_TPOT: 0.1, CLOSED_TPOT: 0.1, CLOSED_TTFT: 0.2}
 _PRIOR_WIDTH = 1.0
 # A cost stays assumed unless the rows move it by this much, again as a logarithm.
 _LEAST_MOVE = 0.1
@@ -31,13 +44,15 @@ _LEAST_MOVE = 0.1
 # also make TPOT grow with the requests. No published row tells `hidden_request_us` from that, and
 # a fit would use it to override the operators in every large decode.
 _FITTED_COSTS = ("step_us", "request_us", "replay_us", "launch_us")
+# Launches that the device hides show in no row, so a search that starts low could stay there.
+_STARTING_LAUNCH_MOVES = (0.0, 1.0)
 
-Grouping = Callable[[Published], Hashable]
+Grouping = Callable[[Row], Hashable]
 
 
 def fit_costs(backend: Backend, rows: Sequence[Published]) -> dict[str, float]:
     """The costs that the backend's rows move from their assumed values."""
-    rows = [row for row in rows if row.backend.name == backend.name and is_described(row)]
+    rows = [row for row in rows if row.backend.name == backend.name]
     assumed = backend.assumed_host_costs
     if not (rows and backend.engine):
         return {}
@@ -53,10 +68,11 @@ def _fit_moves(
     rows: Sequence[Published], assumed: HostCosts, names: Sequence[str]
 ) -> dict[str, float]:
     """The logarithm of each named cost over its assumed value."""
-    # A model's rows in one table share its errors, so they count as the root of their number.
-    sizes = Counter((row.model, row.table) for row in rows)
-    weights = np.array([sizes[row.model, row.table] for row in rows]) ** -0.25
-    noise = np.array([_NOISE_BY_TABLE[row.table] for row in rows])
+    # A model's rows of one kind share its errors, so they count as the root of their number.
+    groups = [(model_of(row.row), row.kind) for row in rows]
+    sizes = Counter(groups)
+    weights = np.array([sizes[group] for group in groups]) ** -0.25
+    noise = np.array([_NOISE_BY_KIND[row.kind] for row in rows])
 
     def residuals(moves: np.ndarray) -> np.ndarray:
         costs = _moved_costs(assumed, dict(zip(names, moves, strict=True)))
@@ -64,7 +80,10 @@ def _fit_moves(
         softened = errors * np.sqrt(2 / (1 + np.sqrt(1 + errors**2)))  # Outliers pull less.
         return np.concatenate([weights * softened, moves / _PRIOR_WIDTH])
 
-    return dict(zip(names, least_squares(residuals, np.zeros(len(names))).x, strict=True))
+    is_launch = np.array([name == "launch_us" for name in names])
+    searches = [least_squares(residuals, move * is_launch) for move in _STARTING_LAUNCH_MOVES]
+    best = min(searches, key=lambda search: search.cost)
+    return dict(zip(names, best.x, strict=True))
 
 
 def _moved_costs(assumed: HostCosts, moves: Mapping[str, float]) -> HostCosts:
@@ -82,9 +101,9 @@ def log_errors(rows: Sequence[Published], leaving_out: Grouping | None = None) -
     errors = []
     for row in rows:
         backend = row.backend
-        group = leaving_out(row) if leaving_out else None
+        group = leaving_out(row.row) if leaving_out else None
         if (backend.name, group) not in fits:
-            seen = [other for other in rows if not leaving_out or leaving_out(other) != group]
+            seen = [other for other in rows if not leaving_out or leaving_out(other.row) != group]
             moved = fit_costs(backend, seen)
             fits[backend.name, group] = backend.assumed_host_costs._replace(**moved)
         errors.append(_log_error(row, fits[backend.name, group]))
@@ -95,22 +114,19 @@ def prior_scales(rows: Sequence[Published], errors: Sequence[np.ndarray]) -> dic
     """Each generation's Laplace scale: the mean size of the errors on its vendor's steps."""
     scales = {}
     for row in rows:
-        is_like = [other.table == "steps" and other.chips == row.chips for other in rows]
+        is_like = [other.kind == STEPS and other.chips == row.chips for other in rows]
         scales[row.generation] = _rounded(np.abs(errors)[:, is_like].mean())
     return scales
 
 
 def print_errors(rows: Sequence[Published], errors: Mapping[str, np.ndarray]) -> None:
-    print(f"| Rows | Count | In the fit | {' | '.join(errors)} |")
-    print("|---" * (3 + len(errors)) + "|")
-    is_fitted = np.array([bool(row.backend.engine) and is_described(row) for row in rows])
+    print(table_head("Rows", "Count", *errors))
     for chips in ("Ascend", "GPU"):
-        for table in TABLES:
-            chosen = np.array([(row.chips, row.table) == (chips, table) for row in rows])
+        for kind in KINDS:
+            chosen = np.array([(row.chips, row.kind) == (chips, kind) for row in rows])
             mapes_pct = [100 * np.abs(np.expm1(logs[chosen])).mean() for logs in errors.values()]
-            cells = [f"{table}, {chips}", str(chosen.sum()), str(is_fitted[chosen].sum())]
-            cells += [f"{mape_pct:.1f}" for mape_pct in mapes_pct]
-            print(f"| {' | '.join(cells)} |")
+            cells = [f"{mape_pct:.1f}" for mape_pct in mapes_pct]
+            print(table_row(f"{chips}: {kind}", chosen.sum(), *cells))
 
 
 def _rounded(value: float) -> float:
@@ -127,8 +143,8 @@ def fit_and_write(rows: Sequence[Published]) -> None:
     _write(FITTED_HOST_COSTS, {name: moved for name, moved in costs.items() if moved})
 
     fitted = log_errors(rows)
-    without_deployment = log_errors(rows, leaving_out=lambda row: row.deployment)
-    without_model = log_errors(rows, leaving_out=lambda row: row.model)
+    without_deployment = log_errors(rows, leaving_out=deployment_of)
+    without_model = log_errors(rows, leaving_out=model_of)
     # A user's model is somewhere between one that was fitted and one that was left out.
     _write(FITTED_SCALES, prior_scales(rows, [fitted, without_model]))
     errors = {

@@ -6,19 +6,22 @@ Each run is simulated once, with the shipped delays. Its TTFT is then taken to m
 a delay, which holds near the shipped ones: after a large change, run this again. Fit the engines'
 host costs first. With --write, the result goes into opperf_ml/simulation/serving_fit.json.
 
-A deployment is a model, a chip, an engine and a split. Every error and cover that is printed as
-left out comes from delays and widths that were fitted without the run's deployment.
+A deployment is a model, a chip and a split. The errors that are printed as left out, and every
+cover, come from host costs, delays and widths that were fitted without the run's deployment.
 """
 
 import argparse
 import json
 import math
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from fit_engines import log_errors
 from markdown_tables import table_head, table_row
 from public_data import data_folder
+from published import CLOSED_TPOT, CLOSED_TTFT, Published, deployment_of, published
 from published_runs import Row, arguments_of, read_runs
 from scipy.optimize import least_squares
 
@@ -43,7 +46,18 @@ NOISE = 0.1  # Larger log errors count linearly.
 COVER = 0.9
 
 
-def simulated(row: Row) -> dict[str, Any]:
+def host_cost_factors(measurements: Sequence[Published]) -> dict[Hashable, float]:
+    """How each figure in the fit of host costs changes when its deployment is left out of that."""
+    factors: dict[Hashable, float] = {}
+    errors = log_errors(measurements, leaving_out=deployment_of)
+    for measurement, error in zip(measurements, errors, strict=True):
+        left_out_us = measurement.measured_us * math.exp(error)
+        shipped_us = measurement.predicted_us(measurement.backend.host_costs)
+        factors[(measurement.kind, *measurement.row.items())] = left_out_us / shipped_us
+    return factors
+
+
+def simulated(row: Row, factors: Mapping[Hashable, float]) -> dict[str, Any]:
     """One run's predictions, and how far its TTFT moves with each delay."""
     fleet, traffic = Scenario(**arguments_of(row)).build()
     served = fleet.serve(traffic)
@@ -54,9 +68,8 @@ def simulated(row: Row) -> dict[str, Any]:
         slopes[f"{hardware.vendor} request_us"] = 1.0
         slopes[f"{hardware.vendor} token_us"] = traffic.input_tokens.mean()
         slopes["hand_over_us"] = float(row["kind"] == "split")
-    names = ("model", "hardware", "engine", "tp", "ep", "prefill_tp")
     return slopes | {
-        "deployment": " ".join(str(row.get(name)) for name in names),
+        "deployment": str(deployment_of(row)),
         "kind": row["kind"],
         "engine": row.get("engine"),
         "vendor": hardware.vendor,
@@ -64,6 +77,8 @@ def simulated(row: Row) -> dict[str, Any]:
         "class": "two_pools" if fleet.prefill else hardware.vendor,
         "ttft_us": figures.mean_ttft_us,
         "tpot_us": figures.mean_tpot_us,
+        "ttft_factor": factors.get((CLOSED_TTFT, *row.items()), 1.0),
+        "tpot_factor": factors.get((CLOSED_TPOT, *row.items()), 1.0),
         "measured_ttft_us": 1000 * row["ttft_ms"] if row["ttft_reliable"] else math.nan,
         "measured_tpot_us": 1000 * row["tpot_ms"],
         "steps_width": steps_width(fleet, served, unmeasured_share(fleet, served)),
@@ -105,7 +120,8 @@ def with_errors(runs: pd.DataFrame) -> pd.DataFrame:
         for _, held in runs.groupby("deployment")
     ]
     runs = runs.assign(
-        ttft_ratio=pd.concat(left_out), tpot_ratio=runs.tpot_us / runs.measured_tpot_us
+        ttft_ratio=runs.ttft_factor * pd.concat(left_out),
+        tpot_ratio=runs.tpot_factor * runs.tpot_us / runs.measured_tpot_us,
     )
     for metric in METRICS:
         excess = np.log(runs[f"{metric}_ratio"]) ** 2 - runs.steps_width**2
@@ -140,12 +156,15 @@ def with_cover(runs: pd.DataFrame) -> pd.DataFrame:
 
 
 def report(runs: pd.DataFrame, delays_us: pd.Series) -> None:
-    runs = runs.assign(fitted_ratio=ttft_ratios(runs, delays_us))
-    titles = ("Runs", "Count", "Deployments", "TTFT", "TTFT, left out", "TPOT")
+    runs = runs.assign(
+        fitted_ttft_ratio=ttft_ratios(runs, delays_us),
+        fitted_tpot_ratio=runs.tpot_us / runs.measured_tpot_us,
+    )
+    titles = ("Runs", "Count", "Deployments", "TTFT", "TTFT, left out", "TPOT", "TPOT, left out")
     print(table_head(*titles, "TTFT's cover", "TPOT's cover"))
     groups = [(" on ".join(key), group) for key, group in runs.groupby(["kind", "vendor"])]
     for name, group in [*groups, ("all", runs)]:
-        ratios = group[["fitted_ratio", "ttft_ratio", "tpot_ratio"]]
+        ratios = group[["fitted_ttft_ratio", "ttft_ratio", "fitted_tpot_ratio", "tpot_ratio"]]
         errors = [f"{100 * error:.1f}" for error in (ratios - 1).abs().mean()]
         covers = [f"{100 * group[f'{metric}_covered'].mean():.0f}" for metric in METRICS]
         print(table_row(name, len(group), group.deployment.nunique(), *errors, *covers))
@@ -188,7 +207,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description="Fit the simulator to published serving runs.")
     parser.add_argument("--write", action="store_true", help="replace the shipped figures")
     write = parser.parse_args().write
-    fit_and_report(pd.DataFrame([simulated(row) for row in read_runs(data_folder())]), write)
+    factors = host_cost_factors(published())
+    runs = [simulated(row, factors) for row in read_runs(data_folder())]
+    fit_and_report(pd.DataFrame(runs), write)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The published serving runs whose settings are known, as `simulate`'s arguments."""
+"""The published steps and serving runs: their rows, step models and arguments for `simulate`."""
 
 import tempfile
 import warnings
@@ -15,13 +15,14 @@ from opperf_ml import Pool, StepModel, UnmeasuredWarning
 Row = Mapping[str, Any]  # The cells of a table's row that are not blank.
 
 _MOST_OPEN_REQUESTS = 3000
+_ROUNDS = 4  # The requests for each one in flight, where a row does not say.
 _OPTIONS = ("tp", "ep", "dtype", "kv_dtype", "speculative_tokens", "draft", "engine")
 _LIMITS = ("replicas", "max_batch_tokens", "max_requests")
 _OTHER_SETTINGS = ("concurrency", "rate", "chunked_prefill", "accept_length")
 
 
-def read_runs(data_folder: Path) -> list[Row]:
-    frame = pd.read_csv(data_folder / "steps/runs.csv").convert_dtypes()
+def read_rows(data_folder: Path, table: str) -> list[Row]:
+    frame = pd.read_csv(data_folder / f"steps/{table}.csv").convert_dtypes()
     frame["config"] = [data_folder / f"steps/configs/{model}.json" for model in frame.model]
     return [
         {name: cell for name, cell in record.items() if pd.notna(cell)}
@@ -29,9 +30,19 @@ def read_runs(data_folder: Path) -> list[Row]:
     ]
 
 
+def read_runs(data_folder: Path) -> list[Row]:
+    """The runs whose settings are known."""
+    return read_rows(data_folder, "runs")
+
+
+def step_model_of(row: Row) -> StepModel:
+    return _load(row["config"], row["hardware"], **_cells(row, *_OPTIONS))
+
+
 def arguments_of(row: Row) -> dict[str, Any]:
+    """For a run whose settings are known."""
     arguments = _cells(row, *_LIMITS, *_OTHER_SETTINGS)
-    arguments["step"] = _load(row["config"], row["hardware"], **_cells(row, *_OPTIONS))
+    arguments["step"] = step_model_of(row)
     arguments["arrivals"] = _requests(row)
     if row.get("engine") == "vllm":  # Other engines mean something else by the share.
         arguments |= _cells(row, "memory_share")
@@ -40,6 +51,16 @@ def arguments_of(row: Row) -> dict[str, Any]:
         step = _load(row["config"], row["hardware"], **options)
         arguments["prefill"] = Pool(step, **_cells(row, *_LIMITS, prefix="prefill_"))
     return arguments
+
+
+def usual_arguments_of(row: Row) -> dict[str, Any]:
+    """For a run whose settings are unknown."""
+    decode_only = row["mode"] == "decode"
+    return _cells(row, "concurrency", "input_tokens", "output_tokens", "accept_length") | {
+        "step": step_model_of(row),
+        "requests": row["concurrency"] * (1 if decode_only else _ROUNDS),
+        "decode_only": decode_only,
+    }
 
 
 def _cells(row: Row, *names: str, prefix: str = "") -> dict[str, Any]:
