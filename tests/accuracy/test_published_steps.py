@@ -19,8 +19,8 @@ COVERAGE_MARGIN_PCT = 10
 # A mean error hardly notices an engine's host costs, which are a few percent of most steps. The
 # mean signed error of the engine's rows does.
 BIAS_MARGIN_PCT = 1.5
-STEP_BIASES_PCT = {"ascend": {"vllm": 2.3}, "gpu": {"sglang": -0.5, "vllm": -6.9}}
-TPOT_BIASES_PCT = {"ascend": {}, "gpu": {"sglang": 11.4, "trtllm": 1.7, "vllm": -8.8}}
+STEP_BIASES_PCT = {"ascend": {"vllm": 2.3}, "gpu": {"sglang": -0.6, "vllm": -6.8}}
+TPOT_BIASES_PCT = {"ascend": {}, "gpu": {"sglang": 1.7, "trtllm": 1.0, "vllm": -11.8}}
 CLOSED_LOOP_ROUNDS = 4  # The requests for each one in flight, which the sources do not give.
 OPTION_TYPES = {
     "tp": int,
@@ -88,7 +88,7 @@ def assert_biases_hold(rows, predicted, measured, recorded_pct):
 
 @pytest.mark.parametrize(
     ("vendor", "mape_pct", "coverage_pct", "width_pct"),
-    [("ascend", 4.7, 92, 38), ("gpu", 7.0, 92, 35)],
+    [("ascend", 4.6, 100, 38), ("gpu", 6.9, 93, 35)],
 )
 def test_single_steps(vendor, mape_pct, coverage_pct, width_pct, shared):
     rows = published_rows(shared, "steps", vendor)
@@ -101,7 +101,7 @@ def test_single_steps(vendor, mape_pct, coverage_pct, width_pct, shared):
     limits.assert_width_holds(answers.low_us, answers.high_us, answers.predicted_us, width_pct)
 
 
-@pytest.mark.parametrize(("vendor", "mape_pct"), [("ascend", 9.5), ("gpu", 7.8)])
+@pytest.mark.parametrize(("vendor", "mape_pct"), [("ascend", 7.2), ("gpu", 7.1)])
 def test_the_tpot_of_serving_runs(vendor, mape_pct, shared):
     """The runs' settings are unknown, which leaves their TTFT meaningless here."""
     rows = published_rows(shared, "serving", vendor)
