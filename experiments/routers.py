@@ -26,9 +26,9 @@ REPLICAS = 4
 ROUTERS = ("round_robin", "fewest_requests", "harm")
 LOADS = {"Mixed": mixed, "Azure": azure}
 GOOD_SHARE = 0.9
-LOWEST_RATE = 1.0
-HIGHEST_RATE = 25.0
-HALVINGS = 8  # They find the rate to about 1%.
+LOWEST_RATE = 1.5
+HIGHEST_RATE = 18.0
+HALVINGS = 7  # They find the rate to 2%.
 
 
 def good_share(step: StepModel, **keywords: Any) -> float:
