@@ -49,9 +49,9 @@ def requests(steps: int) -> list[Served]:
 
 def timed(call: Callable[..., Any], times_us: list[float]) -> Callable[..., Any]:
     def timed_call(*args: Any, **kwargs: Any) -> Any:
-        began_ns = time.perf_counter_ns()  # The virtual clock leaves this one alone.
+        began_ns = time.thread_time_ns()  # It leaves out the turns of other processes.
         result = call(*args, **kwargs)
-        times_us.append((time.perf_counter_ns() - began_ns) / 1000)
+        times_us.append((time.thread_time_ns() - began_ns) / 1000)
         return result
 
     return timed_call

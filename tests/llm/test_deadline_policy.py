@@ -37,6 +37,9 @@ class LinearStep:
             time_us = max(time_us, self.eager_floor_us)
         return time_us * (1.25 if quantile else 1)
 
+    def _predict_packed(self, packed):
+        return self.predict(zip(packed[::2], packed[1::2], strict=True))
+
     def max_tokens_within(self, budget_us, running, *, limit, cached, quantile):
         while limit and self.predict([*running, (limit, cached)], quantile) > budget_us:
             limit -= 1 + limit // 100

@@ -1,6 +1,9 @@
 """What steps and prompts cost, going by a step model that may be learning."""
 
+from collections.abc import Callable
+
 from opperf_ml.core.constants import assumed
+from opperf_ml.step.batch import packed_batch
 from opperf_ml.step.step_model import StepModel
 
 TokenCounts = list[tuple[int, int]]  # The new tokens and the cached tokens of each request.
@@ -56,6 +59,13 @@ class Prices:
 
     def step_us(self, batch: TokenCounts, quantile: float | None = None) -> float:
         return self._slowdown * self._step.predict(batch, quantile=quantile)
+
+    def beside(self, decodes: TokenCounts) -> Callable[[TokenCounts], float]:
+        """Make a function from some chunks to the step's time. It packs the decodes only once."""
+        packed = packed_batch(decodes)
+        return lambda chunks: (
+            self._slowdown * self._step._predict_packed(packed + packed_batch(chunks))
+        )
 
     def largest_chunk(
         self, budget_us: float, batch: TokenCounts, chunk: tuple[int, int], quantile: float | None

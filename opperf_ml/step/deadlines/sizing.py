@@ -34,7 +34,8 @@ class Sizer:
         self._prices = prices
         self._decodes = decodes
         self._align = align
-        self.decode_us = prices.step_us(decodes)
+        self._time_with = prices.beside(decodes)
+        self.decode_us = self._time_with([])
 
     def best(
         self, wanted: Chunks, longest_us: float, deadline_us: float, slack: Slack, supply: Supply
@@ -116,7 +117,7 @@ class Sizer:
         return kept
 
     def _step_us(self, chunks: Chunks) -> float:
-        return self._prices.step_us(self._decodes + _counts(chunks))
+        return self._time_with(_counts(chunks))
 
 
 def most_tokens(prices: Prices, align: int) -> int:
