@@ -206,6 +206,18 @@ class Scheduler(StockScheduler):
             raise OpperfError(
                 f"ttft_ms and tpot_ms need vLLM 0.23 to 0.35; this scheduler has no {missing[0]}"
             )
+        if settings.has_deadlines and self.connector and self._stalls_capped_kv_loads():
+            raise OpperfError(
+                "with a KV connector on vLLM-Ascend 0.23, ttft_ms and tpot_ms cannot be used on a"
+                " prefill server or under balance scheduling"
+            )
+
+    def _stalls_capped_kv_loads(self) -> bool:
+        """vLLM-Ascend 0.23 has a `schedule` of its own, which takes a load for an empty chunk."""
+        state = vars(self)
+        return "_disable_preemption" in state and (
+            state["_disable_preemption"] or state["_balance_enabled"]
+        )
 
     def _note_step(self, output: SchedulerOutput, began_us: float) -> None:
         self._steering.scheduled(output)

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
 
+from vllm.utils.math_utils import cdiv
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.request import Request, RequestStatus
@@ -20,7 +21,7 @@ from opperf_ml.engines import vllm_state
 from opperf_ml.engines.governor import Governor
 from opperf_ml.engines.scorecard import Scorecard, Targets
 from opperf_ml.engines.vllm_steering import MOST_FRUITLESS_STEPS, Steering, StepPlan
-from opperf_ml.step.deadlines import DeadlinePolicy
+from opperf_ml.step.deadlines import DeadlinePolicy, Pace
 from opperf_ml.step.prefill_budget import LEAST_CHUNK
 
 Chunks = dict[Request, int]  # The most pressing first.
@@ -60,7 +61,9 @@ class DeadlineSteering(Steering):
         )
         self._records: dict[Request, _Record] = {}
         self._prompts: dict[str, Request] = {}  # Whose last chunk has not been scheduled.
+        self._decoding: dict[Request, _Record] = {}  # The other running requests.
         # Dictionaries serve as sets that keep their order.
+        self._begun: dict[Request, None] = {}  # The prompts that have seats.
         self._compiling: dict[Request, None] = {}  # These wait for their grammars.
         self._prefilled_elsewhere: dict[Request, None] = {}  # These have yet to ask for their KV.
         self._first_token_due: dict[Request, None] = {}
@@ -72,6 +75,7 @@ class DeadlineSteering(Steering):
     def queued(self, request: Request, now_us: float) -> None:
         if request not in self._records:
             self._records[request] = self._new_record(request, now_us)
+        self._withdraw(request)
         self._prompts[request.request_id] = request
         if request.status == RequestStatus.WAITING_FOR_STRUCTURED_OUTPUT_GRAMMAR:
             self._hold_until_compiled(request)
@@ -91,13 +95,11 @@ class DeadlineSteering(Steering):
         if len(self._policy):
             self._chosen = self._choose(now_us, seats - len(prefilled))
 
-        prompts = self._prompts
-        paused = {request: 0 for request in scheduler.running if request.request_id in prompts}
         starting = [request for request in self._chosen if not _is_running(request)]
         self._offered = starting + prefilled
         return StepPlan(
             tokens=scheduler.max_num_scheduled_tokens,
-            chunks=paused | self._chosen,
+            chunks=dict.fromkeys(self._begun, 0) | self._chosen,
             newcomer_tokens=max(LEAST_CHUNK, self._align),
             offered=self._offered,
         )
@@ -152,6 +154,8 @@ class DeadlineSteering(Steering):
 
     def _withdraw(self, request: Request) -> None:
         self._policy.remove(request)
+        self._decoding.pop(request, None)
+        self._begun.pop(request, None)
         self._compiling.pop(request, None)
         self._prefilled_elsewhere.pop(request, None)
 
@@ -176,7 +180,9 @@ class DeadlineSteering(Steering):
         scheduler = self._scheduler
         start_us = self._governor.timer.next_start_us(now_us)
         decodes, paces = self._decodes_and_paces(start_us)
-        room = scheduler.max_num_scheduled_tokens - sum([new for new, _ in decodes])
+        room = scheduler.max_num_scheduled_tokens - len(decodes) * (
+            1 + self._governor.step.speculative_tokens
+        )
         if room <= 0:
             return {}
         can_start = _Admission(scheduler, self._refused).allows
@@ -190,32 +196,27 @@ class DeadlineSteering(Steering):
         tokens = self._governor.tokens_to_use(budget, len(decodes), self._align)
         return _first_tokens(choice.chunks, chosen_tokens if tokens is None else tokens)
 
-    def _decodes_and_paces(
-        self, start_us: float
-    ) -> tuple[list[tuple[int, int]], list[tuple[float, int, float]]]:
-        """Tokens that are in flight count as made, by the time that the next step starts."""
+    def _decodes_and_paces(self, start_us: float) -> tuple[list[tuple[int, int]], list[Pace]]:
+        """Tokens that are in flight count as made, by the time that the next step starts.
+
+        This loop is most of what a decision costs here, so it reads none of vLLM's properties.
+        """
         scheduler = self._scheduler
-        draft_tokens = self._governor.step.speculative_tokens
+        has_pipeline = scheduler.use_pp
+        decode_tokens = 1 + self._governor.step.speculative_tokens
         decodes = []
-        paces = []
-        for request, work in zip(
-            scheduler.running, vllm_state.running_work(scheduler), strict=True
-        ):
-            if request.request_id in self._prompts:
-                continue
-            in_flight = request.num_output_placeholders
-            if in_flight > 1:  # Each step is sure of one token, and its drafts may be rejected.
-                in_flight = max(in_flight // (1 + draft_tokens), 1)
-            made = request.num_output_tokens + in_flight
+        paces: list[Pace] = []
+        for request, record in self._decoding.items():
+            cached = request.num_computed_tokens
+            made = cached - request.num_prompt_tokens + 1
+            if decode_tokens > 1:  # A step in flight is sure of one token, and not of its drafts.
+                in_flight = request.num_output_placeholders
+                made += cdiv(in_flight, decode_tokens) - in_flight
             if made >= request.max_tokens:
                 continue
-            if work[0] > 0:
-                decodes.append(work)
-            record = self._records[request]
-            if record.first_token_us is None:
-                paces.append((start_us, 1, record.targets.tpot_us))
-            else:
-                paces.append((record.first_token_us, made, record.targets.tpot_us))
+            if not (has_pipeline and vllm_state.is_in_pipeline(scheduler, request)):
+                decodes.append((decode_tokens, cached))
+            paces.append((record.first_token_us or start_us, made, record.targets.tpot_us))
         return decodes, paces
 
     def _progress_of(self, request: Request) -> tuple[int, int, bool]:
@@ -226,11 +227,14 @@ class DeadlineSteering(Steering):
         if not request.is_prefill_chunk:
             self._withdraw(request)
             del self._prompts[request.request_id]
-            if self._records[request].first_token_us is None:
+            record = self._decoding[request] = self._records[request]
+            if record.first_token_us is None:
                 self._first_token_due[request] = None
-        elif request not in self._chosen:  # The policy knows only of the chunks that it chose.
+            return
+        if request not in self._chosen:  # The policy knows only of the chunks that it chose.
             self._withdraw(request)
             self._hand_to_policy(request)
+        self._begun[request] = None
 
     def _score(self, request: Request, record: _Record, now_us: float) -> None:
         """An abort counts too: vLLM ends a request so at a stop string, as does a tired client."""

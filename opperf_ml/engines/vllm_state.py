@@ -41,9 +41,16 @@ def running_work(scheduler: Scheduler) -> list[tuple[int, int]]:
     ]
     if scheduler.use_pp:
         for place, request in enumerate(scheduler.running):
-            if request.next_decode_eligible_step > scheduler.current_step + 1:
+            if is_in_pipeline(scheduler, request):
                 work[place] = (0, request.num_computed_tokens)
     return work
+
+
+def is_in_pipeline(scheduler: Scheduler, request: Request) -> bool:
+    """Whether a request must sit the next step out, until its last token leaves the pipeline."""
+    if request.next_decode_eligible_step > scheduler.current_step + 1:
+        return True
+    return request.num_computed_tokens >= request.num_tokens + request.num_output_placeholders
 
 
 def prompt_work(scheduler: Scheduler, request: Request) -> tuple[int, int]:

@@ -21,8 +21,10 @@ def test_under_the_real_scheduler(version, tmp_path):
         "VLLM_CACHE_ROOT": str(tmp_path),
         "TMPDIR": str(tmp_path),
     }
+    # The virtual engine sets vLLM's platform, so it is loaded before anything else imports vLLM.
+    plugins = ["-p", "no:cacheprovider", "-p", "tests.engines.virtual_engine"]
     process = subprocess.run(
-        [python, "-m", "pytest", "-q", "-p", "no:cacheprovider", "--show-capture=no", *tests],
+        [python, "-m", "pytest", "-q", *plugins, "--show-capture=no", *tests],
         env=os.environ | OFFLINE | folders,
         capture_output=True,
         text=True,

@@ -8,10 +8,12 @@ import prometheus_client
 import pytest
 
 from opperf_ml.engines.scorecard import Scorecard
+from opperf_ml.engines.vllm import Scheduler
 from opperf_ml.engines.vllm_deadlines import DeadlineSteering
 from opperf_ml.step.deadlines import DeadlinePolicy
+from tests.engines import remote_kv
 from tests.engines.runs import CHIP, assert_one_complaint, both_ways, complaints, engine, mixed_ms
-from tests.engines.virtual_engine import Served, image, make_scheduler, serve
+from tests.engines.virtual_engine import Served, image, make_scheduler, serve, virtual_clock
 from tests.llm.configs import DENSE
 
 TTFT_MS = 200
@@ -215,3 +217,32 @@ def test_a_paused_prompt_gives_up_the_room_for_images_that_a_pressing_one_needs(
     serve(scheduler_for_images(DEADLINES | {"ttft_ms": 1000}, 16_000), [patient, hurried], engine())
     assert patient.is_complete and hurried.is_complete
     assert complaints(caplog) == []
+
+
+@both_ways
+def test_requests_whose_kv_is_loaded_from_elsewhere_are_served(is_async, caplog):
+    local = Served(0, [1] * 24_000, 20)
+    remote = [Served(10_000, [2] * 4000, 20, remote_kv.PREFILLED_ELSEWHERE) for _ in range(3)]
+    stored = Served(10_000, [remote_kv.STORED_TOKEN] * 1600, 20)
+    options = {"is_async": is_async, "prefix_caching": False, "kv_transfer": remote_kv.KV_TRANSFER}
+    scheduler = make_scheduler(DENSE, DEADLINES, **options)
+    loading = remote_kv.LoadingEngine(scheduler, [local, *remote, stored], engine())
+    with virtual_clock(loading):
+        loading.run()
+    assert local.is_complete
+    assert all(each.is_complete and each.ttft_us < local.ttft_us / 2 for each in [*remote, stored])
+    computed = sum(new for batch, _ in loading.steps for new, _ in batch if new > 1)
+    assert computed == pytest.approx(24_000 + 800, abs=2)
+    assert complaints(caplog) == []
+
+
+def test_deadlines_are_refused_where_vllm_ascend_would_stall_a_load(caplog):
+    class OnAPrefillServer(Scheduler):
+        def _start(self):
+            self._disable_preemption = True
+            super()._start()
+
+    make_scheduler(
+        DENSE, DEADLINES, scheduler_cls=OnAPrefillServer, kv_transfer=remote_kv.KV_TRANSFER
+    )
+    assert_one_complaint(caplog, "cannot be used on a prefill server")

@@ -109,6 +109,7 @@ def make_config(
     capture_sizes=CAPTURE_SIZES,
     prefix_caching=True,
     block=BLOCK,
+    kv_transfer=None,
     **limits,
 ):
     """Build vLLM's config.
@@ -123,6 +124,7 @@ def make_config(
         capture_sizes: The graphs' token counts, in any mode but "NONE".
         prefix_caching: Without it prompts are not hashed, which is quicker.
         block: The tokens in a block of the cache.
+        kv_transfer: Keywords of `KVTransferConfig`.
         **limits: Keywords of `SchedulerConfig`.
     """
     ModelRegistry.register_model(model["architectures"][0], Unbuilt)
@@ -143,6 +145,7 @@ def make_config(
             parallel_config=configs.ParallelConfig(
                 distributed_executor_backend="mp", **(parallel or {})
             ),
+            kv_transfer_config=kv_transfer and configs.KVTransferConfig(**kv_transfer),
             device_config=configs.DeviceConfig("cpu"),
             additional_config={} if settings is None else {"opperf_ml": settings},
         )
