@@ -93,24 +93,28 @@ class Governor:
             self.step, self.target_us, quantile, running, prompts, most_tokens, align
         )
 
-    def tokens_to_use(self, budget: int | None, decodes: int, align: int) -> int | None:
+    def tokens_to_use(
+        self, budget: int | None, decodes: int, align: int, splits_blocks: bool = False
+    ) -> int | None:
         """Decide what prompts get, given the tokens that are predicted to fit the target.
 
         Args:
             budget: Those tokens, or None if too few fit to be of use.
             decodes: The requests that the step serves besides.
             align: Chunks are multiples of this, as a hybrid model's are of its large block.
+            splits_blocks: The engine takes part of a block all the same.
 
         Returns:
             The tokens, or None to give the target up and schedule for throughput.
         """
         if budget is not None:
             return self._prober.limit(budget)
+        can_probe = splits_blocks or align <= LEAST_CHUNK
+        if can_probe and self._prober.try_probe(LEAST_CHUNK):
+            return LEAST_CHUNK
         if align > LEAST_CHUNK:  # One block is an efficient chunk, and misses the target least.
             self._warn_once_of_target(decodes, f"get one block of {align} tokens")
             return align
-        if self._prober.try_probe(LEAST_CHUNK):
-            return LEAST_CHUNK
         self._warn_once_of_target(decodes, "are scheduled for throughput")
         return None
 

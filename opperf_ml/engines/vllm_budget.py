@@ -68,7 +68,7 @@ class BudgetSteering(Steering):
         room_below_block = min(room, align - needed_tokens - 1)
         if budget is None and room_below_block > 0 and self._splits_blocks():
             budget = budget_for(room_below_block, align=1)
-        tokens = self._governor.tokens_to_use(budget, len(needed), align)
+        tokens = self._governor.tokens_to_use(budget, len(needed), align, self._splits_blocks())
         return None if tokens is None else _CutBudget(needed_tokens, min(tokens, room))
 
     def _splits_blocks(self) -> bool:

@@ -1,6 +1,7 @@
 """The adapter under the settings with which vLLM is really deployed."""
 
 import shlex
+from importlib.metadata import version
 from types import SimpleNamespace
 
 import numpy as np
@@ -146,6 +147,16 @@ def test_a_hybrid_model_gets_at_most_one_block_where_none_fits(deadlines, is_asy
     assert not any("opperf-ml is off" in complaint for complaint in complaints(caplog))
 
 
+def test_a_hybrid_model_gets_part_of_a_block_where_vllm_allows_it():
+    settings = {"hardware": CHIP, "target_ms": 10}
+    config = make_config(DENSE, settings, block=1536, graph_mode="FULL_AND_PIECEWISE")
+    request = Served(0, [1] * 12_000, 2)
+    steps = serve(scheduler_for(config, is_hybrid=True), [request], engine())
+    assert request.is_complete
+    allows_it = not version("vllm").startswith("0.23")
+    assert (np.median(mixed_ms(steps)) <= 10) == allows_it
+
+
 @with_and_without_deadlines
 @both_ways
 def test_the_target_is_held_in_a_pipeline(deadlines, is_async, tmp_path, caplog):
@@ -186,14 +197,14 @@ def test_the_target_is_held_under_context_parallelism(split, degrees, caplog):
 def test_two_servers_with_the_same_paths_lose_nothing(tmp_path, monkeypatch, caplog):
     files = {"trace": str(tmp_path / "steps.jsonl"), "correction": str(tmp_path / "learned.json")}
     settings = {"hardware": CHIP, **files}
-    monkeypatch.setattr(trace, "MOST_BYTES", 12_000)
+    monkeypatch.setattr(trace, "MOST_BYTES", 4000)  # The first server fills it, under the second.
 
     def start_both():
         return [make_scheduler(DENSE, settings, prefix_caching=False) for _ in range(2)]
 
     counts = [
         len(serve(server, [Served(0, [1] * 100, output_tokens)], engine()))
-        for server, output_tokens in zip(start_both(), (150, 200), strict=True)
+        for server, output_tokens in zip(start_both(), (120, 50), strict=True)
     ]
     assert len(traced(tmp_path / "steps.jsonl.1") + traced(tmp_path / "steps.jsonl")) == sum(counts)
     assert [server._governor.step.observations for server in start_both()] == counts
