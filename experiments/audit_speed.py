@@ -3,9 +3,9 @@
     python experiments/audit_speed.py [SHAPES]
 
 Both audit the same made-up profiles of matrix products, which the release can judge too. Each call
-takes a little longer than predicted, so that every shape is listed. The release comes from this
-repository's history. Each run has a process of its own, and its time is the least CPU time of a few
-audits, less that of a profile of a few shapes, which is the cost of loading the model.
+takes up to a tenth longer than predicted. The release comes from this repository's history. Each
+has a process of its own, and its time is the least CPU time of a few audits, less that of a profile
+of a few shapes, which is the cost of loading the model.
 """
 
 import json

@@ -128,6 +128,13 @@ def test_a_collective_of_unknown_size_waits_only_beyond_its_like():
     assert audited.unjudged[0].time_us == 4 * 20 + 2 * 700
 
 
+def test_a_lone_collective_works_no_longer_than_a_larger_one(shared):
+    audited = audit(shared / "data/raw/profiler-db")
+    times_us = {kernel.shape.get("bytes"): kernel.measured_us for kernel in audited.kernels}
+    assert times_us[16_388_000] == times_us[67_125_248]  # The first took 88,751 us.
+    assert audited.waiting_us > audited.working_us
+
+
 def test_the_profiles_step_stands_beside_the_step_models(decode):
     two_steps = slowed(pd.concat([decode, decode], ignore_index=True), "GroupedMatmul", 4)
     options = {"hardware": "ascend-910-9392", "dp": 8, "ep": 8}
@@ -178,7 +185,8 @@ def test_long_work_shows_progress(monkeypatch, run):
 
 
 def test_limits_and_paddings_of_many_shapes_are_those_of_each_alone():
-    sizes = [(1, 512, 512), (128, 4096, 4097), (4096, 4096, 4096), (127, 4097, 8191)]
+    largest = (10_000_000, 16, 16)  # Its padding is too large to be a shape.
+    sizes = [largest, (1, 512, 512), (128, 4096, 4097), (4096, 4096, 4096), (127, 4097, 8191)]
     rows = [call("MatMulV2", {0: f"{m},{k}", 1: f"{n},{k}"}, f"{m},{n}", 1e5) for m, n, k in sizes]
     together = audit(pd.DataFrame(rows)).kernels
     assert any(kernel.padded for kernel in together)

@@ -1,5 +1,6 @@
 """What `explain` leads with, the names that it defines, and the warning of an unmeasured op."""
 
+import math
 import shlex
 from pathlib import Path
 
@@ -7,9 +8,12 @@ import pandas as pd
 import pytest
 
 from opperf_ml import Predictor, UnmeasuredError, cli, predict, workflows
+from opperf_ml.core.home import Home
 from opperf_ml.ops import FAMILIES
+from opperf_ml.query.catalogue import Catalogue
 from opperf_ml.workflows import explain
 from opperf_ml.workflows._explain import names
+from opperf_ml.workflows._trial_shapes import trial_times_us
 from scripts import list_names
 from tests.made_up import CHIP, gemm_rows, write_table
 
@@ -79,6 +83,15 @@ def test_the_nearest_cliff_is_where_a_second_wave_starts(m):
     cliff = explain("gemm", (m, 4096, 7168))["cliff"]
     assert (cliff["field"], cliff["size"], cliff["changes"]["waves"]) == ("m", 128, [1, 2])
     assert cliff["above_us"] == pytest.approx(predict("gemm", (129, 4096, 7168)), rel=1e-4)
+
+
+def test_invalid_shapes_nearby_hide_no_valid_ones_time():
+    loaded = Catalogue(Home.find(None)).load(FAMILIES["attention"], CHIP)
+    codes = loaded.family.encode([loaded.family.shape((1, 512, 512, 16, 2, 128), CHIP)] * 2)
+    codes[0, loaded.family.names.index("kv_len")] = 511
+    too_few_keys_us, whole_prompt_us = trial_times_us(loaded, codes)
+    assert math.isnan(too_few_keys_us)
+    assert whole_prompt_us > 0
 
 
 def test_a_last_wave_leaves_cores_idle():

@@ -1,12 +1,15 @@
 """Parting a profile's time into waiting, work that is judged, and work that is not.
 
 A kernel that exchanges data ends only when the last rank has joined it, so its time includes
-waiting. Among like calls, the quickest waited least, and is taken to show the work.
+waiting. Among like calls, the quickest waited least, and is taken to show the work. A lone
+call has no like, but its work is at most the time of any larger message in the same group.
 """
 
+import math
 from array import array
 from collections import defaultdict
 from statistics import median_low
+from collections.abc import Hashable
 from typing import NamedTuple
 
 from opperf_ml.importers.profile_calls import KernelCalls, ProfileCalls
@@ -52,10 +55,11 @@ def accounts_of(profile: ProfileCalls) -> Accounts:
         waiting.add(name, _WAITING, len(times_us), waiting_us)
         return array("d", (min(time_us, work_us) for time_us in times_us))
 
+    exchanges = _quickest_by_size(profile)
     work = []
     for calls in profile.calls.values():
         if calls.includes_waiting:
-            times_us = without_waiting(calls.name, calls.times_us, min(calls.times_us))
+            times_us = without_waiting(calls.name, calls.times_us, _work_us(calls, exchanges))
             work.append(calls._replace(times_us=times_us))
         else:
             work.append(calls)
@@ -68,3 +72,30 @@ def accounts_of(profile: ProfileCalls) -> Accounts:
     for (name, reason), count in profile.reading.skipped.items():
         unjudged.add(name, reason, count, profile.reading.skipped_us[name, reason])
     return Accounts(work, waiting.longest_first(), unjudged.longest_first())
+
+
+def _quickest_by_size(profile: ProfileCalls) -> dict[Hashable, dict[int, float]]:
+    """For each kind of exchange and each size, return the least time at that size or a larger."""
+    exchanges = [calls for calls in profile.calls.values() if calls.includes_waiting]
+    quickest: dict[Hashable, dict[int, float]] = defaultdict(dict)
+    least_so_far_us: dict[Hashable, float] = defaultdict(lambda: math.inf)
+    for calls in sorted(exchanges, key=_message_bytes, reverse=True):
+        kind = _kind_of_exchange(calls)
+        least_so_far_us[kind] = min(least_so_far_us[kind], *calls.times_us)
+        quickest[kind][_message_bytes(calls)] = least_so_far_us[kind]
+    return quickest
+
+
+def _work_us(calls: KernelCalls, exchanges: dict[Hashable, dict[int, float]]) -> float:
+    if len(calls.times_us) > 1:
+        return min(calls.times_us)
+    return exchanges[_kind_of_exchange(calls)][_message_bytes(calls)]
+
+
+def _message_bytes(calls: KernelCalls) -> int:
+    return calls.extremes[0]["bytes"]
+
+
+def _kind_of_exchange(calls: KernelCalls) -> Hashable:
+    shape = calls.extremes[0]
+    return calls.name, shape["kind"], shape["ranks"]

@@ -5,6 +5,7 @@ from itertools import product
 import numpy as np
 
 from opperf_ml.query.loaded_family import LoadedFamily
+from opperf_ml.workflows._trial_shapes import trial_times_us
 
 _ALIGNMENTS = np.array([1, 16, 128, 256])  # Padding is tried up to a multiple of each.
 _WORTH_PADDING = 0.9  # The padded shape must take less than this share of the time.
@@ -27,8 +28,8 @@ def faster_paddings(loaded: LoadedFamily, codes: np.ndarray) -> dict[int, tuple[
     padded = codes[rows]
     padded[:, columns] = sizes[rows[:, None], each_column, choices[chosen]]
 
-    times_us = np.full((len(codes), len(choices)), np.nan)  # NaN also where a rule is broken.
-    times_us[rows, chosen] = loaded.answers(padded).predicted_us
+    times_us = np.full((len(codes), len(choices)), np.nan)
+    times_us[rows, chosen] = trial_times_us(loaded, padded)
     best = np.nanargmin(times_us, axis=1)
     shares = np.nanmin(times_us, axis=1) / times_us[:, 0]
     paddings = {}

@@ -4,6 +4,7 @@ import numpy as np
 
 from opperf_ml.ops import Shape
 from opperf_ml.query.loaded_family import LoadedFamily
+from opperf_ml.workflows._trial_shapes import trial_times_us
 
 LEAST_JUMP = 1.05  # Beyond what one more would cost if the time were in proportion to the size.
 REACH = 2  # Sizes are tried from the shape's own over this, to its own times this.
@@ -22,7 +23,7 @@ def nearest_cliff(loaded: LoadedFamily, shape: Shape) -> tuple[Shape, Shape] | N
     above = below.copy()
     above[:, column] += 1
 
-    jumps = loaded.answers(above).predicted_us / loaded.answers(below).predicted_us
+    jumps = trial_times_us(loaded, above) / trial_times_us(loaded, below)
     cliffs = np.flatnonzero(jumps > LEAST_JUMP * (sizes + 1) / sizes)  # An invalid shape is NaN.
     if not len(cliffs):
         return None

@@ -14,6 +14,7 @@ from opperf_ml.core.home import Home
 from opperf_ml.data.store import Store
 from opperf_ml.ops import Family, Shape
 from opperf_ml.query.loaded_family import LoadedFamily
+from opperf_ml.workflows._trial_shapes import trial_times_us
 from opperf_ml.workflows._explain.results import MeasuredShape
 
 _LISTED = 3
@@ -36,7 +37,7 @@ def nearest_measured(
         codes = codes[model.has_seen(family, codes)]
 
     nearest = np.argsort(_distances(family, codes, shape), kind="stable")[:_LISTED]
-    predicted_us = loaded.answers(codes[nearest]).predicted_us
+    predicted_us = trial_times_us(loaded, codes[nearest])
     return [
         MeasuredShape(
             shape=family.decode(codes[row]),
