@@ -8,8 +8,8 @@ call has no like, but its work is at most the time of any larger message in the 
 import math
 from array import array
 from collections import defaultdict
-from statistics import median_low
 from collections.abc import Hashable
+from statistics import median_low
 from typing import NamedTuple
 
 from opperf_ml.importers.profile_calls import KernelCalls, ProfileCalls

@@ -14,8 +14,8 @@ from opperf_ml.core.home import Home
 from opperf_ml.data.store import Store
 from opperf_ml.ops import Family, Shape
 from opperf_ml.query.loaded_family import LoadedFamily
-from opperf_ml.workflows._trial_shapes import trial_times_us
 from opperf_ml.workflows._explain.results import MeasuredShape
+from opperf_ml.workflows._trial_shapes import trial_times_us
 
 _LISTED = 3
 _GRID_DRAWS = 2000
