@@ -230,7 +230,7 @@ class Derived:
         marks = {}
         for field in self._fields:
             if isinstance(field, Listed) and field.has_words and len(field.options) > 2:
-                for code, mark in enumerate(1 + np.eye(len(field.options))):
+                for code, mark in enumerate((1 + np.eye(len(field.options))).tolist()):
                     marks[f"{field.name}_mark_{code + 1}"] = Quantity(
                         self.builder.lookup(self._codes[field.name], mark),
                         f"2 if {field.name} is {field.options[code]}, and otherwise 1.",
