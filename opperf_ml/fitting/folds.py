@@ -20,6 +20,7 @@ from opperf_ml.fitting.groups import Group, StartingPoint, group_members
 from opperf_ml.fitting.layers import LayerSettings, boost_remainder
 from opperf_ml.fitting.smooth import SmoothFit, fit_smooth
 from opperf_ml.hardware.host import host_profile
+from opperf_ml.ops import Family
 
 FOLDS = assumed(5, "Five folds are the customary balance between time and rows left to fit on.")
 
@@ -59,7 +60,7 @@ class CrossValidation:
         self.rows = rows
         self.seed = seed
         self.members = group_members(shapes.regimes, rows.timed_by)
-        self.folds = _assign_folds(shapes, seed)
+        self.folds = _assign_folds(start.family, shapes, seed)
         # No row is in the last of these folds, so its fit leaves nothing out.
         *fold_fits, self.whole = side_by_side(self._fit_without, range(FOLDS + 1))
 
@@ -112,9 +113,11 @@ def _fit_for(group: Group, fits: dict[Group, SmoothFit]) -> SmoothFit | None:
     return next((fit for other, fit in fits.items() if other.regime == group.regime), None)
 
 
-def _assign_folds(shapes: Description, seed: int) -> np.ndarray:
-    """Each row's fold. Rows of one shape share it, so that no timing helps to predict another."""
-    first_row_of = _first_rows(shapes.codes)
+def _assign_folds(family: Family, shapes: Description, seed: int) -> np.ndarray:
+    """Each row's fold. Rows of one shape share it, so that no timing or variant helps another."""
+    first_row_of = _first_rows(shapes.codes[:, ~np.isin(family.names, family.tunable)])
+    if not first_row_of.any():  # One shape's variants are all there is to learn from.
+        first_row_of = _first_rows(shapes.codes)
     is_first = first_row_of == np.arange(len(shapes))
     folds = np.empty(len(shapes), np.intp)
     for regime in np.unique(shapes.regimes):

@@ -20,6 +20,7 @@ from opperf_ml.query.loaded_family import LoadedFamily
 
 # Regret is scored where this many variants were measured, or half of them if that is fewer.
 _ENOUGH_VARIANTS = 8
+_LEAST_PROBLEMS = 3
 
 
 class Ranking(NamedTuple):
@@ -89,7 +90,7 @@ def regret_figures(
     fixed variant is chosen with hindsight, among those that ran the most of these problems.
 
     Returns:
-        The figures, or None if no problem has enough measured variants.
+        The figures, or None if too few problems have enough measured variants.
     """
     if not family.tunable:
         return None
@@ -104,7 +105,7 @@ def regret_figures(
     variant_of_row = variant_of_row.ravel()
     enough = max(min(len(domain.variants) / 2, _ENOUGH_VARIANTS), 2)
     scored = np.flatnonzero(np.bincount(problem_of) >= enough)
-    if not len(scored):
+    if len(scored) < _LEAST_PROBLEMS:
         return None
 
     chosen_pct = []

@@ -11,6 +11,8 @@ import pytest
 
 from opperf_ml import Predictor, ShapeError, workflows
 from opperf_ml.bundle.file import read_bundle
+from opperf_ml.features import describe
+from opperf_ml.fitting.folds import _assign_folds
 from opperf_ml.hardware import find_profile
 from opperf_ml.ops.defined.family import family_of
 from opperf_ml.query.variants import regret_figures
@@ -54,15 +56,24 @@ def test_training_reports_a_regret_below_the_best_fixed_variants(trained):
 
 def test_regret_is_that_of_the_predicted_best_among_the_measured():
     family = family_of(TILED | {"variants": {"block_m": [16, 32], "block_n": [64]}})
-    codes = np.array([[1, 256, 0, 0], [1, 256, 1, 0], [9, 256, 0, 0], [9, 256, 1, 0]], float)
-    measured_us = np.array([10, 11, 30, 20.0])
-    assert regret_figures(family, codes, measured_us, np.array([1, 2, 1, 2.0])) == {
-        "shapes": 2,
-        "regret_pct": 25.0,
-        "worst_regret_pct": 50.0,
+    codes = np.array([[m, 256, variant, 0] for m in (1, 9, 99) for variant in (0, 1)], float)
+    measured_us = np.array([10, 13, 32, 20, 70, 70.0])
+    assert regret_figures(family, codes, measured_us, np.array([1, 2.0] * 3)) == {
+        "shapes": 3,
+        "regret_pct": 20.0,
+        "worst_regret_pct": 60.0,
         "fixed_variant": {"block_m": 32, "block_n": 64},
-        "fixed_regret_pct": 5.0,
+        "fixed_regret_pct": 10.0,
     }
+
+
+def test_cross_validation_leaves_out_all_variants_of_a_shape_together():
+    family = family_of(TILED)
+    codes = family.encode(table(20).to_dict("records"))
+    folds = _assign_folds(family, describe(family, find_profile(CHIP), codes), seed=0)
+    by_problem = folds.reshape(-1, len(VARIANTS))
+    assert (by_problem == by_problem[:, :1]).all()
+    assert len(set(folds)) == 5
 
 
 def test_every_way_of_asking_gives_one_answer(trained, run):
