@@ -156,7 +156,8 @@ def test_a_call_documents_what_it_returns(name):
 @pytest.mark.parametrize("name", RESULTS)
 def test_a_result_documents_its_fields_and_no_others(name):
     cls = RESULTS[name]
-    documented = entries(cls, "Attributes")
+    bases = [base for base in cls.__mro__ if base in RESULTS.values()]
+    documented = set().union(*(entries(base, "Attributes") for base in bases))
     assert fields(cls).keys() <= documented
     assert {entry for entry in documented if not hasattr(cls, entry)} <= fields(cls).keys()
 

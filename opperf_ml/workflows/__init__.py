@@ -39,7 +39,14 @@ from opperf_ml.workflows._export import (
 from opperf_ml.workflows._fit_runs.entry import fit_runs
 from opperf_ml.workflows._import import AssumedRows, Imported, SkippedRows, TakenRows, import_files
 from opperf_ml.workflows._memory import memory
-from opperf_ml.workflows._plan import Candidate, Plan, plan
+from opperf_ml.workflows._plan.entry import plan
+from opperf_ml.workflows._plan.results import (
+    Candidate,
+    FleetCandidate,
+    FleetPlan,
+    Plan,
+    PrefillPool,
+)
 from opperf_ml.workflows._predict_table import Answered, predict_table
 from opperf_ml.workflows._restore import Restored, restore
 from opperf_ml.workflows._sample import DryRun, Sampled, StoppedEarly, sample
@@ -75,11 +82,14 @@ __all__ = [
     "ExportedRows",
     "ExportedSteps",
     "ExportedVariants",
+    "FleetCandidate",
+    "FleetPlan",
     "Imported",
     "KernelTime",
     "MeasuredShape",
     "Padding",
     "Plan",
+    "PrefillPool",
     "RangedKernel",
     "Rates",
     "Restored",

@@ -1,27 +1,21 @@
-"""The steps of a search for the best way to serve a model on some devices.
+"""The search of a plan for a closed loop.
 
-A *split* is a choice of tensor and expert parallelism. Each is simulated as a closed loop, at
-rising concurrency, until it misses a limit on latency.
+Each split is simulated at rising concurrency, until it misses a limit on latency.
 """
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from opperf_ml.core.errors import UsageError
 from opperf_ml.llm.architecture import Architecture
 from opperf_ml.llm.deployment import check_split
 from opperf_ml.llm.memory import Memory
 from opperf_ml.simulation.result import Simulation
+from opperf_ml.simulation.sizing.choices import Split, even_sizes
 
 MOST_CONCURRENCY_TRIED = 1024
 # The search ends when a concurrency that misses is within this ratio of one that meets the limits.
 _CLOSE_ENOUGH = 1.05
-
-
-class Split(NamedTuple):
-    tp: int
-    ep: int
 
 
 @dataclass(frozen=True)
@@ -45,14 +39,12 @@ class LatencyLimits:
         return self.worst_ratio(run) <= 1
 
 
-def splits(model: Architecture, devices: int) -> Iterator[Split]:
-    """Yield each split that vLLM can run on all the devices.
-
-    Experts are either split by width, with ep at 1, or shared out over a group of whole replicas.
-    """
+def splits(model: Architecture, devices: int, node_devices: int) -> Iterator[Split]:
+    """Yield each split that vLLM can run, and that either fills the devices or suits a machine."""
     divisors = [size for size in range(1, devices + 1) if devices % size == 0]
-    for tp in divisors:
-        for ep in divisors:
+    sizes = sorted({*divisors, *even_sizes(node_devices, devices)})
+    for tp in sizes:
+        for ep in sizes:
             if (ep == 1 or ep % tp == 0) and _can_run(model, tp, ep):
                 yield Split(tp, ep)
 

@@ -1,0 +1,1 @@
+"""`plan`: sizing a fleet for traffic, or ranking the splits of some devices as closed loops."""
