@@ -164,7 +164,7 @@ def test_the_page_of_names_is_current_and_has_every_family():
             "elementwise",
             {"kind": "gating", "tokens": [8], "hidden": 64},
             "elementwise (gating) in bf16 is not measured",
-            {"shapes": "SHAPES.csv"},
+            {"shapes": "SHAPES.csv", "dtype": None},
         ),
         (
             "collective",

@@ -53,9 +53,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="ROWS",
         help="the mean rows of one expert in a call, which a profile does not record",
     )
-    deployment = parser.add_argument_group("the deployment, to compare a whole step")
-    add_deployment_arguments(deployment)
-    add_options(deployment, ["dtype"])
+    add_deployment_arguments(parser)
+    add_options(parser, ["dtype"])
 
 
 def run(args: argparse.Namespace) -> None:

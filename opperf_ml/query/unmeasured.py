@@ -55,7 +55,7 @@ def _command(family: Family, hardware: Hardware, wanted: Regime) -> str:
     if family.definition:
         train += " --kernel FILE:FUNCTION"
     elif _is_off_the_grid(family, wanted.variant):
-        train += " --shapes SHAPES.csv"
+        return f"{train} --shapes SHAPES.csv"  # The table gives the dtype too.
     return f"{train} --dtype {wanted.dtype}" if wanted.dtype else train
 
 

@@ -73,7 +73,7 @@ def judge_op(loaded: LoadedFamily, groups: Sequence[KernelCalls]) -> Judgement:
     predicted_us = answers.predicted_us.tolist()
     slowest = [max(run, key=predicted_us.__getitem__) for run in runs]
     expectations = _expectations(loaded, shapes, codes, answers, slowest)
-    kernels = []
+    kernels: list[AuditedKernel] = []
     ranged = []
     for calls, run, expectation in zip(groups, runs, expectations, strict=True):
         kernels += _worth_listing(calls, expectation)
