@@ -49,7 +49,7 @@ def test_processes_that_start_together_share_the_work_and_compile_only_what_is_a
     outputs = [process.communicate()[0].split() for process in processes]
     assert len({answer for answer, _ in outputs}) == 1
     assert sum(int(compiles) for _, compiles in outputs) <= 1
-    cached = " ".join(path.name for path in tmp_path.rglob("*.nbi"))
+    cached = " ".join(path.name for path in tmp_path.rglob("*.nbc"))
     assert "collective" in cached
     assert "gemm" not in cached
     assert "predict_rows" not in cached

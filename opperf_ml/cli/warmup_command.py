@@ -9,7 +9,7 @@ from opperf_ml.workflows import warmup
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = (
         "The cache is beside the package, or else in the user's cache folder."
-        " NUMBA_CACHE_DIR moves it."
+        " NUMBA_CACHE_DIR moves it. It may be read-only afterwards."
     )
 
 

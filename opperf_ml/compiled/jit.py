@@ -1,28 +1,28 @@
-"""Compiling with Numba, through a cache that cannot go stale."""
+"""Compiling with Numba, through a cache that cannot go stale, and whose faults cost only time."""
 
 import gc
-import pickle
+import logging
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from pathlib import Path
+from contextlib import contextmanager
+from functools import cache
 from typing import Any, Protocol, TypeVar
 
 import numba
-from numba.core.ccallback import CFunc
-from numba.core.registry import cpu_target
-from numba.core.runtime import rtsys
-from numba.core.sigutils import normalize_signature
 from numba.core.typing import Signature
 from numba.extending import register_jitable
 
+from opperf_ml.compiled import machine_code
+from opperf_ml.compiled.cache import CacheEntry, cache_folders, writable_folder
+from opperf_ml.compiled.machine_code import CannotCache, Job
 from opperf_ml.compiled.sources import source_digest
 from opperf_ml.compiled.together import claimed
+
+log = logging.getLogger(__name__)
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 # No arrays are allocated, so Numba's runtime is left out, and dividing by zero raises nothing.
 _OPTIONS: dict[str, Any] = {"_nrt": False, "error_model": "numpy"}
-_UNWRITABLE_OR_DAMAGED_CACHE = (RuntimeError, OSError, EOFError, pickle.UnpicklingError)
 
 
 class CFunction(Protocol):
@@ -56,59 +56,54 @@ def compile_now(
         as_c: Whether to make a C function, which has an `address`, and not a Python callable.
         **options: More of Numba's options, such as `nogil`.
     """
-    # Numba names the cache's files after the function, so a changed source gets new ones.
+    # The cache's file and the code's symbols take this name, so a changed source gets new ones.
     function.__qualname__ = f"{name or function.__name__}_{source_digest(function)}"
-    options = _OPTIONS | options
+    job = Job(function, signature, _OPTIONS | options, as_c)
     try:
-        return _compile(function, signature, options, as_c=as_c, cached=True)
-    except _UNWRITABLE_OR_DAMAGED_CACHE:
-        return _compile(function, signature, options, as_c=as_c, cached=False)
+        return _load_or_compile(job)
+    except CannotCache as cause:
+        _warn_once(str(cause))
+        return _compile_by_public_means(job)
 
 
-def _compile(
-    function: Callable[..., Any],
-    signature: str | Signature,
-    options: dict[str, Any],
-    *,
-    as_c: bool,
-    cached: bool,
-) -> Any:
-    compiled: Any
-    if as_c:
-        compiled = CFunc(function, normalize_signature(signature), locals={}, options=options)
-    else:
-        compiled = numba.njit(**options)(function)
-    with ExitStack() as until_saved:
-        if cached:
-            compiled.enable_caching()
-            _take_over_loading(compiled, function.__qualname__, until_saved)
-        if as_c:
-            compiled.compile()
-        else:
-            compiled.compile(signature)
+def _load_or_compile(job: Job) -> Any:
+    name = f"{job.function.__qualname__}.{machine_code.fingerprint(job)}"
+    entry = CacheEntry(name)
+    if code := entry.read():
+        return machine_code.load(job, code)
+
+    folder = writable_folder()
+    if folder is None:
+        folders = ", ".join(map(str, cache_folders()))
+        raise CannotCache(
+            "it lacks sound code for this CPU and these versions, and none of its folders can be"
+            f" written ({folders}). Set NUMBA_CACHE_DIR to one that can"
+        )
+    with claimed(folder, name), _without_garbage_collection():
+        if code := entry.read():  # Whoever we waited for has saved it.
+            return machine_code.load(job, code)
+        compiled, new_code = machine_code.compile_for_saving(job)
+        try:
+            entry.write(folder, new_code())
+        except CannotCache as cause:
+            _warn_once(str(cause))
+        except OSError as error:
+            _warn_once(f"cannot write in {folder}: {error.strerror}")
     return compiled
 
 
-def _take_over_loading(compiled: Any, name: str, until_saved: ExitStack) -> None:
-    """Read the cache sooner than Numba would, and on a miss let only one process compile.
+def _compile_by_public_means(job: Job) -> Any:
+    with _without_garbage_collection():
+        if job.as_c:
+            return numba.cfunc(job.signature, **job.options)(job.function)
+        dispatcher = numba.njit(**job.options)(job.function)
+        dispatcher.compile(job.signature)
+        return dispatcher
 
-    Before it reads its cache, Numba imports its whole compiler and SciPy, which is half of the time
-    to a first answer. Cached code needs only the runtime.
-    """
-    cache: Any = getattr(compiled, "_cache", None)
-    if not hasattr(cache, "_load_overload"):
-        return  # A Numba without this private method just takes the usual way.
 
-    def load_or_claim(*arguments: Any) -> Any:
-        loaded = cache._load_overload(*arguments)
-        if loaded is not None:
-            return loaded
-        until_saved.enter_context(claimed(Path(cache.cache_path), name))
-        until_saved.enter_context(_without_garbage_collection())
-        return cache._load_overload(*arguments)  # Whoever we waited for may have saved it.
-
-    rtsys.initialize(cpu_target.target_context)
-    cache.load_overload = load_or_claim
+@cache
+def _warn_once(cause: str) -> None:
+    log.warning("opperf-ml's compile cache is of no use, so every start will compile: %s", cause)
 
 
 @contextmanager

@@ -9,11 +9,10 @@ from functools import cache, partial
 from typing import NamedTuple
 
 import numpy as np
-from numba.core.ccallback import CFunc
 
 from opperf_ml import features
 from opperf_ml.bundle.calibration import HIGH_LEVEL, LOW_LEVEL
-from opperf_ml.compiled.jit import compile_now, jitable
+from opperf_ml.compiled.jit import CFunction, compile_now, jitable
 from opperf_ml.compiled.pointers import (
     C_FUNCTION,
     call,
@@ -160,7 +159,7 @@ def _add_last_trees(family: PackedFamily, block: _Block, lanes: int, times_us: P
 
 
 @cache
-def compiled_answer() -> CFunc:
+def compiled_answer() -> CFunction:
     """Compile `kernel.answer` as a C function, which the entry points call by its address."""
     return compile_now(answer, C_FUNCTION, as_c=True)
 

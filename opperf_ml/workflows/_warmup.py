@@ -22,6 +22,7 @@ def warmup() -> float:
     """
     started = time.perf_counter()
     entry_points.prepare(list(FAMILIES))
+    interpreter()  # Every op that a user defines runs on it.
     kernel.compiled()
     interpreter()  # Of the ops that users define.
     _compile_describing()
