@@ -4,8 +4,9 @@ BIN := $(VENV)/bin
 # The version that the torch-npu tests are built on. An Ascend host keeps its own torch: see the README.
 TORCH ?= torch==2.13.0
 PEER := aiconfigurator-core==0.12.0; python_version >= '3.11' and python_version < '3.14'
+KUNPENG := .cache/kunpeng
 
-.PHONY: quickstart test lint wheel-check models
+.PHONY: quickstart test lint wheel-check aarch64-check no-avx2-check models
 
 quickstart: $(VENV)/.runtime
 	$(BIN)/opperf-ml train --op gemm
@@ -22,6 +23,12 @@ lint: $(VENV)/.development
 wheel-check: $(VENV)/.development
 	bash scripts/check_wheel.sh $(BIN)/python
 
+aarch64-check: $(VENV)/.runtime $(KUNPENG)/python
+	$(BIN)/python -m scripts.check_host aarch64 --python $(KUNPENG)/python
+
+no-avx2-check: $(VENV)/.runtime
+	$(BIN)/python -m scripts.check_host no-avx2
+
 models: $(VENV)/.runtime
 	$(BIN)/python experiments/build_models.py
 
@@ -36,3 +43,6 @@ $(VENV)/.development: $(VENV)/.runtime scripts/fetch_torch_npu.py scripts/fetch_
 	$(BIN)/python scripts/fetch_torch_npu.py
 	$(BIN)/python scripts/fetch_vllm.py
 	touch $@
+
+$(KUNPENG)/python: $(VENV)/.runtime scripts/install_aarch64.sh
+	bash scripts/install_aarch64.sh $(KUNPENG) $(BIN)/python
