@@ -39,6 +39,7 @@ _COMMANDS = {
     "export": "write stored measurements, or predicted tables for other tools",
     "restore": "bring back the model that the last training replaced, or install a run's",
     "status": "list the measurements and models at hand",
+    "repair": "check the measurement store, and keep the sound rows of a damaged one",
     "doctor": "check this machine's device and software",
     "warmup": "compile now, as for a container image",
     "ui": "serve the MLflow UI on loopback",

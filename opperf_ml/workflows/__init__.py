@@ -48,6 +48,7 @@ from opperf_ml.workflows._plan.results import (
     PrefillPool,
 )
 from opperf_ml.workflows._predict_table import Answered, predict_table
+from opperf_ml.workflows._repair import Repaired, repair
 from opperf_ml.workflows._restore import Restored, restore
 from opperf_ml.workflows._sample import DryRun, Sampled, StoppedEarly, sample
 from opperf_ml.workflows._status import Status, StoredModel, StoredRows, status
@@ -92,6 +93,7 @@ __all__ = [
     "PrefillPool",
     "RangedKernel",
     "Rates",
+    "Repaired",
     "Restored",
     "Sampled",
     "SkippedRows",
@@ -116,6 +118,7 @@ __all__ = [
     "memory",
     "plan",
     "predict_table",
+    "repair",
     "restore",
     "sample",
     "status",

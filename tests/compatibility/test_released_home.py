@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from damaged_stores import stored_rows
 
 from tests.compatibility import released_program
 from tests.compatibility.pins import FIXTURES, PACKAGE
@@ -126,9 +127,12 @@ def later_release(tmp_path):
     return package.parent
 
 
-def test_the_released_program_gets_the_same_answers_and_changes_no_file(old_home):
+def test_the_released_program_gets_the_same_answers_and_only_upgrades_the_store(old_home):
+    store = old_home / "measurements.sqlite"
+    rows = stored_rows(store)
     assert_holds(released_program.answers(old_home), RECORDED)
-    for path in filter(Path.is_file, old_home.rglob("*")):
+    assert stored_rows(store) == rows
+    for path in set(filter(Path.is_file, old_home.rglob("*"))) - {store}:
         assert path.read_bytes() == (HOME / path.relative_to(old_home)).read_bytes(), path
 
 

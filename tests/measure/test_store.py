@@ -1,4 +1,4 @@
-"""The measurement store: its first format, its transactions, and files that it must refuse."""
+"""The measurement store: its formats, its transactions, and files that it must refuse."""
 
 import dataclasses
 import shutil
@@ -45,7 +45,9 @@ def store(tmp_path):
     return Store(Path(shutil.copy(FORMAT_1_STORE, tmp_path)))
 
 
-def test_format_1_still_reads(store):
+@pytest.mark.parametrize("version", [1, 2])
+def test_each_format_still_reads(version, tmp_path):
+    store = Store(Path(shutil.copy(FORMAT_1_STORE.with_stem(f"store-v{version}"), tmp_path)))
     assert store.measurements("chip", "collective") == [ROW]
     assert store.failures("chip", "collective") == [FAILURE]
     assert store.probes("chip", "collective", "eager-warm", SOFTWARE) == {"all_reduce": 1.5}
@@ -83,7 +85,7 @@ def test_writers_can_race_to_make_a_store(tmp_path):
 
 def test_a_newer_or_damaged_store_is_refused_and_left_alone(store):
     with closing(sqlite3.connect(store.path)) as database:
-        database.execute("PRAGMA user_version = 2")
+        database.execute("PRAGMA user_version = 3")
     for content, cause in ((store.path.read_bytes(), "newer"), (b"junk" * 500, "not a database")):
         store.path.write_bytes(content)
         with pytest.raises(StoreError, match=cause):
