@@ -99,7 +99,7 @@ class ContendersStrategy(AdaptiveStrategy):
                 posterior = Posterior(smooth, part.shapes, known, targets=slice(None))
                 log_us = np.log(smooth.predict_us(self.history.family, part.shapes))
                 contests.append(_Contest(part, self._problems[part.places], log_us, posterior))
-        places = []
+        places: list[int] = []
         while contests and len(places) < count:
             closest = max(contests, key=lambda contest: contest.worths.max())
             if closest.worths.max() <= 0:
