@@ -10,7 +10,6 @@ import logging
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache
 from typing import Any, TypeVar
 
 from vllm.config import VllmConfig
@@ -229,7 +228,6 @@ class Scheduler(StockScheduler):
             self._governor.finished(*timed)
 
 
-@cache
 def _async_kind(cls: type[Scheduler]) -> type[Scheduler]:
     """Return what `Scheduler`, or a subclass, becomes when vLLM asks for async scheduling."""
     if issubclass(cls, AsyncScheduler):
