@@ -204,12 +204,14 @@ class Predictor:
         except (KeyError, TypeError):
             loaded = self._family(op)
         level = PREDICTION if quantile is None else checked_quantile(quantile)
-        try:
-            signed_us = self._predict_one(loaded.address, level, loaded.codes(shape))
-        except (OverflowError, TypeError):  # An integer is too large for a double.
-            signed_us = math.nan
+        signed_us = self._predict_one(loaded.address, level, shape, loaded.default_codes)
         if signed_us > 0:
             return signed_us
+        if math.isnan(signed_us):  # The shape is more than a tuple of sizes, or is invalid.
+            sizes, others = loaded.codes(shape)
+            signed_us = self._predict_one(loaded.address, level, sizes, others)
+            if signed_us > 0:
+                return signed_us
 
         # The kernel gives NaN for an invalid shape, and negates a time that was never measured.
         has_warned = (loaded.family.name, self._profile.name) in checks.warned

@@ -9,6 +9,7 @@ import sys
 import threading
 import time
 import warnings
+from collections import namedtuple
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -66,6 +67,23 @@ def test_every_way_of_giving_a_shape_agrees(shipped):
         {**FIELDS, "dtype": "BFloat16", "bias": None},
     ]
     assert {shipped.predict("GEMM", shape) for shape in ways} == {shipped.predict("gemm", SHAPE)}
+
+
+def test_a_tuple_that_compiled_code_reads_agrees_with_every_other_kind(shipped):
+    shipped.predict("gemm", SHAPE)  # After this, plain tuples go straight to compiled code.
+    named = namedtuple("Named", FIELDS)(*SHAPE)
+    ways = [SHAPE, named, tuple(np.array(SHAPE)), tuple(map(float, SHAPE))]
+    expected_us = shipped.estimate("gemm", SHAPE).predicted_us
+    assert {shipped.predict("gemm", shape) for shape in ways} == {expected_us}
+    for wrong in [(), SHAPE[:2], (*SHAPE, 1), SHAPE * 3, SHAPE * 1000, (2**64 + 128, 4096, 7168)]:
+        with pytest.raises(ShapeError):
+            shipped.predict("gemm", wrong)
+
+
+def test_a_kinds_code_does_not_stand_for_its_name(shipped):
+    shipped.predict("collective", ("all_reduce", 4096, 8))
+    with pytest.raises(ShapeError, match="kind is 0"):
+        shipped.predict("collective", (0, 4096, 8))
 
 
 @pytest.mark.parametrize(

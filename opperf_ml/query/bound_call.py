@@ -22,7 +22,6 @@ from opperf_ml.query.loaded_family import WHOLE_NUMBERS, LoadedFamily
 _MOST_TABULATED = 32768
 _TABULATING_S = 0.042  # This leaves the last chunk time to finish within the promised 50 ms.
 _CHUNK_SIZES = 256
-_EXACT_IN_A_DOUBLE = 2**53
 _ASK_THE_PREDICTOR = 0.0  # In place of a time. It is false, and no time is.
 
 
@@ -35,8 +34,8 @@ class _Template:
     """The codes on either side of the free size, with the models that they are meant for."""
 
     loaded: LoadedFamily
-    before: tuple[float, ...]
-    after: tuple[float, ...]  # Padded as `entry_points.predict_one` needs.
+    before: tuple[int, ...]
+    after: tuple[float, ...]
 
 
 class Binding:
@@ -90,8 +89,7 @@ class Binding:
             return
         defaults = self._family.defaults(self._fixed, loaded.hardware)
         record = self._family.as_record({**defaults, **self._fixed, self._free[0]: 1})
-        padding = (0.0,) * (records.MOST_FIELDS - len(record))
-        self._template = _Template(loaded, record[:column], record[column + 1 :] + padding)
+        self._template = _Template(loaded, tuple(map(int, record[:column])), record[column + 1 :])
 
         codes = np.tile(record, (_CHUNK_SIZES, 1))
         table = [_ASK_THE_PREDICTOR]  # For a size of 0.
@@ -126,10 +124,11 @@ class Binding:
     def _compute(self, size: int) -> float:
         """Return one time from compiled code, unless the shape is invalid or was never measured."""
         template = self._template
-        if template is None or not 0 < size < _EXACT_IN_A_DOUBLE:
+        if template is None:
             return _ASK_THE_PREDICTOR
-        codes = (*template.before, size, *template.after)
-        signed_us = self._predict_one(template.loaded.address, self._quantile or PREDICTION, codes)
+        level = self._quantile or PREDICTION
+        sizes = (*template.before, int(size))
+        signed_us = self._predict_one(template.loaded.address, level, sizes, template.after)
         return signed_us if signed_us > 0 else _ASK_THE_PREDICTOR
 
     def _ask_predictor(self, sizes: tuple[object, ...], named: Mapping[str, object]) -> float:

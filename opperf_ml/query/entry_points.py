@@ -9,6 +9,7 @@ from functools import cache, partial
 from typing import NamedTuple
 
 import numpy as np
+from numba import float64, int64
 
 from opperf_ml import features
 from opperf_ml.bundle.calibration import HIGH_LEVEL, LOW_LEVEL
@@ -23,6 +24,14 @@ from opperf_ml.compiled.pointers import (
     stack_doubles,
 )
 from opperf_ml.compiled.together import compile_together
+from opperf_ml.compiled.tuples import (
+    NO_TUPLE,
+    OBJECT,
+    int_or_nan,
+    item,
+    number_or_nan,
+    tuple_length,
+)
 from opperf_ml.compiled.vectors import LANES, tree_sums
 from opperf_ml.ops import FAMILIES
 from opperf_ml.query import records
@@ -53,11 +62,17 @@ _BLOCK_DOUBLES = MOST_INPUTS * LANES // 2  # The room for LANES shapes' inputs, 
 _FINISHED = -1  # In place of a lane's model number, once its trees have been added.
 
 
-def _predict_one(packed: int, quantile: float, codes: tuple[float, ...]) -> float:
+def _predict_one(packed: int, quantile: float, sizes: object, others: object) -> float:
     family = load(PackedFamily, packed, 0)
+    size_count = tuple_length(sizes)
+    other_count = tuple_length(others)
+    if NO_TUPLE in (size_count, other_count) or size_count + other_count != family.field_count:
+        return math.nan
     shape = stack_doubles(MOST_FIELDS)
-    for index in range(MOST_FIELDS):
-        shape[index] = codes[index]
+    for index in range(size_count):
+        shape[index] = int_or_nan(item(sizes, index))
+    for index in range(other_count):
+        shape[size_count + index] = number_or_nan(item(others, index))
     exchange = stack_doubles(EXCHANGE_SIZE)
     exchange[records.WANTED] = records.WANT_INTERVAL if quantile else records.WANT_TIME
     number = call(family.answer_at, packed, shape, exchange)
@@ -165,17 +180,19 @@ def compiled_answer() -> CFunction:
 
 
 @cache
-def predict_one() -> Callable[[int, float, tuple[float, ...]], float]:
-    """Compile `(address, quantile, codes) -> signed time`, for codes padded to MOST_FIELDS.
+def predict_one() -> Callable[[int, float, object, object], float]:
+    """Compile `(address, quantile, sizes, others) -> signed time`.
+
+    A shape's codes come as two tuples, which follow each other. `sizes` has plain ints, and may be
+    what the user passed, unchecked. `others` has plain floats or ints.
 
     A second result would slow every call, so the one float tells three cases apart:
 
     - It is positive where measurements on the chip stand behind the time.
     - It is the time negated where the answer is transferred or analytical.
-    - It is NaN for an invalid shape.
+    - It is NaN for an invalid shape, or for anything but two such tuples.
     """
-    signature = f"float64(int64, float64, UniTuple(float64, {MOST_FIELDS}))"
-    dispatcher = compile_now(_predict_one, signature)
+    dispatcher = compile_now(_predict_one, float64(int64, float64, OBJECT, OBJECT))
     # Calling the one overload skips the dispatcher's look at the arguments' types.
     return dispatcher.get_overload(dispatcher.signatures[0])
 

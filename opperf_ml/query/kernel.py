@@ -23,15 +23,8 @@ from opperf_ml.bundle.roofline import (
 )
 from opperf_ml.compiled.jit import jitable
 from opperf_ml.compiled.pointers import call, doubles, floats, integers, load, stack_doubles
-from opperf_ml.compiled.vectors import (
-    DEPTH,
-    DIMENSIONS,
-    LEAVES,
-    SPLITS,
-    kernel_sum,
-    logarithms,
-    project,
-)
+from opperf_ml.compiled.tree_walk import walk_trees
+from opperf_ml.compiled.vectors import DIMENSIONS, kernel_sum, logarithms, project
 from opperf_ml.core.constants import assumed
 from opperf_ml.features import BYTES, FLOPS
 from opperf_ml.query import records
@@ -61,7 +54,6 @@ _OVERFLOW_RAMP = assumed(
     "share of its size, so that answers do not jump there.",
 )
 _OVERLAPPING_PARTS = MOST_TERMS + 1  # With the roofline's floor.
-_TREE_GROUP = 32
 _NEGLIGIBLE_HOST_SHARE = records.NEGLIGIBLE ** (1 / HOST_POWER)
 _FULLY_PAST_CLIFF = 1.0
 
@@ -161,7 +153,7 @@ def _evaluate(
         correction = correction + trees + trend  # These trees are the previous layer's.
         trees = 0.0
         if index < last or exchange[records.WANTED] != records.WANT_ALL_BUT_TREES:
-            trees = _trees(layer, inputs)
+            trees = walk_trees(inputs, int(layer.walkable_at), int(layer.tree_count))
 
     time_us = measured_us
     share = 1.0
@@ -290,29 +282,3 @@ def _trend(layer: PackedLayer, inputs: Pointer) -> tuple[float, float]:
     value, distance = kernel_sum(point, floats(layer.centres_at, 0), int(layer.centre_blocks))
     fixed_share = inputs[int(layer.feature_count) + FIXED_SHARE]
     return value * math.exp(layer.envelope_slope * fixed_share), distance
-
-
-@jitable
-def _trees(layer: PackedLayer, inputs: Pointer) -> float:
-    """Return `Trees.predict`.
-
-    A group of trees goes down one level at a time, so that their loads overlap rather than wait on
-    each other. A comparison is added as a number, because a branch on it would be mispredicted.
-    """
-    columns = integers(layer.tree_columns_at, 0)
-    thresholds = floats(layer.thresholds_at, 0)
-    leaves = floats(layer.leaves_at, 0)
-    nodes = integers(stack_doubles(_TREE_GROUP), 0)
-    total = np.float32(0)
-    for first in range(0, int(layer.tree_count), _TREE_GROUP):
-        group_size = min(_TREE_GROUP, int(layer.tree_count) - first)
-        for tree in range(group_size):
-            nodes[tree] = 0
-        for _ in range(DEPTH):
-            for tree in range(group_size):
-                split = (first + tree) * SPLITS + nodes[tree]
-                goes_right = inputs[columns[split]] >= thresholds[split]
-                nodes[tree] = 2 * nodes[tree] + 1 + goes_right
-        for tree in range(group_size):
-            total += leaves[(first + tree) * LEAVES + nodes[tree] - SPLITS]
-    return np.float64(total)

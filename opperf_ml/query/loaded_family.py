@@ -17,14 +17,15 @@ from opperf_ml.query.columns import Columns, GivenColumns
 from opperf_ml.query.donors import ResolvedModel
 from opperf_ml.query.entry_points import ALL_VALID, ESTIMATE_COLUMNS, PREDICTION
 from opperf_ml.query.pack import Packing
-from opperf_ml.query.records import MODEL, MOST_FIELDS
+from opperf_ml.query.records import MODEL
 from opperf_ml.query.widening import Widening
 
-# The types of size that can go to compiled code as they are.
+# The types of size that need no check but the kernel's.
 WHOLE_NUMBERS: frozenset[object] = frozenset((int, np.int64, np.int32, np.uint32, np.uint64))
 _MOST_REMEMBERED_OPTIONS = 8192  # Enough for every variant of a defined op.
 
 _Options = tuple[object, ...]  # A shape's fields after its sizes, as the caller gave them.
+_Codes = tuple[float, ...]
 
 
 class LoadedFamily:
@@ -36,6 +37,8 @@ class LoadedFamily:
         resolved: The preferred model of each regime.
         models: Every model that may answer, as `Answers.model_numbers` counts them.
         address: Where compiled code finds the models. It is valid while this object lives.
+        default_codes: The codes that follow the sizes of a shape that is just a tuple of sizes. It
+            is None until `codes` has met such a shape.
     """
 
     def __init__(
@@ -67,54 +70,52 @@ class LoadedFamily:
         first_field, *others = family.fields
         sizes = [field.name for field in others if field.required and isinstance(field, Size)]
         self._leading = (first_field.name, *sizes)
-        self._tuple_of_sizes = tuple if self._leading == family.required else None
-        self._padding = (0.0,) * (MOST_FIELDS - len(family.fields))
-        self._optional_codes: dict[_Options, tuple[float, ...]] = {}
+        self._optional_codes: dict[_Options, _Codes] = {}
+        self.default_codes: _Codes | None = None
         # Some families' first field is no size but a kind, such as "all_reduce".
         self._kind_codes: dict[str, int] = {}
         if isinstance(first_field, Choice):
             self._kind_codes = {kind: code for code, kind in enumerate(first_field.options)}
 
-    def codes(self, shape: Any) -> tuple[float, ...]:
-        """Encode a caller's shape quickly, for `entry_points.predict_one`.
+    def codes(self, shape: Any) -> tuple[tuple[int, ...], _Codes]:
+        """Encode a caller's shape quickly, in the two parts that `entry_points.predict_one` takes.
 
-        This runs for every prediction. Whole sizes pass unchecked, because the kernel checks them
-        faster, and the other fields are looked up. Anything unusual goes to `checked_codes`.
+        Whole sizes pass unchecked, because the kernel checks them faster, and the other fields are
+        looked up. Anything unusual goes to `checked_codes`.
         """
-        options: _Options
         try:
-            if shape.__class__ is self._tuple_of_sizes:
-                sizes = shape
-                options = ()
-            elif shape.__class__ is dict:
-                sizes = tuple([shape[name] for name in self._leading])
-                options = tuple([item for item in shape.items() if item[0] not in self._leading])
+            if shape.__class__ is dict:
+                others = shape.copy()
+                sizes = tuple(map(others.pop, self._leading))
+                options = tuple(others.items())
             elif shape.__class__ is tuple:
                 sizes = shape[: len(self._leading)]
                 options = shape[len(self._leading) :]
             else:
-                return self.checked_codes(shape)
+                return (), self.checked_codes(shape)
             if self._kind_codes:
                 sizes = (self._kind_codes[sizes[0]], *sizes[1:])
             for size in sizes:
-                if size.__class__ not in WHOLE_NUMBERS:
-                    return self.checked_codes(shape)
-            codes = sizes + (self._optional_codes.get(options) or self._remember(options, shape))
+                if size.__class__ is not int:
+                    sizes = _as_plain_ints(sizes)
+                    break
+            return sizes, self._optional_codes.get(options) or self._remember(options, shape)
         except (KeyError, IndexError, TypeError):
-            codes = ()
-        return codes if len(codes) == MOST_FIELDS else self.checked_codes(shape)
+            pass  # Out here, an error about the shape does not come with this one's traceback.
+        return (), self.checked_codes(shape)
 
-    def checked_codes(self, shape: GivenShape) -> tuple[float, ...]:
-        """Encode a caller's shape, padded to MOST_FIELDS. A bad one raises `ShapeError`."""
-        record = self.family.as_record(self.family.shape(shape, self.hardware))
-        return (*record, *self._padding)
+    def checked_codes(self, shape: GivenShape) -> _Codes:
+        """Encode a caller's shape. A bad one raises `ShapeError`."""
+        return tuple(self.family.as_record(self.family.shape(shape, self.hardware)))
 
-    def _remember(self, options: _Options, shape: GivenShape) -> tuple[float, ...]:
+    def _remember(self, options: _Options, shape: GivenShape) -> _Codes:
         """Encode the fields after the sizes, and keep that for the next such shape."""
         if len(self._optional_codes) >= _MOST_REMEMBERED_OPTIONS:
             self._optional_codes.clear()
         codes = self.checked_codes(shape)[len(self._leading) :]
         self._optional_codes[options] = codes
+        if not (options or self._kind_codes):
+            self.default_codes = codes
         return codes
 
     def answer_shape(self, shape: GivenShape) -> Answers:
@@ -160,6 +161,12 @@ class LoadedFamily:
 
         _fill_chunks(columns, fill, threads)
         return times_us, max(source_codes)
+
+
+def _as_plain_ints(sizes: tuple[Any, ...]) -> tuple[int, ...]:
+    if not WHOLE_NUMBERS.issuperset(map(type, sizes)):
+        raise TypeError("a size is of a type that has to be checked")
+    return tuple(map(int, sizes))
 
 
 def _fill_chunks(columns: Columns, fill: Callable[[slice], int], threads: int) -> None:

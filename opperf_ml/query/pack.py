@@ -12,6 +12,7 @@ from opperf_ml.bundle.regime import Layer, RegimeModel
 from opperf_ml.bundle.roofline import Roofline
 from opperf_ml.bundle.timing import MEASURED, SERVING, Timing
 from opperf_ml.bundle.trend import Trend
+from opperf_ml.compiled.tree_walk import walkable
 from opperf_ml.compiled.vectors import LANES
 from opperf_ml.core.fields import Field, Size
 from opperf_ml.core.rounding import ceil_div
@@ -54,12 +55,10 @@ class _Arena:
         return array.ctypes.data
 
     def keep_aligned(self, values: np.ndarray) -> int:
-        """Copy flat `values`, in single precision, to the start of a cache line."""
-        item_bytes = np.dtype(np.float32).itemsize
-        padded = np.zeros(len(values) + _CACHE_LINE_BYTES // item_bytes, np.float32)
-        bytes_to_next_line = -padded.ctypes.data % _CACHE_LINE_BYTES
-        aligned = padded[bytes_to_next_line // item_bytes :]
-        aligned[: len(values)] = values
+        """Copy flat `values` to the start of a cache line."""
+        padded = np.zeros(values.nbytes + _CACHE_LINE_BYTES, np.uint8)
+        aligned = padded[-padded.ctypes.data % _CACHE_LINE_BYTES :]
+        aligned[: values.nbytes] = values.view(np.uint8)
         self._arrays.append(aligned)
         return aligned.ctypes.data
 
@@ -267,6 +266,7 @@ class Packing:
         keep = self._arena.keep
         roofline = layer.roofline
         trend = layer.trend
+        trees = layer.trees
         term_places, feature_places = features.places(self._family, layer.formulas)
         padded_places = np.pad(feature_places, (0, MOST_INPUTS - len(feature_places)), "edge")
         centre_blocks = ceil_div(len(trend.weights), LANES)
@@ -287,10 +287,13 @@ class Packing:
             envelope_slope=trend.envelope_slope,
             centre_blocks=centre_blocks,
             centres_at=self._arena.keep_aligned(_in_blocks(trend)) if centre_blocks else _NULL,
-            tree_count=len(layer.trees.leaves),
-            tree_columns_at=keep(layer.trees.columns, np.int32),
-            thresholds_at=keep(layer.trees.thresholds, np.float32),
-            leaves_at=keep(layer.trees.leaves, np.float32),
+            tree_count=len(trees.leaves),
+            tree_columns_at=keep(trees.columns, np.int32),
+            thresholds_at=keep(trees.thresholds, np.float32),
+            leaves_at=keep(trees.leaves, np.float32),
+            walkable_at=self._arena.keep_aligned(
+                walkable(trees.columns, trees.thresholds, trees.leaves)
+            ),
         )
 
 
@@ -306,4 +309,4 @@ def _in_blocks(trend: Trend) -> np.ndarray:
     weights = np.pad(trend.weights, (0, padding))
     rows = np.column_stack([-2 * centres, np.square(centres).sum(axis=1), weights])
     blocks = rows.reshape(-1, LANES, rows.shape[1])
-    return blocks.swapaxes(1, 2).ravel()
+    return blocks.swapaxes(1, 2).ravel().astype(np.float32)

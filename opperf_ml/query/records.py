@@ -124,6 +124,7 @@ class PackedLayer(NamedTuple):
     tree_columns_at: float
     thresholds_at: float
     leaves_at: float
+    walkable_at: float  # The same trees, as `tree_walk` lays them out for one shape at a time.
 
 
 @jitable
