@@ -11,12 +11,14 @@ step.
 
 from typing import Any
 
+from opperf_ml.compiled.counting import count_up_to
 from opperf_ml.compiled.jit import jitable
 from opperf_ml.compiled.pointers import doubles
 
 # The request counts at which a curve has its points.
 COUNTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 1024, 4096)
 POINTS = len(COUNTS)
+_INNER_POINTS = POINTS - 2
 _TOLERANCE = 1e-11
 _MOST_ROUNDS = 80
 
@@ -84,9 +86,7 @@ def _shares(counts: Any, curves: Any, requests: int, time_us: float) -> tuple[fl
     falling = 0.0
     for request in range(requests):
         curve = doubles(curves, request * POINTS)
-        point = 0
-        for later in range(1, POINTS - 1):
-            point += curve[later] <= time_us
+        point = count_up_to(doubles(curve, 1), _INNER_POINTS, time_us)
         slope = (counts[point + 1] - counts[point]) / (curve[point + 1] - curve[point])
         share = 1 / (counts[point] + (time_us - curve[point]) * slope)
         shares += share

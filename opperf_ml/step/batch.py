@@ -2,10 +2,16 @@
 
 import struct
 from array import array
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import cache
 from itertools import starmap
 from typing import Any
 
+from numba import boolean, int64
+
+from opperf_ml.compiled.jit import compile_now
+from opperf_ml.compiled.pointers import integers
+from opperf_ml.compiled.tuples import OBJECT, int_or_nan, item, tuple_length
 from opperf_ml.core.errors import ShapeError, UsageError
 from opperf_ml.core.fields import LARGEST_SIZE, Size
 
@@ -14,15 +20,43 @@ Batch = Iterable[Sequence[int]]  # Each request's new and cached tokens.
 _NEW = Size("new tokens")
 _CACHED = Size("cached tokens", least=0)
 _PAIR = struct.Struct("2i")
+_BLANK_PAIR = array("i", (0, 0))
 
 
 def packed_batch(batch: Batch) -> "array[int]":
     """The pairs, one after another. Compiled code checks their range faster than Python could."""
     requests = _as_list(batch)
+    snapshot = tuple(requests)  # No other thread can change this while it is read.
+    packed = _BLANK_PAIR * len(snapshot)
+    packed_at, _ = packed.buffer_info()
+    if plain_pairs_packer()(snapshot, packed_at):
+        return packed
     try:
         return array("i", b"".join(starmap(_PAIR.pack, requests)))
     except (TypeError, struct.error):
         return array("i", b"".join(starmap(_PAIR.pack, checked_batch(requests))))
+
+
+def _pack_plain_pairs(requests: object, packed_at: int) -> bool:
+    """Pack a tuple of requests, and say whether all were tuples of two plain ints within range."""
+    packed = integers(packed_at, 0)
+    for index in range(tuple_length(requests)):
+        request = item(requests, index)
+        if tuple_length(request) != 2:
+            return False
+        for place in range(2):
+            tokens = int_or_nan(item(request, place))
+            if not 0 <= tokens <= LARGEST_SIZE:
+                return False
+            packed[2 * index + place] = int(tokens)
+    return True
+
+
+@cache
+def plain_pairs_packer() -> Callable[[object, int], bool]:
+    """Compile the packing of the usual batch, or load it from the cache."""
+    dispatcher = compile_now(_pack_plain_pairs, boolean(OBJECT, int64))
+    return dispatcher.get_overload(dispatcher.signatures[0])
 
 
 def batch_error(packed: "array[int]") -> ShapeError:

@@ -15,6 +15,7 @@ from opperf_ml.compiled.jit import compile_now, jitable
 from opperf_ml.compiled.pointers import doubles, integers, load, stack_doubles
 from opperf_ml.llm.drivers import LOGITS, MEAN_TOKENS, REQUESTS, TOKENS
 from opperf_ml.step.attention_shares import POINTS, interval_of, shared_us
+from opperf_ml.step.batch import plain_pairs_packer
 from opperf_ml.step.correction.apply import StepTimes, corrected_us, least_gain
 
 COLUMNS = 4  # One for each driver that is a count.
@@ -280,7 +281,8 @@ class EntryPoints(NamedTuple):
 
 @cache
 def compiled() -> EntryPoints:
-    """Compile the three functions that Python calls, or load them from the cache."""
+    """Compile the functions that Python calls for a step, or load them from the cache."""
+    plain_pairs_packer()
     batch = "int64, int64, float64[::1]"
     priced_batch = f"int64, int64, int64, {batch}"
     search = "float64, float64, float64, int64, float64, int64"

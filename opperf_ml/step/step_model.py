@@ -291,11 +291,12 @@ class StepModel:
         """
         correction = self._correction
         margins = self._margins(correction, quantile)
-        if not isinstance(budget_us, Real) or math.isnan(budget_us):
+        # Asking about `Real` is slow, so the usual types come first.
+        if not isinstance(budget_us, (float, int, Real)) or math.isnan(budget_us):
             raise UsageError(f"budget_us is {budget_us!r:.60}; it must be a number of microseconds")
-        cached = _CACHED.encode(cached)
-        align = _ALIGN.encode(align)
-        limit = _LIMIT.encode(limit)
+        cached = _checked_size(_CACHED, cached)
+        align = _checked_size(_ALIGN, align)
+        limit = _checked_size(_LIMIT, limit)
         room = LARGEST_SIZE - cached
         if limit > room:
             limit = room // align * align
@@ -475,6 +476,12 @@ def _started(*settings: Any) -> StepModel:
     step = object.__new__(StepModel)
     step._start(*settings)
     return step
+
+
+def _checked_size(field: Size, value: int) -> int:
+    """The field's own check takes ten times as long, since it reads every way to write a size."""
+    is_plain = value.__class__ is int and field.least <= value <= field.most
+    return value if is_plain else field.encode(value)
 
 
 def _typical_parts(pricer: StepPricer) -> list[DevicePart]:

@@ -61,6 +61,8 @@ _UNCORRECTED = np.zeros(FIGURES)
 _UNCORRECTED[GAINS] = 1.0
 _LOWEST = _UNCORRECTED / 200
 
+_MOST_KNOWN_MARGINS = 16
+
 _BOTH_KINDS = -1
 _KIND_OF_FIGURE = np.full(FIGURES, _BOTH_KINDS)
 _KIND_OF_FIGURE[PROMPT_US] = PROMPT_STEP
@@ -134,6 +136,10 @@ class Correction:
     address: int = field(init=False)  # Of the figures that compiled code reads.
     _figures: np.ndarray = field(init=False)
     _pace_factor: float = field(init=False)
+    # A scheduler asks for the same margins in every call. They are by quantile and prior scale.
+    _known_margins: dict[tuple[float, float], Margins] = field(
+        default_factory=dict, init=False, repr=False, compare=False
+    )
 
     def __post_init__(self) -> None:
         state = np.maximum(self.state, _LOWEST)
@@ -153,6 +159,14 @@ class Correction:
         return self.observations > 0 or self.run_fit is not None
 
     def margins(self, quantile: float, prior_scale: float) -> Margins:
+        margins = self._known_margins.get((quantile, prior_scale))
+        if margins is None:
+            margins = self._work_out_margins(quantile, prior_scale)
+            if len(self._known_margins) < _MOST_KNOWN_MARGINS:
+                self._known_margins[quantile, prior_scale] = margins
+        return margins
+
+    def _work_out_margins(self, quantile: float, prior_scale: float) -> Margins:
         scales = self.run_fit.step_scales if self.run_fit else (prior_scale, prior_scale)
         return Margins(
             self.errors[DECODE_STEP].residuals.margin(quantile, scales[DECODE_STEP]),
