@@ -16,7 +16,9 @@ from opperf_ml.compiled.vectors import DEPTH, SPLITS
 from opperf_ml.core.constants import assumed, fitted
 
 TREES = fitted(
-    256, "The number of boosted trees, chosen while the method was developed on the public tables."
+    256,
+    "The number of boosted trees unless fewer do as well, chosen while the method was developed on "
+    "the public tables.",
 )
 DEFAULTS = fitted(
     {
@@ -57,10 +59,16 @@ class _DumpedTree(TypedDict):
 def boost(
     inputs: np.ndarray, residuals: np.ndarray, settings: Mapping[str, float], seed: int
 ) -> xgboost.Booster:
-    """Fit trees to the residuals. Of the `settings`, only those named in `DEFAULTS` are read."""
+    """Fit trees to the residuals. Of the `settings`, it reads "trees" and those of `DEFAULTS`."""
     tuned = {name: settings[name] for name in DEFAULTS}
     parameters = {**_UNTUNED, **tuned, "seed": seed}
-    return xgboost.train(parameters, xgboost.DMatrix(inputs, residuals, nthread=1), TREES)
+    count = int(settings.get("trees", TREES))
+    return xgboost.train(parameters, xgboost.DMatrix(inputs, residuals, nthread=1), count)
+
+
+def with_count(settings: Mapping[str, float], count: int) -> dict[str, float]:
+    """Settings for `count` trees in place of TREES, whose larger steps go as far in all."""
+    return {**settings, "trees": count, "eta": settings["eta"] * (TREES / count)}
 
 
 def flatten(booster: xgboost.Booster) -> Trees:

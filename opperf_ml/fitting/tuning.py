@@ -1,4 +1,7 @@
-"""Optuna's search over the trees' settings and the trend's share, on cross-validated error."""
+"""Optuna's search over the trees' settings and the trend's share, on cross-validated error.
+
+The trees are the largest part of a query's time, so the same error then decides how few will do.
+"""
 
 import logging
 from typing import NamedTuple
@@ -23,6 +26,13 @@ _WINNING_MARGIN = assumed(
     2,
     "On few rows the best of several trials is mostly luck, so a trial must beat the defaults by "
     "two standard errors.",
+)
+_FEWER_TREES = assumed(
+    (128, 64), "The counts of trees to try in turn. Below these, a query gets little quicker."
+)
+_NEGLIGIBLE_RISE = assumed(
+    0.01,
+    "Fewer trees are kept if they raise the cross-validated error by at most this share of it.",
 )
 DEFAULTS = {"trend_share": TREND_SHARE, **trees.DEFAULTS}
 _SEARCH_SPACE: dict[str, BaseDistribution] = {
@@ -67,7 +77,21 @@ def tune(validation: CrossValidation, trials: int) -> Tuning:
         history.append(outcome.trial)
         if outcome.trial.mape_pct < best.trial.mape_pct and _clearly_beats(outcome, defaults):
             best = outcome
-    return Tuning(best.trial, best.predicted_us, history)
+    chosen = _with_fewest_trees(validation, best)
+    return Tuning(chosen.trial, chosen.predicted_us, history)
+
+
+def _with_fewest_trees(validation: CrossValidation, best: _Outcome) -> _Outcome:
+    """Go on to fewer trees for as long as that costs next to nothing."""
+    settings = best.trial.settings
+    kept = best._replace(trial=Trial(trees.with_count(settings, trees.TREES), best.trial.mape_pct))
+    for count in _FEWER_TREES:
+        fewer = _outcome(validation, trees.with_count(settings, count))
+        log.info("  with %d trees: %.2f%%", count, fewer.trial.mape_pct)
+        if fewer.trial.mape_pct > (1 + _NEGLIGIBLE_RISE) * best.trial.mape_pct:
+            break
+        kept = fewer
+    return kept
 
 
 def _study_from_defaults(seed: int) -> optuna.Study:
@@ -82,12 +106,16 @@ def _run_trial(
     study: optuna.Study, validation: CrossValidation, number: int, trials: int
 ) -> _Outcome:
     asked = study.ask(_SEARCH_SPACE)
-    predicted_us = validation.predict_us(asked.params)
+    outcome = _outcome(validation, asked.params)
+    study.tell(asked, outcome.trial.mape_pct)
+    log.info("  trial %d of %d: %.2f%%", number, trials, outcome.trial.mape_pct)
+    return outcome
+
+
+def _outcome(validation: CrossValidation, settings: dict[str, float]) -> _Outcome:
+    predicted_us = validation.predict_us(settings)
     errors = errors_pct(predicted_us, validation.rows.latency_us)
-    trial = Trial(asked.params, float(errors.mean()))
-    study.tell(asked, trial.mape_pct)
-    log.info("  trial %d of %d: %.2f%%", number, trials, trial.mape_pct)
-    return _Outcome(trial, predicted_us, errors)
+    return _Outcome(Trial(settings, float(errors.mean())), predicted_us, errors)
 
 
 def _clearly_beats(outcome: _Outcome, defaults: _Outcome) -> bool:
