@@ -24,6 +24,7 @@ import numpy as np
 import xgboost
 from boosters import as_booster
 from command_line import parser_for
+from cpu_name import cpu_name
 from peer import gemm_op, off_grid_shape, peer_handle
 
 from opperf_ml import Predictor, predict
@@ -41,8 +42,8 @@ PAST_THE_TABLE = 40_000  # A bound call looks smaller sizes up in a table.
 
 # The most that our time should be, as a share of the yardstick's.
 TARGETS = {
-    "predict": 0.6,
-    "bound call, m to 16,384": 0.5,
+    "predict": 0.4,
+    "bound call, m to 16,384": 0.2,
     "predict_many, a million, 1 thread(s)": 0.5,
     "predict_many, a million, 2 thread(s)": 0.5,
     "import to first answer": 1.0,
@@ -253,6 +254,7 @@ def main() -> None:
         "--earlier", type=Path, help="a checkout of 6e7dc00, whose first answer is the yardstick"
     )
     args = parser.parse_args()
+    print(f"CPU: {cpu_name()}")
     predictor = Predictor(args.hardware)
     report_single_calls(predictor, args.rounds)
     report_batches(predictor, args.rounds)

@@ -15,6 +15,7 @@ from functools import partial
 from typing import NamedTuple
 
 from command_line import parser_for
+from cpu_name import cpu_name
 from peer import peer_queries
 from public_data import data_folder
 
@@ -114,6 +115,7 @@ def main() -> None:
     parser.add_argument("--calls", type=int, default=300, help="how many are in a round")
     parser.add_argument("--rounds", type=int, default=9)
     args = parser.parse_args()
+    print(f"CPU: {cpu_name()}")
     configs = data_folder() / "raw/model-configs"
     warnings.simplefilter("ignore", UnmeasuredWarning)
     rng = random.Random(0)
