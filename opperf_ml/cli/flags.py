@@ -2,8 +2,10 @@
 
 import re
 
-# `budget=`, `mix=True`, `tp=8` or `device="cpu"`, with the backticks.
-_KEYWORD = re.compile(r'`(?P<name>[a-z_]+)=(?:True|(?P<number>\d+)|"(?P<value>[^"`]*)")?`')
+# `budget=`, `mix=True`, `deadlines=False`, `tp=8` or `device="cpu"`, with the backticks.
+_KEYWORD = re.compile(
+    r'`(?P<name>[a-z_]+)=(?:True|(?P<off>False)|(?P<number>\d+)|"(?P<value>[^"`]*)")?`'
+)
 _FLAG_OF_KEYWORD = {"base": "from"}  # Python reserves the word `from`.
 
 
@@ -14,6 +16,7 @@ def with_flags(message: str) -> str:
 
 def _as_flag(keyword: re.Match[str]) -> str:
     name = _FLAG_OF_KEYWORD.get(keyword["name"], keyword["name"])
-    flag = "--" + name.replace("_", "-")
+    start = "--no-" if keyword["off"] else "--"
+    flag = start + name.replace("_", "-")
     value = keyword["value"] or keyword["number"]
     return f"{flag} {value}" if value else flag

@@ -2,12 +2,15 @@
 
 import argparse
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from opperf_ml.cli.parsing import positive_int
 from opperf_ml.core.errors import OpperfError, UsageError
 from opperf_ml.llm.options import SPLIT_OPTION_NAMES
 from opperf_ml.simulation.pools import Pool
+from opperf_ml.simulation.scenario import IN_THE_PREFILL_POOL
 from opperf_ml.step.step_model import StepModel
 from opperf_ml.workflows._arguments import STEP_OPTIONS, step_model
 
@@ -57,6 +60,21 @@ def prefill_pool_of(args: argparse.Namespace, decode_step: StepModel) -> Pool | 
     )
 
 
+@contextmanager
+def naming_prefill_flags() -> Iterator[None]:
+    """In a refusal of the prefill pool, name its own flags where it has them."""
+    try:
+        yield
+    except UsageError as error:
+        message = str(error)
+        if not message.startswith(IN_THE_PREFILL_POOL):
+            raise
+        for flag in PREFILL_FLAGS:
+            keyword = flag.removeprefix("prefill_")
+            message = message.replace(f"`{keyword}=", f"`{flag}=")
+        raise UsageError(message) from error
+
+
 def _has_any(args: argparse.Namespace, flags: tuple[str, ...]) -> bool:
     return any(getattr(args, flag) is not None for flag in flags)
 
@@ -69,8 +87,7 @@ def _prefill_step(args: argparse.Namespace, decode_step: StepModel) -> StepModel
     try:
         return step_model(args.model, args.hardware, args.home, _step_options(args))
     except OpperfError as error:
-        message = str(error).replace("`tp=", "`prefill_tp=").replace("`ep=", "`prefill_ep=")
-        raise UsageError(f"in the prefill pool, {message}") from error
+        raise UsageError(f"{IN_THE_PREFILL_POOL}{error}") from error
 
 
 def _step_options(args: argparse.Namespace) -> dict[str, Any]:

@@ -5,7 +5,12 @@ from typing import Any
 
 from opperf_ml.cli.flags import with_flags
 from opperf_ml.cli.parsing import keywords, natural_int, positive_float, positive_int
-from opperf_ml.cli.prefill_options import PREFILL_FLAGS, add_prefill_arguments, prefill_pool_of
+from opperf_ml.cli.prefill_options import (
+    PREFILL_FLAGS,
+    add_prefill_arguments,
+    naming_prefill_flags,
+    prefill_pool_of,
+)
 from opperf_ml.cli.printing import report
 from opperf_ml.cli.simulation_text import simulation_text
 from opperf_ml.cli.step_options import add_chip_arguments, add_step_arguments, step_model_of
@@ -184,9 +189,10 @@ def _add_result_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     _check_result_flags(args)
     step = step_model_of(args)
-    prefill = prefill_pool_of(args, step)
     settings = keywords(args, *_DEPLOYMENT_FLAGS, *_RESULT_FLAGS)
-    simulation = simulate(step, prefill=prefill, **settings)
+    with naming_prefill_flags():
+        prefill = prefill_pool_of(args, step)
+        simulation = simulate(step, prefill=prefill, **settings)
 
     targets = {"ttft_ms": args.good_ttft_ms, "tpot_ms": args.good_tpot_ms}
     has_targets = any(targets.values()) or "ttft_target_us" in simulation.per_request

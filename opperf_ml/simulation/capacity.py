@@ -8,6 +8,7 @@ from opperf_ml.simulation.fleet import Fleet, Servers
 from opperf_ml.simulation.traffic import Traffic
 
 _ROUNDS = 4  # Of as many requests as the fleet runs at once.
+_CLOSE_ENOUGH = 0.05  # A stretch whose mean lengths are this near to the whole load's is typical.
 
 
 def highest_rate(fleet: Fleet, traffic: Traffic) -> float:
@@ -23,10 +24,27 @@ def highest_rate(fleet: Fleet, traffic: Traffic) -> float:
         copies = fleet.servers.replicas // fleet.servers.group_size
         fleet = replace(fleet, servers=replace(fleet.servers, replicas=fleet.servers.group_size))
     at_once = _requests_at_once(fleet.servers, traffic)
-    log = fleet.serve(traffic.as_backlog(_ROUNDS * at_once)).requests
+    first = _start_of_typical_rounds(traffic, at_once)
+    log = fleet.serve(traffic.as_backlog(first, _ROUNDS * at_once)).requests
     started_us = np.sort(log.first_token_us)
     middle_rounds_us = started_us[(_ROUNDS - 1) * at_once] - started_us[at_once]
     return copies * 1e6 * (_ROUNDS - 2) * at_once / max(float(middle_rounds_us), 1e-3)
+
+
+def _start_of_typical_rounds(traffic: Traffic, at_once: int) -> int:
+    """The first request to start from so that the middle rounds have the load's mean lengths.
+
+    A log's lengths change over its day, so its head may be unlike the rest. The requests stay in
+    their order, since neighbours are what share prefixes.
+    """
+    timed_requests = (_ROUNDS - 2) * at_once
+    numbers = np.arange(at_once, at_once + len(traffic) + timed_requests) % len(traffic)
+    distances = np.full(len(traffic), _CLOSE_ENOUGH)
+    for lengths in (traffic.input_tokens, traffic.output_tokens):
+        totals = np.concatenate([[0], lengths[numbers].cumsum()])
+        means = (totals[timed_requests:-1] - totals[: len(traffic)]) / timed_requests
+        distances = np.maximum(distances, np.abs(np.log(means / lengths.mean())))
+    return int(distances.argmin())
 
 
 def _requests_at_once(servers: Servers, traffic: Traffic) -> int:

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 
+import numpy as np
+
 from opperf_ml.core.errors import counted
 from opperf_ml.simulation.fleet import Fleet, Served, Servers
 from opperf_ml.simulation.schedulers.base import Role
@@ -9,6 +11,9 @@ from opperf_ml.simulation.traffic import Traffic
 
 _BURST_FACTOR = 1.5  # A mean TTFT that the opening burst raises this much is worth a word.
 _NOTABLE_SHARE = 0.05
+# A request met an overload if it waited this long, behind this many others for each replica.
+_LONG_WAIT_S = 5
+_LONG_QUEUE = 10
 
 
 def of_the_load(fleet: Fleet, traffic: Traffic) -> Iterator[str]:
@@ -34,6 +39,25 @@ def overload(rate: float, highest_rate: float) -> str:
     )
 
 
+def passing_overload(fleet: Fleet, served: Served) -> Iterator[str]:
+    """An open loop's busy stretch can overload a fleet that holds its mean rate."""
+    log = served.requests
+    if log.traffic.concurrency:
+        return
+    answered = np.searchsorted(np.sort(log.first_token_us), log.arrival_us, side="right")
+    queue = np.arange(len(log.traffic)) - answered
+    replicas = (fleet.prefill or fleet.servers).replicas
+    waits_s = log.ttft_us / 1e6
+    met_it = (waits_s > _LONG_WAIT_S) & (queue >= _LONG_QUEUE * replicas)
+    if met_it.any():
+        arrivals_s = (log.arrival_us[met_it] - log.arrival_us[0]) / 1e6
+        yield (
+            f"overloaded for a while: from {arrivals_s[0]:,.0f} s to {arrivals_s[-1]:,.0f} s into"
+            f" the load, {counted(len(arrivals_s), 'request')} met a long queue, and waited up to"
+            f" {waits_s[met_it].max():,.0f} s for a first token"
+        )
+
+
 def drafts_never_accepted(speculative_tokens: int) -> str:
     return (
         f"with no `accept_length=`, the {counted(speculative_tokens, 'draft token')} of each step"
@@ -57,9 +81,11 @@ def _past_the_budget(servers: Servers, traffic: Traffic) -> Iterator[str]:
     rules = servers.rules
     too_long = int((traffic.input_tokens > rules.max_batch_tokens).sum())
     if too_long and not rules.chunked_prefill and rules.role is not Role.DECODE:
+        is_in_a_pool = rules.role is Role.PREFILL
+        budget = "the prefill pool's token budget" if is_in_a_pool else "`max_batch_tokens=`"
         yield (
-            f"the load has {counted(too_long, 'prompt')} longer than `max_batch_tokens=`, and"
-            " prefill is not chunked; each gets an oversized step, which an engine may refuse"
+            f"the load has {counted(too_long, 'prompt')} longer than {budget}, and prefill is not"
+            " chunked; each gets an oversized step, which an engine may refuse"
         )
 
 

@@ -134,7 +134,7 @@ def run_scenario(scenario: Scenario) -> Simulation:
     warmup_requests = scenario.warmup_requests
     unmeasured = unmeasured_share(fleet, served)
     fast, slow = fast_and_slow(fleet, served, warmup_requests, unmeasured)
-    warnings = [overload] if overload else []
+    warnings = [overload] if overload else list(cautions.passing_overload(fleet, served))
     warnings += cautions.of_the_load(fleet, traffic)
     warnings += cautions.of_the_run(fleet, served, warmup_requests)
     if scenario.step.speculative_tokens and scenario.accept_length is None:
@@ -176,5 +176,8 @@ def _check_rate(scenario: Scenario, fleet: Fleet, traffic: Traffic) -> tuple[flo
     overload = cautions.overload(rate, most_rate)
     # Released programs find one replica's limit by this refusal.
     if scenario.is_one_replica and scenario.arrivals is None:
-        raise UsageError(f"`rate=` is too high, and the replica is {overload}")
+        raise UsageError(
+            f"`rate=` is too high, and the replica is {overload}; give `replicas=1` to simulate"
+            " that anyway"
+        )
     return most_rate, overload

@@ -18,6 +18,7 @@ from opperf_ml.step.deadlines import DEFAULT_MAX_WAIT_MS
 from opperf_ml.step.prefill_budget import DEFAULT_QUANTILE
 from opperf_ml.step.step_model import StepModel
 
+IN_THE_PREFILL_POOL = "in the prefill pool, "  # The keywords that follow are that pool's own.
 _NEEDS_TARGETS = (
     "needs targets: `ttft_ms=`, `tpot_ms=`, or the columns ttft_target_ms and tpot_target_ms in"
     " `arrivals=`"
@@ -77,13 +78,13 @@ class Scenario:
         arguments.whole("warmup_requests", self.warmup_requests, least=0, most=len(traffic) - 1)
         fleet = Fleet(
             servers=self._servers(pool, traffic),
-            router=arguments.one_of("router", self.router, list(ROUTERS)),
+            router=self._router(),
             is_one_replicas_load=self.is_one_replica,
         )
         if self.prefill:
             fleet = replace(
                 fleet,
-                prefill=servers_of(self.prefill, traffic, Role.PREFILL),
+                prefill=_prefill_servers(self.prefill, traffic),
                 front_end=front_end_delay(self.prefill.step),
                 hand_over=hand_over_delay(self.prefill.step, self.step),
             )
@@ -104,7 +105,15 @@ class Scenario:
             async_scheduling=self.async_scheduling,
         )
 
+    def _router(self) -> str:
+        return arguments.one_of("router", self.router, list(ROUTERS))
+
     def _check_what_goes_together(self) -> None:
+        if not isinstance(self.memory, Memory | None):
+            raise UsageError(
+                f"`memory=` is {self.memory!r:.60}; it must be what `StepModel.memory` returns. A"
+                " share of the device is `memory_share=`"
+            )
         if self.memory is not None and self.memory_share is not None:
             raise UsageError("`memory=` is the cache's whole size, so it takes no `memory_share=`")
         if self.target_ms and self.chunked_prefill is False:
@@ -115,9 +124,9 @@ class Scenario:
         if not isinstance(self.prefill, Pool):
             raise UsageError(f"`prefill=` is {self.prefill!r:.60}; it must be a Pool")
         if self.decode_only or self.target_ms:
-            raise UsageError("`prefill=` goes with neither `decode_only=` nor `target_ms=`")
+            raise UsageError("a prefill pool goes with neither `decode_only=` nor `target_ms=`")
         if self.prefill.step._deployment.model.layers != self.step._deployment.model.layers:
-            raise UsageError("`prefill=` must serve the same model as the decode side")
+            raise UsageError("the prefill pool must serve the same model as the decode side")
 
     def _check_deadlines(self) -> None:
         if self.deadlines not in (None, True, False):
@@ -132,8 +141,8 @@ class Scenario:
         if self.chunked_prefill is False or self.decode_only or self.prefill:
             raise UsageError(
                 "scheduling by deadlines cuts prompts to fit beside decodes, so it goes with none"
-                " of `chunked_prefill=False`, `decode_only=` and `prefill=`; with `deadlines=False`"
-                " the targets are only counted"
+                " of `chunked_prefill=False`, `decode_only=` and a prefill pool; with"
+                " `deadlines=False` the targets are only counted"
             )
 
     def _accept_length(self) -> float:
@@ -164,7 +173,7 @@ class Scenario:
             traffic = traffic.with_targets(ttft_us, tpot_us)
         if self.deadlines and traffic.targets_us is None:
             raise UsageError(f"`deadlines=` {_NEEDS_TARGETS}")
-        if self.router == HARM_ROUTER and traffic.targets_us is None:
+        if self._router() == HARM_ROUTER and traffic.targets_us is None:
             raise UsageError(f"routing by harm {_NEEDS_TARGETS}")
         return traffic if caches_prefixes(self.prefill or pool) else traffic.without_prefixes()
 
@@ -184,6 +193,13 @@ class Scenario:
             max_wait_ms = DEFAULT_MAX_WAIT_MS if self.max_wait_ms is None else self.max_wait_ms
             servers = replace(servers, max_wait_us=_time_us("max_wait_ms", max_wait_ms))
         return servers
+
+
+def _prefill_servers(pool: Pool, traffic: Traffic) -> Servers:
+    try:
+        return servers_of(pool, traffic, Role.PREFILL)
+    except UsageError as error:
+        raise UsageError(f"{IN_THE_PREFILL_POOL}{error}") from None
 
 
 def checked_accept_length(accept_length: float | None, drafts: int) -> float:

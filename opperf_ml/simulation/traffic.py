@@ -83,12 +83,12 @@ class Traffic:
         no_steps = np.zeros_like(self.decode_steps)
         return replace(self, output_tokens=no_steps + 1, decode_steps=no_steps)
 
-    def as_backlog(self, count: int) -> "Traffic":
-        """Return `count` of these requests, all arriving at once. A repeat shares no prefix."""
-        backlog = self._taking(np.arange(count) % len(self))
+    def as_backlog(self, first: int, count: int) -> "Traffic":
+        """A run of these requests, all at once. It may wrap round; a repeat shares no prefix."""
+        backlog = self._taking(np.arange(first, first + count) % len(self))
         prefixes = [
             tuple(((number // len(self), key), tokens) for key, tokens in prefix)
-            for number, prefix in enumerate(backlog.prefixes)
+            for number, prefix in enumerate(backlog.prefixes, start=first)
         ]
         return replace(backlog, arrival_us=np.zeros(count), prefixes=prefixes, concurrency=0)
 

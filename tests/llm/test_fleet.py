@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from opperf_ml import Pool, StepModel, UsageError, simulate
-from opperf_ml.simulation import pricing, scenario
+from opperf_ml.simulation import capacity, pricing, scenario
 from opperf_ml.simulation.delays import NO_DELAY, front_end_delay, hand_over_delay
 from opperf_ml.simulation.prefix_cache import PrefixCache
 from opperf_ml.simulation.scenario import Scenario
@@ -350,3 +350,32 @@ def test_a_line_with_no_budget_gets_the_engines_default(config_file):
 def test_two_pools_must_serve_one_model(make):
     with pytest.raises(UsageError, match="same model"):
         simulate(make(), rate=1, **LENGTHS, prefill=Pool(make("moe")))
+
+
+def test_the_highest_rate_is_of_the_whole_log_and_not_of_its_head(make):
+    step = make(engine="vllm")
+
+    def highest_rate(input_tokens):
+        log = {"input_tokens": input_tokens, "output_tokens": 4}
+        return capacity.highest_rate(*Scenario(step, arrivals=log, rate=1).build())
+
+    mixed = highest_rate(np.tile([50, 4000], 1000))
+    assert highest_rate(np.repeat([50, 4000], 1000)) == pytest.approx(mixed, rel=0.2)
+    assert highest_rate(np.repeat([4000, 50], 1000)) == pytest.approx(mixed, rel=0.2)
+
+
+def test_a_busy_stretch_of_a_quiet_log_is_warned_of(make):
+    step = make(engine="vllm")
+    lengths = {"input_tokens": 8000, "output_tokens": 4}
+    busy = simulate(step, arrivals={"arrival_s": [*np.arange(400) / 200, 3600], **lengths})
+    (warning,) = busy.warnings
+    assert warning.startswith("overloaded for a while")
+    assert "to 2 s into the load" in warning
+    assert not busy.overloaded
+    even = simulate(step, arrivals={"arrival_s": np.arange(100), **lengths})
+    assert not even.warnings
+
+
+def test_a_share_given_as_the_memory_is_refused(make):
+    with pytest.raises(UsageError, match="A share of the device is `memory_share=`"):
+        simulate(make(), concurrency=1, memory=0.9, **LENGTHS)

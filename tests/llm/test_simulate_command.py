@@ -126,6 +126,12 @@ def test_an_overload_is_said_first_and_warned_of_once(command, shared):
     assert outcome.err.count("overloaded: 50 requests arrive a second") == 1
 
 
+def test_a_prefill_pool_that_does_not_fit_names_its_own_split(command, config_file):
+    flags = f"{LOOP} --model {config_file} --hardware ascend-910b2"
+    outcome = command(f"{flags} --prefill-command 'vllm serve m --gpu-memory-utilization 0.01'")
+    assert "raise --prefill-tp or --prefill-ep" in outcome.err
+
+
 def test_a_request_past_the_context_is_warned_of(run, config_file, shared):
     config = json.loads(config_file.read_text())
     config_file.write_text(json.dumps({**config, "max_position_embeddings": 8192}))
@@ -176,6 +182,12 @@ def test_a_plot_needs_a_known_format(step, tmp_path):
         ("--decode-only --good-ttft-ms 5", "no TTFT"),
         ("--router nearest", "round_robin"),
         ("--prefill-tp 2", "in the prefill pool"),
+        ("--prefill-replicas 5000", "in the prefill pool, --prefill-replicas is 5000"),
+        ("--prefill-max-batch-tokens 99999999", "--prefill-max-batch-tokens is 99999999"),
+        ("--prefill-replicas 1 --replicas 5000", "opperf-ml: --replicas is 5000"),
+        ("--prefill-replicas 1 --decode-only", "a prefill pool goes with neither --decode-only"),
+        ("--prefill-replicas 1 --ttft-ms 100", "a prefill pool; with --no-deadlines"),
+        ("--router Harm", "routing by harm needs targets"),
     ],
 )
 def test_a_mistake_gets_one_line(command, chat_log, flags, reason):
