@@ -61,6 +61,8 @@ def _predict_shape(args: argparse.Namespace) -> None:
     catalogue = Catalogue(Home.find(args.home))
     family = catalogue.family(args.op)
     fields = typed_shape(args)
+    if missing := [name for name in family.tunable if name not in fields]:
+        raise UsageError(f"{missing[0]} is missing; give it, or rank the variants with --top 3")
     shape = family.shape(fields, catalogue.hardware(args.hardware))
     predictor = OnDemand(args.hardware, home=args.home, strict=args.strict, timing=args.timing)
     estimate = predictor.estimate(family.name, shape)

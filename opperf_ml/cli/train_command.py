@@ -9,7 +9,9 @@ from opperf_ml.cli.measuring_options import add_measuring_arguments
 from opperf_ml.cli.parsing import keywords, natural_int
 from opperf_ml.cli.printing import columns, links_text, report, shape_text
 from opperf_ml.cli.scores import add_timing_arguments, scores_text
+from opperf_ml.core.home import Home
 from opperf_ml.ops import FAMILIES
+from opperf_ml.query.catalogue import Catalogue
 from opperf_ml.workflows import train
 from opperf_ml.workflows._train.deployment import (
     DECODE_CONTEXT,
@@ -116,7 +118,11 @@ def _trained_text(trained: Trained) -> str:
 def _next_commands(args: argparse.Namespace, trained: Trained) -> str:
     flags = f"--op {trained.op} --hardware {trained.hardware}{_home_flag(args)}"
     question = f"{flags} {shape_text(trained.example)}"
-    return f"Next:\n  opperf-ml predict {question}\n  opperf-ml explain {question}"
+    lines = ["Next:", f"opperf-ml predict {question}", f"opperf-ml explain {question}"]
+    if tunable := Catalogue(Home.find(args.home)).family(trained.op).tunable:
+        problem = {name: value for name, value in trained.example.items() if name not in tunable}
+        lines.append(f"opperf-ml predict {flags} {shape_text(problem)} --top 3")
+    return "\n  ".join(lines)
 
 
 def _steps_text(deployment: TrainedDeployment) -> str:

@@ -149,7 +149,7 @@ class _TableReader(RowReader):
             time = positive_time(cell, self._mark, self._time_key)
         except DataError:
             if str(cell).strip().lower() in _FAILED_TIMES and self._known[self.label(row)].tunable:
-                raise Failed("kept as variants that failed") from None
+                raise Failed("no time, so the variant counts as failed there") from None
             raise
         return in_microseconds(time, self._time_key)
 
