@@ -1,6 +1,7 @@
 """Fitting a model to made-up rows: its accuracy, its honesty, and its mathematics."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -18,7 +19,7 @@ from opperf_ml.fitting.folds import CrossValidation
 from opperf_ml.fitting.gaussian_process import Evidence, Observations, invert
 from opperf_ml.fitting.groups import StartingPoint
 from opperf_ml.fitting.roofline_loss import JointLoss, RooflineLoss, RooflinePrior
-from opperf_ml.fitting.tuning import DEFAULTS
+from opperf_ml.fitting.tuning import DEFAULTS, tune
 from opperf_ml.hardware import find_profile, profile_or_placeholder
 from opperf_ml.query import entry_points
 from opperf_ml.query.scores import load_alone
@@ -108,6 +109,31 @@ def test_a_rows_latency_never_reaches_its_own_cross_validated_prediction():
     spoiled_us = out_of_fold_us(with_one_row_slower(rows, row=7, factor=1.5))
     assert honest_us[7] == spoiled_us[7]
     assert (honest_us != spoiled_us).sum() >= 30
+
+
+@pytest.mark.parametrize(
+    ("errors_pct", "kept"),
+    [
+        ({256: 10, 128: 10.2, 64: 10}, 256),
+        ({256: 10, 128: 10.08, 64: 10.16}, 128),  # Two small rises add up to too much.
+        ({256: 10, 128: 9.9, 64: 10.05}, 64),
+    ],
+)
+def test_fewer_trees_are_kept_only_while_they_cost_next_to_nothing(errors_pct, kept):
+    def predict_us(settings):
+        return np.full(5, 100.0 + errors_pct[settings.get("trees", trees.TREES)])
+
+    rows = SimpleNamespace(latency_us=np.full(5, 100.0))
+    tuning = tune(SimpleNamespace(seed=0, rows=rows, predict_us=predict_us), trials=1)
+    assert tuning.chosen.settings["trees"] == kept
+    assert tuning.chosen.settings["eta"] * kept == pytest.approx(DEFAULTS["eta"] * trees.TREES)
+    assert tuning.predicted_us.tolist() == [100.0 + errors_pct[kept]] * 5  # The intervals' basis.
+
+
+def test_a_model_has_the_count_of_trees_that_its_card_gives(monkeypatch):
+    monkeypatch.setattr("opperf_ml.fitting.tuning._NEGLIGIBLE_RISE", 1.0)
+    model = train(GEMM, CHIP, gemm_rows(40), trials=1, baselines=False).bundle.regimes["bf16"]
+    assert len(model.layers[-1].trees.leaves) == model.card["settings"]["trees"] == 64
 
 
 def test_a_wild_row_does_not_bend_the_model():
