@@ -128,6 +128,19 @@ def test_a_collective_of_unknown_size_waits_only_beyond_its_like():
     assert audited.unjudged[0].time_us == 4 * 20 + 2 * 700
 
 
+def test_a_dispatch_that_cannot_be_judged_still_has_its_waiting_apart(decode):
+    audited = audit(decode.sort_values(DURATION, ascending=False))
+    assert DISPATCH in [kernel.name for kernel in audited.unjudged]
+    assert audited.working_us == pytest.approx(audit(decode).working_us, rel=0.01)
+
+
+@pytest.mark.parametrize(("ep", "ranks"), [(1, 8), (4, 4), (8, 8)])
+def test_a_dispatch_doubts_an_ep_that_its_tensors_do_not_fit(decode, ep, ranks):
+    (calls,) = (calls for calls in read(decode, ep=ep).calls.values() if calls.name == DISPATCH)
+    assert calls.extremes[0]["ranks"] == ranks
+    assert ("Is `ep=` right?" in calls.assumed) == (ep != 8)
+
+
 def test_a_lone_collective_works_no_longer_than_a_larger_one(shared):
     audited = audit(shared / "data/raw/profiler-db")
     times_us = {kernel.shape.get("bytes"): kernel.measured_us for kernel in audited.kernels}
@@ -286,5 +299,6 @@ def test_any_tensors_are_bounded_or_accounted_for(rows, ep):
         assert "no usable rows" in str(error)
         return
     judged = sum(len(calls.times_us) for calls in found.calls.values())
-    assert judged + found.reading.skipped.total() + found.reading.unusable == len(rows)
+    unjudged = sum(map(len, found.unsized.values())) + found.reading.skipped.total()
+    assert judged + unjudged + found.reading.unusable == len(rows)
     assert all(calls.times_us for calls in found.calls.values())

@@ -63,12 +63,13 @@ class Place(NamedTuple):
     Attributes:
         name: The kernel's type.
         reason: Why it cannot be judged.
-        after: Stands for the type and the tensors of the last kernel that computed before it.
+        tensors: Stands for its own tensors, or if it records none, for those of the last kernel
+            that computed before it.
     """
 
     name: str
     reason: str
-    after: Hashable
+    tensors: Hashable
 
 
 @dataclass
@@ -187,7 +188,7 @@ class _Sieve:
             self._reader.case(row)
         except Skipped as reason:
             time_us = self._reader.latency_us(row)
-            place = Place(name, str(reason), after=self._cells(self._previous))
+            place = Place(name, str(reason), self._cells(self._previous))
             self._found.unsized[place].append(time_us)
             return True
         return False
@@ -212,11 +213,13 @@ class _Sieve:
             except Skipped as reason:
                 self._outcomes[key] = str(reason)
         outcome = self._outcomes[key]
-        if isinstance(outcome, str):
+        if not isinstance(outcome, str):
+            outcome.times_us.append(time_us)
+        elif rule in (experts.dispatch, experts.combine):  # Judged or not, these wait.
+            self._found.unsized[Place(name, outcome, self._cells(row))].append(time_us)
+        else:
             self._found.reading.skipped[name, outcome] += 1
             self._found.reading.skipped_us[name, outcome] += time_us
-        else:
-            outcome.times_us.append(time_us)
 
     def _bounds(self, rule: serving.Rule, row: Row | None) -> Bounds:
         is_borrowed = rule is serving.qk_norm_rope

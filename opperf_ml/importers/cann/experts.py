@@ -49,14 +49,14 @@ def grouped_matmul(call: Call, around: Surroundings) -> Bounds:
 
 def dispatch(call: Call, around: Surroundings) -> Bounds:
     """Convert the sending of tokens to their experts, which is the first part of our `mc2`."""
-    return Bounds("collective", [_exchange(call, around)], share=_DISPATCH_SHARE)
+    return _exchange(call, around, _DISPATCH_SHARE)
 
 
 def combine(call: Call, around: Surroundings) -> Bounds:
     """Convert the bringing back of the results, which takes its sizes from the dispatch."""
     if around.dispatch is None:
-        raise Skipped("the profile starts after its dispatch")
-    return Bounds("collective", [_exchange(around.dispatch, around)], share=1 - _DISPATCH_SHARE)
+        raise Skipped("no dispatch comes before it; are the rows in the order in which they ran?")
+    return _exchange(around.dispatch, around, 1 - _DISPATCH_SHARE)
 
 
 def _loads(experts: int, capacity: int, around: Surroundings) -> tuple[list[Fields], str]:
@@ -87,24 +87,44 @@ def _at_random(experts: int, rows: float) -> Fields:
     return {"groups": busy, "m": max(round(rows / busy), 1)}
 
 
-def _exchange(sending: Call, around: Surroundings) -> Fields:
+def _exchange(sending: Call, around: Surroundings, share: float) -> Bounds:
     tokens = sending.input(0)
     chosen_experts = sending.input(1)
     if len(tokens.dims) != 2 or len(chosen_experts.dims) != 2:
         raise Skipped(UNFAMILIAR_LAYOUT)
-    ranks = around.given.ep or _ranks(sending, around.gating)
-    return {
+    ranks, doubt = _ranks(sending, around)
+    fields = {
         "kind": "mc2_quant" if sending.output.dtype == "int8" else "mc2",
         "bytes": chosen_experts.size * tokens.dims[1] * _SENT_BYTES,
         "ranks": ranks,
         "nodes": ceil_div(ranks, around.node_devices),
     }
+    return Bounds("collective", [fields], doubt, share)
 
 
-def _ranks(sending: Call, gating: Call | None) -> int:
+def _ranks(sending: Call, around: Surroundings) -> tuple[int, str]:
+    """Return the ranks of an exchange, and a remark if the user and the tensors disagree.
+
+    The user is believed, since spare copies of experts hide ranks. But an `ep` of 1 is only the
+    default, under which nothing would be dispatched.
+    """
+    ep = around.given.ep
+    implied = _implied_ranks(sending, around.gating)
+    ranks = ep if ep and ep > 1 else implied
+    if not ranks:
+        raise Skipped("the number of ranks is not recorded; give `model=` and `ep=`")
+    if ep and implied and ep != implied:
+        return ranks, (
+            f"the profile's experts seem to span {implied} ranks, and the model's span {ep}."
+            " Is `ep=` right?"
+        )
+    return ranks, ""
+
+
+def _implied_ranks(sending: Call, gating: Call | None) -> int | None:
     """Divide the experts that gating chose among by those on this device."""
     if gating and gating.input(0).dims and len(sending.outputs) > _EXPERT_COUNTS:
         local_experts = sending.outputs[_EXPERT_COUNTS]
         if local_experts.dims and local_experts.size:
             return ceil_div(gating.input(0).dims[-1], local_experts.size)
-    raise Skipped("the number of ranks is not recorded; give `model=` and `ep=`")
+    return None
