@@ -36,6 +36,7 @@ name = "blocked"
 flops = "2 * m * n * k"
 bytes = "2 * (m * k + k * n + m * n)"
 tiles = "cdiv(m, block_m) * cdiv(n, 256)"
+constraints = ["block_m <= m"]
 [fields]
 m = [1, 8192]
 n = [256, 16384]
@@ -131,6 +132,9 @@ def test_an_op_of_ones_own_is_explained(tmp_path, run):
     assert explanation["core_use"]["tasks"] == 2 * 24
     assert explanation["core_use"]["padding_share"] == pytest.approx(1 - 70 / 128)
     assert "--kernel FILE:FUNCTION" in explanation["unmeasured"]
+    assert explanation["should_run"]
+    too_few_rows = run("explain", "--op", "blocked", "m=8", "n=8", "k=8", "block_m=32")
+    assert "may not run" in too_few_rows.out
     fields = [f"{name}={value}" for name, value in shape.items()]
     assert "The fixed cost of each wave" in run("explain", "--op", "blocked", *fields, "--full").out
 
@@ -142,6 +146,13 @@ def test_the_command_leads_with_the_answer_and_keeps_the_tables_behind_a_flag(ru
     assert "more than m=128" in brief
     assert "swizzle_count" not in brief
     assert names.TILING["swizzle_count"] in run(*words, "--full").out
+
+
+def test_a_kind_of_cost_that_nearly_limits_is_named_too(run):
+    fields = ["batch=8", "q_len=1", "kv_len=4097", "heads=32", "kv_heads=8", "head_dim=128"]
+    assert "with memory traffic close behind" in run("explain", "--op", "attention", *fields).out
+    tiny = run("explain", "--op", "gemm", "m=1", "n=1", "k=1", "--timing", "serving").out
+    assert "It is bound by fixed costs.\nIt moves at least 0.000006 MB" in tiny
 
 
 def test_the_page_of_names_is_current_and_has_every_family():

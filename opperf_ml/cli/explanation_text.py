@@ -1,10 +1,13 @@
 """The part of `opperf-ml explain` that is always shown: the answer, in an engineer's terms."""
 
+import numpy as np
+
 from opperf_ml.cli.printing import columns, shape_text
 from opperf_ml.workflows import Cliff, CoreUse, ExplainedStage, Explanation, MeasuredShape
 
 _LEAST_SHOWN_SHARE = 0.0005  # A smaller part would show as 0.0%.
 _LEAST_NAMED_SHARE = 0.02
+_CLOSE_SHARE = 0.8  # Of the longest kind's time. Fitted weights cannot rank kinds that are closer.
 _CORRECTIONS = "corrections"
 
 
@@ -34,11 +37,25 @@ def _heading(explanation: Explanation) -> str:
         f"  {shape_text(explanation['shape'])}",
         f"  {explanation['unmeasured'] or origin}",
     ]
+    if not explanation["should_run"]:
+        lines.append(
+            "  This variant may not run: it breaks a constraint, or failed near this shape."
+        )
     return "\n".join(lines)
 
 
 def _limit(explanation: Explanation) -> str:
-    return f"It is bound by {explanation['bound']}."
+    """Name the longest kind of cost, and any other that is nearly as long."""
+    bound = explanation["bound"]
+    kinds_us = {kind: sum(terms_us.values()) for kind, terms_us in explanation["parts_us"].items()}
+    close = [
+        kind
+        for kind, time_us in kinds_us.items()
+        if kind not in (bound, _CORRECTIONS) and time_us >= _CLOSE_SHARE * kinds_us[bound]
+    ]
+    if close:
+        return f"It is bound by {bound}, with {' and '.join(close)} close behind."
+    return f"It is bound by {bound}."
 
 
 def _rates(explanation: Explanation) -> str:
@@ -58,7 +75,9 @@ def _beside_peak(rate: float, peak: float | None, unit: str) -> str:
 
 
 def _amount(value: float) -> str:
-    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+    if value >= 100:
+        return f"{value:,.0f}"
+    return np.format_float_positional(value, precision=3, fractional=False, trim="-")
 
 
 def _core_use(use: CoreUse) -> str:

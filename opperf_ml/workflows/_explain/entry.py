@@ -10,6 +10,7 @@ from opperf_ml.query.catalogue import Catalogue
 from opperf_ml.query.loaded_family import LoadedFamily
 from opperf_ml.query.records import TRANSFERRED
 from opperf_ml.query.unmeasured import unmeasured_message
+from opperf_ml.query.variants import can_run
 from opperf_ml.workflows._explain.cliff import nearest_cliff
 from opperf_ml.workflows._explain.nearest import nearest_measured
 from opperf_ml.workflows._explain.results import Cliff, Explanation
@@ -88,6 +89,7 @@ def _explanation(loaded: LoadedFamily, shape: Shape, serving: bool, home: Home) 
         high_us=answer.high_us.item(),
         source=answer.sources.item(),
         unmeasured=unmeasured_message(loaded, regime) if is_unmeasured else "",
+        should_run=_should_run(loaded, shape),
         bound=limit.kind,
         parts_us=workings.parts_us(),
         rates=workings.rates(),
@@ -96,6 +98,11 @@ def _explanation(loaded: LoadedFamily, shape: Shape, serving: bool, home: Home) 
         cliff=_cliff(loaded, shape, serving),
         meanings=workings.meanings(),
     )
+
+
+def _should_run(loaded: LoadedFamily, shape: Shape) -> bool:
+    family = loaded.family
+    return not family.tunable or bool(can_run(loaded, family.encode([shape])).item())
 
 
 def _cliff(loaded: LoadedFamily, shape: Shape, serving: bool) -> Cliff | None:

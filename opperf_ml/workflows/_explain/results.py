@@ -133,6 +133,7 @@ class Explanation(TypedDict):
         high_us: The upper end.
         source: "model", "extrapolated", "transferred" or "analytical".
         unmeasured: If it is one of the last two, what is missing and how to measure it. Else "".
+        should_run: False for a variant that `best_variants` leaves out at this shape.
         bound: The kind of cost that takes the most time, such as "memory traffic".
         parts_us: Times that add up to the prediction: by kind of cost, and then by term. The last
             kind is "corrections", which may be negative.
@@ -166,6 +167,7 @@ class Explanation(TypedDict):
     high_us: float
     source: str
     unmeasured: str
+    should_run: bool
     bound: str
     parts_us: dict[str, dict[str, float]]
     rates: Rates
