@@ -25,6 +25,7 @@ _MOST_RANGES = 64  # For one setting.
 _DRAWN_PROBES = 256
 _MOST_CORNERS = 64
 _LEAST_SAVING = 0.0005  # Of the mean regret over all shapes. A cut that saves less is not made.
+_SAVING_DIGITS = 5  # Beyond these, rounding errors would decide between equal cuts.
 _CANNOT_RUN = 1e6  # Stands for the regret of a variant that cannot run a shape.
 
 
@@ -171,19 +172,21 @@ class _Cutter:
 
     def _best_cut(self, part: _Range) -> _Cut:
         """Try a cut on either side of each value of the grid, where tiles and constraints end."""
-        best = _Cut(0.0, 0, 0, 0.0)
-        totals = part.regrets.sum(axis=0)
-        for size, axis in enumerate(self._axes):
-            for last in np.union1d(axis, axis - 1)[::-1]:
-                is_lower = part.probes[:, size] <= last
-                if is_lower.all() or not is_lower.any():
-                    continue
-                lower = part.regrets[is_lower].sum(axis=0)
-                saved = totals.min() - lower.min() - (totals - lower).min()
-                saving = part.share * saved / len(is_lower)
-                if saving > best.saving:
-                    best = _Cut(saving, size, int(last), is_lower.mean())
-        return best
+        cuts = [
+            (size, int(last))
+            for size, axis in enumerate(self._axes)
+            for last in np.union1d(axis, axis - 1)[::-1]
+            if 0 < np.sum(part.probes[:, size] <= last) < len(part.probes)
+        ]
+        if not cuts:
+            return _Cut(0.0, 0, 0, 0.0)
+        is_lower = np.array([part.probes[:, size] <= last for size, last in cuts])
+        weight = part.share / len(part.probes)
+        savings = weight * _saved_by_one_cut(part.regrets, is_lower)
+        if savings.max() < _LEAST_SAVING < part.share * part.regret:
+            savings = weight * _saved_by_two_cuts(part.regrets, is_lower) / 2
+        best = savings.argmax()
+        return _Cut(savings[best], *cuts[best], is_lower[best].mean())
 
     def _range(self, bounds: np.ndarray, share: float) -> _Range:
         probes = self._probes(bounds)
@@ -219,3 +222,25 @@ class _Cutter:
         anywhere = np.rint(np.geomspace(least + 1, most + 1, half)) - 1
         aligned = np.resize(on_grid if len(on_grid) else anywhere, half)
         return self._rng.permutation(np.concatenate([anywhere, aligned]))
+
+
+def _saved_by_one_cut(regrets: np.ndarray, is_lower: np.ndarray) -> np.ndarray:
+    """Sum the regret that each cut saves. `is_lower` is [cuts, probes]."""
+    totals = regrets.sum(axis=0)
+    lower = is_lower @ regrets
+    saved = totals.min() - lower.min(axis=1) - (totals - lower).min(axis=1)
+    return saved.round(_SAVING_DIGITS)
+
+
+def _saved_by_two_cuts(regrets: np.ndarray, is_lower: np.ndarray) -> np.ndarray:
+    """Sum the regret that each cut saves together with the best cut of one of its halves.
+
+    A variant that wins only in a corner, such as at a large n and a small k, gains from no one cut.
+    """
+    contenders = np.union1d(regrets.argmin(axis=1), regrets.sum(axis=0).argmin())
+    regrets = regrets[:, contenders]
+    saved_next = [
+        max(_saved_by_one_cut(regrets[half], is_lower[:, half]).max() for half in (lower, ~lower))
+        for lower in is_lower
+    ]
+    return _saved_by_one_cut(regrets, is_lower) + saved_next
