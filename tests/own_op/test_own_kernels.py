@@ -82,6 +82,12 @@ def test_a_file_that_cannot_be_imported_blames_no_shape(kernel, tmp_path):
     assert workflows.status().measurements == []
 
 
+def test_a_function_that_forgets_the_device_is_told_its_arguments(kernel, tmp_path):
+    (tmp_path / "kernels.py").write_text("def make(n, way): ...")
+    with pytest.raises(DeviceError, match=r"must be make\(device, n, way\)"):
+        workflows.sample("fill", kernel=kernel, device="cpu")
+
+
 def test_only_a_change_of_code_makes_another_version(kernel, tmp_path):
     def version(source):
         (tmp_path / "kernels.py").write_text(source)

@@ -1,5 +1,6 @@
 """Running a user's kernel in the worker. The *maker* is the function that returns its call."""
 
+import inspect
 import sys
 import traceback
 from collections.abc import Callable, Iterator
@@ -41,6 +42,7 @@ def load_maker(kernel: KernelFile) -> Callable[..., Any]:
 def build_case(kernel: KernelFile, device: TorchDevice, shape: Shape) -> Case:
     """Make a case whose one operand is a call, so that a cold cache rotates through several."""
     maker = load_maker(kernel)
+    _check_arguments(kernel, maker, shape)
 
     def ready_call() -> tuple[Any]:
         with _faults_located(kernel):
@@ -55,6 +57,17 @@ def build_case(kernel: KernelFile, device: TorchDevice, shape: Shape) -> Case:
         return (call,)
 
     return Case(call=lambda call: call(), operands=ready_call)
+
+
+def _check_arguments(kernel: KernelFile, maker: Callable[..., Any], shape: Shape) -> None:
+    """Python's own words for a forgotten `device` are "multiple values for argument 'm'"."""
+    try:
+        inspect.signature(maker, follow_wrapped=False).bind("device", **shape)
+    except TypeError as error:
+        wanted = f"{kernel.function}(device, {', '.join(shape)})"
+        raise KernelError(f"the function must be {wanted}: {error}") from None
+    except ValueError:  # A compiled function may not tell its arguments.
+        return
 
 
 @contextmanager
