@@ -185,8 +185,9 @@ class _Cutter:
         savings = weight * _saved_by_one_cut(part.regrets, is_lower)
         if savings.max() < _LEAST_SAVING < part.share * part.regret:
             savings = weight * _saved_by_two_cuts(part.regrets, is_lower) / 2
-        best = savings.argmax()
-        return _Cut(savings[best], *cuts[best], is_lower[best].mean())
+        best = int(savings.argmax())
+        size, last = cuts[best]
+        return _Cut(float(savings[best]), size, last, float(is_lower[best].mean()))
 
     def _range(self, bounds: np.ndarray, share: float) -> _Range:
         probes = self._probes(bounds)
