@@ -55,6 +55,10 @@ def test_every_flag_is_a_keyword(command, workflow):
     keywords = set()
     for name in inspect.signature(workflow).parameters:
         keywords.update(stands_for.get(name, [name]))
+    if workflow is workflows.audit:  # It compares kernels, whose times no correction changes.
+        with pytest.raises(UsageError, match="correction"):
+            workflow("file", correction="correction.json")
+        keywords.remove("correction")
     assert flags == keywords
 
 
