@@ -3,6 +3,7 @@
 import copy
 import html.parser
 import json
+import re
 import shlex
 from functools import cache
 from itertools import product
@@ -11,7 +12,7 @@ import pytest
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
-from opperf_ml import Pool, StepModel, UsageError, simulate
+from opperf_ml import Pool, StepModel, UsageError, cli, simulate
 from opperf_ml.simulation.capacity import highest_rate
 from opperf_ml.simulation.scenario import Scenario
 from opperf_ml.simulation.schedulers.base import Role
@@ -19,6 +20,7 @@ from opperf_ml.simulation.sizing.choices import REQUEST_LIMITS, TOKEN_BUDGETS
 from opperf_ml.simulation.sizing.ladder import Rungs, lowest_rung, lowest_rung_of_any
 from opperf_ml.workflows import plan
 from opperf_ml.workflows._arguments import step_model
+from opperf_ml.workflows._plan.wording import verdict
 from tests.llm.configs import DENSE, MOE
 
 CHIP = "ascend-910b2"
@@ -297,17 +299,86 @@ def test_the_command_prints_the_answer_and_writes_a_report_in_which_names_stay_t
     report = tmp_path / "plan.html"
     outcome = run("plan", "--model", folder, *words, "--report", report)
     leader = run("plan", "--model", folder, *words, "--json").json["best"][0]
-    verdict = f"for 60 requests a second is {leader['devices']} x {CHIP} in 1 machine."
-    assert verdict in outcome.out
+    answer = f"for 60 requests a second is {leader['devices']} x {CHIP} in 1 machine."
+    assert answer in outcome.out
     assert "p99 TTFT ms" in outcome.out
     assert f"{CHIP}, tp 1: {leader['devices']} devices" in outcome.err
     assert str(folder) in shlex.split(leader["commands"][0])
 
     page = Parsed(report.read_text(encoding="utf-8"))
-    for text in (verdict, str(folder), leader["commands"][-1], "weights", "opperf-ml train"):
+    for text in (answer, str(folder), leader["commands"][-1], "weights", "opperf-ml train"):
         assert text in page.text
     assert "script" not in dict(page.tags)
     (address,) = [
         attrs[name] for _, attrs in page.tags for name in ("src", "href") if name in attrs
     ]
     assert address.startswith("data:image/svg+xml")
+
+
+def test_long_prompts_with_no_target_for_ttft_get_the_devices_to_keep_up():
+    load = {"input_tokens": 30_000, "output_tokens": 2, "requests": 40}
+    (leader,) = planned(rate=20, tp=1, ttft_ms=None, **load).best
+    assert leader.devices > 8, "more than the requests that their decodes alone keep in flight"
+    assert not simulate_lines(leader, **load).overloaded
+
+
+def test_a_slow_model_with_no_target_for_tpot_needs_no_more_than_with_a_loose_one():
+    slow = {**DENSE, "num_hidden_layers": 160}
+    load = {"rate": 4, "input_tokens": 16, "output_tokens": 50, "requests": 60, "ttft_ms": None}
+    loose = planned(slow, tp=1, graph_mode="none", tpot_ms=1000, **load).best[0]
+    assert loose.tpot_us > 200_000
+    assert planned(slow, tp=1, graph_mode="none", tpot_ms=None, **load).devices == loose.devices
+
+
+def test_a_chip_that_cannot_run_the_model_is_left_out_with_a_warning():
+    result = planned(hardware=[CHIP, "h100-sxm"], dtype="fp8", rate=5, tp=1)
+    assert [candidate.hardware for candidate in result.best] == ["h100-sxm"]
+    assert any(f"{CHIP} has no fp8 arithmetic" in warning for warning in result.warnings)
+
+
+def test_the_verdict_does_not_call_the_best_buy_the_highest_rate():
+    result = planned(hardware=[CHIP, "h100-sxm"], price=[1, 100], devices=1, percentile=99)
+    assert result.best[0].rate < result.best[1].rate
+    assert verdict(result).startswith("The highest rate for the price is")
+
+
+def test_degrees_that_make_no_split_are_named():
+    assert "ep 3" in planned(MOE, rate=1, tp=2, ep=3).failure
+    assert "at most 2 devices" in planned(rate=1, tp=4, devices=2).failure
+
+
+def test_a_closed_loop_says_why_the_engine_would_refuse_it():
+    load = {"devices": 1, "input_tokens": 9, "output_tokens": 9}
+    result = plan(DENSE, hardware=CHIP, speculative_tokens=1, draft="mtp", **load)
+    assert "no multi-token prediction layer" in result.failure
+
+
+def test_settings_of_a_command_that_the_plan_drops_are_named(caplog):
+    planned(command="vllm serve m --max-model-len 9000 --no-enable-prefix-caching", rate=1, tp=1)
+    assert "of the command: the longest request, no prefix caching" in caplog.text
+
+
+def test_a_reports_measuring_commands_name_what_was_planned(tmp_path):
+    config = tmp_path / "config.json"
+    config.write_text(json.dumps(MOE))
+    profile = tmp_path / "my chip.json"
+    profile.write_text(json.dumps({"name": "my-chip", "like": CHIP}))
+    report = tmp_path / "plan.html"
+    planned(config, hardware=profile, rate=1, tp=1, ep=2, report=report)
+    blocks = re.findall("<pre>(.*?)</pre>", report.read_text(encoding="utf-8"), re.DOTALL)
+    lines = html.unescape("\n".join(blocks[-2:])).splitlines()
+    training, benchmark, fit = (shlex.split(line)[1:] for line in lines)
+    assert benchmark[benchmark.index("--model") + 1] == str(tmp_path), "as the server names it"
+    training, fit = (cli._parser(words).parse_args(words) for words in (training, fit))
+    assert training.hardware == fit.hardware == str(profile)
+    assert (training.ep, fit.command) == (2, "$(cat server.sh)")
+
+
+def test_a_report_of_the_decode_side_says_so_and_offers_no_benchmark_of_whole_requests(tmp_path):
+    report = tmp_path / "plan.html"
+    planned(rate=1, tp=1, decode_only=True, report=report)
+    text = Parsed(report.read_text(encoding="utf-8")).text
+    assert "only the decode side is counted" in text
+    assert "tp 1, pp 1" in text
+    assert "computed: the figure follows from" in text
+    assert "vllm bench" not in text

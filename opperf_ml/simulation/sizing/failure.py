@@ -5,10 +5,11 @@ from dataclasses import replace
 
 import numpy as np
 
+from opperf_ml.core.errors import counted
 from opperf_ml.hardware.profile import GIB
 from opperf_ml.llm.memory import Memory, shortfall
 from opperf_ml.simulation.schedulers.base import Role
-from opperf_ml.simulation.sizing.choices import MOST_DEVICES, FleetChoice, PoolChoice, Split
+from opperf_ml.simulation.sizing.choices import MOST_DEVICES, FleetChoice, PoolChoice, Scope, Split
 from opperf_ml.simulation.sizing.demand import longest_request_tokens
 from opperf_ml.simulation.sizing.judge import Judge, Judges
 from opperf_ml.simulation.sizing.prospects import Survey
@@ -26,9 +27,21 @@ def why_nothing_serves(judges: Judges, role: Role, survey: Survey) -> str:
     if survey.too_small:
         return why_none_fits(survey.too_small, workshop.chip.name, longest)
     if survey.refused:
-        split, refusal = next(iter(survey.refused.items()))
-        return f"No split would start. With {split}, {refusal}"
-    return f"No split with the given degrees lies on {workshop.scope.most_devices} devices"
+        return why_none_starts(survey.refused)
+    return _why_no_split(workshop.scope)
+
+
+def why_none_starts(refused: Mapping[Split, str]) -> str:
+    split, refusal = next(iter(refused.items()))
+    return f"No split would start. With {split}, {refusal}"
+
+
+def _why_no_split(scope: Scope) -> str:
+    degrees = " and ".join(f"{name} {degree}" for name, degree in scope.fixed_degrees.items())
+    reason = f"No split with {degrees} lies evenly on the devices: ep must be 1 or a multiple of tp"
+    if scope.most_devices < MOST_DEVICES:
+        return f"{reason}, and one server may take at most {counted(scope.most_devices, 'device')}"
+    return reason
 
 
 def why_none_fits(memories: Mapping[Split, Memory], hardware: str, tokens: int) -> str:

@@ -3,6 +3,7 @@
 import math
 from functools import partial
 
+from opperf_ml.core.constants import assumed
 from opperf_ml.core.errors import counted
 from opperf_ml.core.rounding import ceil_div
 from opperf_ml.simulation.sizing.choices import MOST_DEVICES, FleetChoice, PoolChoice, Split
@@ -11,6 +12,10 @@ from opperf_ml.simulation.sizing.judge import Conditions, Judge, Judges, Trial
 from opperf_ml.simulation.sizing.ladder import Rungs, lowest_rung, lowest_rung_of_any
 from opperf_ml.simulation.sizing.prospects import Prospect
 from opperf_ml.simulation.sizing.request_limit import with_best_limit
+
+_MOST_OVER_LIKELY = assumed(
+    8, "A fleet keeps up on at most this many times the groups that its mean request calls for."
+)
 
 
 class FewestDevices(Goal):
@@ -35,14 +40,15 @@ class FewestDevices(Goal):
         judge = self.judges.at(self._rate, conditions)
         split = prospect.split
         ideal_groups = judge.rate / prospect.ideal_rate
-        most_groups = _most_groups(judge, split.group_devices, min(most_cost, MOST_DEVICES))
+        likely = math.ceil(ideal_groups / USUAL_SHARE_OF_IDEAL)
+        most_groups = _most_groups(judge, likely, split.group_devices, min(most_cost, MOST_DEVICES))
         if ideal_groups / MOST_SHARE_OF_IDEAL > most_groups:
             return None
 
         def attempt(budget: int, groups: int) -> Trial | None:
             return with_best_limit(judge, FleetChoice(PoolChoice(split, groups, budget)))
 
-        rungs = Rungs(1, math.ceil(ideal_groups / USUAL_SHARE_OF_IDEAL), most_groups)
+        rungs = Rungs(1, likely, most_groups)
         return lowest_rung_of_any(attempt, self.workshop.budgets(conditions.role), rungs)
 
     def join(self, prefill: Trial, decode: Trial) -> Guess:
@@ -61,9 +67,13 @@ class FewestDevices(Goal):
         return trial
 
 
-def _most_groups(judge: Judge, group_devices: int, most_devices: float) -> int:
-    """Once every request can have a group to itself, more groups change nothing."""
-    return min(int(most_devices // group_devices), judge.most_in_flight)
+def _most_groups(judge: Judge, likely: int, group_devices: int, most_devices: float) -> int:
+    """Once every request can have a group to itself, more groups make none faster.
+
+    They may still be needed to keep up, where no target bounds how long a request takes.
+    """
+    useful = max(judge.most_in_flight, _MOST_OVER_LIKELY * likely)
+    return min(int(most_devices // group_devices), useful)
 
 
 def _grown(
@@ -76,8 +86,8 @@ def _grown(
         scaled = [ceil_div(count * rung, groups) for count in choice.groups]
         return with_best_limit(judge, choice.with_groups(scaled))
 
-    most_groups = _most_groups(judge, ceil_div(choice.devices, groups), MOST_DEVICES)
     likely = round(groups * likely_growth)
+    most_groups = _most_groups(judge, likely, ceil_div(choice.devices, groups), MOST_DEVICES)
     return lowest_rung(
         attempt, Rungs(1 if may_shrink else likely, likely, max(most_groups, groups))
     )

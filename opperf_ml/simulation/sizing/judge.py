@@ -151,6 +151,7 @@ class _Watch:
 
     def count(self, request: Request) -> None:
         assert request.first_token_us is not None
+        assert request.last_token_us is not None
         self._finished += 1
         if request.first_token_us - request.arrival_us > self._targets.ttft_us:
             self._note_late(Cause.TTFT)

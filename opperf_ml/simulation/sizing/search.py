@@ -88,7 +88,7 @@ def _confirmed(goal: Goal, screened: Trial, may_improve: bool) -> Finalist | Non
     return Finalist(
         trial=trial,
         fast=_end(trial, screened, min(fast or screened, screened, key=goal.cost)),
-        slow=slow and _end(trial, screened, max(slow, screened, key=goal.cost)),
+        slow=_end(trial, screened, max(slow, screened, key=goal.cost)) if slow else None,
     )
 
 

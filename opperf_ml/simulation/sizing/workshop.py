@@ -114,7 +114,7 @@ class Workshop:
             max_batch_tokens=servers.max_batch_tokens,
             max_requests=servers.max_requests,
             memory_share=self.memory_share,
-            prefill=choice.prefill and self._pool(choice.prefill, Role.PREFILL),
+            prefill=self._pool(choice.prefill, Role.PREFILL) if choice.prefill else None,
             decode_only=role is Role.DECODE and not choice.prefill,
             accept_length=self.accept_length,
             router=self.router,

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from opperf_ml.core import arguments
+from opperf_ml.core.errors import UsageError
 from opperf_ml.core.files import PathOrName
 from opperf_ml.hardware import Hardware
 from opperf_ml.llm import commands
@@ -18,6 +19,7 @@ from opperf_ml.llm.memory import Memory, memory_of
 from opperf_ml.llm.options import DeploymentOptions
 from opperf_ml.llm.refusals import CutBlockError
 from opperf_ml.simulation.loads import GivenLoad
+from opperf_ml.simulation.pools import DEFAULT_MAX_BATCH_TOKENS
 from opperf_ml.simulation.result import Simulation
 from opperf_ml.simulation.run import run_scenario
 from opperf_ml.simulation.scenario import Scenario
@@ -29,7 +31,8 @@ from opperf_ml.simulation.sizing.concurrency import (
     search_concurrency,
     splits,
 )
-from opperf_ml.simulation.sizing.failure import why_none_fits
+from opperf_ml.simulation.sizing.failure import why_none_fits, why_none_starts
+from opperf_ml.workflows._plan.keywords import Keywords
 from opperf_ml.workflows._plan.results import Candidate, Plan
 from opperf_ml.workflows._plan.subject import Subject
 
@@ -84,7 +87,8 @@ class ClosedLoopPlanner:
         _warn_if_too_long(self.subject.config, tokens)
         trials: list[_Trial] = []
         too_small: dict[Split, Memory] = {}
-        for split, deployment in self._deployments(chip):
+        deployments, refused = self._deployments(chip)
+        for split, deployment in deployments.items():
             memory = self._memory(deployment, max_requests=1)
             if requests_that_fit(memory, tokens):
                 trials += self._try_split(deployment, memory)
@@ -99,7 +103,7 @@ class ClosedLoopPlanner:
         elif too_small and not best:
             failure = why_none_fits(too_small, chip.name, tokens)
         elif not best:
-            failure = "The engine would refuse every split"
+            failure = why_none_starts(refused)
         return Plan(
             hardware=chip.name,
             devices=self.devices,
@@ -113,21 +117,25 @@ class ClosedLoopPlanner:
             candidates=candidates,
         )
 
-    def _deployments(self, chip: Hardware) -> Iterator[tuple[Split, Deployment]]:
-        """Yield those that the engine would start, memory aside."""
+    def _deployments(self, chip: Hardware) -> tuple[dict[Split, Deployment], dict[Split, str]]:
+        """Return those that the engine would start, memory aside, and why it refuses the rest."""
         config = self.subject.config
         options = self._options_on(chip)
         model = Deployment.of(config, chip, options).model
+        deployments = {}
+        refused = {}
         for split in splits(model, self.devices, int(chip.node_devices)):
             try:
                 deployment = Deployment.of(config, chip, replace(options, tp=split.tp, ep=split.ep))
+                refusal = commands.refusal_of(deployment)
             except CutBlockError as error:
-                log.info("%s", error.reason)
-                continue
-            if refusal := commands.refusal_of(deployment):
+                refusal = error.reason
+            if refusal:
                 log.info("%s", refusal)
+                refused[split] = refusal
             else:
-                yield split, deployment
+                deployments[split] = deployment
+        return deployments, refused
 
     def _options_on(self, chip: Hardware) -> DeploymentOptions:
         """A chip may have one type only. Graphs are left to the engine, at any concurrency."""
@@ -186,6 +194,50 @@ class ClosedLoopPlanner:
             unmeasured_share=run.unmeasured_share,
             qualifies=self.limits.are_met(run),
         )
+
+
+def closed_loop_planner(subject: Subject, given: Keywords) -> ClosedLoopPlanner:
+    _refuse_keywords_of_traffic(subject, given)
+    devices = given.checked_devices
+    if devices is None:
+        raise UsageError(
+            "give `rate=` or `arrivals=` to find the fewest devices, or `devices=` to find the most"
+            " that they serve"
+        )
+    max_batch_tokens = given.max_batch_tokens
+    if max_batch_tokens is None:
+        max_batch_tokens = subject.launched_batch_tokens or DEFAULT_MAX_BATCH_TOKENS
+    load = ClosedLoop(
+        input_tokens=given.input_tokens,
+        output_tokens=given.output_tokens,
+        output_spread=given.load.output_spread,
+        max_batch_tokens=max_batch_tokens,
+        accept_length=given.accept_length,
+        decode_only=given.decode_only,
+    )
+    limits = LatencyLimits(given.ttft_us, given.tpot_us)
+    return ClosedLoopPlanner(subject, given.chips[0], devices, load, limits)
+
+
+def _refuse_keywords_of_traffic(subject: Subject, given: Keywords) -> None:
+    remedy = "give `rate=`, `arrivals=` or `percentile=`"
+    if len(given.chips) > 1:
+        raise UsageError(f"to compare several chips, {remedy}")
+    only_for_traffic = {
+        "price": given.price,
+        "split": given.split,
+        "deadlines": given.deadlines or None,
+        "router": given.router,
+        "requests": given.requests,
+        "seed": given.seed,
+        "report": given.report,
+        **subject.given_degrees,
+    }
+    for name, value in only_for_traffic.items():
+        if value is not None:
+            raise UsageError(
+                f"a plan for a closed loop takes no `{name}=`; to plan for traffic, {remedy}"
+            )
 
 
 def _warn_if_too_long(config: ModelConfig, tokens: int) -> None:

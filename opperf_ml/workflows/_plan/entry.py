@@ -1,30 +1,21 @@
 """`plan`'s arguments, and which of its two searches they ask for."""
 
-import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from opperf_ml.core import arguments
-from opperf_ml.core.constants import assumed
-from opperf_ml.core.errors import UsageError
 from opperf_ml.core.files import PathOrName
 from opperf_ml.llm.config import GivenConfig
-from opperf_ml.simulation.loads import GivenLoad, GivenTable
-from opperf_ml.simulation.pools import DEFAULT_MAX_BATCH_TOKENS
-from opperf_ml.simulation.sizing.choices import MOST_DEVICES
-from opperf_ml.simulation.sizing.concurrency import LatencyLimits
+from opperf_ml.simulation.loads import GivenTable
 from opperf_ml.workflows._arguments import STEP_OPTIONS, checked_picture
-from opperf_ml.workflows._plan.closed_loop import ClosedLoop, ClosedLoopPlanner, draw_frontier
+from opperf_ml.workflows._plan.closed_loop import closed_loop_planner, draw_frontier
 from opperf_ml.workflows._plan.curves import latency_figure, save_figure
 from opperf_ml.workflows._plan.fleet import size_fleet
-from opperf_ml.workflows._plan.question import listed, question_of
+from opperf_ml.workflows._plan.keywords import Keywords
+from opperf_ml.workflows._plan.question import question_of
 from opperf_ml.workflows._plan.report import checked_report, write_report
-from opperf_ml.workflows._plan.results import Plan
-from opperf_ml.workflows._plan.subject import subject_of
-
-_OUTPUT_SPREAD = assumed(
-    0.2, "Real answers differ in length, and this much keeps a closed loop from moving in bursts."
-)
+from opperf_ml.workflows._plan.results import FleetPlan, Plan
+from opperf_ml.workflows._plan.subject import Subject, subject_of
 
 
 def plan(
@@ -100,8 +91,8 @@ def plan(
         home: The folder of stored measurements and models.
         **step_options: `StepModel`'s keywords. `engine` is "vllm" by default. For traffic, any of
             `tp`, `ep`, `pp` and `dcp` is held as given. `command`, a `vllm serve` line, gives the
-            model and the options, but not the split. `correction`, such as `fit_runs` saves, is
-            carried to each split.
+            model and the options, but not the split or the limits on requests. `correction`, such
+            as `fit_runs` saves, is carried to each split.
 
     Returns:
         The splits that meet the targets, the best first, or the reason why none does. For traffic
@@ -129,65 +120,38 @@ def plan(
     """
     arguments.known_keywords(step_options, STEP_OPTIONS, plan)
     subject = subject_of(model, step_options, memory_share, home)
-    if devices is not None:
-        devices = arguments.whole("devices", devices, most=MOST_DEVICES)
-    if output_spread is None:
-        output_spread = _OUTPUT_SPREAD if arrivals is None else 0.0
-    ttft_us = _limit_us("ttft_ms", ttft_ms)
-    tpot_us = _limit_us("tpot_ms", tpot_ms)
-    picture = checked_picture(plot)
-    for_traffic: dict[str, Any] = {
-        "price": price,
-        "split": split,
-        "deadlines": deadlines,
-        "router": router,
-    }
-
-    if rate is None and arrivals is None and percentile is None:
-        only_for_traffic = {"requests": requests, "seed": seed, "report": report}
-        _refuse_in_a_closed_loop({**for_traffic, **only_for_traffic, **subject.given_degrees})
-        if max_batch_tokens is None:
-            max_batch_tokens = subject.launched_batch_tokens or DEFAULT_MAX_BATCH_TOKENS
-        loop = ClosedLoop(
-            input_tokens=input_tokens,
-            output_tokens=output_tokens,
-            output_spread=output_spread,
-            max_batch_tokens=max_batch_tokens,
-            accept_length=accept_length,
-            decode_only=decode_only,
-        )
-        limits = LatencyLimits(ttft_us, tpot_us)
-        result = ClosedLoopPlanner(
-            subject, _one_chip(hardware), _required(devices), loop, limits
-        ).plan()
-        if picture and result.candidates:
-            draw_frontier(result, picture)
-        return result
-
-    page = checked_report(report)
-    load = GivenLoad(
-        rate=rate,
-        arrivals=arrivals,
+    given = Keywords(
+        devices=devices,
         input_tokens=input_tokens,
         output_tokens=output_tokens,
-        requests=requests,
-        output_spread=output_spread,
-        seed=0 if seed is None else seed,
-    )
-    question = question_of(
-        subject,
-        load,
+        rate=rate,
+        arrivals=arrivals,
         hardware=hardware,
-        devices=devices,
-        ttft_us=ttft_us,
-        tpot_us=tpot_us,
+        price=price,
+        ttft_ms=ttft_ms,
+        tpot_ms=tpot_ms,
         percentile=percentile,
+        split=split,
+        deadlines=deadlines,
+        router=router,
+        requests=requests,
+        seed=seed,
+        output_spread=output_spread,
         max_batch_tokens=max_batch_tokens,
         accept_length=accept_length,
         decode_only=decode_only,
-        **for_traffic,
+        plot=plot,
+        report=report,
     )
-    answer = size_fleet(question)
+    if given.is_for_traffic:
+        return _plan_for_traffic(subject, given)
+    return _plan_a_closed_loop(subject, given)
+
+
+def _plan_for_traffic(subject: Subject, given: Keywords) -> FleetPlan:
+    picture = checked_picture(given.plot)
+    page = checked_report(given.report)
+    answer = size_fleet(question_of(subject, given))
     figure = latency_figure(answer) if picture or page else None
     if picture:
         save_figure(figure, picture)
@@ -196,30 +160,9 @@ def plan(
     return answer.plan
 
 
-def _limit_us(name: str, limit_ms: float | None) -> float:
-    return math.inf if limit_ms is None else 1000 * arguments.positive(name, limit_ms)
-
-
-def _refuse_in_a_closed_loop(keywords: Mapping[str, object]) -> None:
-    for name, value in keywords.items():
-        if value is not None:
-            raise UsageError(
-                f"a plan for a closed loop tries every split, and takes no `{name}=`; to plan for"
-                " traffic, give `rate=`, `arrivals=` or `percentile=`"
-            )
-
-
-def _one_chip(hardware: PathOrName | Sequence[PathOrName] | None) -> PathOrName | None:
-    chips = listed(hardware)
-    if len(chips) > 1:
-        raise UsageError("to compare several chips, give `rate=`, `arrivals=` or `percentile=`")
-    return chips[0]
-
-
-def _required(devices: int | None) -> int:
-    if devices is None:
-        raise UsageError(
-            "give `rate=` or `arrivals=` to find the fewest devices, or `devices=` to find the most"
-            " that they serve"
-        )
-    return devices
+def _plan_a_closed_loop(subject: Subject, given: Keywords) -> Plan:
+    picture = checked_picture(given.plot)
+    result = closed_loop_planner(subject, given).plan()
+    if picture and result.candidates:
+        draw_frontier(result, picture)
+    return result

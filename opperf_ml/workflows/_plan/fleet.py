@@ -67,10 +67,14 @@ def size_fleet(question: Question) -> Answer:
     leader = best[0] if best else None
     failures = _failures(searches, found, best)
     warnings = [*_warnings(question, leader), *failures] if leader else []
+    stock = None
+    if leader and question.deadlines:
+        stock = _stock(question, searches)
+        if not stock:
+            warnings.append("under the engine's own scheduler, no fleet meets the targets")
     for warning in warnings:
         log.warning("warning: %s", warning)
-    stock = _stock(question, searches) if leader and question.deadlines else None
-    leaders_search = next(s for s in searches if not leader or s.offer is leader.offer)
+    leaders_search = searches[question.offers.index(leader.offer) if leader else 0]
     targets = question.demand.targets
     candidates = [proposal.candidate for proposal in best]
     plan = FleetPlan(
@@ -201,6 +205,6 @@ def _warnings(question: Question, leader: Proposal) -> Iterator[str]:
         yield "the log gives requests targets of their own; a plan holds all to the same ones"
     if len(leader.traffic) < demand.targets.requests_to_settle:
         yield (
-            f"{counted(len(leader.traffic), 'request')} are too few to settle a"
-            f" {demand.targets.name}, which then rests on the slowest few"
+            f"it takes {demand.targets.requests_to_settle:,} requests to settle a"
+            f" {demand.targets.name}, and this one rests on {len(leader.traffic):,}"
         )

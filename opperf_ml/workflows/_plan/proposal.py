@@ -45,7 +45,7 @@ def proposal_of(question: Question, offer: Offer, workshop: Workshop, found: Fin
     choice = trial.choice
     longest = _max_request_tokens(workshop, trial)
     servers = _launch(workshop, trial.fleet.servers, longest)
-    prefill = trial.fleet.prefill and _launch(workshop, trial.fleet.prefill, longest)
+    prefill = _launch(workshop, trial.fleet.prefill, longest) if trial.fleet.prefill else None
     as_found = End(choice.devices, trial.rate)
 
     def tokens_per_s_per_device(end: End) -> float:
@@ -58,7 +58,7 @@ def proposal_of(question: Question, offer: Offer, workshop: Workshop, found: Fin
         **question.subject.launch_fields(servers, prefill),
         hardware=offer.chip.name,
         pp=choice.servers.split.pp,
-        prefill=choice.prefill and _prefill_pool(choice.prefill),
+        prefill=_prefill_pool(choice.prefill) if choice.prefill else None,
         devices=choice.devices,
         rate=trial.rate,
         fast_devices=found.fast.devices,

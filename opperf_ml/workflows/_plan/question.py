@@ -1,21 +1,20 @@
 """The question of a plan for traffic, with every argument checked."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from opperf_ml.core import arguments
 from opperf_ml.core.errors import UsageError, counted
 from opperf_ml.core.files import PathOrName
 from opperf_ml.hardware import Hardware
 from opperf_ml.llm.options import DeploymentOptions
-from opperf_ml.simulation.loads import GivenLoad
 from opperf_ml.simulation.routing import DEFAULT_ROUTER, ROUTERS
 from opperf_ml.simulation.scenario import checked_accept_length
 from opperf_ml.simulation.schedulers.base import Role
 from opperf_ml.simulation.sizing.choices import MOST_DEVICES, Scope
 from opperf_ml.simulation.sizing.demand import Demand
 from opperf_ml.simulation.sizing.targets import Targets
+from opperf_ml.workflows._plan.keywords import Keywords
 from opperf_ml.workflows._plan.subject import Subject
 
 _DEFAULT_PERCENTILE = 99
@@ -48,60 +47,44 @@ class Question:
         return self.rate is None and self.devices is not None
 
 
-def question_of(
-    subject: Subject,
-    load: GivenLoad,
-    *,
-    hardware: PathOrName | Sequence[PathOrName] | None,
-    price: float | Sequence[float] | None,
-    devices: int | None,
-    ttft_us: float,
-    tpot_us: float,
-    percentile: float | None,
-    split: str | None,
-    deadlines: bool | None,
-    router: str | None,
-    max_batch_tokens: int | None,
-    accept_length: float,
-    decode_only: bool,
-) -> Question:
-    """The keywords are `plan`'s."""
-    if load.rate is None and load.arrivals is None and devices is None:
+def question_of(subject: Subject, given: Keywords) -> Question:
+    devices = given.checked_devices
+    if given.rate is None and given.arrivals is None and devices is None:
         raise UsageError("`percentile=` needs `rate=`, `arrivals=` or `devices=`")
     drafts = subject.options.speculative_tokens
-    has_own_times = load.rate is None and devices is None
-    demand = Demand(
-        # Any rate will do to read the lengths, where the highest is sought.
-        load=load if has_own_times or load.rate is not None else replace(load, rate=1.0),
-        targets=Targets(ttft_us, tpot_us, _checked_percentile(percentile)),
-        speculative_tokens=drafts,
-        accept_length=checked_accept_length(accept_length, drafts),
-    )
+    demand = _demand(given, drafts)
     degrees = _checked_degrees(subject)
     scope = Scope(
         most_devices=devices or MOST_DEVICES,
         fixed_degrees={name: degrees[name] for name in _SEARCHED_DEGREES if name in degrees},
-        max_batch_tokens=_checked_budget(max_batch_tokens, drafts),
+        max_batch_tokens=_checked_budget(given.max_batch_tokens, drafts),
     )
     question = Question(
         subject=subject,
         options=replace(subject.options, dcp=degrees.get("dcp", 1)),
-        offers=_offers(subject, listed(hardware), price),
+        offers=_offers(subject, given),
         demand=demand,
-        scope=_with_pools(scope, demand, split, decode_only),
-        rate=None if load.rate is None else arguments.positive("rate", load.rate),
+        scope=_with_pools(scope, demand, given.split, given.decode_only),
+        rate=None if given.rate is None else arguments.positive("rate", given.rate),
         devices=devices,
-        deadlines=bool(deadlines),
-        router=arguments.one_of("router", router or DEFAULT_ROUTER, list(ROUTERS)),
+        deadlines=bool(given.deadlines),
+        router=arguments.one_of("router", given.router or DEFAULT_ROUTER, list(ROUTERS)),
     )
     if question.deadlines:
         _check_deadlines(question)
     return question
 
 
-def listed(given: Any) -> list[Any]:
-    """One value, or a list of them, as a list."""
-    return list(given) or [None] if isinstance(given, list | tuple) else [given]
+def _demand(given: Keywords, drafts: int) -> Demand:
+    load = given.load
+    if given.rate is None and given.devices is not None:
+        load = replace(load, rate=1.0)  # The highest is sought, and any will do to read lengths.
+    return Demand(
+        load=load,
+        targets=Targets(given.ttft_us, given.tpot_us, _checked_percentile(given.percentile)),
+        speculative_tokens=drafts,
+        accept_length=checked_accept_length(given.accept_length, drafts),
+    )
 
 
 def _checked_percentile(percentile: float | None) -> float:
@@ -127,12 +110,12 @@ def _checked_budget(max_batch_tokens: int | None, drafts: int) -> int | None:
     return arguments.whole("max_batch_tokens", max_batch_tokens, least=1 + drafts)
 
 
-def _offers(
-    subject: Subject, chips: list[PathOrName | None], price: float | Sequence[float] | None
-) -> list[Offer]:
+def _offers(subject: Subject, given: Keywords) -> list[Offer]:
+    chips = given.chips
     prices: list[float | None] = [None] * len(chips)
-    if price is not None:
-        prices = [arguments.positive("price", amount) for amount in listed(price)]
+    if given.price is not None:
+        amounts = given.price if isinstance(given.price, list | tuple) else [given.price]
+        prices = [arguments.positive("price", amount) for amount in amounts]
     if len(prices) != len(chips):
         raise UsageError(
             f"`price=` has {counted(len(prices), 'amount')} for {counted(len(chips), 'chip')};"
@@ -141,7 +124,7 @@ def _offers(
     if len(chips) > 1 and subject.correction:
         raise UsageError("a `correction=` is for one chip, so it takes only one `hardware=`")
     offers = zip(chips, prices, strict=True)
-    return [Offer(given, subject.chip(given), amount) for given, amount in offers]
+    return [Offer(chip, subject.chip(chip), amount) for chip, amount in offers]
 
 
 def _with_pools(scope: Scope, demand: Demand, split: str | None, decode_only: bool) -> Scope:

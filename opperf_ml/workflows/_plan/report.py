@@ -4,6 +4,7 @@ import io
 import os
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -14,8 +15,11 @@ from opperf_ml.core.errors import UsageError, counted
 from opperf_ml.core.files import PathOrName, replacing
 from opperf_ml.hardware.profile import GIB
 from opperf_ml.llm.memory import MemoryPart
+from opperf_ml.llm.options import DeploymentOptions
 from opperf_ml.simulation.fleet import Servers
 from opperf_ml.simulation.metrics import StepLog
+from opperf_ml.simulation.routing import HARM_ROUTER
+from opperf_ml.simulation.schedulers.base import Role
 from opperf_ml.step.breakdown import UNMEASURED_SOURCES
 from opperf_ml.version import __version__
 from opperf_ml.workflows._plan import wording
@@ -35,6 +39,23 @@ _TERMS = (
     " each later token. A replica is one copy of the model: tp is its devices in tensor parallel,"
     " ep the devices that share out the experts, and pp its pipeline stages."
 )
+_SOURCES_IN_WORDS = {
+    "computed": "follows from the model's sizes and the engine's rules",
+    "fitted": "was fitted to start-up logs of this engine",
+    "model": "rests on measurements of like shapes on this chip",
+    "extrapolated": "rests on measurements on this chip, but of unlike shapes",
+    "transferred": "is rescaled from another chip, or from a kernel that does like work",
+    "analytical": "follows from the chip's specifications alone",
+    "engine": "is the engine's time on the host, fitted to published runs",
+    "observed": "was learned from measured steps or runs",
+    "assumed": "rests on an assumed constant",
+}
+_ROUTERS_IN_WORDS = {
+    "fewest_requests": "the replica with the fewest requests",
+    "round_robin": "the next replica in turn",
+    "prefix": "the replica that was last sent most of its prefix, unless that one is much busier",
+    HARM_ROUTER: "the replica where it is forecast to cause and to suffer the least delay",
+}
 
 
 class _Pool(NamedTuple):
@@ -66,7 +87,8 @@ def write_report(answer: Answer, figure: "Figure | None", path: Path) -> None:
     question = answer.question
     page = Page(f"Capacity plan for {question.subject.name or 'a model'}")
     page.lead(wording.verdict(answer.plan))
-    page.paragraph(" ".join(wording.remarks(answer.plan)))
+    if remarks := wording.remarks(answer.plan):
+        page.paragraph(" ".join(remarks))
     _add_question(page, question)
     if leader := answer.leader:
         if figure:
@@ -107,6 +129,31 @@ def _question_sentences(question: Question) -> Iterator[str]:
     for offer in question.offers:
         if offer.price:
             yield f"One {offer.chip.name} has a price of {offer.price:,.10g}."
+    yield from _setting_sentences(question)
+
+
+def _setting_sentences(question: Question) -> Iterator[str]:
+    """What else the answer depends on, which a reader who did not ask the question cannot know."""
+    defaults = asdict(DeploymentOptions())
+    options = asdict(question.options)
+    settings = {name: value for name, value in options.items() if value != defaults[name]}
+    settings |= question.scope.fixed_degrees
+    settings["memory_share"] = question.subject.memory_share
+    if question.scope.max_batch_tokens:
+        settings["max_batch_tokens"] = question.scope.max_batch_tokens
+    if question.demand.speculative_tokens:
+        settings["accept_length"] = question.demand.accept_length
+    words = [f"{name.replace('_', ' ')} {value}" for name, value in settings.items()]
+    yield f"These were held, and not searched: {', '.join(words)}."
+    if question.scope.one_pool is Role.DECODE:
+        yield "Prompts arrive already cached, so only the decode side is counted."
+    if question.scope.two_pools:
+        verb = "may" if question.scope.one_pool else "must"
+        yield f"Prefill and decode {verb} have pools of their own."
+    if question.deadlines:
+        yield "The servers run opperf-ml's scheduler, which schedules by deadlines."
+    if correction := question.subject.correction:
+        yield f"Times are corrected by {Path(correction).name}."
 
 
 def _traffic_sentences(question: Question) -> Iterator[str]:
@@ -165,8 +212,10 @@ def _pools(leader: Proposal) -> list[_Pool]:
 
 def _add_memory_and_time(page: Page, leader: Proposal) -> None:
     page.heading("Where memory and time go")
+    sources: set[str] = set()
     for pool in _pools(leader):
         memory = pool.servers.rules.memory
+        sources.update(part.source for part in memory.parts)
         page.heading(f"Memory on one device of a {pool.name}", level=3)
         page.table([_memory_row(part) for part in memory.parts])
         page.paragraph(
@@ -176,7 +225,15 @@ def _add_memory_and_time(page: Page, leader: Proposal) -> None:
         )
         if shares := _time_shares(pool):
             page.heading(f"Time in a {pool.name}'s typical steps", level=3)
-            page.table(_time_rows(shares))
+            rows = _time_rows(shares)
+            page.table(rows)
+            sources.update(row["source"] for row in rows)
+    page.heading("What the sources mean", level=3)
+    page.bullets(
+        f"{source}: the figure {meaning}."
+        for source, meaning in _SOURCES_IN_WORDS.items()
+        if source in sources
+    )
 
 
 def _memory_row(part: MemoryPart) -> dict[str, str]:
@@ -196,8 +253,9 @@ def _time_shares(pool: _Pool) -> dict[_Part, float]:
 
 def _time_rows(shares: dict[_Part, float]) -> list[dict[str, str]]:
     shown = {part: share for part, share in shares.items() if abs(share) >= _LEAST_SHOWN_SHARE}
-    if len(shown) < len(shares):
-        shown[_Part("all smaller parts", "")] = 1 - sum(shown.values())
+    rest = 1 - sum(shown.values())
+    if abs(rest) >= _LEAST_SHOWN_SHARE:
+        shown[_Part("all smaller parts", "")] = rest
     return [
         {"part": part.name, "share": f"{share:.0%}", "source": part.source}
         for part, share in shown.items()
@@ -205,9 +263,11 @@ def _time_rows(shares: dict[_Part, float]) -> list[dict[str, str]]:
 
 
 def _add_assumptions(page: Page, answer: Answer, leader: Proposal) -> None:
-    notes = [f"the router is {answer.question.router!r}, and no machine is kept spare"]
+    router = answer.question.router
+    replica = _ROUTERS_IN_WORDS.get(router, f"the replica that the router {router} chooses")
+    notes = [f"each request goes to {replica}, and no machine is kept spare"]
     notes += answer.plan.warnings
-    unmeasured = {}
+    unmeasured: dict[str, None] = {}
     for pool in _pools(leader):
         notes += [*pool.servers.step.assumptions, *pool.servers.rules.memory.assumptions]
         parts = _time_shares(pool)

@@ -91,7 +91,7 @@ class FleetCandidate(Candidate):
         prefill: The pool that computes prompts, or None if every replica does.
         rate: The requests a second that the whole fleet serves.
         fast_devices: The devices at the fast end of the interval.
-        slow_devices: Those at the slow end, or None if no number then meets the targets.
+        slow_devices: Those at the slow end, or None if no number with its budget will then do.
         fast_rate: The rate at the fast end. It differs only in a search for the highest rate.
         slow_rate: That at the slow end, or None if no rate then meets the targets.
         price: The price of its devices, if one was given.

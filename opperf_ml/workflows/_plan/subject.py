@@ -1,5 +1,6 @@
 """The model that a plan is for, and what all of its deployments have in common."""
 
+import logging
 import os
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
@@ -11,7 +12,7 @@ from opperf_ml.core.home import Home
 from opperf_ml.hardware import Hardware
 from opperf_ml.llm import commands
 from opperf_ml.llm.config import GivenConfig, ModelConfig, read_config
-from opperf_ml.llm.limits import NO_LIMITS
+from opperf_ml.llm.limits import NO_LIMITS, ServerLimits
 from opperf_ml.llm.memory import MEMORY_SHARE
 from opperf_ml.llm.options import SPLIT_OPTION_NAMES, DeploymentOptions
 from opperf_ml.query.catalogue import Catalogue
@@ -23,6 +24,8 @@ from opperf_ml.workflows._arguments import (
     required_model,
     step_model,
 )
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -89,6 +92,7 @@ def subject_of(
         config = server.config
         keywords = {**server.keywords, **dict.fromkeys(SPLIT_OPTION_NAMES)}
         limits = server.limits
+        _warn_of_dropped_settings(limits)
     else:
         config = read_config(required_model(model))
         limits = NO_LIMITS
@@ -104,3 +108,20 @@ def subject_of(
         correction=correction,
         home=home,
     )
+
+
+def _warn_of_dropped_settings(limits: ServerLimits) -> None:
+    is_set = {
+        "the longest request": limits.max_request_tokens is not None,
+        "the cache's block size": limits.block_tokens is not None,
+        "the cache's size": limits.kv_bytes is not None,
+        "no prefix caching": limits.prefix_caching is False,
+        "no chunked prefill": limits.chunked_prefill is False,
+        "no async scheduling": limits.async_scheduling is False,
+    }
+    if dropped := [setting for setting in is_set if is_set[setting]]:
+        log.warning(
+            "warning: a plan chooses its own limits, so its figures and lines leave out these"
+            " settings of the command: %s",
+            ", ".join(dropped),
+        )

@@ -16,8 +16,10 @@ def verdict(plan: FleetPlan) -> str:
     leader = plan.best[0]
     fleet = f"{leader.devices:,} x {leader.hardware} in {counted(leader.machines, 'machine')}"
     if plan.goal == "highest_rate":
-        return f"The highest rate is {leader.rate:g} requests a second, on {fleet}."
-    traffic = f"{leader.rate:.3g} requests a second" if leader.rate else "this burst"
+        claim = "The highest rate for the price" if leader.price else "The highest rate"
+        return f"{claim} is {leader.rate:g} requests a second, on {fleet}."
+    rate = f"{leader.rate:,.0f}" if leader.rate >= 100 else f"{leader.rate:.3g}"
+    traffic = f"{rate} requests a second" if leader.rate else "this burst"
     return f"The {'cheapest' if leader.price else 'smallest'} fleet for {traffic} is {fleet}."
 
 
@@ -70,7 +72,7 @@ def _interval(plan: FleetPlan) -> str:
     leader = plan.best[0]
     opening = "At the slow end of the 90% interval of its steps,"
     if leader.slow_devices is None:
-        return f"{opening} this split misses the targets however light the load is."
+        return f"{opening} no fleet with this split and budget meets the targets."
     if plan.goal == "highest_rate":
         return (
             f"{opening} it serves {leader.slow_rate:g}, and at the fast end {leader.fast_rate:g}."
@@ -116,13 +118,17 @@ def _fleet_cells(plan: FleetPlan, candidate: FleetCandidate) -> dict[str, str]:
         cells["devices"] = f"{candidate.devices:,}"
     else:
         cells["devices"] = f"{candidate.devices:,}"
-        cells["90% interval"] = f"{candidate.fast_devices} to {candidate.slow_devices or 'none'}"
+        cells["90% interval"] = f"{candidate.fast_devices:,} {_slow_end(candidate)}"
     return cells | {
         "machines": f"{candidate.machines:,}",
         f"p{plan.percentile:g} TTFT ms": f"{candidate.ttft_us / 1000:,.0f}",
         f"p{plan.percentile:g} TPOT ms": f"{candidate.tpot_us / 1000:,.1f}",
         "unmeasured": f"{candidate.unmeasured_share:.0%}",
     }
+
+
+def _slow_end(candidate: FleetCandidate) -> str:
+    return f"to {candidate.slow_devices:,}" if candidate.slow_devices else "or more"
 
 
 def _pool_cells(pool: FleetCandidate | PrefillPool, role: str = "") -> dict[str, str]:
