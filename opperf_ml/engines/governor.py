@@ -75,7 +75,7 @@ class Governor:
         if settings.correction:
             self._correction_file = CorrectionFile(step, settings.correction)
         self._trace = _open_trace(settings.trace)
-        self._warn_of_floor()
+        self._warn_of_floors()
 
     def prompt_budget(
         self,
@@ -139,24 +139,35 @@ class Governor:
             self._trace.close()
             self._trace = None
 
-    def _warn_of_floor(self) -> None:
-        """Say at once if not even the smallest step with a prompt is likely to meet the target."""
-        floor_us = self.step.predict([(LEAST_CHUNK, 0)])
-        if floor_us <= self.target_us:
-            return
+    def _warn_of_floors(self) -> None:
+        """Say at once if not even the smallest step is likely to meet a target."""
+        settings = self.settings
+        prompt_ms = self.step.predict([(LEAST_CHUNK, 0)]) / 1000
         remedy = "Raise the target"
         if GRAPH_MODES[self.step.graph_mode].prompts is Replay.NOTHING:
             remedy = (
                 f"In the graph mode {self.step.graph_mode}, such steps are launched eagerly."
                 " Raise the target, or capture piecewise graphs"
             )
-        log.warning(
-            "the target of %g ms is below the %.0f ms that any step with a prompt is predicted to"
-            " take. %s",
-            self.settings.target_ms,
-            floor_us / 1000,
-            remedy,
-        )
+        for name, target_ms in (("target", settings.target_ms), ("TTFT target", settings.ttft_ms)):
+            if target_ms and target_ms < prompt_ms:
+                log.warning(
+                    "the %s of %g ms is below the %.0f ms that any step with a prompt is predicted"
+                    " to take. %s",
+                    name,
+                    target_ms,
+                    prompt_ms,
+                    remedy,
+                )
+        decode_tokens = 1 + self.step.speculative_tokens
+        token_ms = self.step.predict([(decode_tokens, 1)]) / decode_tokens / 1000
+        if settings.tpot_ms and settings.tpot_ms < token_ms:
+            log.warning(
+                "the TPOT target of %g ms is below the %.1f ms that a token is predicted to take on"
+                " an idle server. A target that cannot be met holds no prompt back",
+                settings.tpot_ms,
+                token_ms,
+            )
 
     def _warn_once_of_target(self, running_requests: int, fate_of_prompts: str) -> None:
         if self._has_warned_of_target:

@@ -59,6 +59,8 @@ class AdapterSettings:
         for name in ("trace", "correction"):
             if name in values:
                 values[name] = _file_of_rank(arguments.path(name, values[name]).expanduser(), rank)
+        if "trace" in values and values["trace"] == values.get("correction"):
+            raise UsageError("trace and correction name one file; each would overwrite the other")
         return cls(**values)
 
 

@@ -118,6 +118,7 @@ def test_the_stock_scheduler_carries_on_when_we_raise(broken, monkeypatch, caplo
     [
         ({"max_wait_ms": 1000}, {}, "needs ttft_ms or tpot_ms"),
         ({"ttft_ms": 0}, {}, "positive number"),
+        ({"trace": "steps.json", "correction": "./steps.json"}, {}, "name one file"),
         ({"target": 25}, {}, "did you mean target_ms"),
         ({"target_ms": "fast"}, {}, "positive number"),
         ({**TARGETED, "hardware": "h1000"}, {}, "h1000"),
