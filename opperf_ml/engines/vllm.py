@@ -26,7 +26,7 @@ from opperf_ml.engines.settings import AdapterSettings
 from opperf_ml.engines.vllm_budget import BudgetSteering
 from opperf_ml.engines.vllm_config import step_model
 from opperf_ml.engines.vllm_deadlines import DeadlineSteering
-from opperf_ml.engines.vllm_state import batch_of, whole_chunk
+from opperf_ml.engines.vllm_state import batch_of, has_room_for_lora, whole_chunk
 from opperf_ml.engines.vllm_steering import Steering, StepPlan, offering
 from opperf_ml.step.deadlines import DeadlinePolicy
 
@@ -141,8 +141,11 @@ class Scheduler(StockScheduler):
         plan = self._plan
         if plan is not None and plan.chunks is not None:
             most_tokens = plan.chunks.get(request)
-            if most_tokens is None and request.status != RequestStatus.RUNNING:
-                most_tokens = plan.newcomer_tokens
+            if request.status != RequestStatus.RUNNING:
+                if not has_room_for_lora(self, request):
+                    return 0
+                if most_tokens is None:
+                    most_tokens = plan.newcomer_tokens
             if most_tokens is not None:
                 start = request.num_computed_tokens + sum(hit_tokens)
                 num_new_tokens = min(num_new_tokens, whole_chunk(self, request, start, most_tokens))

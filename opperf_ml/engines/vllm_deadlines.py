@@ -84,9 +84,9 @@ class DeadlineSteering(Steering):
 
     def plan(self, now_us: float) -> StepPlan | None:
         self._chosen = {}
-        self._offered = []
         # A stuck prompt may need what a paused one holds, such as room in the cache of images.
         if not self._prompts or self._stuck_steps >= MOST_FRUITLESS_STEPS:
+            self._offered = list(self._prompts.values())  # vLLM may set any of them aside.
             return None
         self._release_compiled()
         scheduler = self._scheduler

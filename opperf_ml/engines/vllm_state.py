@@ -25,6 +25,18 @@ def free_seats(scheduler: Scheduler) -> int:
     return max(seats - len(scheduler.running), 0)
 
 
+def has_room_for_lora(scheduler: Scheduler, request: Request) -> bool:
+    """Whether a request may start without taking the running requests past `max_loras`.
+
+    vLLM 0.23 counts only those in the step. It would then fail once a paused prompt went on.
+    """
+    if not (scheduler.lora_config and request.lora_request):
+        return True
+    requests = [*scheduler.running, request]
+    loras = {each.lora_request.lora_int_id for each in requests if each.lora_request}
+    return len(loras) <= scheduler.lora_config.max_loras
+
+
 def running_work(scheduler: Scheduler) -> list[tuple[int, int]]:
     """Return the tokens to go and the cached tokens of each running request, in order.
 
