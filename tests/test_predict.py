@@ -404,9 +404,9 @@ print(len(compiles.buffer), threading.active_count(), heavy & set(sys.modules))
 
 def test_compiling_needs_no_writable_folder():
     code = """
-from numba.core import caching
-def refuse(self): raise PermissionError("read-only file system")
-caching._CacheLocator.ensure_cache_path = refuse
+from pathlib import Path
+from opperf_ml.compiled import cache
+cache.cache_folders = lambda: [Path("/dev/null/cache")]
 from opperf_ml.features import kernel
 from opperf_ml.ops import FAMILIES
 compiled = kernel(FAMILIES["collective"])
