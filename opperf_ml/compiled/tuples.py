@@ -66,7 +66,7 @@ _is_float = _type_test("PyFloat_Type")
 _length = types.ExternalFunction("PyTuple_Size", types.intp(OBJECT))
 _float_value = types.ExternalFunction("PyFloat_AsDouble", types.float64(OBJECT))
 # It takes a tuple, and an index that is within it.
-item = types.ExternalFunction("PyTuple_GetItem", OBJECT(OBJECT, types.intp))
+item: Any = types.ExternalFunction("PyTuple_GetItem", OBJECT(OBJECT, types.intp))
 
 
 @intrinsic
