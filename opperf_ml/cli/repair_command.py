@@ -1,6 +1,7 @@
 """`opperf-ml repair`: check the measurement store, and keep the sound rows of a damaged one."""
 
 import argparse
+from pathlib import Path
 
 from opperf_ml.cli.printing import report
 from opperf_ml.core.errors import counted
@@ -17,6 +18,8 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _text(result: Repaired) -> str:
+    if not Path(result.store).exists():
+        return f"There is no store at {result.store}, so nothing was checked."
     kept = counted(result.kept, "measurement")
     if result.damaged_file is None:
         return f"The store is sound, and has {kept}."

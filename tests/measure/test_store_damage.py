@@ -175,12 +175,13 @@ def test_damage_that_shows_in_an_old_store_gets_no_checksum(old, new, lost, old_
 
 
 def test_repair_leaves_alone_a_store_that_is_missing_sound_or_newer(home, run):
-    assert run("repair").out == "The store is sound, and has 0 measurements.\n"
-    assert not home.exists()
     store = Store(home / "measurements.sqlite")
+    assert run("repair").out == f"There is no store at {store.path}, so nothing was checked.\n"
+    assert not home.exists()
     store.add("chip", ROWS)
     sound = store.path.read_bytes()
     assert repair().kept == 3
+    assert run("repair").out == "The store is sound, and has 3 measurements.\n"
     assert store.path.read_bytes() == sound
     execute(store, f"PRAGMA user_version = {len(store_module.MIGRATIONS) + 2}")
     with pytest.raises(StoreError, match="newer"):
